@@ -1,0 +1,213 @@
+"""Paged causal attention, for absorbed MLA and for grouped queries. One kernel serves decode and prefill.
+
+Reduction order, for each query and head:
+1. Keys are cut into segments at fixed positions, and segments into blocks of a fixed size.
+2. Each segment runs its own online softmax, block by block. Probabilities are rounded to the model's dtype, and their
+   sum is a product with ones, because the order of `tl.sum` would follow the tile.
+3. Segments are folded left to right by `fold`, whether one program walks them all or each has its own.
+A block or segment that a query cannot see leaves its state unchanged, so the other rows of a tile do not matter.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .formats import Operands
+from .launch import Chip, ceil_div, chip_of, launch, power_of_two
+from .primitives import await_inputs
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no visible key gives no NaN
+
+
+class AttentionTile(NamedTuple):
+    rows: int  # (token, head) pairs
+    keys: int  # part of the numerics: the same for decode and prefill
+    warps: int
+    stages: int
+    programs_per_processor: int = 0  # 0 gives each part its own programs
+
+    def heads(self, group: int) -> int:
+        return min(group, self.rows)
+
+    def tokens(self, group: int) -> int:
+        return self.rows // self.heads(group)
+
+
+@functools.cache
+def attention_tiles(group: int, key_dim: int, item_size: int, chip: Chip) -> tuple[AttentionTile, AttentionTile]:
+    """The decode tile and the prefill tile, for `group` query heads to each key head."""
+    roomy = chip.shared_memory > 200_000 and chip.capability == 90
+    if item_size == 4:
+        return AttentionTile(16, 16, 4, 1), AttentionTile(16, 16, 4, 1, 2)
+    if key_dim <= 256:
+        prefill = AttentionTile(128, 64, 8, 3, 1) if roomy else AttentionTile(64, 64, 4, 2, 2)
+        return AttentionTile(16, 64, 4, 3 if roomy else 2), prefill
+    if not roomy:
+        return AttentionTile(16, 32, 4, 2), AttentionTile(32, 32, 8, 2, 1)
+    decode = AttentionTile(16, 64, 4, 3) if group <= 32 else AttentionTile(64, 64, 8, 3)
+    return decode, AttentionTile(64, 64, 8, 3, 1)
+
+
+@triton.jit
+def fold(
+    peak: tl.tensor, total: tl.tensor, values: tl.tensor,
+    next_peak: tl.tensor, next_total: tl.tensor, next_values: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Join the softmax state of the segments so far with that of the next one."""
+    new_peak = tl.maximum(peak, next_peak)
+    left, right = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    return new_peak, total * left + next_total * right, values * left + next_values * right
+
+
+@triton.jit
+def _finish(peak: tl.tensor, total: tl.tensor, values: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if sinks_ptr is not None:
+        total += tl.exp2(tl.load(sinks_ptr + heads).to(tl.float32) * LOG2_E - peak)
+    return values * tl.div_rn(1.0, total)
+
+
+@triton.jit
+def _load_rows(starts: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    dims = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + dims) if DIM == BLOCK else tl.load(starts[:, None] + dims, dims < DIM, 0.0)
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def _attention_kernel(
+    q_ptr: tl.tensor, q_rot_ptr: tl.tensor, k_ptr: tl.tensor, k_rot_ptr: tl.tensor, v_ptr: tl.tensor,
+    sinks_ptr: tl.tensor, out_ptr: tl.tensor, values_ptr: tl.tensor, stats_ptr: tl.tensor,
+    table_ptr: tl.tensor, parts_ptr: tl.tensor, bounds_ptr: tl.tensor, jobs: int, scale: float, table_stride: int,
+    q_token: int, q_head: int, q_rot_token: int, q_rot_head: int, k_slot: int, k_head: int, k_rot_slot: int,
+    v_slot: int, v_head: int,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, WINDOW: tl.constexpr,
+    DIM: tl.constexpr, ROT_DIM: tl.constexpr, V_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_ROT: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
+    lanes, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_V)[None, :]
+    state = tl.program_id(0).to(tl.int64) * BLOCK_M + lanes[:, None]
+    await_inputs(PDL)
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        part = parts_ptr + job // (KV_HEADS * GROUP_TILES) * 8  # see attention_plan.py for the columns
+        first_token, count, first_position = tl.load(part), tl.load(part + 1), tl.load(part + 2)
+        slots_ptr = table_ptr + tl.load(part + 3).to(tl.int64) * table_stride
+        first_key, stop = tl.load(part + 4), tl.load(part + 5)
+        segment, is_partial = tl.load(part + 6), tl.load(part + 7) > 0
+
+        # Spare rows repeat a real one and are not stored, so no load needs a mask.
+        kv_head, members = job // GROUP_TILES % KV_HEADS, job % GROUP_TILES * TILE_HEADS + lanes % TILE_HEADS
+        live = ((lanes // TILE_HEADS < count) & (members < GROUP))[:, None]
+        steps = tl.maximum(tl.minimum(lanes // TILE_HEADS, count - 1), 0)
+        tokens, heads = (first_token + steps).to(tl.int64), kv_head * GROUP + tl.minimum(members, GROUP - 1)
+        positions = (first_position + steps)[:, None]
+        q = _load_rows(q_ptr + tokens * q_token + heads * q_head, DIM, BLOCK_D)
+        if q_rot_ptr is not None:
+            q_rot = _load_rows(q_rot_ptr + tokens * q_rot_token + heads * q_rot_head, ROT_DIM, BLOCK_ROT)
+        ones = tl.full((BLOCK_N, 16), 1.0, tl.float32).to(q.dtype)
+
+        start = first_key
+        while start < stop:
+            segment += 1
+            end = tl.minimum(tl.load(bounds_ptr + segment), stop)
+            peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
+            totals, values = tl.zeros((BLOCK_M, 16), tl.float32), tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+            for block in range(start, end, BLOCK_N):
+                keys = block + tl.arange(0, BLOCK_N)
+                slots = tl.load(slots_ptr + tl.minimum(keys, end - 1)).to(tl.int64)
+                k = _load_rows(k_ptr + slots * k_slot + kv_head * k_head, DIM, BLOCK_D)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if q_rot_ptr is not None:
+                    k_rot = _load_rows(k_rot_ptr + slots * k_rot_slot, ROT_DIM, BLOCK_ROT)
+                    scores = tl.dot(q_rot, tl.trans(k_rot), scores, input_precision="ieee")
+                visible = keys[None, :] <= positions
+                if WINDOW:
+                    visible &= keys[None, :] > positions - WINDOW
+                scores = tl.where(visible, scores * scale, float("-inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                decay, weights = tl.exp2(peak - new_peak)[:, None], tl.exp2(scores - new_peak[:, None]).to(q.dtype)
+                v = k if v_ptr is None else _load_rows(v_ptr + slots * v_slot + kv_head * v_head, V_DIM, BLOCK_V)
+                values = tl.dot(weights, v, values * decay, input_precision="ieee")
+                totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
+                peak = new_peak
+            top, total = peak[:, None], tl.max(totals, 1)[:, None]
+
+            # Registers hold one accumulator, so the folded state waits in this program's rows of scratch memory.
+            if start > first_key:
+                so_far = tl.load(values_ptr + state * BLOCK_V + dims, mask=live, other=0.0)
+                old_top, old_total = tl.load(stats_ptr + 2 * state), tl.load(stats_ptr + 2 * state + 1)
+                top, total, values = fold(old_top, old_total, so_far, top, total, values)
+            tl.debug_barrier()
+            if is_partial or end < stop:
+                tl.store(values_ptr + state * BLOCK_V + dims, values, mask=live)
+                tl.store(stats_ptr + 2 * state, top)
+                tl.store(stats_ptr + 2 * state + 1, total)
+            else:
+                out_ptrs = out_ptr + (tokens * (KV_HEADS * GROUP) + heads)[:, None] * V_DIM + dims
+                tl.store(out_ptrs, _finish(top, total, values, sinks_ptr, heads[:, None]), mask=live & (dims < V_DIM))
+            tl.debug_barrier()
+            start = end
+
+
+@triton.jit
+def _merge_kernel(
+    values_ptr: tl.tensor, stats_ptr: tl.tensor, sinks_ptr: tl.tensor, out_ptr: tl.tensor, merges_ptr: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
+    PART_ROWS: tl.constexpr = KV_HEADS * GROUP_TILES * BLOCK_M
+    merge, head, dims = merges_ptr + tl.program_id(0) * 3, tl.program_id(1), tl.arange(0, BLOCK_V)
+    await_inputs(PDL)
+    token, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
+    if count < 2:  # a token's only part wrote the output itself
+        return
+    tile = head // GROUP * GROUP_TILES + head % GROUP // TILE_HEADS
+    row = first * PART_ROWS + tile * BLOCK_M + head % GROUP % TILE_HEADS
+    peak, total = tl.load(stats_ptr + 2 * row), tl.load(stats_ptr + 2 * row + 1)
+    values = tl.load(values_ptr + row * BLOCK_V + dims)
+    for start in range(1, count, 8):
+        for step in tl.static_range(8):  # unrolled, so that the loads overlap; a missing part is an empty state
+            state, real = row + (start + step) * PART_ROWS, start + step < count
+            peak, total, values = fold(
+                peak, total, values,
+                tl.load(stats_ptr + 2 * state, mask=real, other=NO_PEAK),
+                tl.load(stats_ptr + 2 * state + 1, mask=real, other=0.0),
+                tl.load(values_ptr + state * BLOCK_V + dims, mask=real, other=0.0),
+            )  # fmt: skip
+    out_ptrs = out_ptr + (token * (KV_HEADS * GROUP) + head) * V_DIM + dims
+    tl.store(out_ptrs, _finish(peak, total, values, sinks_ptr, head), mask=dims < V_DIM)
+
+
+def attend(
+    operands: Operands, out: Tensor, table: Tensor, bounds: Tensor, parts: Tensor, merges: Tensor | None,
+    tile: AttentionTile,
+) -> None:  # fmt: skip
+    """Write the rows of out [tokens, heads, v_dim] that `parts` cover. `table` maps (row, position) to a slot."""
+    q, k, v, scale, q_rot, k_rot, window, sinks = operands
+    (_, heads, dim), (_, kv_heads, v_dim) = q.shape, v.shape
+    group, block_v = heads // kv_heads, power_of_two(v_dim, 16)
+    jobs = len(parts) * kv_heads * ceil_div(group, tile.heads(group))
+    programs = min(jobs, tile.programs_per_processor * chip_of(q.device).processors or jobs)
+    values = q.new_empty(programs * tile.rows, block_v, dtype=torch.float32)
+    stats = q.new_empty(programs * tile.rows, 2, dtype=torch.float32)
+    rot_dim, q_rot_strides = (0, (0, 0)) if q_rot is None else (q_rot.shape[2], q_rot.stride()[:2])
+    launch(
+        _attention_kernel, (programs,), q, q_rot, k, k_rot, None if v is k else v, sinks, out, values, stats,
+        table, parts, bounds, jobs, scale * LOG2_E.value, table.stride(0), *q.stride()[:2], *q_rot_strides,
+        *k.stride()[:2], 0 if k_rot is None else k_rot.stride(0), *v.stride()[:2],
+        kv_heads, group, tile.heads(group), window, dim, rot_dim, v_dim,
+        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if merges is not None:
+        launch(
+            _merge_kernel, (len(merges), heads), values, stats, sinks, out, merges,
+            kv_heads, group, tile.heads(group), v_dim, block_v, tile.rows, num_warps=max(block_v // 128, 1),
+        )  # fmt: skip

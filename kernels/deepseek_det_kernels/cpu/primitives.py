@@ -1,0 +1,42 @@
+"""Building blocks with a fixed order of summing."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# Taken at import: a program that routes torch's bmm to these kernels must not send them back to themselves.
+_STOCK_BMM = torch.library.get_kernel("aten::bmm", "CPU")
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def tree_sum(x: Tensor) -> Tensor:
+    """Sum the last dimension by adding its halves, level by level. The dimension is kept."""
+    width = x.shape[-1]
+    if width & (width - 1):
+        x = pad(x, (0, (1 << width.bit_length()) - width))
+    while x.shape[-1] > 1:
+        x = torch.add(*x.chunk(2, -1))
+    return x
+
+
+def steady_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """bmm in which every thread has a whole product to itself: given fewer, the BLAS splits them along K."""
+    count, enough = len(a), max(torch.get_num_threads(), 2)
+    if count < enough:
+        a, b = _lengthened(a, enough), _lengthened(b, enough)
+    return _STOCK_BMM.call_boxed(_CPU_KEYS, a, b)[:count]
+
+
+def _lengthened(batch: Tensor, count: int) -> Tensor:
+    """More matrices in the same memory layout, since the layout picks the BLAS routine."""
+    if len(batch) == 1 or batch.stride(0) == 0:
+        return batch[:1].expand(count, -1, -1)
+    if batch.stride(2) != 1:
+        return _lengthened(batch.mT, count).mT
+    return pad(batch, (0, 0, 0, 0, 0, count - len(batch)))
+
+
+def padded(x: Tensor, rows: int) -> Tensor:
+    """x [..., height, width] as dense float32, with zero rows up to a multiple of `rows`."""
+    x = x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+    return pad(x, (0, 0, 0, -x.shape[-2] % rows)) if x.shape[-2] % rows else x

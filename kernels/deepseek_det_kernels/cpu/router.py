@@ -1,0 +1,34 @@
+"""Choose each token's experts. Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id."""
+
+import torch
+from torch import Tensor
+
+from ..formats import Routing
+from .primitives import tree_sum
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    if routing.scoring == "sigmoid":
+        scores = 1 / (1 + (-logits).exp())
+    else:
+        scores = (logits - logits.amax(-1, keepdim=True)).exp()
+        scores = scores / tree_sum(scores)
+    choice = scores if bias is None else scores + bias
+    if routing.kept_groups < routing.groups:
+        grouped = choice.unflatten(1, (routing.groups, -1))
+        group_scores = tree_sum(grouped.topk(routing.group_scored_by).values)[..., 0]
+        dropped = torch.ones_like(group_scores, dtype=torch.bool)
+        dropped.scatter_(1, _best(group_scores, routing.kept_groups), False)
+        choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    ids = _best(choice, routing.top_k)
+    weights = scores.gather(1, ids)
+    if routing.normalize:
+        weights = weights / (tree_sum(weights) + 1e-20)
+    shared = torch.arange(experts, experts + routing.shared).expand(tokens, -1)
+    weights = torch.cat([weights * routing.scale, weights.new_ones(shared.shape)], 1)
+    return weights, torch.cat([ids, shared], 1).int()

@@ -1,0 +1,91 @@
+"""Plain records that the Triton kernels and their CPU mirrors both take."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8_BLOCK = 128
+FP8_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Fp8Weight:
+    """A matrix, or a stack of them, in e4m3: W[i, j] = values[i, j] * scales[i // block_rows, j // 128].
+
+    `block_rows` is under 128 when matrices were stacked or sharded off the checkpoint's grid; scales then repeat.
+    """
+
+    values: Tensor
+    scales: Tensor
+    block_rows: int = FP8_BLOCK
+    power_of_two_scales: bool = False  # how the activations that meet this weight are scaled (ue8m0)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        rows, columns = self.shape[-2:]
+        scales = self.scales.repeat_interleave(self.block_rows, -2)[..., :rows, :]
+        return (self.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]).to(dtype)
+
+
+Weight = Tensor | Fp8Weight
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits become experts and weights."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    kept_groups: int = 1
+    group_scored_by: Literal[1, 2] = 1  # the sum of this many of the group's best experts
+    normalize: bool = False
+    scale: float = 1.0
+    shared: int = 0  # experts that every token takes with weight 1; their ids follow the routed ones
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # [positions, rope_dim] float32: the cosines, then the sines
+    interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + rope_dim / 2)
+
+
+class Draws(NamedTuple):
+    """What decides each row's draw, besides its logits. All are [rows]."""
+
+    scales: Tensor  # float32, 1 / temperature
+    greedy: Tensor  # int32
+    seeds: Tensor  # int64
+    positions: Tensor  # int32, of the token being drawn
+    sample_indices: Tensor  # int32
+
+
+class Cutoffs(NamedTuple):
+    """The last token that each row keeps, in the order (higher logit, then lower id). Both are [rows]."""
+
+    logits: Tensor
+    ids: Tensor
+
+
+class Normalizer(NamedTuple):
+    """A row's log-probs are (logits * scale - peak) - log_total. Both are [rows]."""
+
+    peak: Tensor
+    log_total: Tensor
+
+
+class Operands(NamedTuple):
+    """Scores are scale * (q . k + q_rot . k_rot). Queries are [tokens, heads, dim], the rest [slots, kv_heads, dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor  # `k` itself for absorbed MLA
+    scale: float
+    q_rot: Tensor | None = None
+    k_rot: Tensor | None = None  # one head, shared by all
+    window: int = 0  # a query sees this many keys, its own included; 0 for all
+    sinks: Tensor | None = None  # [heads] logits that join the softmax and have no value

@@ -1,0 +1,94 @@
+"""The one place where Triton kernels are launched, so that all share the options that protect the bits."""
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+
+# Bytes of shared memory that one block may use, by compute capability.
+SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int
+    processors: int
+    shared_memory: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@dataclass
+class Recording:
+    chip: Chip
+    launches: list[Launch] = field(default_factory=list)
+
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+@functools.cache
+def _read_chip(device: torch.device) -> Chip:
+    if device.type != "cuda":  # Triton's interpreter
+        return Chip(80, 2, SHARED_MEMORY[90])
+    card = torch.cuda.get_device_properties(device)
+    return Chip(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def chip_of(device: torch.device) -> Chip:
+    recording = _recording.get()
+    return recording.chip if recording else _read_chip(device)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Launch `kernel`, whose first argument is a tensor and whose body starts with `await_inputs(PDL)`."""
+    if 0 in grid:
+        return
+    early_start = chip_of(args[0].device).capability >= 90
+    # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for another.
+    options.update(enable_fp_fusion=False, PDL=early_start, launch_pdl=early_start)
+    if recording := _recording.get():
+        recording.launches.append(Launch(kernel, args, options))
+    else:
+        kernel[grid](*args, **options)
+
+
+@contextmanager
+def recorded(chip: Chip) -> Iterator[list[Launch]]:
+    """Collect the launches that `chip` would get, without running them. Their outputs stay unwritten."""
+    recording = Recording(chip)
+    token = _recording.set(recording)
+    try:
+        yield recording.launches
+    finally:
+        _recording.reset(token)
+
+
+@contextmanager
+def compiled_ahead(device: torch.device) -> Iterator[None]:
+    """Compile, on all cores, every kernel that the block would launch. None of them runs."""
+    with recorded(_read_chip(device)) as launches:
+        yield
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+        for item in launches:
+            item.kernel.warmup(*item.args, grid=(1,), **item.options)
+
+
+def ceil_div(total: int, step: int) -> int:
+    return -(-total // step)
+
+
+def power_of_two(size: int, at_least: int = 1) -> int:
+    return max(at_least, 1 << (size - 1).bit_length())

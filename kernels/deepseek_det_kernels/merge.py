@@ -1,0 +1,53 @@
+"""Join attention results that another kernel computed segment by segment, each with its log-sum-exp.
+
+Reduction order: a token's segments are folded left to right by `attention.fold`, and the result is rounded once.
+A token with one segment keeps that segment's output unchanged.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention import LOG2_E, NO_PEAK, fold
+from .launch import ceil_div, launch, power_of_two
+from .primitives import await_inputs
+
+
+@triton.jit(do_not_specialize=["earlier_head", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"])
+def _merge_kernel(
+    earlier_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, last_ptr: tl.tensor, last_lse_ptr: tl.tensor,
+    out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, last_head: int,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None], tl.arange(0, BLOCK)[None, :]
+    offsets, live = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    await_inputs(PDL)
+    merge = merges_ptr + token * 3
+    first, stride, count = tl.load(merge).to(tl.int64), tl.load(merge + 1), tl.load(merge + 2)
+    last = tl.load(last_ptr + token * (HEADS * DIM) + offsets, mask=live, other=0.0).to(tl.float32)
+    last_lse = tl.load(last_lse_ptr + heads * last_head + token, mask=heads < HEADS, other=0.0)
+    peak, total = tl.full((BLOCK_H, 1), NO_PEAK, tl.float32), tl.zeros((BLOCK_H, 1), tl.float32)
+    values = tl.zeros((BLOCK_H, BLOCK), tl.float32)
+    for start in range(0, count, 4):
+        for step in tl.static_range(4):  # unrolled, so that the loads overlap; a missing segment is an empty state
+            row, real = first + (start + step) * stride, start + step < count
+            lse = tl.load(earlier_lse_ptr + heads * earlier_head + row, mask=real & (heads < HEADS), other=NO_PEAK)
+            part = tl.load(earlier_ptr + row * (HEADS * DIM) + offsets, mask=real & live, other=0.0)
+            peak, total, values = fold(peak, total, values, lse * LOG2_E, 1.0, part.to(tl.float32))
+    peak, total, values = fold(peak, total, values, last_lse * LOG2_E, 1.0, last)
+    tl.store(out_ptr + token * (HEADS * DIM) + offsets, values * tl.div_rn(1.0, total), mask=live)
+
+
+def merge_segments(earlier: tuple[Tensor, Tensor], last: tuple[Tensor, Tensor], merges: Tensor, out: Tensor) -> None:
+    """`earlier` and `last` are (outputs [rows, heads, dim], lse [heads, rows]); `last` has a row per token.
+
+    A row of `merges` says which rows of `earlier` come before a token's last segment: (first, stride, count).
+    """
+    tokens, heads, dim = out.shape
+    block = power_of_two(dim)
+    block_heads = max(1024 // block, 1)
+    launch(
+        _merge_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, earlier[1].stride(0),
+        last[1].stride(0), heads, dim, block_heads, block,
+    )  # fmt: skip

@@ -1,0 +1,162 @@
+"""Grouped expert matmuls, and the sum over a token's experts.
+
+Reduction order: each product is `matmul.py`'s (or `fp8.py`'s), so an expert's rows equal a dense layer's. Gate and up
+are rounded before the activation. `combine` adds weight * output in float32, pick by pick, and rounds once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .formats import Fp8Weight, Weight
+from .fp8 import quantize, scaled_tile_product
+from .launch import ceil_div, chip_of, launch, power_of_two
+from .matmul import tile_options, tile_product
+from .primitives import await_inputs, gated
+from .tiles import Tile, expert_tile
+
+
+class Groups(NamedTuple):
+    """A batch's picks by expert. A pick's number is token * picks_per_token + rank."""
+
+    ids: Tensor  # [tokens, picks_per_token], distinct within a token
+    counts: Tensor | None  # [experts]; a lone token needs no sorting, and has neither this nor members
+    members: Tensor | None  # [experts, tokens]: the first `counts` of each row are pick numbers
+
+
+@triton.jit(do_not_specialize=["picks", "tokens"])
+def _group_kernel(
+    ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, picks: int, tokens: int,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PDL)
+    expert, count = tl.program_id(0), 0
+    for start in range(0, picks, BLOCK):
+        numbers = start + tl.arange(0, BLOCK)
+        hits = (tl.load(ids_ptr + numbers, mask=numbers < picks, other=-1) == expert).to(tl.int32)
+        tl.store(members_ptr + expert.to(tl.int64) * tokens + count + tl.cumsum(hits, 0) - 1, numbers, mask=hits > 0)
+        count += tl.sum(hits, 0)
+    tl.store(counts_ptr + expert, count)
+
+
+def group(ids: Tensor, experts: int) -> Groups:
+    tokens, ids = len(ids), ids.contiguous()
+    if tokens == 1:
+        return Groups(ids, None, None)
+    counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens)
+    block, warps = (512, 4) if ids.numel() <= 512 else (4096, 16)
+    launch(_group_kernel, (experts,), ids, counts, members, ids.numel(), tokens, block, num_warps=warps)
+    return Groups(ids, counts, members)
+
+
+@triton.jit
+def block_of_picks(
+    block: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A block's expert (EXPERTS or more for a spare block), its pick numbers, and which of those are real."""
+    lanes = tl.arange(0, BLOCK_M)
+    if counts_ptr is None:
+        expert, picks, live = tl.load(ids_ptr + block), block + 0 * lanes, lanes == 0
+    else:
+        experts = tl.arange(0, BLOCK_E)
+        blocks = tl.cdiv(tl.load(counts_ptr + experts, mask=experts < EXPERTS, other=0), BLOCK_M)
+        passed = tl.cumsum(blocks, 0) <= block
+        expert = tl.sum(passed.to(tl.int32), 0)
+        lanes += (block - tl.sum(tl.where(passed, blocks, 0), 0)) * BLOCK_M
+        live = lanes < tl.load(counts_ptr + expert, mask=expert < EXPERTS, other=0)
+        picks = tl.load(members_ptr + expert.to(tl.int64) * tokens + lanes, mask=live, other=0)
+    return expert.to(tl.int64), picks.to(tl.int64), live
+
+
+def most_blocks(groups: Groups, experts: int, block_rows: int) -> int:
+    picks = groups.ids.numel()
+    return min(picks, experts + picks // block_rows)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _expert_kernel(
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, weight_ptr: tl.tensor, weight_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor,
+    tokens: int, width: int, depth: int, expert_scales: int,
+    PICKS_PER_ROW: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAPPED: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    FACTORS: tl.constexpr = 2 if GATED else 1
+    OUT_N: tl.constexpr = BLOCK_N // FACTORS
+    block, left = tl.program_id(0) // tl.cdiv(width, OUT_N), tl.program_id(0) % tl.cdiv(width, OUT_N) * OUT_N
+    await_inputs(PDL)
+    expert, picks, live = block_of_picks(block, ids_ptr, counts_ptr, members_ptr, tokens, EXPERTS, BLOCK_E, BLOCK_M)
+    if expert >= EXPERTS:
+        return
+    # Gate and up rows alternate in the tile, which puts the two factors of an output in one thread.
+    lanes = tl.arange(0, BLOCK_N)
+    columns = ((left + lanes // FACTORS) % width + lanes % FACTORS * width).to(tl.int64)
+    weight_ptr += expert * FACTORS * width * depth
+    rows = picks // PICKS_PER_ROW
+    if x_scales_ptr is None:
+        total = tile_product(
+            x_ptr + rows * depth, live, weight_ptr + columns * depth, 1, 1, depth, BLOCK_K, EVEN_K, SWAPPED
+        )
+    else:
+        total = scaled_tile_product(
+            x_ptr, x_scales_ptr, rows, live, weight_ptr, weight_scales_ptr + expert * expert_scales, columns, depth,
+            BLOCK_ROWS, EVEN_K, STAGES,
+        )  # fmt: skip
+    out = total.to(out_ptr.dtype.element_ty)
+    if GATED:
+        gate, up = tl.split(tl.reshape(out, (BLOCK_M, OUT_N, 2)))
+        out = gated(gate, up).to(out_ptr.dtype.element_ty)
+    outputs = left + tl.arange(0, OUT_N)[None, :]
+    tl.store(out_ptr + picks[:, None] * width + outputs, out, mask=live[:, None] & (outputs < width))
+
+
+def expert_linear(x: Tensor, weight: Weight, groups: Groups, gate: bool = False, *, tile: Tile | None = None) -> Tensor:
+    """Apply each pick's expert. x has a row per token or a row per pick; the result has a row per pick.
+
+    `weight` is [experts, width, depth], or with `gate` [experts, 2 * width, depth], gate rows first.
+    """
+    experts, columns, depth = weight.shape
+    picks, width = groups.ids.numel(), columns // 2 if gate else columns
+    out = x.new_empty(picks, width)
+    if not picks:
+        return out
+    operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+    if isinstance(weight, Fp8Weight):
+        operands = (*quantize(x, weight.power_of_two_scales), weight.values, weight.scales)
+        expert_scales, block_rows = weight.scales.stride(0), weight.block_rows
+    else:
+        operands, expert_scales, block_rows = (x.contiguous(), None, weight.contiguous(), None), 0, 0
+    tile = tile or expert_tile(picks // experts, operands[0].element_size(), chip_of(x.device))
+    grid = (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),)
+    launch(
+        _expert_kernel, grid, *operands, out, *groups, len(groups.ids), width, depth, expert_scales, picks // len(x),
+        gate, experts, power_of_two(experts), block_rows, tile.stages, **tile_options(tile, depth),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _combine_kernel(
+    outputs_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor, width: int,
+    PICKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(PICKS):
+        output = tl.load(outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0)
+        total += output.to(tl.float32) * tl.load(weights_ptr + token * PICKS + rank)
+    tl.store(out_ptr + token * width + columns, total, mask=columns < width)
+
+
+def combine(outputs: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of outputs [tokens * picks, width] over each token's picks."""
+    (tokens, picks), width, block = weights.shape, outputs.shape[1], 1024
+    out = outputs.new_empty(tokens, width)
+    grid = (tokens, ceil_div(width, block))
+    launch(_combine_kernel, grid, outputs.contiguous(), weights.contiguous(), out, width, picks, block)
+    return out
