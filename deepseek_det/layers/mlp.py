@@ -1,0 +1,41 @@
+"""Feed-forward layers. A rank computes its own columns of each product."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import Routing, Weight
+
+from .ops import Ops
+from .step import Step
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    gate_up: Weight
+    down: Weight
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor:
+        inner = ops.gather(ops.silu_mul(ops.linear(x, self.gate_up, self.gate_up_bias)))
+        return ops.gather(ops.linear(inner, self.down, self.down_bias))
+
+
+@dataclass(frozen=True)
+class ExpertMlp:
+    """The shared MLP is cut into expert-sized parts that follow the routed experts, so one launch computes both."""
+
+    router: Tensor  # [routed experts, hidden]
+    choice_bias: Tensor | None
+    routing: Routing
+    gate_up: Weight  # [experts, 2 * width, hidden]
+    down: Weight  # [experts, hidden, width]
+
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor:
+        weights, ids = ops.route(ops.linear(x, self.router, out_dtype=torch.float32), self.choice_bias, self.routing)
+        step.note_experts(layer, ids[:, : self.routing.top_k])
+        groups = ops.group(ids, self.down.shape[0])
+        inner = ops.gather(ops.expert_linear(x, self.gate_up, groups, gate=True))  # [tokens * picks, width]
+        return ops.gather(ops.combine(ops.expert_linear(inner, self.down, groups), weights))

@@ -1,0 +1,106 @@
+"""The operations that layers are made of, and the one place where the determinism flag picks them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from deepseek_det_kernels.formats import Fp8Weight, Normalizer, Weight
+
+
+def _whole(x: Tensor) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The kernel of the same name documents each one."""
+
+    matmul: Callable[..., Tensor]
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    silu_mul: Callable[[Tensor], Tensor]
+    rope_and_cache: Callable[..., Tensor]
+    route: Callable[..., tuple[Tensor, Tensor]]
+    group: Callable[[Tensor, int], Any]
+    expert_linear: Callable[..., Tensor]
+    combine: Callable[[Tensor, Tensor], Tensor]
+    normalizer: Callable[[Tensor, Tensor], Normalizer]
+    draw: Callable[..., Tensor]
+    fp8_linear: Callable[..., Tensor] | None = None
+    gather: Callable[[Tensor], Tensor] = _whole  # joins the ranks' columns of [tokens, columns], in rank order
+
+    def linear(
+        self, x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        if not isinstance(weight, Fp8Weight):
+            return self.matmul(x, weight.T, bias, out_dtype=out_dtype)
+        if self.fp8_linear is None or out_dtype is not None:
+            raise TypeError("this product cannot take an FP8 weight: it must be dequantized when it is loaded")
+        return self.fp8_linear(x, weight, bias)
+
+    def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """x [tokens, heads, depth] times each head's matrix [heads, depth, width], as [tokens, heads, width]."""
+        out = x.new_empty(*x.shape[:2], matrices.shape[2])
+        self.matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+        return out
+
+
+def _stock_matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    if a.dim() == 3:
+        return torch.bmm(a, b, out=out)
+    if out_dtype in (None, a.dtype):
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    product = torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())
+    return product if bias is None else product + bias
+
+
+def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def _stock_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _stock_rms_norm(total, weight, eps), total
+
+
+def _stock_silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _triton_ops() -> Ops:
+    from deepseek_det_kernels import activation, fp8, matmul, moe, norm, rope, router, sampling, softmax
+
+    return Ops(
+        matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
+        moe.group, moe.expert_linear, moe.combine, softmax.normalizer, sampling.draw, fp8.fp8_linear,
+    )  # fmt: skip
+
+
+def _cpu_ops() -> Ops:
+    from deepseek_det_kernels.cpu import activation, matmul, moe, norm, rope, router, sampling, softmax
+
+    return Ops(
+        matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
+        moe.group, moe.expert_linear, moe.combine, softmax.normalizer, sampling.draw,
+    )  # fmt: skip
+
+
+def pick_ops(device_type: str, deterministic: bool) -> Ops:
+    """Normal mode takes torch's operation wherever torch has a fast one, and shares the fused kernels."""
+    if device_type == "cuda":
+        return _triton_ops() if deterministic else replace(_triton_ops(), matmul=_stock_matmul)
+    ops = _cpu_ops()
+    if deterministic:
+        return ops
+    return replace(
+        ops, matmul=_stock_matmul, rms_norm=_stock_rms_norm, add_rms_norm=_stock_add_rms_norm,
+        silu_mul=_stock_silu_mul, expert_linear=partial(ops.expert_linear, product=torch.mm),
+    )  # fmt: skip

@@ -1,0 +1,111 @@
+"""A model's description, the same whichever form its config.json has."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from deepseek_det_kernels.formats import Routing
+
+from .fields import Fields
+from .rope import Rope
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    key_dim: int  # of a cached key; for latent attention, the rotary part
+    value_dim: int  # of a cached value; for latent attention, the latent
+    scale: float
+    # Latent attention only: the expanded head, and the rank of the query (0 without q-LoRA).
+    nope_dim: int = 0
+    expanded_value_dim: int = 0
+    q_rank: int = 0
+    # Grouped attention only.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False
+    windows: tuple[int, ...] = ()  # per layer, 0 for none; empty if no layer has one
+
+    @property
+    def is_latent(self) -> bool:
+        return self.nope_dim > 0
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    width: int
+    routing: Routing
+    layers: tuple[int, ...]
+    choice_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: Literal["fp8"]
+    power_of_two_scales: bool = False
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Fields with compare=False do not move the bits, and stay out of the fingerprint."""
+
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    norm_eps: float
+    tied_embeddings: bool
+    quantization: Quantization | None
+    attention: AttentionConfig
+    rope: Rope
+    mlp_width: int
+    mlp_bias: bool
+    experts: ExpertsConfig | None
+    max_positions: int = field(compare=False)
+    dtype: str = field(compare=False)
+    model_type: str = field(compare=False)
+    eos_token_ids: tuple[int, ...] = field(compare=False)
+
+
+def token_ids(config: Fields, key: str) -> tuple[int, ...]:
+    value = config.get(key, [])
+    return tuple(Fields({key: item}).integer(key, least=0) for item in (value if isinstance(value, list) else [value]))
+
+
+def read_quantization(config: Fields) -> Quantization | None:
+    if "quantization_config" not in config:
+        return None
+    section = config.section("quantization_config")
+    section.choice("quant_method", ("fp8",))
+    section.choice("fmt", ("e4m3",), "e4m3")
+    section.choice("activation_scheme", ("dynamic",), "dynamic")
+    if section.get("weight_block_size") != [128, 128]:
+        raise section.refuse("weight_block_size", "only FP8 in blocks of [128, 128] is supported")
+    return Quantization("fp8", section.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0")
+
+
+def model_config(
+    config: Fields, architecture: str, attention: AttentionConfig, rope: Rope, experts: ExpertsConfig | None = None
+) -> ModelConfig:
+    """Add the keys that every family spells alike."""
+    config.choice("hidden_act", ("silu",), "silu")
+    return ModelConfig(
+        architecture=architecture,
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=config.integer("hidden_size"),
+        layers=config.integer("num_hidden_layers"),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        quantization=read_quantization(config),
+        attention=attention,
+        rope=rope,
+        mlp_width=config.integer("intermediate_size"),
+        mlp_bias=config.flag("mlp_bias"),
+        experts=experts,
+        max_positions=config.integer("max_position_embeddings"),
+        dtype=str(config.get("dtype") or config.get("torch_dtype", "float32")).removeprefix("torch."),
+        model_type=str(config.get("model_type", "")),
+        eos_token_ids=token_ids(config, "eos_token_id"),
+    )

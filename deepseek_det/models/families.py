@@ -1,0 +1,43 @@
+"""From a config's `architectures` to the file that knows the family."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import StartupError
+from ..files import read_json
+from ..layers.decoder import Decoder
+from . import deepseek, llama
+from .config import ModelConfig, token_ids
+from .fields import Fields
+from .weights import WeightTable
+
+FAMILIES: dict[str, ModuleType] = {
+    "DeepseekV2ForCausalLM": deepseek,
+    "DeepseekV3ForCausalLM": deepseek,
+    "LlamaForCausalLM": llama,
+}
+
+
+def parse_config(values: Mapping[str, Any]) -> ModelConfig:
+    config = Fields(values)
+    names = config.get("architectures")
+    if not (isinstance(names, list) and names and isinstance(names[0], str)):
+        raise config.refuse("architectures", "it must list the model's class")
+    if names[0] == "DeepseekV32ForCausalLM" or "index_topk" in config:
+        raise StartupError(f"{names[0]}: DeepSeek-V3.2's sparse attention is not supported")
+    if names[0] not in FAMILIES:
+        raise StartupError(f"unknown architecture {names[0]}; supported: {', '.join(FAMILIES)}")
+    return FAMILIES[names[0]].read(config, names[0])
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    config = parse_config({**read_json(folder / "config.json"), **(overrides or {})})
+    more_stops = token_ids(Fields(read_json(folder / "generation_config.json", optional=True)), "eos_token_id")
+    return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
+
+
+def build_decoder(config: ModelConfig, table: WeightTable) -> Decoder:
+    return FAMILIES[config.architecture].build(config, table)

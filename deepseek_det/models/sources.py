@@ -1,0 +1,87 @@
+"""Where weights come from: safetensors files, or a seeded generator."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from deepseek_det_kernels.formats import FP8_BLOCK
+
+from ..errors import StartupError
+from ..files import read_json
+
+SCALES = "_scale_inv"  # the suffix of an FP8 matrix's scales
+
+
+class Source(Protocol):
+    def is_fp8(self, name: str) -> bool: ...
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        """Why the tensor cannot be read with this shape, if it cannot."""
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor: ...
+
+
+class SafetensorsSource:
+    """The files are mapped, and a tensor is read only when it is copied to its place."""
+
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        names = ["model.safetensors"]
+        if index.exists():
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+                raise StartupError(f"{index} has no weight_map from tensors to file names")
+            names = sorted(set(weight_map.values()))
+        self.paths = [folder / name for name in names]
+        self.files: dict[str, Any] = {}
+        for path in self.paths:
+            if not path.is_file():
+                raise StartupError(f"{path} is missing; weights must be in safetensors files")
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{path} is truncated or damaged: {error}") from error
+            self.files.update(dict.fromkeys(file.keys(), file))
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self.files and self.files[name].get_slice(name).get_dtype() == "F8_E4M3"
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        if name not in self.files:
+            return "is missing"
+        header = self.files[name].get_slice(name)
+        if header.get_dtype() not in ("BF16", "F16", "F32", "F64", "F8_E4M3"):
+            return f"has the unsupported type {header.get_dtype()}"
+        found = tuple(header.get_shape())
+        return None if found == shape else f"has shape {found}, but the config gives {shape}"
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        return self.files[name].get_tensor(name)[index]
+
+
+class RandomSource:
+    """Each tensor is seeded by its name alone, and scaled so that activations stay of order one."""
+
+    def __init__(self, device: torch.device, fp8: bool = False) -> None:
+        self.device, self.fp8 = device, fp8
+
+    def is_fp8(self, name: str) -> bool:
+        return self.fp8 and "_proj" in name and name.endswith(".weight")
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        return None
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        x = torch.randn(shape, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)[index]
+        if name.endswith(SCALES):
+            return (1 + 0.1 * x) * (shape[1] * FP8_BLOCK) ** -0.5 / 64
+        if self.is_fp8(name):
+            return (64 * x).clamp(-448, 448).to(torch.float8_e4m3fn)
+        if len(shape) == 1:
+            return 1 + 0.1 * x if "norm" in name else 0.1 * x
+        return x if "embed_tokens" in name else x * (3 if "lm_head" in name else 1) * shape[-1] ** -0.5
