@@ -1,0 +1,46 @@
+"""CUDA graphs of decode steps, captured when a shape of step is first seen."""
+
+import bisect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .transfer import Uploader
+
+INPUT_WORDS = 2**21
+
+
+class DecodeGraphs:
+    def __init__(self, largest: int, hidden_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32))
+        self.sizes = [size for size in sizes if size < largest] + [largest]
+        self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=device)
+        self._output = torch.empty(largest, hidden_size, dtype=dtype, device=device)
+        self._graphs: dict[tuple[tuple[int, ...], ...], torch.cuda.CUDAGraph] = {}
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def padded_size(self, tokens: int) -> int | None:
+        index = bisect.bisect_left(self.sizes, tokens)
+        return self.sizes[index] if index < len(self.sizes) else None
+
+    def uploader(self) -> Uploader:
+        return Uploader(self._inputs.device, self._inputs)
+
+    def run(self, inputs: Uploader, tokens: int, forward: Callable[[], Tensor]) -> Tensor:
+        """The result of `forward`, valid until the next run. It must read the step from `inputs`' tensors alone."""
+        key, output = tuple(inputs.shapes), self._output[:tokens]
+        if key not in self._graphs:
+            graph = torch.cuda.CUDAGraph()
+            # Not torch.cuda.graph, which would stop to collect garbage and empty the allocator's cache.
+            torch.cuda.current_stream().synchronize()
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
+                try:
+                    output.copy_(forward())
+                finally:
+                    graph.capture_end()
+            self._stream.synchronize()
+            self._graphs[key] = graph
+        self._graphs[key].replay()
+        return output

@@ -1,0 +1,85 @@
+"""Runs a core from start to stop, in a thread or, as `python -m deepseek_det.engine.worker FD`, in a process."""
+
+import gc
+import json
+import logging
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ..errors import StartupError
+from ..logs import configure_logging
+from ..server_args import ServerArgs
+from .messages import Command, Event, Failed, Shutdown, decode, encode
+
+logger = logging.getLogger("deepseek_det.engine.worker")
+
+Inbox = queue.SimpleQueue[list[Command]]
+
+
+def _receive(inbox: Inbox, wait: bool) -> list[Command]:
+    commands = inbox.get() if wait else []
+    while not inbox.empty():
+        commands += inbox.get()
+    return commands
+
+
+def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
+    """True after a `Shutdown`. Any other ending is sent as `Failed`."""
+    try:
+        from .startup import start_core  # imports torch, which an HTTP process never needs
+
+        core, ready = start_core(args)
+        send([ready])
+        core.run(partial(_receive, inbox), send)
+    except StartupError as error:
+        send([Failed(str(error))])
+    except Exception as error:
+        logger.exception("The engine failed")
+        send([Failed(f"the engine failed: {type(error).__name__}: {error}")])
+    else:
+        return True
+    return False
+
+
+def main() -> None:
+    """The socket carries a line of flags, then messages. Its end means that the parent is gone."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the parent drains, then stops us
+        signal.signal(number, signal.SIG_IGN)
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    lines = connection.makefile("rb")
+    args = ServerArgs(**json.loads(lines.readline()))
+    configure_logging(args.log_level)
+    inbox: Inbox = queue.SimpleQueue()
+    outbox: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        with suppress(OSError, ValueError):  # the parent died in mid-line
+            for line in lines:
+                inbox.put(decode(line))
+        inbox.put([Shutdown()])
+
+    def write() -> None:
+        with suppress(OSError):
+            for number, events in enumerate(iter(outbox.get, None)):
+                if number == 0:  # start-up is over: spare its objects every later collection
+                    gc.freeze()
+                connection.sendall(encode(events))
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    threading.Thread(target=read, daemon=True).start()
+    stopped_cleanly = run_core(args, inbox, outbox.put)
+    outbox.put(None)
+    writer.join()
+    connection.shutdown(socket.SHUT_RDWR)
+    sys.exit(not stopped_cleanly)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Between callers and the core: validation, text, and answers in SGLang's format. No tensors, no HTTP."""

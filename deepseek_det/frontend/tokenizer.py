@@ -1,0 +1,42 @@
+"""Text to ids and back. `tokenizer.json` is read directly: transformers may pick a class that loses spaces."""
+
+from pathlib import Path
+
+import tokenizers
+
+from ..errors import StartupError
+from ..files import read_json
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(f"{path} is missing; give --tokenizer-path, or --skip-tokenizer-init to use token ids")
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing more specific
+            raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.folder, self.config = folder, read_json(folder / "tokenizer_config.json", optional=True)
+        self.bos_id, self.eos_id = (self._special_id(name) for name in ("bos_token", "eos_token"))
+
+    def special_token(self, name: str) -> str | None:
+        token = self.config.get(name)
+        token = token.get("content") if isinstance(token, dict) else token
+        return token if isinstance(token, str) else None
+
+    def _special_id(self, name: str) -> int | None:
+        token = self.special_token(name)
+        return None if token is None else self._backend.token_to_id(token)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
+        # DeepSeek's files ask for BOS in the config, and have a post-processor that adds nothing.
+        wants_bos = add_special_tokens and self.config.get("add_bos_token") and self.bos_id is not None
+        return [self.bos_id, *ids] if wants_bos and ids[:1] != [self.bos_id] else ids
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """Ids beyond the tokenizer's last have no text."""
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -1,0 +1,137 @@
+"""`Engine`: the server's behaviour as a Python object."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import aclosing
+from dataclasses import fields
+from typing import Any, Self, TypeVar
+
+from .errors import EngineError, StartupError
+from .frontend.client import Client
+from .frontend.links import ThreadLink
+from .frontend.parsing import OPTIONS, Question
+from .logs import configure_logging
+from .server_args import ServerArgs
+
+T = TypeVar("T")
+Result = dict[str, Any]
+
+
+class Engine:
+    """Takes the server's flags in snake case. Safe to call from several threads, whose requests share batches."""
+
+    def __init__(self, model_path: str | os.PathLike[str], **flags: Any) -> None:
+        if unknown := flags.keys() - {field.name for field in fields(ServerArgs)}:
+            raise StartupError(f"unknown argument {min(unknown)}")
+        flags = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in flags.items()}
+        args = ServerArgs(os.fspath(model_path), **{"log_level": "warning", **flags})
+        configure_logging(args.log_level)
+        self._client, self._loop = Client(args, ThreadLink), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        atexit.register(self.shutdown)
+        try:
+            self._submit(self._client.start()).result()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._loop.is_closed():
+            work.close()
+            raise EngineError("the engine was shut down")
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self._submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the requests
+
+    async def _start(self, body: dict[str, Any]) -> Any:
+        questions, is_list = await self._client.parse(body)
+        if body.get("stream"):
+            return self._events(questions, is_list)
+        results = [answer.as_dict() for answer in await self._client.complete(questions)]
+        return results if is_list else results[0]
+
+    async def _events(self, questions: list[Question], is_list: bool) -> AsyncGenerator[Result, None]:
+        async with aclosing(self._client.answers(questions)) as answers:
+            async for answer in answers:
+                yield answer.as_dict() | ({"index": answer.index} if is_list else {})
+
+    def generate(
+        self, prompt: str | list[str] | None = None, sampling_params: Result | list[Result] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None, **options: Any,
+    ) -> Any:  # fmt: skip
+        """What /generate returns: a dict, a list of them, or with `stream=True` an iterator.
+
+        `options` are the other fields of /generate, such as `return_logprob`.
+        """
+        result = self._run(self._start(_body(prompt, sampling_params, input_ids, options)))
+        return self._iterate(result) if options.get("stream") else result
+
+    async def async_generate(
+        self, prompt: str | list[str] | None = None, sampling_params: Result | list[Result] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None, **options: Any,
+    ) -> Any:  # fmt: skip
+        """`generate` for any event loop; a stream is an async iterator."""
+        result = await asyncio.wrap_future(
+            self._submit(self._start(_body(prompt, sampling_params, input_ids, options)))
+        )
+        return self._async_iterate(result) if options.get("stream") else result
+
+    # An abandoned stream is closed by the loop's finalizer, which aborts its requests.
+    def _iterate(self, events: AsyncIterator[Result]) -> Iterator[Result]:
+        while (event := self._run(_next(events))) is not None:
+            yield event
+
+    async def _async_iterate(self, events: AsyncIterator[Result]) -> AsyncIterator[Result]:
+        while (event := await asyncio.wrap_future(self._submit(_next(events)))) is not None:
+            yield event
+
+    @property
+    def fingerprint(self) -> str:
+        return self._client.ready.fingerprint
+
+    def flush_cache(self) -> None:
+        """Forget every cached prefix. Raises RequestError while requests are running."""
+        self._run(self._client.call("flush_cache"))
+
+    def get_server_info(self) -> Result:
+        return self._run(self._client.server_info())
+
+    def shutdown(self) -> None:
+        """Stop the engine and free its memory. Unfinished requests raise EngineError."""
+
+        async def close() -> None:
+            self._client.close()
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+        atexit.unregister(self.shutdown)
+        if not self._loop.is_closed():
+            self._run(close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _body(prompt: Any, sampling_params: Any, input_ids: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if unknown := options.keys() - OPTIONS:
+        raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+    return {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
+
+
+async def _next(events: AsyncIterator[Result]) -> Result | None:
+    return await anext(events, None)

@@ -1,0 +1,1 @@
+"""Checks that users run against a live server."""

@@ -1,0 +1,46 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from deepseek_det.files import model_folder
+from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers, and the servers that they start, share the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint("v3", num_hidden_layers=2): the folder of a small random model. Do not write to it."""
+
+    @functools.cache
+    def named(name):
+        return write_checkpoint(tmp_path_factory.mktemp(name), CONFIGS[name])
+
+    def make(name, **changes):
+        return write_checkpoint(tmp_path_factory.mktemp(name), CONFIGS[name] | changes) if changes else named(name)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A trained Llama."""
+    return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)

@@ -1,0 +1,108 @@
+"""Comparisons and small drivers that many tests share."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from deepseek_det import Engine
+
+ROOT = Path(__file__).parent.parent
+
+
+def same_bits(first, second):
+    """Compares bytes: == would equate the two zeros and reject NaN."""
+    first, second = (x.detach().contiguous().reshape(-1).view(torch.uint8) for x in (first, second))
+    return torch.equal(first, second)
+
+
+def assert_same_bits(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    if not same_bits(found, expected):
+        places = (found.float() != expected.float()).nonzero()
+        raise AssertionError(f"{len(places)} of {found.numel()} values differ, the first at {places[:1].tolist()}")
+
+
+def relative_error(found, reference):
+    found, reference = found.detach().double().cpu(), reference.detach().double().cpu()
+    assert found.shape == reference.shape
+    return ((found - reference).norm() / reference.norm()).item()
+
+
+def random_prompt(length, seed=0, vocab_size=520):
+    return random.Random(f"{length} {seed}").choices(range(2, vocab_size), k=length)
+
+
+def small_engine(folder, device="cpu", **flags):
+    """Deterministic unless told otherwise, and small enough to share a GPU with other tests."""
+    defaults = {
+        "enable_deterministic_inference": True, "max_total_tokens": 16384, "max_running_requests": 32,
+        "chunked_prefill_size": 2048, "mem_fraction_static": 0.99,
+    }  # fmt: skip
+    return Engine(folder, device=device, **defaults | flags)
+
+
+def scored_output(result):
+    """An answer's (log-prob, token) pairs."""
+    return [tuple(entry[:2]) for entry in result["meta_info"]["output_token_logprobs"]]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def child_environment():
+    """Lets a child process import this checkout, installed or not."""
+    paths = [str(ROOT / part) for part in ("", "kernels", "patches")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))}
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    log_path: Path
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+
+@contextlib.contextmanager
+def running_server(folder, *flags, device="cpu"):
+    """A real server process on loopback, ready to answer."""
+    port = free_port()
+    command = [sys.executable, "-m", "deepseek_det.launch_server", "--model-path", folder, "--device", device]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            list(map(str, [*command, "--port", port, *flags])),
+            stdout=log, stderr=log, env=child_environment(), start_new_session=True,
+        )  # fmt: skip
+        server = Server(process, port, Path(log.name))
+        try:
+            deadline = time.monotonic() + 300
+            while True:
+                assert process.poll() is None and time.monotonic() < deadline, server.log
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"{server.url}/health", timeout=5):
+                    break
+                time.sleep(0.1)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
