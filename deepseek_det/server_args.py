@@ -91,7 +91,8 @@ def add_arguments(parser: argparse.ArgumentParser, required: bool = True) -> Non
         else:
             parser.add_argument(
                 *names, type=kind, choices=item.metadata.get("choices"), help=item.metadata["help"],
-                required=required and item.default is MISSING, default=None if item.default is MISSING else item.default,
+                required=required and item.default is MISSING,
+                default=None if item.default is MISSING else item.default,
             )  # fmt: skip
 
 

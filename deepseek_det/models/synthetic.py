@@ -28,7 +28,8 @@ _V2_LITE = _COMMON | {
     "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }  # fmt: skip
 _V2 = _V2_LITE | {
-    "q_lora_rank": 56, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 4.0,
+    "q_lora_rank": 56, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2,
+    "routed_scaling_factor": 4.0,
 }  # fmt: skip
 _V3 = _V2 | {
     "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "n_shared_experts": 1,
