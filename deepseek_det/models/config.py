@@ -1,5 +1,6 @@
 """A model's description, the same whichever form its config.json has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -69,9 +70,34 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = field(compare=False)
 
 
-def token_ids(config: Fields, key: str) -> tuple[int, ...]:
-    value = config.get(key, [])
-    return tuple(Fields({key: item}).integer(key, least=0) for item in (value if isinstance(value, list) else [value]))
+def read_grouped_attention(config: Fields, default_dim: int | None = None) -> AttentionConfig:
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
+    dim = config.integer("head_dim", default_dim or config.integer("hidden_size") // heads)
+    bias = config.flag("attention_bias")
+    return AttentionConfig(heads, kv_heads, dim, dim, dim**-0.5, qkv_bias=bias, output_bias=bias)
+
+
+def read_windows(config: Fields, slides: Callable[[int], bool]) -> tuple[int, ...]:
+    """Each layer's window. `slides` is the family's rule, for a config without `layer_types`."""
+    layers, kinds = config.integer("num_hidden_layers"), ("full_attention", "sliding_attention")
+    types = config.get("layer_types", [kinds[slides(layer)] for layer in range(layers)])
+    # The list may be longer, so that an override of the layer count needs no other.
+    if not isinstance(types, list) or len(types) < layers or any(kind not in kinds for kind in types):
+        raise config.refuse("layer_types", f"it must give {' or '.join(kinds)} for each of the {layers} layers")
+    windows = tuple(config.integer("sliding_window") if kind == kinds[1] else 0 for kind in types[:layers])
+    return windows if any(windows) else ()
+
+
+def read_expert_counts(config: Fields) -> tuple[int, int]:
+    """How many experts a layer has, and how many a token takes."""
+    count = config.integer("num_experts" if "num_experts" in config else "num_local_experts")
+    top_k = config.integer("num_experts_per_tok")
+    if top_k > count:
+        raise config.refuse("num_experts_per_tok", f"there are only {count} experts")
+    return count, top_k
 
 
 def read_quantization(config: Fields) -> Quantization | None:
@@ -107,5 +133,5 @@ def model_config(
         max_positions=config.integer("max_position_embeddings"),
         dtype=str(config.get("dtype") or config.get("torch_dtype", "float32")).removeprefix("torch."),
         model_type=str(config.get("model_type", "")),
-        eos_token_ids=token_ids(config, "eos_token_id"),
+        eos_token_ids=config.integers("eos_token_id"),
     )

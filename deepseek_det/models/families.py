@@ -9,8 +9,8 @@ from typing import Any
 from ..errors import StartupError
 from ..files import read_json
 from ..layers.decoder import Decoder
-from . import deepseek, llama
-from .config import ModelConfig, token_ids
+from . import deepseek, llama, qwen
+from .config import ModelConfig
 from .fields import Fields
 from .weights import WeightTable
 
@@ -18,6 +18,9 @@ FAMILIES: dict[str, ModuleType] = {
     "DeepseekV2ForCausalLM": deepseek,
     "DeepseekV3ForCausalLM": deepseek,
     "LlamaForCausalLM": llama,
+    "Qwen2ForCausalLM": qwen,
+    "Qwen3ForCausalLM": qwen,
+    "Qwen3MoeForCausalLM": qwen,
 }
 
 
@@ -35,7 +38,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     config = parse_config({**read_json(folder / "config.json"), **(overrides or {})})
-    more_stops = token_ids(Fields(read_json(folder / "generation_config.json", optional=True)), "eos_token_id")
+    more_stops = Fields(read_json(folder / "generation_config.json", optional=True)).integers("eos_token_id")
     return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
 
 

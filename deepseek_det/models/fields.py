@@ -32,6 +32,12 @@ class Fields:
             raise self.refuse(key, f"it must be an integer of at least {least}")
         return value
 
+    def integers(self, key: str) -> tuple[int, ...]:
+        """None, one or a list of ids."""
+        value = self.get(key, [])
+        items = value if isinstance(value, list) else [value]
+        return tuple(Fields({key: item}, self.prefix).integer(key, least=0) for item in items)
+
     def number(self, key: str, default: float | None = None, allow_zero: bool = False) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or allow_zero):

@@ -36,6 +36,7 @@ _V3 = _V2 | {
     "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.5,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }  # fmt: skip
+_GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 # Hardly a size is a power of two, so that every mask is at work.
@@ -44,9 +45,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "v2": _V2,
     "v3": _V3,
     "v3-fp8": _V3 | {"hidden_size": 160, "moe_intermediate_size": 144, "q_lora_rank": 144, "quantization_config": _FP8},
-    "llama": _COMMON | {
-        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_attention_heads": 12,
-        "num_key_value_heads": 4, "head_dim": 24,
+    "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
+    "qwen2": _GROUPED | {
+        "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "num_key_value_heads": 2,
+        "use_sliding_window": False, "sliding_window": 16, "max_window_layers": 1,
+    },
+    "qwen3": _GROUPED | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"},
+    "qwen3-moe": _GROUPED | {
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 12,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True,
     },
 }  # fmt: skip
 
