@@ -14,13 +14,13 @@ from torch import Tensor
 from deepseek_det_kernels.formats import Cutoffs, Draws
 
 from ..attention.backend import Upload
+from ..layers import filters
 from ..layers.logprobs import logprobs_at
 from ..layers.ops import Ops
 from .messages import Job, Score
 from .request import IN_FLIGHT, Request
 from .transfer import download
 
-MASS_UNIT = 2.0**40  # probabilities are summed as integers, whose order cannot matter
 SORTED_ROWS = 128  # sorted at a time, to bound memory
 
 
@@ -96,20 +96,9 @@ def _adjusted(logits: Tensor, rows: Sequence[Row], last_tokens: Tensor, upload: 
 
 
 def _cutoffs(logits: Tensor, scales: Tensor, jobs: Sequence[Job], upload: Upload) -> Cutoffs:
-    """Top-k, top-p and min-p each keep a head of the sorted row, judged before any of them; the shortest wins."""
-    vocab = logits.shape[1]
-    top_k, limits = upload(
-        np.array([job.top_k if 0 < job.top_k < vocab else vocab for job in jobs]),
-        np.array([(job.top_p, job.min_p) for job in jobs], float),
-    )
-    ordered, ids = (logits + 0.0).sort(descending=True, stable=True)  # adding zero makes -0 a tie with +0
-    scaled = ordered * scales[:, None]
-    relative = (scaled - scaled[:, :1]).exp()
-    mass = (relative * MASS_UNIT).long()
-    through = mass.cumsum(1)
-    kept = (through - mass <= (limits[:, :1].double() * through[:, -1:]).ceil().long()) & (relative >= limits[:, 1:])
-    last = (torch.minimum(kept.sum(1), top_k) - 1).clamp(min=0)[:, None]
-    return Cutoffs(ordered.gather(1, last)[:, 0], ids.gather(1, last)[:, 0].int())
+    top_k = np.array([job.top_k if job.top_k > 0 else logits.shape[1] for job in jobs])
+    top_p, min_p = np.array([(job.top_p, job.min_p) for job in jobs], float).T
+    return filters.cutoffs(logits, scales, *upload(top_k, top_p, min_p))
 
 
 def _top_ids(logits: Tensor, count: int) -> Tensor:
