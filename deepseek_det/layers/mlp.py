@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import Routing, Weight
+from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
 from .ops import Ops
 from .step import Step
@@ -39,3 +40,24 @@ class ExpertMlp:
         groups = ops.group(ids, self.down.shape[0])
         inner = ops.gather(ops.expert_linear(x, self.gate_up, groups, gate=True))  # [tokens * picks, width]
         return ops.gather(ops.combine(ops.expert_linear(inner, self.down, groups), weights))
+
+
+@dataclass(frozen=True)
+class BiasedExpertMlp:
+    """gpt-oss's experts. Every product has a bias, and the gate is clamped at `limit`."""
+
+    router: Tensor  # [experts, hidden]
+    router_bias: Tensor
+    routing: Routing
+    gate_up: Tensor | Mxfp4Weight  # [experts, 2 * width, hidden]; gate and up rows alternate
+    gate_up_bias: Tensor
+    down: Tensor | Mxfp4Weight  # [experts, hidden, width]
+    down_bias: Tensor
+    limit: float
+
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor:
+        weights, ids = ops.route(ops.linear(x, self.router, self.router_bias, torch.float32), None, self.routing)
+        step.note_experts(layer, ids)
+        groups = ops.group(ids, self.down.shape[0])
+        inner = ops.gather(ops.biased_expert_linear(x, self.gate_up, self.gate_up_bias, groups, self.limit))
+        return ops.gather(ops.combine(ops.biased_expert_linear(inner, self.down, self.down_bias, groups), weights))

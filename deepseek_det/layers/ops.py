@@ -28,6 +28,7 @@ class Ops:
     route: Callable[..., tuple[Tensor, Tensor]]
     group: Callable[[Tensor, int], Any]
     expert_linear: Callable[..., Tensor]
+    biased_expert_linear: Callable[..., Tensor]
     combine: Callable[[Tensor, Tensor], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: Callable[..., Tensor]
@@ -76,20 +77,21 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 
 
 def _triton_ops() -> Ops:
-    from deepseek_det_kernels import activation, fp8, matmul, moe, norm, rope, router, sampling, softmax
+    from deepseek_det_kernels import activation, biased_moe, fp8, matmul, moe, norm, rope, router, sampling, softmax
 
     return Ops(
         matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
-        moe.group, moe.expert_linear, moe.combine, softmax.normalizer, sampling.draw, fp8.fp8_linear,
+        moe.group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
+        fp8.fp8_linear,
     )  # fmt: skip
 
 
 def _cpu_ops() -> Ops:
-    from deepseek_det_kernels.cpu import activation, matmul, moe, norm, rope, router, sampling, softmax
+    from deepseek_det_kernels.cpu import activation, biased_moe, matmul, moe, norm, rope, router, sampling, softmax
 
     return Ops(
         matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
-        moe.group, moe.expert_linear, moe.combine, softmax.normalizer, sampling.draw,
+        moe.group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
     )  # fmt: skip
 
 
@@ -103,4 +105,5 @@ def pick_ops(device_type: str, deterministic: bool) -> Ops:
     return replace(
         ops, matmul=_stock_matmul, rms_norm=_stock_rms_norm, add_rms_norm=_stock_add_rms_norm,
         silu_mul=_stock_silu_mul, expert_linear=partial(ops.expert_linear, product=torch.mm),
+        biased_expert_linear=partial(ops.biased_expert_linear, product=_stock_matmul),
     )  # fmt: skip

@@ -9,6 +9,8 @@ from deepseek_det_kernels.formats import Routing
 from .fields import Fields
 from .rope import Rope
 
+QuantMethod = Literal["fp8", "mxfp4"]
+
 
 @dataclass(frozen=True)
 class AttentionConfig:
@@ -40,11 +42,12 @@ class ExpertsConfig:
     routing: Routing
     layers: tuple[int, ...]
     choice_bias: bool = False
+    gate_limit: float = 0.0  # gpt-oss only
 
 
 @dataclass(frozen=True)
 class Quantization:
-    method: Literal["fp8"]
+    method: QuantMethod
     power_of_two_scales: bool = False
 
 
@@ -69,13 +72,17 @@ class ModelConfig:
     model_type: str = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.quantization is not None and self.quantization.method == "fp8"
 
-def read_grouped_attention(config: Fields, default_dim: int | None = None) -> AttentionConfig:
+
+def read_grouped_attention(config: Fields) -> AttentionConfig:
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-    dim = config.integer("head_dim", default_dim or config.integer("hidden_size") // heads)
+    dim = config.integer("head_dim", config.integer("hidden_size") // heads)
     bias = config.flag("attention_bias")
     return AttentionConfig(heads, kv_heads, dim, dim, dim**-0.5, qkv_bias=bias, output_bias=bias)
 
@@ -100,11 +107,12 @@ def read_expert_counts(config: Fields) -> tuple[int, int]:
     return count, top_k
 
 
-def read_quantization(config: Fields) -> Quantization | None:
+def read_quantization(config: Fields, method: QuantMethod) -> Quantization | None:
     if "quantization_config" not in config:
         return None
     section = config.section("quantization_config")
-    section.choice("quant_method", ("fp8",))
+    if section.choice("quant_method", (method,)) == "mxfp4":
+        return Quantization("mxfp4")
     section.choice("fmt", ("e4m3",), "e4m3")
     section.choice("activation_scheme", ("dynamic",), "dynamic")
     if section.get("weight_block_size") != [128, 128]:
@@ -113,9 +121,10 @@ def read_quantization(config: Fields) -> Quantization | None:
 
 
 def model_config(
-    config: Fields, architecture: str, attention: AttentionConfig, rope: Rope, experts: ExpertsConfig | None = None
-) -> ModelConfig:
-    """Add the keys that every family spells alike."""
+    config: Fields, architecture: str, attention: AttentionConfig, rope: Rope, experts: ExpertsConfig | None = None,
+    quant_method: QuantMethod = "fp8",
+) -> ModelConfig:  # fmt: skip
+    """Add the keys that every family spells alike. `quant_method` is the one quantization that the family has."""
     config.choice("hidden_act", ("silu",), "silu")
     return ModelConfig(
         architecture=architecture,
@@ -124,7 +133,7 @@ def model_config(
         layers=config.integer("num_hidden_layers"),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings"),
-        quantization=read_quantization(config),
+        quantization=read_quantization(config, quant_method),
         attention=attention,
         rope=rope,
         mlp_width=config.integer("intermediate_size"),

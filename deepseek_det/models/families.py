@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import StartupError
 from ..files import read_json
 from ..layers.decoder import Decoder
-from . import deepseek, llama, qwen
+from . import deepseek, gpt_oss, llama, qwen
 from .config import ModelConfig
 from .fields import Fields
 from .weights import WeightTable
@@ -17,6 +17,7 @@ from .weights import WeightTable
 FAMILIES: dict[str, ModuleType] = {
     "DeepseekV2ForCausalLM": deepseek,
     "DeepseekV3ForCausalLM": deepseek,
+    "GptOssForCausalLM": gpt_oss,
     "LlamaForCausalLM": llama,
     "Qwen2ForCausalLM": qwen,
     "Qwen3ForCausalLM": qwen,

@@ -19,6 +19,9 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        return Fields({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}}, self.prefix)
+
     def refuse(self, key: str, reason: str) -> StartupError:
         found = json.dumps(self.values[key], default=str)[:80] if key in self.values else "missing"
         return StartupError(f"config.json: {self.prefix}{key} is {found}; {reason}")

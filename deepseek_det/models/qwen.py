@@ -26,7 +26,9 @@ def _read_experts(config: Fields) -> ExpertsConfig | None:
 
 def read(config: Fields, architecture: str) -> ModelConfig:
     has_experts = architecture == "Qwen3MoeForCausalLM"
-    attention = read_grouped_attention(config, 128 if architecture == "Qwen3ForCausalLM" else None)
+    if architecture == "Qwen3ForCausalLM":
+        config = config.with_defaults(head_dim=128)
+    attention = read_grouped_attention(config)
     if architecture == "Qwen2ForCausalLM":
         attention = replace(attention, qkv_bias=True, output_bias=False)
     else:

@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a seeded generator."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,11 +10,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from deepseek_det_kernels.formats import FP8_BLOCK
+from deepseek_det_kernels.mxfp4_format import RUN
 
 from ..errors import StartupError
 from ..files import read_json
 
 SCALES = "_scale_inv"  # the suffix of an FP8 matrix's scales
+
+
+def is_packed(name: str) -> bool:
+    """Whether the tensor is one of the two, both uint8, that hold MXFP4 matrices."""
+    return name.endswith(("_proj_blocks", "_proj_scales"))
 
 
 class Source(Protocol):
@@ -54,7 +61,7 @@ class SafetensorsSource:
         if name not in self.files:
             return "is missing"
         header = self.files[name].get_slice(name)
-        if header.get_dtype() not in ("BF16", "F16", "F32", "F64", "F8_E4M3"):
+        if header.get_dtype() not in (("U8",) if is_packed(name) else ("BF16", "F16", "F32", "F64", "F8_E4M3")):
             return f"has the unsupported type {header.get_dtype()}"
         found = tuple(header.get_shape())
         return None if found == shape else f"has shape {found}, but the config gives {shape}"
@@ -77,11 +84,23 @@ class RandomSource:
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-        x = torch.randn(shape, generator=torch.Generator(self.device).manual_seed(seed), device=self.device)[index]
+        generator = torch.Generator(self.device).manual_seed(seed)
+        gain = 3 if "gate_up_proj" in name else 0.25  # of gpt-oss's experts: some gates reach their limit
+        if is_packed(name):
+            low, high = 0, 256
+            if name.endswith("scales"):  # a random 4-bit weight is about 3 in size
+                low = 126 + round(math.log2(gain / 4 * (shape[-1] * RUN) ** -0.5))
+                high = low + 3
+            return torch.randint(low, high, shape, generator=generator, dtype=torch.uint8, device=self.device)[index]
+        x = torch.randn(shape, generator=generator, device=self.device)[index]
+        if len(shape) == 3:
+            return x * gain * shape[1] ** -0.5
+        if name.endswith("sinks"):
+            return 2 + x
         if name.endswith(SCALES):
             return (1 + 0.1 * x) * (shape[1] * FP8_BLOCK) ** -0.5 / 64
         if self.is_fp8(name):
             return (64 * x).clamp(-448, 448).to(torch.float8_e4m3fn)
-        if len(shape) == 1:
+        if len(shape) == 1 or name.endswith("bias"):
             return 1 + 0.1 * x if "norm" in name else 0.1 * x
         return x if "embed_tokens" in name else x * (3 if "lm_head" in name else 1) * shape[-1] ** -0.5

@@ -37,6 +37,11 @@ _V3 = _V2 | {
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }  # fmt: skip
 _GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
+_GPT_OSS = _GROUPED | {
+    "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "attention_bias": True, "intermediate_size": 160,
+    "num_local_experts": 10, "num_experts_per_tok": 3, "sliding_window": 37, "swiglu_limit": 7.0, "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 128, "truncate": False},
+}  # fmt: skip
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 # Hardly a size is a power of two, so that every mask is at work.
@@ -55,6 +60,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 12,
         "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True,
     },
+    "gpt-oss": _GPT_OSS,
+    "gpt-oss-mxfp4": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
 }  # fmt: skip
 
 
@@ -76,12 +83,12 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     config = parse_config(values)
     table, dtype = WeightTable(torch.float32, torch.device("meta")), getattr(torch, config.dtype)
     build_decoder(config, table)
-    source, tensors = RandomSource(torch.device("cpu"), fp8=config.quantization is not None), {}
+    source, tensors = RandomSource(torch.device("cpu"), fp8=config.is_fp8), {}
     for name, ((piece, _), *_) in table.placements.items():
         tensors[name] = source.read(name, piece.shape, ())
         if source.is_fp8(name):
             tensors[name + SCALES] = source.read(name + SCALES, scales_shape(piece.shape), ())
-        elif not name.endswith("e_score_correction_bias"):
+        elif tensors[name].is_floating_point() and not name.endswith("e_score_correction_bias"):
             tensors[name] = tensors[name].to(dtype)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

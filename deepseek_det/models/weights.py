@@ -32,10 +32,12 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
+    third: range | None = None  # of a tensor with more than two dimensions
 
     @property
     def ranges(self) -> tuple[range, ...]:
-        return tuple(part or range(size) for part, size in zip((self.rows, self.columns), self.shape, strict=False))
+        parts = (self.rows, self.columns, self.third, None)
+        return tuple(part or range(size) for part, size in zip(parts, self.shape, strict=False))
 
 
 class Placement(NamedTuple):
