@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import fields
@@ -52,6 +52,9 @@ class Engine:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, this aborts the requests
+
+    def _call(self, name: str, **arguments: Any) -> None:
+        self._run(self._client.call(name, **arguments))
 
     async def _start(self, body: dict[str, Any]) -> Any:
         questions, is_list = await self._client.parse(body)
@@ -101,7 +104,43 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Raises RequestError while requests are running."""
-        self._run(self._client.call("flush_cache"))
+        self._call("flush_cache")
+
+    def update_weights_from_tensor(
+        self, named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any], *, weight_version: str | None = None,
+        abort_all_requests: bool = False, partial: bool = False,
+    ) -> None:  # fmt: skip
+        """Copy in new weights, such as a `state_dict()`, once the earlier requests have finished.
+
+        They must be the whole model, or one bucket of it during a pause. With `partial`, the rest keeps its values.
+        """
+        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+        options = {"weight_version": weight_version, "abort_all_requests": abort_all_requests, "partial": partial}
+        self._call("update_weights_from_tensor", named_tensors=pairs, **options)
+
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], load_format: str | None = None, *, weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:  # fmt: skip
+        """Copy in another checkpoint of the same model, once the earlier requests have finished."""
+        options = {"weight_version": weight_version, "abort_all_requests": abort_all_requests}
+        self._call("update_weights_from_disk", model_path=os.fspath(model_path), load_format=load_format, **options)
+
+    def pause_generation(self) -> None:
+        """Return when the earlier requests have finished. Later ones wait for `continue_generation`."""
+        self._call("pause_generation")
+
+    def continue_generation(self) -> None:
+        """End a pause. Raises RequestError, and stays paused, if the buckets sent so far are not the whole model."""
+        self._call("continue_generation")
+
+    def release_memory_occupation(self) -> None:
+        """Free the KV pool and the CUDA graphs, once the earlier requests have finished. Later ones wait."""
+        self._call("release_memory_occupation")
+
+    def resume_memory_occupation(self) -> None:
+        """Take the memory back. Raises RequestError, and may be called again, if too little is free."""
+        self._call("resume_memory_occupation")
 
     def get_server_info(self) -> Result:
         return self._run(self._client.server_info())

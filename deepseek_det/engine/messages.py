@@ -46,7 +46,7 @@ class Abort:
 
 @dataclass
 class Call:
-    """Ask the core to run one of its `controls`; a `Reply` with the same id follows."""
+    """Ask the core to run one of its controls; a `Reply` with the same id follows."""
 
     id: int
     name: str

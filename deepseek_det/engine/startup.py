@@ -20,15 +20,13 @@ from ..models.weights import WeightTable
 from ..resolution import keeps_fp8, resolve
 from ..server_args import ServerArgs
 from .core import Core
-from .kv_pool import slot_width
+from .memory import new_runner, pool_capacity
 from .messages import Ready
 from .model import Model
 from .runner import Runner
 from .warmup import capture_graphs, check_machine, probe_length
 
 logger = logging.getLogger(__name__)
-
-MOST_SLOTS = 2**23
 
 
 def load_model(args: ServerArgs, config: ModelConfig, fp8: bool) -> Model:
@@ -47,29 +45,8 @@ def load_model(args: ServerArgs, config: ModelConfig, fp8: bool) -> Model:
     return Model(config, table, decoder, pick_ops(device.type, args.enable_deterministic_inference), rotary)
 
 
-def pool_capacity(model: Model, args: ServerArgs, memory: int) -> int:
-    """The slots that fit under --mem-fraction-static beside the weights."""
-    if model.device.type == "cuda":
-        torch.cuda.empty_cache()
-        used = memory - torch.cuda.mem_get_info(model.device)[0]
-    else:
-        used = sum(target.shape.numel() for items in model.weights.placements.values() for _, target in items)
-        used *= model.dtype.itemsize
-    room = int(memory * (args.mem_fraction_static or 1) - used)
-    fit = room // (model.config.layers * slot_width(model.attention) * model.dtype.itemsize)
-    if fit < 1:
-        raise StartupError(
-            f"too little memory: {used / 2**30:.1f} of {memory / 2**30:.1f} GiB are in use, which leaves nothing for "
-            f"the KV pool under --mem-fraction-static {args.mem_fraction_static}"
-        )
-    if args.max_total_tokens and args.max_total_tokens > fit:
-        logger.warning("--max-total-tokens %d does not fit in memory; using %d", args.max_total_tokens, fit)
-    usable = (args.max_running_requests or 1) * (args.context_length or 1)
-    return min(fit, args.max_total_tokens or min(usable, MOST_SLOTS))
-
-
 def make_runner(model: Model, args: ServerArgs, capacity: int) -> Runner:
-    runner = Runner(model, args, capacity, args.max_running_requests or 1, graphs=not args.disable_cuda_graph)
+    runner = new_runner(model, args, capacity)
     capture_graphs(runner)
     return runner
 
