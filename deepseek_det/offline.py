@@ -124,7 +124,10 @@ class Engine:
     ) -> None:  # fmt: skip
         """Copy in another checkpoint of the same model, once the earlier requests have finished."""
         options = {"weight_version": weight_version, "abort_all_requests": abort_all_requests}
-        self._call("update_weights_from_disk", model_path=os.fspath(model_path), load_format=load_format, **options)
+        path = os.fspath(model_path)
+        if os.path.isdir(path):  # the other ranks have not followed this process's changes of directory
+            path = os.path.abspath(path)
+        self._call("update_weights_from_disk", model_path=path, load_format=load_format, **options)
 
     def pause_generation(self) -> None:
         """Return when the earlier requests have finished. Later ones wait for `continue_generation`."""

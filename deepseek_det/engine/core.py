@@ -47,6 +47,10 @@ class Core:
             if events:
                 send(events)
 
+    def close(self, failure: str | None = None) -> None:
+        self.runner = None  # NCCL cannot close while a graph holds one of its gathers
+        self.ranks.close(failure)
+
     @property
     def working(self) -> bool:
         scheduler = self.scheduler

@@ -9,6 +9,7 @@ from ..errors import StartupError
 from ..server_args import ServerArgs
 from .kv_pool import slot_width
 from .model import Model
+from .ranks import Ranks
 from .runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -16,16 +17,18 @@ logger = logging.getLogger(__name__)
 MOST_SLOTS = 2**23
 
 
-def pool_capacity(model: Model, args: ServerArgs, memory: int) -> int:
-    """The slots that fit under --mem-fraction-static beside the weights."""
+def pool_capacity(model: Model, args: ServerArgs, memory: int, ranks: Ranks) -> int:
+    """The slots that fit under --mem-fraction-static beside the weights, on the rank with the least room."""
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
+        ranks.exchange(None)  # ranks that share a card measure it when all have loaded
         used = memory - torch.cuda.mem_get_info(model.device)[0]
     else:
         used = sum(target.shape.numel() for items in model.weights.placements.values() for _, target in items)
-        used *= model.dtype.itemsize
-    room = int(memory * (args.mem_fraction_static or 1) - used)
-    fit = room // (model.config.layers * slot_width(model.attention) * model.dtype.itemsize)
+        used *= model.dtype.itemsize * ranks.neighbours
+    room = int(memory * (args.mem_fraction_static or 1) - used) // ranks.neighbours
+    slot = model.config.layers * slot_width(model.attention) * model.dtype.itemsize
+    fit, used = min(ranks.exchange((room // slot, used)))
     if fit < 1:
         raise StartupError(
             f"too little memory: {used / 2**30:.1f} of {memory / 2**30:.1f} GiB are in use, which leaves nothing for "

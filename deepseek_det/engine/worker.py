@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import queue
-import signal
 import socket
 import sys
 import threading
@@ -12,45 +11,61 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ..errors import StartupError
+from ..errors import EngineError, StartupError
 from ..logs import configure_logging
 from ..server_args import ServerArgs
 from .messages import Command, Event, Failed, Shutdown, decode, encode
+from .processes import ignore_signals
 
 logger = logging.getLogger("deepseek_det.engine.worker")
 
 Inbox = queue.SimpleQueue[list[Command]]
 
+IDLE_SECONDS = 1  # idle ranks take an empty step this often, so that no wait times out and a lost rank is noticed
 
-def _receive(inbox: Inbox, wait: bool) -> list[Command]:
-    commands = inbox.get() if wait else []
+
+def _receive(inbox: Inbox, patience: float | None, wait: bool) -> list[Command]:
+    commands: list[Command] = []
+    if wait:
+        with suppress(queue.Empty):
+            commands = inbox.get(timeout=patience)
     while not inbox.empty():
         commands += inbox.get()
     return commands
 
 
-def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
-    """True after a `Shutdown`. Any other ending is sent as `Failed`."""
+def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
+    core = failure = None
     try:
         from .startup import start_core  # imports torch, which an HTTP process never needs
 
         core, ready = start_core(args)
         send([ready])
-        core.run(partial(_receive, inbox), send)
-    except StartupError as error:
-        send([Failed(str(error))])
+        core.run(partial(_receive, inbox, IDLE_SECONDS if args.tp_size > 1 else None), send)
+    except (StartupError, EngineError) as error:
+        failure = str(error)
     except Exception as error:
         logger.exception("The engine failed")
-        send([Failed(f"the engine failed: {type(error).__name__}: {error}")])
-    else:
-        return True
-    return False
+        failure = f"the engine failed: {type(error).__name__}: {error}"
+    if failure is not None:
+        send([Failed(failure)])
+    if core:
+        core.close(failure)
+    return failure is None
+
+
+def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
+    """True after a `Shutdown`. Any other ending is sent as `Failed`. Either way the model's memory is then free."""
+    stopped_cleanly = _serve(args, inbox, send)
+    from .memory import return_memory
+
+    return_memory()
+    return stopped_cleanly
 
 
 def main() -> None:
     """The socket carries a line of flags, then messages. Its end means that the parent is gone."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group; the parent drains, then stops us
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
     connection = socket.socket(fileno=int(sys.argv[1]))
     lines = connection.makefile("rb")
     args = ServerArgs(**json.loads(lines.readline()))

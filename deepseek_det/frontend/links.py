@@ -4,7 +4,6 @@ import json
 import queue
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from dataclasses import asdict
 from typing import Protocol
 
 from ..engine.messages import Command, Event, Failed, Shutdown, decode, encode
+from ..engine.processes import spawn
 from ..engine.worker import Inbox, run_core
 from ..server_args import ServerArgs
 
@@ -49,8 +49,7 @@ class ProcessLink:
     def __init__(self, args: ServerArgs, deliver: Deliver) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", "deepseek_det.engine.worker", str(theirs.fileno())]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._process = spawn("worker", str(theirs.fileno()), stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._socket.sendall(json.dumps(asdict(args)).encode() + b"\n")
         self._outbox: queue.SimpleQueue[list[Command] | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()

@@ -1,0 +1,68 @@
+"""A rank other than 0, as `python -m deepseek_det.engine.follower RANK FLAGS`. It repeats each step of rank 0's."""
+
+import gc
+import json
+import logging
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from ..errors import EngineError, StartupError
+from ..logs import configure_logging
+from ..server_args import ServerArgs
+from .processes import FOLLOWED, ignore_signals
+
+logger = logging.getLogger("deepseek_det.engine.follower")
+
+
+def _leave_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(FOLLOWED)
+
+
+def _serve(args: ServerArgs, rank: int) -> None:
+    from .group import Group  # these import torch, which is slow, so signals are dealt with first
+    from .roster import STOPPED, Roster
+    from .startup import build_core, prepare
+
+    roster, leaving = Roster.visit(args, rank), threading.Lock()
+
+    def leave(failure: str | None = None) -> NoReturn:
+        """From any thread, and without unwinding: the other thread may be in a wait that nothing will end."""
+        with leaving:
+            if failure:
+                roster.end(failure)
+            reason = roster.ending() or "another rank has gone, or does not answer"
+            if args.node_rank and reason != STOPPED:  # on machine 0, rank 0 reports it
+                logger.error("Rank %d stops: %s", rank, reason)
+            roster.leave()
+            os._exit(0 if reason == STOPPED else 1 if failure == reason else FOLLOWED)
+
+    try:
+        plan = prepare(roster.leaders_args(), rank)
+        group = Group(roster, plan.device, when_broken=leave)
+        core, _ = build_core(plan, group)
+        gc.freeze()
+        core.run(lambda wait: group.listen(), lambda events: None)
+    except EngineError:
+        leave()
+    except StartupError as error:
+        leave(f"rank {rank}: {error}")
+    except Exception as error:
+        logger.exception("Rank %d failed", rank)
+        leave(f"rank {rank} failed: {type(error).__name__}: {error}")
+
+
+def main() -> None:
+    ignore_signals()
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    configure_logging("error")  # rank 0 logs the same steps
+    try:
+        _serve(ServerArgs(**json.loads(sys.argv[2])), int(sys.argv[1]))
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
