@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, get_args
@@ -11,12 +12,13 @@ from .errors import StartupError
 
 DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
 BACKENDS = ("triton", "fa3", "flashinfer", "torch_native")
+REASONING_PARSERS = ("deepseek-r1", "deepseek-v3", "qwen3")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 def _flag(default: Any, help: str, *aliases: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, or the inclusive bounds `least` and `most`."""
-    return field(default=default, metadata={"help": help, "aliases": aliases, **rules})
+    """`rules` may hold `choices`, the inclusive bounds `least` and `most`, or `secret`."""
+    return field(default=default, repr=not rules.get("secret"), metadata={"help": help, "aliases": aliases, **rules})
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ class ServerArgs:
 
     host: str = _flag("127.0.0.1", "the address to listen on")
     port: int = _flag(30000, "the port to listen on", least=0, most=65535)
+    api_key: str | None = _flag(None, "the Bearer token that every route but health then needs", secret=True)
+    served_model_name: str | None = _flag(None, "the model's name in the API; default: the model path")
+    chat_template: str | None = _flag(None, "a Jinja file; default: the tokenizer's template")
+    reasoning_parser: str | None = _flag(None, "split reasoning from a chat's answer", choices=REASONING_PARSERS)
+    sampling_defaults: str = _flag("model", "model: chats follow generation_config.json", choices=("model", "openai"))
+    max_queued_requests: int = _flag(65536, "the most requests that may wait behind those that run", least=0)
+    shutdown_timeout: float = _flag(300.0, "seconds that requests get to finish after SIGTERM", least=0, most=10**6)
+    enable_metrics: bool = _flag(False, "serve Prometheus metrics at /metrics")
     log_level: str = _flag("info", "the least severe messages to show", choices=LOG_LEVELS)
     decode_log_interval: int = _flag(40, "decode steps between log lines", least=1)
 
@@ -71,9 +81,11 @@ class ServerArgs:
                 raise StartupError(f"{option(item.name)} {value}: it must be at least {rules['least']}{most}")
         if self.chunked_prefill_size == 0:
             raise StartupError("--chunked-prefill-size 0: give a positive size, or -1 to turn chunking off")
+        if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
+            raise StartupError("--api-key must be visible ASCII without spaces, and not empty")
         try:
             overrides = json.loads(self.json_model_override_args)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise StartupError(f"--json-model-override-args is not valid JSON: {error}") from error
         if not isinstance(overrides, dict):
             raise StartupError("--json-model-override-args must be a JSON object")

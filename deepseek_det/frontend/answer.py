@@ -7,7 +7,7 @@ from array import array
 from typing import Any
 
 from ..engine.messages import Ready, Score, Update
-from .detokenizer import Detokenizer
+from .detokenizer import Detokenizer, whole_text
 from .parsing import Question
 from .tokenizer import Tokenizer
 
@@ -61,7 +61,7 @@ class Answer:
     def text(self) -> str:
         if self._detokenizer:
             return self._detokenizer.text(final=self.finish_reason is not None)
-        return self._tokenizer.decode(self._text_ids, self.question.skip_special_tokens) if self._tokenizer else ""
+        return whole_text(self._tokenizer, self._text_ids, self.question.skip_special_tokens) if self._tokenizer else ""
 
     def as_dict(self) -> dict[str, Any]:
         """Everything so far."""

@@ -2,10 +2,10 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from ..engine.messages import Abort, Call, Event, Failed, Ready, Reply, Update
 from ..errors import EngineError, RequestError, StartupError
@@ -14,10 +14,22 @@ from ..server_args import ServerArgs
 from ..version import __version__
 from .answer import Answer
 from .links import Deliver, Link
-from .parsing import Parser, Question
+from .parsing import Parser, Question, is_batch
 from .tokenizer import Tokenizer
 
 INLINE_TEXT = 4096  # characters; a longer text, or a batch, is parsed on another thread
+
+
+class QueueFull(RequestError):
+    """The same request may succeed later."""
+
+
+class Observer(Protocol):
+    def updating(self, answer: Answer, update: Update) -> None:
+        """Called before the answer takes the update."""
+
+    def ended(self, answer: Answer) -> None:
+        """It finished, or its caller left."""
 
 
 @dataclass
@@ -35,7 +47,10 @@ class Client:
     parser: Parser
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
-        self.args, self._make_link = args, make_link
+        self.args, self._make_link = replace(args, api_key=None), make_link  # the core reports all that it is given
+        self.model_path = args.model_path  # of the current weights
+        self.model_name = args.served_model_name or args.model_path
+        self.observer: Observer | None = None
         self.tokenizer: Tokenizer | None = None
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
@@ -94,13 +109,20 @@ class Client:
         if update.id not in self._open:  # it met a stop string, or its caller left
             return
         answer, mailbox = self._open[update.id]
+        if self.observer:
+            self.observer.updating(answer, update)
         answer.apply(update)
         if answer.finish_reason:
-            del self._open[update.id]
+            self._end(update.id)
             if not update.finish:
                 self._send(Abort([update.id]))
         mailbox.changed[answer.index] = answer
         mailbox.arrived.set()
+
+    def _end(self, job_id: int) -> None:
+        answer, _ = self._open.pop(job_id)
+        if self.observer:
+            self.observer.ended(answer)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -113,14 +135,25 @@ class Client:
         self._open.clear()
         self.stopped.set()
 
-    async def parse(self, body: Any) -> tuple[list[Question], bool]:
-        text = body.get("text") if isinstance(body, dict) else None
-        if text is None or (isinstance(text, str) and len(text) <= INLINE_TEXT):
-            return self.parser.parse(body)
-        return await asyncio.to_thread(self.parser.parse, body)
+    async def parse(self, body: Any, names: Mapping[str, str] | None = None) -> tuple[list[Question], bool]:
+        text, ids = (body.get("text"), body.get("input_ids")) if isinstance(body, dict) else (None, None)
+        if is_batch("text", text) or is_batch("input_ids", ids) or (isinstance(text, str) and len(text) > INLINE_TEXT):
+            return await asyncio.to_thread(self.parser.parse, body, names)
+        return self.parser.parse(body, names)
+
+    @property
+    def unfinished(self) -> int:
+        """The answers that are running or waiting."""
+        return len(self._open)
+
+    def check_room(self, count: int) -> None:
+        room = self.ready.args["max_running_requests"] + self.args.max_queued_requests - self.unfinished
+        if count > room:
+            raise QueueFull(f"the queue has room for {room} more requests, not {count}; see --max-queued-requests")
 
     async def answers(self, questions: list[Question]) -> AsyncGenerator[Answer, None]:
         """Yield an answer whenever it has grown. Closing the generator aborts those that are unfinished."""
+        self.check_room(len(questions))
         mailbox = _Mailbox()
         questions = [replace(question, job=replace(question.job, id=next(self._ids))) for question in questions]
         self._send(*(question.job for question in questions))
@@ -139,7 +172,9 @@ class Client:
                     mailbox.arrived.clear()
                     await mailbox.arrived.wait()
         finally:
-            if left := [question.job.id for question in questions if self._open.pop(question.job.id, None)]:
+            if left := [question.job.id for question in questions if question.job.id in self._open]:
+                for job_id in left:
+                    self._end(job_id)
                 self._send(Abort(left))
 
     async def complete(self, questions: list[Question]) -> list[Answer]:
@@ -157,15 +192,24 @@ class Client:
         call_id = next(self._ids)
         self._send(Call(call_id, name, arguments))
         self._calls[call_id] = asyncio.get_running_loop().create_future()
-        return await self._calls[call_id]
+        result = await self._calls[call_id]
+        if name == "update_weights_from_disk":
+            self.model_path = arguments["model_path"]
+        return result
 
     async def model_info(self) -> dict[str, Any]:
         return {
-            "model_path": self.args.model_path,
+            "model_path": self.model_path,
+            "served_model_name": self.model_name,
             "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
             "is_generation": True,
             "preferred_sampling_params": None,
-            "weight_version": self.args.weight_version,
+            "weight_version": (await self.call("load")).get("weight_version", self.args.weight_version),
+            "load_format": self.args.load_format,
+            "reasoning_parser": self.args.reasoning_parser,
+            "tool_call_parser": None,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
             "model_type": self.ready.model_type,
             "architectures": [self.ready.architecture],
             "vocab_size": self.ready.vocab_size,
@@ -173,12 +217,17 @@ class Client:
         }
 
     async def server_info(self) -> dict[str, Any]:
+        load = await self.call("load")
         return {
             **self.ready.args,
+            "model_path": self.model_path,
+            "served_model_name": self.model_name,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "weight_version": load.get("weight_version", self.args.weight_version),
             "max_total_num_tokens": self.ready.max_total_tokens,
             "max_req_input_len": self.parser.longest,
             "version": __version__,
             "fingerprint": self.ready.fingerprint,
             "fingerprint_parts": self.ready.fingerprint_parts,
-            "internal_states": [await self.call("load")],
+            "internal_states": [load],
         }

@@ -1,9 +1,15 @@
-"""The most that one request may ask for."""
+"""The most that one request may ask for. docs/api.md states each of them."""
 
+BODY_BYTES = 2**27
+NESTING = 64  # lists and objects within one another
+CHARACTERS_PER_TOKEN = 64  # a text may have this many for each token that a request may have
 SAMPLES = 4096  # `n`
 ANSWERS = 16384  # prompts times `n`
+TOTAL_IDS = 2**25  # prompt tokens and listed ids, over all answers
 TOP_LOGPROBS = 1024
+TOTAL_LOGPROBS = 2**25  # top and chosen ones, over all positions of all answers
 LISTED_IDS = 4096  # in each of `stop_token_ids`, `token_ids_logprob` and `logit_bias`
 STOP_STRINGS = 256
 STOP_LENGTH = 1024
+MESSAGES = 16384
 RID_LENGTH = 256

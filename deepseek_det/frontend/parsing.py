@@ -2,6 +2,7 @@
 
 import secrets
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from ..engine.messages import Job, Ready
 from ..errors import RequestError
 from . import limits
 from .tokenizer import Tokenizer
-from .values import Values
+from .values import Values, shown
 
 DEFAULT_SEED = 42
 GREEDY_BELOW = 1e-6
@@ -27,13 +28,17 @@ UNSUPPORTED_SAMPLING_KEYS = (
 UNSUPPORTED_KEYS = (
     "input_embeds", "lora_path", "lora_id", "image_data", "video_data", "audio_data", "return_hidden_states",
     "return_entropy", "return_bytes", "custom_logit_processor", "session_params", "priority", "extra_key", "background",
+    "session_id", "cache_salt", "watermark", "token_ids_logprob_rows", "sampling_logprobs_mode", "require_reasoning",
+    "max_thinking_tokens", "positional_embed_overrides", "bidir_prefix_len", "multi_item_delimiter_indices",
+    "token_indices_to_pool", "bootstrap_host", "bootstrap_port", "bootstrap_room",
 )  # fmt: skip
 # These take one value for the whole batch, or a list with one per prompt.
 PER_PROMPT_KEYS = (
     "sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "logprob_temperature",
     "return_routed_experts", "routed_experts_start_len",
 )  # fmt: skip
-OPTIONS = {*PER_PROMPT_KEYS, *UNSUPPORTED_KEYS, "token_ids_logprob", "return_text_in_logprobs", "stream"}
+KEYS = {*PER_PROMPT_KEYS, "text", "input_ids", "token_ids_logprob", "return_text_in_logprobs", "stream"}
+OPTIONS = KEYS - {"text", "input_ids"} | set(UNSUPPORTED_KEYS)
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def _stop_strings(sampling: Values) -> tuple[str, ...]:
     stops = [stops] if isinstance(stops, str) else stops
     if not isinstance(stops, list | tuple) or len(stops) > limits.STOP_STRINGS or "" in stops:
         raise sampling.refuse("stop", f"must be a string or a list of at most {limits.STOP_STRINGS}, none empty")
-    return tuple(Values({"stop": stop}, sampling.prefix).text("stop", limits.STOP_LENGTH) for stop in stops)
+    return tuple(sampling.holding("stop", stop).text("stop", limits.STOP_LENGTH) for stop in stops)
 
 
 def _logit_bias(sampling: Values, vocab_size: int) -> list[tuple[int, float]]:
@@ -67,6 +72,39 @@ def _logit_bias(sampling: Values, vocab_size: int) -> list[tuple[int, float]]:
             raise sampling.refuse("logit_bias", f"must have token ids below {vocab_size} as its keys")
         biases[int(key)] = section.number(key, 0, -1e9, 1e9)
     return sorted(biases.items())
+
+
+def _known_fields(request: object, names: Mapping[str, str]) -> Values:
+    """Other keys are dropped, as SGLang drops them, unless they would have changed the answer."""
+    if not isinstance(request, Mapping):
+        raise RequestError("the request must be a JSON object")
+    body, others = Values(request, "", names), [key for key in request if key not in KEYS]
+    body.refuse_if_set([key for key in others if key in UNSUPPORTED_KEYS or str(key).startswith("return_")])
+    for key in others:
+        if (key in SAMPLING_KEYS or key in UNSUPPORTED_SAMPLING_KEYS) and body.get(key) is not None:
+            raise body.refuse(key, "belongs in sampling_params")
+    return Values({key: request[key] for key in KEYS if key in request}, "", names)
+
+
+def _check_totals(totals: Counter[str], samples: list[Question], name: str) -> None:
+    """Add one prompt's samples to what the request asks for. Each field may be in range and their product not."""
+    job = samples[0].job
+    listed = len(job.stop_token_ids) + len(job.logit_bias) + len(job.chosen_token_ids) + len(samples[0].stops)
+    positions = job.max_new_tokens + (len(job.prompt) - job.logprob_start if job.logprob_start >= 0 else 0)
+    for what, count, most in (
+        ("answers", 1, limits.ANSWERS),
+        ("prompt tokens and listed ids", len(job.prompt) + listed, limits.TOTAL_IDS),
+        ("top and chosen log-probs", positions * (job.top_logprobs + len(job.chosen_token_ids)), limits.TOTAL_LOGPROBS),
+    ):
+        totals[what] += count * len(samples)
+        if totals[what] > most:
+            raise RequestError(f"{name} and n together may make at most {most} {what}; send smaller requests")
+
+
+def is_batch(key: str, prompts: object) -> bool:
+    return (
+        isinstance(prompts, list | tuple) and bool(prompts) and (key == "text" or isinstance(prompts[0], list | tuple))
+    )
 
 
 def _per_prompt(body: Values, count: int) -> Iterator[dict[str, Any]]:
@@ -92,43 +130,48 @@ class Parser:
         """The most tokens, prompt and output together, that a request may have."""
         return min(self.ready.args["context_length"], self.ready.max_total_tokens)
 
-    def parse(self, request: object) -> tuple[list[Question], bool]:
-        """The questions, prompt by prompt, and whether their answers make a list."""
-        if not isinstance(request, Mapping):
-            raise RequestError("the request must be a JSON object")
-        body = Values(request)
-        body.refuse_if_set(UNSUPPORTED_KEYS)
+    @property
+    def longest_text(self) -> int:
+        """In characters. A longer text is refused without the work of tokenizing it."""
+        return self.longest * limits.CHARACTERS_PER_TOKEN
+
+    def parse(self, request: object, names: Mapping[str, str] | None = None) -> tuple[list[Question], bool]:
+        """The questions, prompt by prompt, and whether their answers make a list. Errors call fields by `names`."""
+        body = _known_fields(request, names or {})
         if (body.get("text") is None) == (body.get("input_ids") is None):
             raise RequestError("give either text or input_ids")
         key = "input_ids" if body.get("text") is None else "text"
-        prompts = body.get(key)
-        is_list = isinstance(prompts, list | tuple)
-        if is_list and not prompts:
+        prompts, parts = body.get(key), iter([body])
+        if isinstance(prompts, list | tuple) and not prompts:
             raise body.refuse(key, "is empty")
-        is_batch = is_list and (key == "text" or isinstance(prompts[0], list | tuple))
-        if not is_batch:
-            samples = self._samples(body, key)
-            return samples, len(samples) > 1
+        if is_batch(key, prompts):
+            if len(prompts) > limits.ANSWERS:
+                raise RequestError(f"{body.name(key)} may have at most {limits.ANSWERS} prompts; got {len(prompts)}")
+            parts = (
+                Values(own | {key: prompts[index]}, f"prompt {index}: ", body.names)
+                for index, own in enumerate(_per_prompt(body, len(prompts)))
+            )
         questions: list[Question] = []
-        for index, (prompt, own) in enumerate(zip(prompts, _per_prompt(body, len(prompts)), strict=True)):
-            questions += self._samples(Values(own | {key: prompt}, f"prompt {index}: "), key)
-            if max(len(questions), len(prompts)) > limits.ANSWERS:
-                raise RequestError(f"{key} and n together may ask for at most {limits.ANSWERS} answers")
-        return questions, True
+        totals = Counter[str]()
+        for part in parts:
+            samples = self._samples(part, key)
+            _check_totals(totals, samples, body.name(key))
+            questions += samples
+        return questions, is_batch(key, prompts) or len(questions) > 1
 
     def _prompt(self, body: Values, key: str) -> list[int]:
         if key == "text":
             if self.tokenizer is None:
                 raise RequestError("text needs a tokenizer, and --skip-tokenizer-init is set; send input_ids")
-            if not body.text(key):
+            if not (text := body.text(key, self.longest_text)):
                 raise body.refuse(key, "is empty")
-            body = Values({key: self.tokenizer.encode(body.text(key))}, body.prefix)
+            body = body.holding(key, self.tokenizer.encode(text))
         prompt = body.token_ids(key, self.ready.vocab_size)
         if not prompt:
             raise body.refuse(key, "is empty")
         return prompt
 
-    def _new_tokens(self, sampling: Values, key: str, prompt: int) -> int:
+    def _new_tokens(self, sampling: Values, name: str, prompt: int) -> int:
         if sampling.items.get("max_new_tokens", 0) is None:  # an explicit null runs to the limit
             count = max(self.longest - prompt, 1)
         else:
@@ -137,18 +180,19 @@ class Parser:
             limit = "context length" if prompt + count > self.ready.args["context_length"] else "KV pool"
             size = self.ready.max_total_tokens if limit == "KV pool" else self.ready.args["context_length"]
             raise RequestError(
-                f"{key} has {prompt} tokens and max_new_tokens is {count}, but the {limit} is {size} tokens"
+                f"{name} has {prompt} tokens and {sampling.names.get('max_new_tokens', 'max_new_tokens')} is {count}, "
+                f"but the {limit} is {size} tokens"
             )
         return count
 
     def _samples(self, body: Values, key: str) -> list[Question]:
         sampling, vocab, args = body.section("sampling_params"), self.ready.vocab_size, self.ready.args
         if unknown := set(sampling.items) - SAMPLING_KEYS - set(UNSUPPORTED_SAMPLING_KEYS):
-            raise RequestError(f"{body.prefix}sampling_params has the unknown key {min(map(ascii, unknown))[:80]}")
+            raise RequestError(f"{body.prefix}sampling_params has the unknown key {min(map(shown, unknown))}")
         sampling.refuse_if_set(UNSUPPORTED_SAMPLING_KEYS)
         sampling.flag("spaces_between_special_tokens")  # as in SGLang, it has no effect on a tokenizer.json
         prompt = self._prompt(body, key)
-        new_tokens = self._new_tokens(sampling, body.prefix + key, len(prompt))
+        new_tokens = self._new_tokens(sampling, body.name(key), len(prompt))
         stop_ids = set(sampling.token_ids("stop_token_ids", vocab, limits.LISTED_IDS))
         if not sampling.flag("ignore_eos"):
             stop_ids.update(self.ready.eos_token_ids)
@@ -193,12 +237,11 @@ class Parser:
         if job.min_new_tokens and len(stop_ids) == vocab:
             raise sampling.refuse("stop_token_ids", "leaves no token for min_new_tokens")
         count, incremental = sampling.integer("n", 1, 1, limits.SAMPLES), body.flag("stream") or bool(question.stops)
+        question.job.incremental = incremental
+        if count == 1:
+            return [question]
         return [
-            replace(
-                question,
-                job=replace(question.job, sample_index=index, incremental=incremental),
-                rid=question.rid if count == 1 else f"{question.rid}_{index}",
-            )
+            replace(question, job=replace(question.job, sample_index=index), rid=f"{question.rid}_{index}")
             for index in range(count)
         ]
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,19 +13,42 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_set(value: object) -> bool:
+    """Clients spell out the fields that they do not use, as null, false, zero or empty, or a null per prompt."""
+    if isinstance(value, list):
+        return any(item is not None for item in value)
+    return bool(value) if isinstance(value, str | int | float | dict) else value is not None
+
+
+def shown(value: object) -> str:
+    """Short, on one line and in ASCII, whatever a user sent."""
+    try:
+        return reprlib.repr(value).encode("ascii", "backslashreplace").decode()[:200]
+    except ValueError:  # an integer with more digits than Python prints
+        return "a huge number"
+
+
 @dataclass(frozen=True)
 class Values:
-    """A null counts as absent."""
+    """A null counts as absent. `names` has the user's word for each key that a route has translated."""
 
     items: Mapping[str, Any]
     prefix: str = ""
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def name(self, key: str) -> str:
+        return self.prefix + self.names.get(key, key)
+
+    def holding(self, key: str, value: Any) -> "Values":
+        """For checking an item of a list, or a value made from a field."""
+        return Values({key: value}, self.prefix, self.names)
 
     def refuse(self, key: str, rule: str) -> RequestError:
-        try:
-            shown = reprlib.repr(self.items.get(key)).encode("ascii", "backslashreplace").decode()
-        except ValueError:  # an integer with more digits than Python prints
-            shown = "a huge number"
-        return RequestError(f"{self.prefix}{key} {rule}; got {shown}")
+        return RequestError(f"{self.name(key)} {rule}; got {shown(self.items.get(key))}")
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.items.get(key)
@@ -45,16 +68,9 @@ class Values:
 
     def number(self, key: str, default: float, least: float, most: float, above: bool = False) -> float:
         value = self.get(key, default)
-        if (
-            not isinstance(value, Real)
-            or isinstance(value, bool)
-            or not least <= value <= most
-            or above
-            and value == least
-        ):  # type: ignore[operator]
-            raise self.refuse(
-                key, f"must be a number {'above' if above else 'of at least'} {least:g} and at most {most:g}"
-            )
+        if not _is_number(value) or not least <= value <= most or (above and value == least):
+            bound = "above" if above else "of at least"
+            raise self.refuse(key, f"must be a number {bound} {least:g} and at most {most:g}")
         return float(value)
 
     def text(self, key: str, longest: int | None = None) -> str:
@@ -69,28 +85,36 @@ class Values:
             raise self.refuse(key, f"has a lone surrogate at character {error.start}") from None
         return value
 
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.refuse(key, f"must be one of {', '.join(choices)}")
+        return value
+
     def token_ids(self, key: str, vocab_size: int, most: int | None = None) -> list[int]:
         value = self.get(key, [])
         if not isinstance(value, list | tuple):
             raise self.refuse(key, "must be a list of token ids")
         if most is not None and len(value) > most:
             raise self.refuse(key, f"may have at most {most} ids")
-        if set(map(type, value)) != {int} or min(value) < 0 or max(value) >= vocab_size:  # the quick test failed
-            return [
-                Values({f"{key}[{i}]": -1 if v is None else v}, self.prefix).integer(
-                    f"{key}[{i}]", 0, 0, vocab_size - 1
-                )
-                for i, v in enumerate(value)
-            ]
-        return list(value)
+        if set(map(type, value)) == {int} and min(value) >= 0 and max(value) < vocab_size:  # the quick way
+            return list(value)
+        for index, token in enumerate(value):
+            if not is_integer(token) or not 0 <= token < vocab_size:
+                rule = f"must be an integer from 0 to {vocab_size - 1}"
+                raise RequestError(f"{self.name(key)}[{index}] {rule}; got {shown(token)}")
+        return [int(token) for token in value]
 
     def section(self, key: str) -> "Values":
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.refuse(key, "must be an object")
-        return Values(value, f"{self.prefix}{key}.")
+        return Values(value, f"{self.name(key)}." if self.names.get(key, key) else self.prefix, self.names)
 
     def refuse_if_set(self, keys: Collection[str]) -> None:
         for key in keys:
-            if self.get(key) not in (None, False, "", [], {}):
-                raise self.refuse(key, "is not supported")
+            if is_set(self.get(key)):
+                raise RequestError(f"{self.prefix}{shown(key)[1:-1]} is not supported; got {shown(self.get(key))}")
+
+    def allow_only(self, keys: Collection[str]) -> None:
+        self.refuse_if_set([key for key in self.items if key not in keys])

@@ -1,55 +1,36 @@
-"""The native routes."""
-
-import json
-from typing import Any
+"""Puts the routes together, and gives every refusal one shape."""
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from ..errors import EngineError, RequestError
+from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..version import __version__
+from . import controls, native, openai_routes, status
+from .replies import STATUSES, error_reply, status_of
 
 
-def make_app(client: Client) -> FastAPI:
-    app = FastAPI(title="deepseek-det", version=__version__)
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return error_reply(error.status_code, error.detail, error.headers)
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)  # no one reads it
+    return error_reply(status_of(error), str(error))
 
-    @app.exception_handler(RequestError)
-    @app.exception_handler(EngineError)
-    async def refuse(request: Request, error: Exception) -> Response:
-        return JSONResponse({"error": {"message": str(error)}}, 400 if isinstance(error, RequestError) else 503)
 
-    @app.post("/generate")
-    @app.put("/generate")
-    async def generate(request: Request) -> Response:
-        try:
-            body = json.loads(await request.body())
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"the body is not valid JSON: {error}") from None
-        questions, is_list = await client.parse(body)
-        if body.get("stream"):
-            raise RequestError("stream is not supported")
-        results = [answer.as_dict() for answer in await client.complete(questions)]
-        return JSONResponse(results if is_list else results[0])
+def make_app(client: Client, chat: Chat) -> FastAPI:
+    """`client` must have started."""
+    # The pages at /docs and /redoc would load scripts from other hosts.
+    app = FastAPI(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
+    for kind in (*STATUSES, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+    native.add_routes(app, client)
+    openai_routes.add_routes(app, client, chat)
+    status.add_routes(app, client)
+    controls.add_routes(app, client)
+    if client.args.enable_metrics:
+        from . import metrics  # nothing else needs prometheus_client
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=503 if client.failure else 200)
-
-    @app.get("/flush_cache")
-    @app.post("/flush_cache")
-    async def flush_cache() -> Response:
-        await client.call("flush_cache")
-        return PlainTextResponse("Cache flushed.\n")
-
-    @app.get("/model_info")
-    @app.get("/get_model_info")
-    async def model_info() -> dict[str, Any]:
-        return await client.model_info()
-
-    @app.get("/server_info")
-    @app.get("/get_server_info")
-    async def server_info() -> dict[str, Any]:
-        return await client.server_info()
-
+        metrics.add_routes(app, client)
     return app

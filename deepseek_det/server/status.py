@@ -1,0 +1,86 @@
+"""Routes that report on the server: health, load, and what it runs."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from fastapi import FastAPI, Request, Response
+
+from ..errors import EngineError
+from ..frontend.client import Client, QueueFull
+from ..frontend.values import Values
+from . import schemas
+from .replies import json_reply, raise_if_failed
+
+STUCK_SECONDS = 60  # a long prefill on a CPU, or a kernel's first compilation, takes tens of them
+PROBE_SECONDS = 20
+PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+
+
+class _Pulse:
+    """Tells whether the core still answers, without waiting for it: a look judges the last look's call."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._asked = client, 0.0
+        self._call: asyncio.Task[None] | None = None
+
+    async def _ask(self) -> None:
+        with suppress(EngineError):
+            await self._client.call("load")
+
+    def check(self) -> None:
+        if self._client.failure:
+            raise EngineError(self._client.failure)
+        if self._call is None or self._call.done():
+            self._call, self._asked = asyncio.create_task(self._ask()), time.monotonic()
+        elif time.monotonic() - self._asked > STUCK_SECONDS:
+            raise EngineError(f"the engine has not answered for {STUCK_SECONDS} s")
+
+
+async def _probe(client: Client) -> None:
+    """The core answers calls between steps, so a busy one has shown itself well without a place in its queue."""
+    load = await client.call("load")
+    if load.get("paused") or load.get("memory_released"):
+        raise EngineError("generation is paused, or the memory is released")
+    if not load["running"]:
+        with suppress(QueueFull):
+            raise_if_failed(*await client.complete(client.parser.parse(PROBE)[0]))
+
+
+def add_routes(app: FastAPI, client: Client) -> None:
+    pulse = _Pulse(client)
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 at once, however long the queue; 503 while the engine starts, stops, is stuck or is dead."""
+        pulse.check()
+        return Response()
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        """200 once the engine is seen to generate."""
+        try:
+            await asyncio.wait_for(_probe(client), PROBE_SECONDS)
+        except (TimeoutError, EngineError) as error:
+            raise EngineError(str(error) or f"the engine generated nothing for {PROBE_SECONDS} s") from None
+        return Response()
+
+    @app.get("/get_load", openapi_extra=schemas.asking(audit=schemas.BOOLEAN))
+    async def get_load(request: Request) -> Response:
+        """Requests and KV slots in use. With `audit`, an idle server also counts leaked slots."""
+        audit = Values(request.query_params).choice("audit", ("true", "false"), "false") == "true"
+        load = await client.call("load", audit=audit)
+        counts = {"num_reqs": load["running"] + load["waiting"], "num_waiting_reqs": load["waiting"]}
+        return json_reply([{"dp_rank": 0, **counts, "num_tokens": load["used_tokens"], **load}])
+
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info() -> Response:
+        """The model, its current weights' version and the numerics fingerprint."""
+        return json_reply(await client.model_info())
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        """Every flag as it was resolved, the limits that follow from them, and the fingerprint's parts."""
+        return json_reply(await client.server_info())
