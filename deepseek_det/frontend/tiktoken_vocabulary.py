@@ -44,17 +44,20 @@ class TiktokenVocabulary:
 
         ranks = _read_ranks(path)
         added = {index: f"<|reserved_token_{index}|>" for index in range(len(ranks), len(ranks) + RESERVED)}
-        self._special = set(added)
+        self._special, named = set(added), set()
         try:
             for key, token in config["added_tokens_decoder"].items():
                 if int(key) < len(ranks) or not (isinstance(token["content"], str) and token["content"]):
                     raise ValueError(f"token {key} must have text, and an id beyond the file's {len(ranks)} tokens")
                 added[int(key)] = token["content"]
+                named.add(int(key))
                 (self._special.add if token.get("special") else self._special.discard)(int(key))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StartupError(
                 f"{path} needs a valid added_tokens_decoder in tokenizer_config.json: {error}"
             ) from error
+        if len(ranks) not in named:
+            raise StartupError(f"{path} is truncated: it ends before the first token that tokenizer_config.json adds")
         self._added = {text: index for index, text in added.items()}
         self._bytes = {rank: token for token, rank in ranks.items()} | {i: text.encode() for i, text in added.items()}
         self._encoding = tiktoken.Encoding(

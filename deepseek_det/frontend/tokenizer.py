@@ -6,20 +6,27 @@ import tokenizers
 
 from ..errors import StartupError
 from ..files import read_json
+from .tiktoken_vocabulary import TiktokenVocabulary
+
+
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise StartupError(f"{path} is missing; give --tokenizer-path, or --skip-tokenizer-init to use token ids")
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing more specific
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartupError(f"{path} is missing; give --tokenizer-path, or --skip-tokenizer-init to use token ids")
-        try:
-            self._backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing more specific
-            raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
         self.folder, self.config = folder, read_json(folder / "tokenizer_config.json", optional=True)
+        path, ranks = folder / "tokenizer.json", folder / "tiktoken.model"
+        is_tiktoken = ranks.is_file() and not path.is_file()
+        self._backend = TiktokenVocabulary(ranks, self.config) if is_tiktoken else _read_tokenizer(path)
         self.bos_id, self.eos_id = (self._special_id(name) for name in ("bos_token", "eos_token"))
 
     def special_token(self, name: str) -> str | None:
@@ -32,7 +39,10 @@ class Tokenizer:
         return None if token is None else self._backend.token_to_id(token)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
+        if isinstance(self._backend, TiktokenVocabulary):
+            ids = self._backend.encode(text)
+        else:
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
         # DeepSeek's files ask for BOS in the config, and have a post-processor that adds nothing.
         wants_bos = add_special_tokens and self.config.get("add_bos_token") and self.bos_id is not None
         return [self.bos_id, *ids] if wants_bos and ids[:1] != [self.bos_id] else ids
