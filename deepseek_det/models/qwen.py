@@ -25,6 +25,8 @@ def _read_experts(config: Fields) -> ExpertsConfig | None:
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:
+    if "dual_chunk_attention_config" in config:
+        raise config.refuse("dual_chunk_attention_config", "dual chunk attention is not supported")
     has_experts = architecture == "Qwen3MoeForCausalLM"
     if architecture == "Qwen3ForCausalLM":
         config = config.with_defaults(head_dim=128)
@@ -33,9 +35,11 @@ def read(config: Fields, architecture: str) -> ModelConfig:
         attention = replace(attention, qkv_bias=True, output_bias=False)
     else:
         attention = replace(attention, qk_norm=True)
-    if config.flag("use_sliding_window") and "sliding_window" in config:
-        first = 0 if has_experts else config.integer("max_window_layers", 28, least=0)
-        attention = replace(attention, windows=read_windows(config, lambda layer: layer >= first))
+    slides = config.flag("use_sliding_window") and "sliding_window" in config
+    first = 0 if has_experts else config.integer("max_window_layers", 28, least=0)
+    attention = replace(attention, windows=read_windows(config, lambda layer: slides and layer >= first))
+    if attention.windows and not slides:
+        raise config.refuse("use_sliding_window", "layer_types has sliding layers")
     rope = read_rope(config, attention.key_dim, interleaved=False)
     return model_config(config, architecture, attention, rope, _read_experts(config) if has_experts else None)
 

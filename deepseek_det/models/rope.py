@@ -67,6 +67,8 @@ def read_rope(config: Fields, dim: int, interleaved: bool) -> Rope:
     theta = section.number(
         "rope_theta", config.section("rope_parameters").get("rope_theta") or config.number("rope_theta", 1e4)
     )
+    if theta <= 1:
+        raise (section if "rope_theta" in section else config).refuse("rope_theta", "it must be more than 1")
     base = theta ** -(np.arange(0, dim, 2) / dim)
     if kind == "default":
         return Rope(_rounded(base), interleaved)
@@ -74,7 +76,7 @@ def read_rope(config: Fields, dim: int, interleaved: bool) -> Rope:
         return Rope(_rounded(base / section.number("factor")), interleaved)
 
     longest, key = config.integer("max_position_embeddings"), "original_max_position_embeddings"
-    trained = config.integer(key) if key in config else section.integer(key, longest)
+    trained = (config if key in config else section).integer(key, longest, least=2)
     factor, magnitude = section.number("factor", longest / trained), 1.0
     if kind == "longrope":
         magnitude = math.sqrt(1 + math.log(factor) / math.log(trained)) if factor > 1 else 1.0
