@@ -61,11 +61,11 @@ def prefix(probe: Probe) -> None:
 
 def mixed(probe: Probe) -> None:
     lengths = probe.args.prefix_lengths
-    names = [f"Request {index} ({name})" for index, name in enumerate(SETTINGS)]
+    # With a seed, min_p fails an assertion that brings SGLang's scheduler down.
+    kinds = {name: own for name, own in SETTINGS.items() if probe.is_ours or "min_p" not in own}
+    names = [f"Request {index} ({name})" for index, name in enumerate(kinds)]
     prompts = [long_text(lengths[index % len(lengths)]) for index in range(len(names))]
-    settings = [
-        own | {"sampling_seed": probe.args.sampling_seed + index} for index, own in enumerate(SETTINGS.values())
-    ]
+    settings = [own | {"sampling_seed": probe.args.sampling_seed + index} for index, own in enumerate(kinds.values())]
 
     def ask(picks: list[int]) -> None:
         probe.flush_cache()
@@ -119,7 +119,7 @@ def p_vs_d(probe: Probe) -> None:
     """Generate, then score each prompt and its output in one prefill."""
     options: Json = {"logprob_start_len": 0}
     if probe.args.temperature not in (0, 1) or probe.args.frequency_penalty or probe.args.presence_penalty:
-        if "fingerprint" not in probe.info:  # SGLang would ignore the field, and seem to differ
+        if not probe.is_ours:  # SGLang would ignore the field, and seem to differ
             raise RemoteError("on this server, p_vs_d needs --temperature 0 or 1 and no penalties")
         options["logprob_temperature"] = 1.0
     rng, longest = random.Random(0), max(probe.args.prefix_lengths)

@@ -24,6 +24,7 @@ class Probe:
     def __init__(self, url: str, args: Namespace) -> None:
         self.args, self.remote = args, Remote(url, args.api_key, args.admin_api_key, args.timeout)
         self.info = self.remote.info("server_info") | self.remote.info("model_info")
+        self.is_ours = "fingerprint" in self.info  # SGLang reports none
         self.vocab_size: int = self.info.get("vocab_size") or _SMALLEST_VOCABULARY
         self.sampling: Json = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
         self.samples: dict[str, list[tuple[str, Sample]]] = {}  # by request: the occasion, and the answer

@@ -51,8 +51,8 @@ SETTINGS: dict[str, dict[str, float]] = {
     "temperature": {"temperature": 1.0},
     "top-k": {"temperature": 0.8, "top_k": 20},
     "top-p": {"temperature": 1.2, "top_p": 0.9},
-    "min-p": {"temperature": 0.7, "min_p": 0.05},
-    "all filters": {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "min_p": 0.01},
     "penalties": {"temperature": 0.9, "frequency_penalty": 0.5, "presence_penalty": 0.25},
     "greedy with a penalty": {"temperature": 0.0, "repetition_penalty": 1.2},
+    "min-p": {"temperature": 0.7, "min_p": 0.05},
+    "all filters": {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "min_p": 0.01},
 }

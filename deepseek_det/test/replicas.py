@@ -18,6 +18,7 @@ def replica_differences(first: Probe, other: Probe) -> list[str]:
     versions = [probe.info.get("weight_version") for probe in (first, other)]
     if versions[0] != versions[1]:
         found.append(f"the weight version is {versions[0]!r}, then {versions[1]!r}")
-    pairs = ((request, samples[0][1], other.samples[request][0][1]) for request, samples in first.samples.items())
+    shared = [request for request in first.samples if request in other.samples]
+    pairs = ((request, first.samples[request][0][1], other.samples[request][0][1]) for request in shared)
     found.append(next((f"{name}: {ours.difference(theirs)}" for name, ours, theirs in pairs if ours != theirs), None))
     return [line for line in found if line]
