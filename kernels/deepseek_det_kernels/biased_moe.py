@@ -29,7 +29,7 @@ def _clamped_gate(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SLOPE: tl
 def _biased_expert_kernel(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, scales_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
     ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, tokens: int, width: int, depth: int,
-    weight_expert: int, weight_column: int, weight_step: int,
+    weight_expert: tl.tensor, weight_column: tl.tensor, weight_step: tl.tensor,  # `int` would hide a stride of 1
     PICKS_PER_ROW: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, EXPERTS: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     SWAPPED: tl.constexpr, PDL: tl.constexpr,
