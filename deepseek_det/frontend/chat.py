@@ -112,7 +112,8 @@ class Chat:
         if self._tokenizer is None:
             raise RequestError("messages need a tokenizer, and --skip-tokenizer-init is set")
         messages, variables = _messages(body), body.section("chat_template_kwargs")
-        variables.refuse_if_set(RESERVED)
+        if reserved := variables.items.keys() & RESERVED:
+            raise variables.refuse(min(reserved), "is set by the server")
         special = {name: token for name in SPECIAL_TOKENS if (token := self._tokenizer.special_token(name))}
         continued, mark = body.flag("continue_final_message"), uuid.uuid4().hex
         if continued:  # the prompt ends at the mark, before whatever the template closes a message with

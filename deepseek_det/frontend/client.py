@@ -48,7 +48,6 @@ class Client:
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
         self.args, self._make_link = replace(args, api_key=None), make_link  # the core reports all that it is given
-        self.model_path = args.model_path  # of the current weights
         self.model_name = args.served_model_name or args.model_path
         self.observer: Observer | None = None
         self.tokenizer: Tokenizer | None = None
@@ -192,42 +191,41 @@ class Client:
         call_id = next(self._ids)
         self._send(Call(call_id, name, arguments))
         self._calls[call_id] = asyncio.get_running_loop().create_future()
-        result = await self._calls[call_id]
-        if name == "update_weights_from_disk":
-            self.model_path = arguments["model_path"]
-        return result
+        return await self._calls[call_id]
+
+    def _identity(self, load: dict[str, Any]) -> dict[str, Any]:
+        """A weight update changes the path and the version."""
+        return {
+            "model_path": load["model_path"],
+            "weight_version": load["weight_version"],
+            "served_model_name": self.model_name,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "fingerprint": self.ready.fingerprint,
+        }
 
     async def model_info(self) -> dict[str, Any]:
         return {
-            "model_path": self.model_path,
-            "served_model_name": self.model_name,
-            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
-            "is_generation": True,
-            "preferred_sampling_params": None,
-            "weight_version": (await self.call("load")).get("weight_version", self.args.weight_version),
-            "load_format": self.args.load_format,
-            "reasoning_parser": self.args.reasoning_parser,
-            "tool_call_parser": None,
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
+            **self._identity(await self.call("load")),
             "model_type": self.ready.model_type,
             "architectures": [self.ready.architecture],
             "vocab_size": self.ready.vocab_size,
-            "fingerprint": self.ready.fingerprint,
+            "load_format": self.args.load_format,
+            "reasoning_parser": self.args.reasoning_parser,
+            "is_generation": True,
+            "preferred_sampling_params": None,
+            "tool_call_parser": None,
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
         }
 
     async def server_info(self) -> dict[str, Any]:
         load = await self.call("load")
         return {
             **self.ready.args,
-            "model_path": self.model_path,
-            "served_model_name": self.model_name,
-            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
-            "weight_version": load.get("weight_version", self.args.weight_version),
+            **self._identity(load),
             "max_total_num_tokens": self.ready.max_total_tokens,
             "max_req_input_len": self.parser.longest,
             "version": __version__,
-            "fingerprint": self.ready.fingerprint,
             "fingerprint_parts": self.ready.fingerprint_parts,
             "internal_states": [load],
         }

@@ -60,13 +60,27 @@ async def _run_engine(client: Client, gate: Gate, url: str) -> None:
     raise EngineError(client.failure)
 
 
+async def _only_held_requests(client: Client) -> bool:
+    """No call can reach a stopping server to end a pause."""
+    try:
+        load = await asyncio.wait_for(client.call("load"), 1)
+    except (TimeoutError, EngineError):
+        return False
+    return (load["paused"] or load["memory_released"]) and not load["running"]
+
+
 async def _drain(client: Client, signalled: asyncio.Event) -> None:
     logger.info("Stopping once %d requests have finished; a second signal stops at once", client.unfinished)
     deadline = time.monotonic() + client.args.shutdown_timeout
     signalled.clear()
     while True:
         await asyncio.sleep(0.1)  # first, for the requests that are still being read
-        if not client.unfinished or signalled.is_set() or time.monotonic() > deadline:
+        if (
+            not client.unfinished
+            or signalled.is_set()
+            or time.monotonic() > deadline
+            or await _only_held_requests(client)
+        ):
             return
 
 

@@ -40,7 +40,7 @@ class _Pulse:
 async def _probe(client: Client) -> None:
     """The core answers calls between steps, so a busy one has shown itself well without a place in its queue."""
     load = await client.call("load")
-    if load.get("paused") or load.get("memory_released"):
+    if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
     if not load["running"]:
         with suppress(QueueFull):
