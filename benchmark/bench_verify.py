@@ -1,0 +1,74 @@
+"""Time writing a transcript beside verifying it. Takes the server's flags; loading and hashing are not timed."""
+
+import argparse
+import asyncio
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from deepseek_det import StartupError
+from deepseek_det.frontend.client import Client
+from deepseek_det.server_args import add_arguments, from_namespace
+from deepseek_det.test.test_deterministic import positive
+from deepseek_det.transcripts.batches import started
+from deepseek_det.transcripts.format import Setup, encode, read_transcript
+from deepseek_det.transcripts.prompts import read_prompts
+from deepseek_det.transcripts.run import run
+from deepseek_det.transcripts.setup import served_setup
+from deepseek_det.transcripts.verify import verify
+
+
+async def measure(client: Client, setup: Setup, count: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+    """Seconds to generate, and to verify, each from an empty cache."""
+    rng, sampling = random.Random(count), {"temperature": 1.0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    rows = [{"input_ids": rng.choices(range(client.ready.vocab_size), k=prompt_tokens)} for _ in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        prompts, transcript = Path(folder, "prompts.jsonl"), Path(folder, "transcript.jsonl")
+        prompts.write_bytes(b"".join(map(encode, rows)))
+        await client.call("flush_cache")
+        start = time.perf_counter()
+        await run(client, setup, read_prompts(prompts, defaults=sampling), transcript)
+        generating = time.perf_counter() - start
+        await client.call("flush_cache")
+        start = time.perf_counter()
+        verdict = await verify(client, setup, *read_transcript(transcript))
+        verifying = time.perf_counter() - start
+    if verdict.faults or verdict.tokens != count * new_tokens:
+        raise SystemExit(f"the transcript did not verify: {verdict.faults[:3]}")
+    return generating, verifying
+
+
+async def benchmark(options: argparse.Namespace) -> None:
+    lines = [
+        "| Requests | Tokens in + out | Generate, s | Verify, s | Verified tokens/s | Speed-up |",
+        "|---" * 6 + "|",
+    ]
+    async with started(from_namespace(options)) as client:
+        setup = served_setup(client)
+        await measure(client, setup, 2, options.input_len, 4)  # warm-up
+        for count in options.requests:
+            generating, verifying = await measure(client, setup, count, options.input_len, options.output_len)
+            lines.append(
+                f"| {count} | {options.input_len} + {options.output_len} | {generating:.2f} | {verifying:.2f} "
+                f"| {count * options.output_len / verifying:,.0f} | {generating / verifying:.1f}× |"
+            )
+    print("\n".join(lines))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=positive, nargs="+", default=[1, 16, 128], help="a row for each count")
+    parser.add_argument("--input-len", type=positive, default=128)
+    parser.add_argument("--output-len", type=positive, default=256)
+    add_arguments(parser)
+    parser.set_defaults(enable_deterministic_inference=True, log_level="warning")
+    try:
+        asyncio.run(benchmark(parser.parse_args()))
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

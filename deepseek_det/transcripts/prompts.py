@@ -1,0 +1,57 @@
+"""The rows that `run` takes."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ..frontend.parsing import DEFAULT_SEED, OPTIONS, SAMPLING_KEYS, UNSUPPORTED_SAMPLING_KEYS
+from ..jsonl import InputError, Row, read_rows
+from .format import Json
+
+PROMPT_KEYS = ("text", "prompt", "input_ids")
+# Whoever puts one of these beside the prompt expects it to act, so it may not pass for a mere label.
+_SAMPLING = {*SAMPLING_KEYS, *UNSUPPORTED_SAMPLING_KEYS, "max_tokens", "seed"}
+_UNRECORDED = OPTIONS - {"sampling_params", "rid", "return_logprob"}
+
+
+class Prompt(NamedTuple):
+    row: Row
+    request: Json  # a body for /generate
+    labels: Json  # the row's other keys
+
+
+def _prompt(row: Row, keys: tuple[str, ...], defaults: Json) -> Prompt:
+    labels = {key: value for key, value in row.value.items() if value is not None}
+    given = [key for key in keys if key in labels]
+    if len(given) != 1:
+        advice = "" if given else "; --prompt-key names another"
+        raise row.error(f"give exactly one of the keys {', '.join(keys)}; the row has {list(labels)}{advice}")
+    prompt, sampling = labels.pop(given[0]), labels.pop("sampling_params", {})
+    if given[0] == "input_ids":
+        if not isinstance(prompt, list) or any(isinstance(item, list) for item in prompt):
+            raise row.error("input_ids must be one list of token ids")
+    elif not isinstance(prompt, str):
+        raise row.error(f"{given[0]} must be a string")
+    if not isinstance(sampling, dict):
+        raise row.error("sampling_params must be an object")
+    for key, value in labels.items():
+        name = key.strip().lower().replace("-", "_").replace(" ", "_")
+        if name in _SAMPLING or name.startswith("sampling"):
+            raise row.error(f"{key!r} would have no effect here; settings belong in an object named sampling_params")
+        if name in _UNRECORDED and value:
+            raise row.error(f"{key!r} is not supported in a transcript")
+    # A null is an absent value, as in the tables that such files are exported from.
+    sampling = {key: value for key, value in sampling.items() if value is not None}
+    sampling = dict(sorted((defaults | sampling).items()))
+    if sampling.get("sampling_seed") is None:
+        sampling["sampling_seed"] = DEFAULT_SEED
+    return Prompt(
+        row, {"input_ids" if given[0] == "input_ids" else "text": prompt, "sampling_params": sampling}, labels
+    )
+
+
+def read_prompts(path: Path, prompt_key: str | None = None, defaults: Json | None = None) -> list[Prompt]:
+    """`defaults` are the sampling parameters of rows that do not give their own."""
+    prompts = [_prompt(row, (prompt_key,) if prompt_key else PROMPT_KEYS, defaults or {}) for row in read_rows(path)]
+    if not prompts:
+        raise InputError(f"{path} holds no prompts")
+    return prompts
