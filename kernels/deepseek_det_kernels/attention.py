@@ -31,6 +31,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     programs_per_processor: int = 0  # 0 gives each part its own programs
+    swapped: bool = False
 
     def heads(self, group: int) -> int:
         return min(group, self.rows)
@@ -50,7 +51,7 @@ def attention_tiles(group: int, key_dim: int, item_size: int, chip: Chip) -> tup
         return AttentionTile(16, 64, 4, 3 if roomy else 2), prefill
     if not roomy:
         return AttentionTile(16, 32, 4, 2), AttentionTile(32, 32, 8, 2, 1)
-    decode = AttentionTile(16, 64, 4, 3) if group <= 32 else AttentionTile(64, 64, 8, 3)
+    decode = AttentionTile(16, 64, 8, 3, swapped=True) if group <= 32 else AttentionTile(64, 64, 8, 3)
     return decode, AttentionTile(64, 64, 8, 3, 1)
 
 
@@ -66,16 +67,60 @@ def fold(
 
 
 @triton.jit
-def _finish(peak: tl.tensor, total: tl.tensor, values: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    if sinks_ptr is not None:
-        total += tl.exp2(tl.load(sinks_ptr + heads).to(tl.float32) * LOG2_E - peak)
-    return values * tl.div_rn(1.0, total)
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+    """total + a @ b. Swapped, b takes the instruction's tall side, which suits an `a` of few rows."""
+    if SWAPPED:
+        return tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(total), input_precision="ieee"))
+    else:
+        return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit
 def _load_rows(starts: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, BLOCK)[None, :]
-    return tl.load(starts[:, None] + dims) if DIM == BLOCK else tl.load(starts[:, None] + dims, dims < DIM, 0.0)
+    return tl.load(starts + dims) if DIM == BLOCK else tl.load(starts + dims, dims < DIM, 0.0)
+
+
+@triton.jit
+def _tile_rows(
+    lanes: tl.tensor, job: tl.tensor, count: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each row's token within the part, its head, and whether it is real. Spare rows repeat a real one."""
+    GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
+    steps, members = lanes // TILE_HEADS, job % GROUP_TILES * TILE_HEADS + lanes % TILE_HEADS
+    heads = job // GROUP_TILES % KV_HEADS * GROUP + tl.minimum(members, GROUP - 1)
+    return tl.minimum(steps, count - 1), heads, (steps < count) & (members < GROUP)
+
+
+@triton.jit
+def _load_state(
+    values_ptr: tl.tensor, stats_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, BLOCK_V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An empty state where `live` is false."""
+    peak, total = tl.load(stats_ptr + 2 * rows, live, NO_PEAK), tl.load(stats_ptr + 2 * rows + 1, live, 0.0)
+    return peak, total, tl.load(values_ptr + rows * BLOCK_V + tl.arange(0, BLOCK_V)[None, :], live, 0.0)
+
+
+@triton.jit
+def _store_state(
+    values_ptr: tl.tensor, stats_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, values: tl.tensor,
+) -> None:  # fmt: skip
+    tl.store(stats_ptr + 2 * rows, peak, live)
+    tl.store(stats_ptr + 2 * rows + 1, total, live)
+    tl.store(values_ptr + rows * values.shape[1] + tl.arange(0, values.shape[1])[None, :], values, live)
+
+
+@triton.jit
+def _store_output(
+    out_ptr: tl.tensor, sinks_ptr: tl.tensor, tokens: tl.tensor, heads: tl.tensor, live: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, values: tl.tensor, HEADS: tl.constexpr, V_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    if sinks_ptr is not None:
+        total += tl.exp2(tl.load(sinks_ptr + heads).to(tl.float32) * LOG2_E - peak)
+    dims, out = tl.arange(0, values.shape[1])[None, :], (values * tl.div_rn(1.0, total)).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + (tokens * HEADS + heads) * V_DIM + dims, out, live & (dims < V_DIM))
 
 
 @triton.jit(do_not_specialize=["jobs"])
@@ -88,70 +133,84 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, WINDOW: tl.constexpr,
     DIM: tl.constexpr, ROT_DIM: tl.constexpr, V_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_ROT: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAPPED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
-    lanes, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_V)[None, :]
-    state = tl.program_id(0).to(tl.int64) * BLOCK_M + lanes[:, None]
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    FOLD_M: tl.constexpr = 16 if BLOCK_V > 128 else BLOCK_M
+    state, spare = tl.program_id(0).to(tl.int64) * BLOCK_M, tl.num_programs(0) * BLOCK_M
     await_inputs(PDL)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        part = parts_ptr + job // (KV_HEADS * GROUP_TILES) * 8  # see attention_plan.py for the columns
-        first_token, count, first_position = tl.load(part), tl.load(part + 1), tl.load(part + 2)
+        part = parts_ptr + job // (KV_HEADS * GROUP_TILES) * 8  # attention_plan.py lists the columns
+        first_token, count, first_position = (
+            tl.load(part).to(tl.int64),
+            tl.maximum(tl.load(part + 1), 1),
+            tl.load(part + 2),
+        )
         slots_ptr = table_ptr + tl.load(part + 3).to(tl.int64) * table_stride
         first_key, stop = tl.load(part + 4), tl.load(part + 5)
         segment, is_partial = tl.load(part + 6), tl.load(part + 7) > 0
 
-        # Spare rows repeat a real one and are not stored, so no load needs a mask.
-        kv_head, members = job // GROUP_TILES % KV_HEADS, job % GROUP_TILES * TILE_HEADS + lanes % TILE_HEADS
-        live = ((lanes // TILE_HEADS < count) & (members < GROUP))[:, None]
-        steps = tl.maximum(tl.minimum(lanes // TILE_HEADS, count - 1), 0)
-        tokens, heads = (first_token + steps).to(tl.int64), kv_head * GROUP + tl.minimum(members, GROUP - 1)
-        positions = (first_position + steps)[:, None]
+        kv_head, lanes = job // GROUP_TILES % KV_HEADS, tl.arange(0, BLOCK_M)[:, None]
+        steps, heads, live = _tile_rows(lanes, job, count, KV_HEADS, GROUP, TILE_HEADS)
+        tokens, positions = first_token + steps, first_position + steps
         q = _load_rows(q_ptr + tokens * q_token + heads * q_head, DIM, BLOCK_D)
         if q_rot_ptr is not None:
             q_rot = _load_rows(q_rot_ptr + tokens * q_rot_token + heads * q_rot_head, ROT_DIM, BLOCK_ROT)
-        ones = tl.full((BLOCK_N, 16), 1.0, tl.float32).to(q.dtype)
+        ONES: tl.constexpr = 64 if SWAPPED else 16  # wide enough for the instruction that the values get
+        ones = tl.full((BLOCK_N, ONES), 1.0, tl.float32).to(q.dtype)
 
         start = first_key
         while start < stop:
             segment += 1
             end = tl.minimum(tl.load(bounds_ptr + segment), stop)
             peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
-            totals, values = tl.zeros((BLOCK_M, 16), tl.float32), tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+            totals, values = tl.zeros((BLOCK_M, ONES), tl.float32), tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
             for block in range(start, end, BLOCK_N):
                 keys = block + tl.arange(0, BLOCK_N)
                 slots = tl.load(slots_ptr + tl.minimum(keys, end - 1)).to(tl.int64)
-                k = _load_rows(k_ptr + slots * k_slot + kv_head * k_head, DIM, BLOCK_D)
-                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                k = _load_rows((k_ptr + slots * k_slot + kv_head * k_head)[:, None], DIM, BLOCK_D)
+                # When a product visibly feeds another, the compiler has every group of warps repeat it. Hence
+                # the separate accumulators here, and the branch around the mask.
+                zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+                scores = _dot(q, tl.trans(k), zeros, SWAPPED) * scale
                 if q_rot_ptr is not None:
-                    k_rot = _load_rows(k_rot_ptr + slots * k_rot_slot, ROT_DIM, BLOCK_ROT)
-                    scores = tl.dot(q_rot, tl.trans(k_rot), scores, input_precision="ieee")
-                visible = keys[None, :] <= positions
+                    k_rot = _load_rows((k_rot_ptr + slots * k_rot_slot)[:, None], ROT_DIM, BLOCK_ROT)
+                    scores += _dot(q_rot, tl.trans(k_rot), zeros, SWAPPED) * scale
+                if block + BLOCK_N > first_position + 1:
+                    scores = tl.where(keys[None, :] <= positions, scores, float("-inf"))
                 if WINDOW:
-                    visible &= keys[None, :] > positions - WINDOW
-                scores = tl.where(visible, scores * scale, float("-inf"))
+                    scores = tl.where(keys[None, :] > positions - WINDOW, scores, float("-inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 decay, weights = tl.exp2(peak - new_peak)[:, None], tl.exp2(scores - new_peak[:, None]).to(q.dtype)
-                v = k if v_ptr is None else _load_rows(v_ptr + slots * v_slot + kv_head * v_head, V_DIM, BLOCK_V)
-                values = tl.dot(weights, v, values * decay, input_precision="ieee")
-                totals = tl.dot(weights, ones, totals * decay, input_precision="ieee")
+                v = k
+                if v_ptr is not None:
+                    v = _load_rows((v_ptr + slots * v_slot + kv_head * v_head)[:, None], V_DIM, BLOCK_V)
+                values = _dot(weights, v, values * decay, SWAPPED)
+                totals = _dot(weights, ones, totals * decay, SWAPPED)
                 peak = new_peak
-            top, total = peak[:, None], tl.max(totals, 1)[:, None]
 
-            # Registers hold one accumulator, so the folded state waits in this program's rows of scratch memory.
-            if start > first_key:
-                so_far = tl.load(values_ptr + state * BLOCK_V + dims, mask=live, other=0.0)
-                old_top, old_total = tl.load(stats_ptr + 2 * state), tl.load(stats_ptr + 2 * state + 1)
-                top, total, values = fold(old_top, old_total, so_far, top, total, values)
-            tl.debug_barrier()
-            if is_partial or end < stop:
-                tl.store(values_ptr + state * BLOCK_V + dims, values, mask=live)
-                tl.store(stats_ptr + 2 * state, top)
-                tl.store(stats_ptr + 2 * state + 1, total)
+            top, total = peak[:, None], tl.max(totals, 1)[:, None]
+            if start == first_key and end == stop and not is_partial:
+                _store_output(out_ptr, sinks_ptr, tokens, heads, live, top, total, values, HEADS, V_DIM)
             else:
-                out_ptrs = out_ptr + (tokens * (KV_HEADS * GROUP) + heads)[:, None] * V_DIM + dims
-                tl.store(out_ptrs, _finish(top, total, values, sinks_ptr, heads[:, None]), mask=live & (dims < V_DIM))
-            tl.debug_barrier()
+                rows = state + tl.where(start > first_key, spare, 0) + lanes
+                _store_state(values_ptr, stats_ptr, rows, live, top, total, values)
+            # Registers hold one accumulator only, so the fold goes through scratch memory, a few rows at a time.
+            if start > first_key:
+                tl.debug_barrier()
+                for first_lane in range(0, BLOCK_M, FOLD_M):
+                    some = first_lane + tl.arange(0, FOLD_M)[:, None]
+                    its_steps, its_heads, real = _tile_rows(some, job, count, KV_HEADS, GROUP, TILE_HEADS)
+                    earlier = _load_state(values_ptr, stats_ptr, state + some, real, BLOCK_V)
+                    folded = fold(*earlier, *_load_state(values_ptr, stats_ptr, state + spare + some, real, BLOCK_V))
+                    tl.debug_barrier()  # several threads read a row's statistics, and one overwrites them
+                    if end < stop:
+                        _store_state(values_ptr, stats_ptr, state + some, real, *folded)
+                    else:
+                        _store_output(
+                            out_ptr, sinks_ptr, first_token + its_steps, its_heads, real, *folded, HEADS, V_DIM
+                        )
             start = end
 
 
@@ -163,26 +222,19 @@ def _merge_kernel(
 ) -> None:  # fmt: skip
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     PART_ROWS: tl.constexpr = KV_HEADS * GROUP_TILES * BLOCK_M
-    merge, head, dims = merges_ptr + tl.program_id(0) * 3, tl.program_id(1), tl.arange(0, BLOCK_V)
+    merge, head = merges_ptr + tl.program_id(0) * 3, tl.program_id(1) + tl.zeros((1, 1), tl.int32)
     await_inputs(PDL)
     token, first, count = tl.load(merge).to(tl.int64), tl.load(merge + 1).to(tl.int64), tl.load(merge + 2)
     if count < 2:  # a token's only part wrote the output itself
         return
-    tile = head // GROUP * GROUP_TILES + head % GROUP // TILE_HEADS
+    tile, live = head // GROUP * GROUP_TILES + head % GROUP // TILE_HEADS, head >= 0
     row = first * PART_ROWS + tile * BLOCK_M + head % GROUP % TILE_HEADS
-    peak, total = tl.load(stats_ptr + 2 * row), tl.load(stats_ptr + 2 * row + 1)
-    values = tl.load(values_ptr + row * BLOCK_V + dims)
+    peak, total, values = _load_state(values_ptr, stats_ptr, row, live, BLOCK_V)
     for start in range(1, count, 8):
-        for step in tl.static_range(8):  # unrolled, so that the loads overlap; a missing part is an empty state
-            state, real = row + (start + step) * PART_ROWS, start + step < count
-            peak, total, values = fold(
-                peak, total, values,
-                tl.load(stats_ptr + 2 * state, mask=real, other=NO_PEAK),
-                tl.load(stats_ptr + 2 * state + 1, mask=real, other=0.0),
-                tl.load(values_ptr + state * BLOCK_V + dims, mask=real, other=0.0),
-            )  # fmt: skip
-    out_ptrs = out_ptr + (token * (KV_HEADS * GROUP) + head) * V_DIM + dims
-    tl.store(out_ptrs, _finish(peak, total, values, sinks_ptr, head), mask=dims < V_DIM)
+        for step in tl.static_range(8):  # unrolled, so that the loads overlap
+            part = _load_state(values_ptr, stats_ptr, row + (start + step) * PART_ROWS, start + step < count, BLOCK_V)
+            peak, total, values = fold(peak, total, values, *part)
+    _store_output(out_ptr, sinks_ptr, token, head, live, peak, total, values, KV_HEADS * GROUP, V_DIM)
 
 
 def attend(
@@ -195,15 +247,15 @@ def attend(
     group, block_v = heads // kv_heads, power_of_two(v_dim, 16)
     jobs = len(parts) * kv_heads * ceil_div(group, tile.heads(group))
     programs = min(jobs, tile.programs_per_processor * chip_of(q.device).processors or jobs)
-    values = q.new_empty(programs * tile.rows, block_v, dtype=torch.float32)
-    stats = q.new_empty(programs * tile.rows, 2, dtype=torch.float32)
+    states = programs * tile.rows * (2 if merges is None else 1)  # a program that folds needs a spare one
+    values, stats = (q.new_empty(states, width, dtype=torch.float32) for width in (block_v, 2))
     rot_dim, q_rot_strides = (0, (0, 0)) if q_rot is None else (q_rot.shape[2], q_rot.stride()[:2])
     launch(
         _attention_kernel, (programs,), q, q_rot, k, k_rot, None if v is k else v, sinks, out, values, stats,
         table, parts, bounds, jobs, scale * LOG2_E.value, table.stride(0), *q.stride()[:2], *q_rot_strides,
         *k.stride()[:2], 0 if k_rot is None else k_rot.stride(0), *v.stride()[:2],
         kv_heads, group, tile.heads(group), window, dim, rot_dim, v_dim,
-        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys,
+        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys, tile.swapped,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges is not None:

@@ -12,8 +12,8 @@ SEGMENTS: Schedule = ((0, 256), (1024, 512), (32768, 2048))
 MAX_POSITIONS = 2**24
 ONE_SEGMENT: Schedule = ((0, MAX_POSITIONS),)
 
-# The columns of a part.
-TOKEN, COUNT, POSITION, TABLE_ROW, KEY_START, KEY_STOP, SEGMENT, IS_PARTIAL = range(8)
+# A part is a row of 8 integers: the four fields of a span, its first key, the end of its keys, the segment of its
+# first key, and whether other parts hold other keys of the same tokens. A row of zeros is an empty part.
 
 
 class Spans(NamedTuple):

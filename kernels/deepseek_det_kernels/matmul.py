@@ -61,8 +61,9 @@ def tile_indices(
 @triton.jit(do_not_specialize=["height"])
 def _matmul_kernel(
     a_ptr: tl.tensor, b_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor, height: int, width: int, depth: int,
-    a_batch: int, a_row: int, a_step: int, b_batch: int, b_step: int, b_column: int,
-    out_batch: int, out_row: int, out_column: int,
+    # Not annotated as int, which would fix them at 32 bits and hide a stride of 1 from the compiler.
+    a_batch: tl.tensor, a_row: tl.tensor, a_step: tl.tensor, b_batch: tl.tensor, b_step: tl.tensor, b_column: tl.tensor,
+    out_batch: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip

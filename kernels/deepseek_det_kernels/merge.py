@@ -1,4 +1,4 @@
-"""Join attention results that another kernel computed segment by segment, each with its log-sum-exp.
+"""Around another kernel that attends segment by segment: repeat queries for it, and merge its results.
 
 Reduction order: a token's segments are folded left to right by `attention.fold`, and the result is rounded once.
 A token with one segment keeps that segment's output unchanged.
@@ -14,7 +14,7 @@ from .primitives import await_inputs
 
 
 @triton.jit(do_not_specialize=["earlier_head", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"])
-def _merge_kernel(
+def _merge_segments_kernel(
     earlier_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, last_ptr: tl.tensor, last_lse_ptr: tl.tensor,
     out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, last_head: int,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -48,6 +48,46 @@ def merge_segments(earlier: tuple[Tensor, Tensor], last: tuple[Tensor, Tensor], 
     block = power_of_two(dim)
     block_heads = max(1024 // block, 1)
     launch(
-        _merge_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, earlier[1].stride(0),
+        _merge_segments_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, earlier[1].stride(0),
         last[1].stride(0), heads, dim, block_heads, block,
     )  # fmt: skip
+
+
+@triton.jit
+def _copy_row(
+    source_ptr: tl.tensor, head_stride: int, target_ptr: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    dims = tl.arange(0, DIM)[None, :]
+    row = tl.load(source_ptr + heads * head_stride + dims, mask=heads < HEADS)
+    tl.store(target_ptr + heads * DIM + dims, row, mask=heads < HEADS)
+
+
+@triton.jit
+def _repeat_kernel(
+    q_ptr: tl.tensor, q_rot_ptr: tl.tensor, out_ptr: tl.tensor, out_rot_ptr: tl.tensor, tokens_ptr: tl.tensor,
+    q_token: int, q_head: int, HEADS: tl.constexpr, DIM: tl.constexpr, ROT_DIM: tl.constexpr, BLOCK_H: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row, heads = tl.program_id(0).to(tl.int64), (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    await_inputs(PDL)
+    token = tl.load(tokens_ptr + row).to(tl.int64)
+    _copy_row(q_ptr + token * q_token, q_head, out_ptr + row * (HEADS * DIM), heads, HEADS, DIM)
+    if q_rot_ptr is not None:
+        _copy_row(
+            q_rot_ptr + token * (HEADS * ROT_DIM), ROT_DIM, out_rot_ptr + row * (HEADS * ROT_DIM), heads, HEADS, ROT_DIM
+        )
+
+
+def repeat_queries(q: Tensor, q_rot: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """q[tokens] and q_rot[tokens] in one launch. Their last dimensions are powers of two."""
+    _, heads, dim = q.shape
+    out, out_rot, rot_dim, block_heads = q.new_empty(len(tokens), heads, dim), None, 0, 16
+    if q_rot is not None:
+        q_rot, rot_dim = q_rot.contiguous(), q_rot.shape[2]
+        out_rot = q.new_empty(len(tokens), heads, rot_dim)
+    launch(
+        _repeat_kernel, (len(tokens), ceil_div(heads, block_heads)), q, q_rot, out, out_rot, tokens, *q.stride()[:2],
+        heads, dim, rot_dim, block_heads,
+    )  # fmt: skip
+    return out, out_rot

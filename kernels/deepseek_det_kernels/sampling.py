@@ -32,7 +32,7 @@ def _best(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _chunk_kernel(
+def _draw_kernel(
     logits_ptr: tl.tensor, scales_ptr: tl.tensor, greedy_ptr: tl.tensor, seeds_ptr: tl.tensor,
     positions_ptr: tl.tensor, indices_ptr: tl.tensor, cut_logits_ptr: tl.tensor, cut_ids_ptr: tl.tensor,
     scores_ptr: tl.tensor, ids_ptr: tl.tensor, width: int, CHUNK: tl.constexpr, PDL: tl.constexpr,
@@ -76,6 +76,6 @@ def draw(logits: Tensor, draws: Draws, cutoffs: Cutoffs | None = None) -> Tensor
     scores, ids = logits.new_empty(rows, chunks), logits.new_empty(rows, chunks, dtype=torch.int32)
     out = ids.new_empty(rows)
     cuts = cutoffs or (None, None)
-    launch(_chunk_kernel, (rows, chunks), logits.contiguous(), *draws, *cuts, scores, ids, width, CHUNK)
+    launch(_draw_kernel, (rows, chunks), logits.contiguous(), *draws, *cuts, scores, ids, width, CHUNK)
     launch(_pick_kernel, (rows,), scores, ids, out, chunks, power_of_two(chunks), num_warps=1)
     return out

@@ -17,7 +17,7 @@ CHUNK = 4096
 
 
 @triton.jit
-def _chunk_kernel(
+def _exp_sum_kernel(
     logits_ptr: tl.tensor, scales_ptr: tl.tensor, peaks_ptr: tl.tensor, totals_ptr: tl.tensor, row_stride: int,
     width: int, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -50,6 +50,6 @@ def normalizer(logits: Tensor, scales: Tensor) -> Normalizer:
     logits, chunks = logits if logits.stride(1) == 1 else logits.contiguous(), ceil_div(width, CHUNK)
     peaks, totals = (logits.new_empty(rows, chunks, dtype=torch.float32) for _ in range(2))
     result = Normalizer(peaks.new_empty(rows), peaks.new_empty(rows))
-    launch(_chunk_kernel, (rows, chunks), logits, scales.contiguous(), peaks, totals, logits.stride(0), width, CHUNK)
+    launch(_exp_sum_kernel, (rows, chunks), logits, scales.contiguous(), peaks, totals, logits.stride(0), width, CHUNK)
     launch(_join_kernel, (rows,), peaks, totals, *result, chunks, power_of_two(chunks, 2), num_warps=1)
     return result

@@ -1,0 +1,38 @@
+"""Time small GPU calls as the server runs them: back to back in a CUDA graph, on data that is not in L2."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 3) -> float:
+    """The median time of one call. `calls` should do the same work on different tensors."""
+    calls[0]()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+    if torch.cuda.memory_reserved() > 2**35:  # each graph has a memory pool of its own
+        torch.cuda.empty_cache()
+    return statistics.median(times) * 1000 / len(calls)
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def cold_copies(*shape: int) -> list[torch.Tensor]:
+    """Enough random tensors that each has left L2 before it is read again, if 32 can do that."""
+    return [random(*shape) for _ in range(min(max(2**26 // torch.Size(shape).numel(), 2), 32))]

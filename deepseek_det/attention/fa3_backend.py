@@ -1,0 +1,155 @@
+"""`fa3`: FlashAttention 3, on Hopper.
+
+FA3 keeps its bits only when it does not split a sequence's keys, which leaves most of the GPU idle behind a long
+context. Deterministic mode therefore does the splitting: each segment of keys, with the queries that see it, goes to
+FA3 as a sequence of its own, and the results are merged left to right.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.attention_plan import Spans, unroll
+from deepseek_det_kernels.formats import Operands
+from deepseek_det_kernels.launch import power_of_two
+from deepseek_det_kernels.merge import merge_segments, repeat_queries
+
+from ..errors import StartupError
+from .backend import TABLE_ALIGNMENT, Attend, Backend, Upload, concatenated, offsets, pad_rows
+
+try:
+    from sgl_kernel.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+except (ImportError, OSError) as error:  # installed, but built for another torch or CUDA
+    raise StartupError(f"--attention-backend fa3: sgl_kernel does not load ({error}); use triton") from error
+
+SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
+
+
+class _Sequences(NamedTuple):
+    """What one FA3 call attends over."""
+
+    page_rows: Tensor  # rows of `pages`
+    key_counts: Tensor
+    query_offsets: Tensor
+    most_queries: int
+    causal: bool
+
+
+class _Pager:
+    """Gathers each call's page table once a step. It waits for the first layer, so that a graph captures that too."""
+
+    def __init__(self, pages: Tensor, splits: int) -> None:
+        self._tables, self._splits = cache(partial(pages.index_select, 0)), splits
+
+    def attend(self, operands: Operands, sequences: _Sequences) -> tuple[Tensor, Tensor]:
+        """Outputs [queries, heads, dim] and their log-sum-exp [heads, queries]."""
+        q, k, qv = (
+            (operands.q, operands.k, None) if operands.k_rot is None else (operands.q_rot, operands.k_rot, operands.q)
+        )
+        out, lse, *_ = flash_attn_with_kvcache(
+            q, k[:, None], operands.v[:, None], qv=qv, page_table=self._tables(sequences.page_rows),
+            cache_seqlens=sequences.key_counts, cu_seqlens_q=sequences.query_offsets,
+            max_seqlen_q=sequences.most_queries, softmax_scale=operands.scale, causal=sequences.causal,
+            num_splits=self._splits, return_softmax_lse=True,
+        )  # fmt: skip
+        return out, lse
+
+
+def _sequences(upload: Upload, rows: np.ndarray, keys: np.ndarray, queries: np.ndarray, causal: bool) -> _Sequences:
+    page_rows, key_counts, query_offsets = upload(rows, keys, offsets(queries))
+    return _Sequences(page_rows, key_counts, query_offsets, int(queries.max()), causal)
+
+
+def _repeated(operands: Operands, tokens: Tensor) -> Operands:
+    q, q_rot = repeat_queries(operands.q, operands.q_rot, tokens)
+    return operands._replace(q=q, q_rot=q_rot)
+
+
+class Fa3Backend(Backend):
+    segment = 1024  # keys; part of the numerics
+
+    def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
+        lengths = spans.positions + spans.counts
+        if self.deterministic and lengths.max() > self.segment:
+            pager = _Pager(self.table.view(-1, self.segment), splits=1)
+            if spans.counts.max() == 1:
+                return self._plan_decode(pager, spans, upload, graphed)
+            return self._plan_prefill(pager, spans, upload)
+        width = self.segment if self.deterministic else power_of_two(int(lengths.max()), TABLE_ALIGNMENT)
+        upload(np.zeros((0, width), int))  # no data: its shape tells a graph which width it was captured for
+        pager = _Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
+        sequences = _sequences(upload, spans.table_rows, lengths, spans.counts, causal=True)
+        return lambda operands: pager.attend(operands, sequences)[0]
+
+    def _page_rows(self, runs: Spans, segments: np.ndarray) -> np.ndarray:
+        return runs.table_rows * (self.table.shape[1] // self.segment) + segments
+
+    def _plan_decode(self, pager: _Pager, spans: Spans, upload: Upload, graphed: bool) -> Attend:
+        """One call: each token with its last segment, then with each earlier one."""
+        count, earlier = len(spans.tokens), spans.positions // self.segment
+        owners, segments = unroll(earlier)
+        # (token, page row, keys - 1), so that padding attends to the one key of the padding row
+        pieces = np.concatenate(
+            [
+                np.stack([spans.tokens, self._page_rows(spans, earlier), spans.positions % self.segment], 1),
+                np.stack([owners, self._page_rows(spans.take(owners), segments), 0 * owners + self.segment - 1], 1),
+            ]
+        )
+        if graphed:
+            pieces = pad_rows(pieces, count + power_of_two(len(owners), 8))
+        sequences = _sequences(upload, pieces[:, 1], pieces[:, 2] + 1, np.ones(len(pieces), int), causal=False)
+        tokens, merges = upload(pieces[:, 0], np.stack([count + offsets(earlier)[:-1], 0 * earlier + 1, earlier], 1))
+
+        def attend(operands: Operands) -> Tensor:
+            results = pager.attend(_repeated(operands, tokens), sequences)
+            merge_segments(results, results, merges, results[0][:count])
+            return results[0][:count]
+
+        return attend
+
+    def _plan_prefill(self, pager: _Pager, spans: Spans, upload: Upload) -> Attend:
+        """A causal call for the queries' own segments, then slabs of queries with their earlier segments."""
+        row_bytes = self.shape.heads * (2 * self.shape.value_dim + self.shape.key_dim) * self.dtype.itemsize
+        slab_rows = SLAB_BYTES // row_bytes
+        runs = spans.cut(self.segment, at_positions=True)
+        runs = runs.cut(max(slab_rows // int(runs.positions.max() // self.segment), 1))
+        earlier = runs.positions // self.segment
+        own_keys = runs.positions % self.segment + runs.counts
+        own = _sequences(upload, self._page_rows(runs, earlier), own_keys, runs.counts, causal=True)
+
+        slabs, slab_of_run = [], np.maximum(np.cumsum(earlier * runs.counts) - 1, 0) // slab_rows
+        for number in np.unique(slab_of_run[earlier > 0]):
+            some, counts = runs.take(slab_of_run == number), earlier[slab_of_run == number]
+            owners, segments = unroll(counts)
+            pieces = some.take(owners)
+            sequences = _sequences(
+                upload, self._page_rows(pieces, segments), 0 * owners + self.segment, pieces.counts, causal=False
+            )
+            piece_of_row, steps = unroll(pieces.counts)
+            run_of_token, places = unroll(some.counts)
+            merges = np.stack([offsets(counts * some.counts)[:-1], some.counts, counts], 1)[run_of_token]
+            merges[:, 0] += places
+            first = int(some.tokens[0])
+            slabs.append(
+                (slice(first, first + len(merges)), sequences, *upload(pieces.tokens[piece_of_row] + steps, merges))
+            )
+
+        def attend(operands: Operands) -> Tensor:
+            out, lse = pager.attend(operands, own)
+            for rows, sequences, tokens, merges in slabs:
+                results = pager.attend(_repeated(operands, tokens), sequences)
+                merge_segments(results, (out[rows], lse[:, rows]), merges, out[rows])
+            return out
+
+        return attend
+
+    def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
+        lengths = spans.positions + spans.counts
+        starts = upload(offsets(spans.counts), offsets(lengths))
+        longest = int(spans.counts.max()), int(lengths.max())
+        return lambda operands: flash_attn_varlen_func(
+            *concatenated(operands), operands.v, *starts, *longest, softmax_scale=operands.scale, causal=True
+        )

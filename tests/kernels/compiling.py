@@ -1,0 +1,27 @@
+"""Compile recorded launches for a chip that is not here."""
+
+import re
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from deepseek_det_kernels.launch import SHARED_MEMORY, Chip
+
+CHIPS = [Chip(capability, 132, SHARED_MEMORY[capability]) for capability in (80, 89, 90, 100, 120)]
+FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[\w.:]*\.b?f(16|32|64)")
+
+
+def compile_launches(launches, chip):
+    """Yield each distinct kernel, specialised as a real launch would have it."""
+    target = GPUTarget("cuda", chip.capability, 32)
+    backend, seen = make_backend(target), set()
+    for launch in launches:
+        kernel = launch.kernel
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = bind(*launch.args, **launch.options)
+        if (key := (kernel.cache_key, str(specialization), str(options))) not in seen:
+            seen.add(key)
+            options, *source = kernel._pack_args(backend, launch.options, bound, specialization, options)
+            yield triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)

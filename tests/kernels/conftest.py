@@ -1,0 +1,38 @@
+"""Kernel tests run on the CPU mirrors and on a GPU; with TRITON_INTERPRET=1, on Triton's interpreter instead."""
+
+import os
+
+import pytest
+import torch
+
+from deepseek_det.layers.ops import pick_ops
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+ACCELERATED = pytest.param("cpu", id="interpreter") if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)
+
+if INTERPRETED:
+    from triton.runtime import interpreter
+
+    # Triton 3.6 turns a loop bound into an integer in a way that numpy 2.4 refuses.
+    def _patch_lang_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = _patch_lang_tensor
+
+
+@pytest.fixture(params=[ACCELERATED] if INTERPRETED else ["cpu", ACCELERATED])
+def device(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(device):
+    return pick_ops("cuda" if INTERPRETED else device, deterministic=True)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED), ids=str)
+def dtype(request):
+    return request.param

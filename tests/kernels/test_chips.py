@@ -1,0 +1,79 @@
+"""Every kernel, in each configuration that published models reach, compiled for each supported chip."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from deepseek_det.attention.triton_backend import TritonBackend
+from deepseek_det.engine.transfer import Uploader
+from deepseek_det.layers.ops import pick_ops
+from deepseek_det.models.config import AttentionConfig
+from deepseek_det_kernels import merge
+from deepseek_det_kernels.attention_plan import Spans
+from deepseek_det_kernels.formats import Cutoffs, Draws, Fp8Weight, Operands, Rotary, Routing
+from deepseek_det_kernels.launch import recorded
+
+from .compiling import CHIPS, FLOAT_ATOMIC, compile_launches
+
+OPS, META = pick_ops("cuda", deterministic=True), torch.device("meta")
+ROW_COUNTS = [2**power for power in range(14)]
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def products(chip):
+    def fp8(*shape):
+        scales = empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128, dtype=torch.float32)
+        return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales)
+
+    for rows, make in itertools.product(ROW_COUNTS, [empty, fp8] if chip.capability >= 89 else [empty]):
+        for width in (128, 2048, 102400):
+            OPS.linear(empty(rows, 2048), make(width, 2048))
+        groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)
+        OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, gate=True)
+    OPS.linear(empty(9, 2048, dtype=torch.float32), empty(512, 2048, dtype=torch.float32))
+
+
+def attention(chip):
+    mla = AttentionConfig(16, 1, 64, 512, 0.1, nope_dim=128, expanded_value_dim=128)
+    wide, gqa = AttentionConfig(**vars(mla) | {"heads": 128}), AttentionConfig(32, 8, 128, 128, 0.1)
+    spans = Spans(*np.array([[0, 1], [1, 99], [900, 0], [0, 1]]))
+    for shape, dtype in ((mla, torch.bfloat16), (wide, torch.bfloat16), (gqa, torch.bfloat16), (mla, torch.float32)):
+        backend = TritonBackend(shape, empty(2, 2048, dtype=torch.int32), dtype, deterministic=True)
+        q, q_rot = (empty(100, shape.heads, dim, dtype=dtype) for dim in (shape.value_dim, shape.key_dim))
+        v, k = (empty(999, shape.kv_heads, dim, dtype=dtype) for dim in (shape.value_dim, shape.key_dim))
+        operands = Operands(q, v, v, 0.1, q_rot, k) if shape.is_latent else Operands(q, k, v, 0.1)
+        backend.plan(spans, Uploader(META))(operands)
+    backend = TritonBackend(mla, empty(2, 2048, dtype=torch.int32), torch.bfloat16, deterministic=False)
+    q, k, v = (empty(100, 16, 128) for _ in range(3))
+    backend.plan_expanded(spans, Uploader(META))(Operands(q, k, v, 0.1, empty(100, 16, 64), empty(100, 1, 64)))
+
+
+def rows(chip):
+    floats, integers = empty(4, dtype=torch.float32), empty(4, dtype=torch.int32)
+    logits, q, lse = empty(4, 102400, dtype=torch.float32), empty(4, 16, 512), empty(16, 4, dtype=torch.float32)
+    OPS.add_rms_norm(empty(4, 7168), empty(4, 7168), empty(7168), 1e-6)
+    OPS.silu_mul(empty(4, 4096))
+    OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
+    OPS.route(empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1))
+    OPS.normalizer(logits, floats)
+    OPS.draw(logits, Draws(floats, integers, integers.long(), integers, integers), Cutoffs(floats, integers))
+    rotary, k, v = Rotary(empty(9, 64, dtype=torch.float32), True), empty(4, 1, 64), empty(4, 1, 512)
+    OPS.rope_and_cache(empty(4, 16, 64), k, v, rotary, integers, integers, k, v, empty(512), 1e-6)
+    merge.merge_segments((q, lse), (q, lse), integers, q)
+    merge.repeat_queries(q, empty(4, 16, 64), integers)
+
+
+@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm{chip.capability}")
+@pytest.mark.parametrize("family", [products, attention, rows])
+def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
+    with recorded(chip) as launches:
+        family(chip)
+    assert launches
+    for kernel in compile_launches(launches, chip):
+        assert kernel.metadata.shared <= chip.shared_memory, kernel.name
+        assert not FLOAT_ATOMIC.search(kernel.asm["ptx"]), kernel.name

@@ -1,0 +1,65 @@
+"""FP8 has no CPU mirror: a CPU dequantizes the weights."""
+
+import pytest
+import torch
+
+from deepseek_det_kernels import moe, tiles
+from deepseek_det_kernels.formats import Fp8Weight
+from deepseek_det_kernels.fp8 import fp8_linear, quantize
+
+from ..helpers import assert_same_bits, relative_error
+
+pytestmark = pytest.mark.gpu
+
+# Rounding to e4m3's three bits of mantissa has a relative RMS error of at most 2^-3 / sqrt(12) = 0.036, and errors of
+# independent terms keep that ratio through a sum.
+QUANTIZATION_ERROR = 0.036
+EDGES = sorted({1, 2, 300, *(most + step for most, _ in tiles.FP8[:-1] for step in (-1, 0, 1))})
+
+
+def random_weight(*shape, power_of_two_scales=False):
+    torch.manual_seed(0)
+    values = (64 * torch.randn(shape, device="cuda")).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.rand(*shape[:-2], *(-(-size // 128) for size in shape[-2:]), device="cuda") + 0.5
+    return Fp8Weight(values, scales / 2048, 128, power_of_two_scales)
+
+
+def quantized_in_torch(x, power_of_two_scales):
+    runs = []
+    for run in x.float().split(128, 1):
+        scale = (run.abs().amax(1, keepdim=True).clamp(min=1e-10).double() / 448).float()
+        scale = 2 ** scale.double().log2().ceil() if power_of_two_scales else scale
+        runs.append((run / scale).to(torch.float8_e4m3fn).double() * scale)
+    return torch.cat(runs, 1)
+
+
+@pytest.mark.parametrize("ue8m0", [False, True])
+def test_short_last_blocks_are_close_to_the_dequantized_product(ue8m0):
+    weight = random_weight(576, 1200, power_of_two_scales=ue8m0)
+    x = torch.randn(33, 1200, device="cuda").half()
+    x[0] = 0
+    found, plain = fp8_linear(x, weight), weight.dequantized(torch.float32).double()
+    assert relative_error(found, quantized_in_torch(x, ue8m0) @ plain.T) < 1e-3
+    assert relative_error(found, x.double() @ plain.T) < QUANTIZATION_ERROR
+
+
+def test_a_neighbour_with_large_activations_changes_no_scale():
+    x = torch.randn(2, 512, device="cuda").bfloat16()
+    x[1] *= 1e4
+    for alone, together in zip(quantize(x[:1]), quantize(x), strict=True):
+        assert_same_bits(alone, together[:1])
+
+
+def test_a_row_has_the_same_bits_across_the_tile_tables_edges():
+    weight, x = random_weight(576, 2048), torch.randn(700, 2048, device="cuda").bfloat16()
+    whole = fp8_linear(x, weight)
+    for rows in EDGES:
+        assert_same_bits(fp8_linear(x[-rows:], weight), whole[-rows:])
+
+
+def test_experts_have_the_same_bits_as_dense_layers_at_every_size():
+    weight, x = random_weight(2, 512, 1024), torch.randn(700, 1024, device="cuda").bfloat16()
+    ids = torch.tensor([[1, 0]], dtype=torch.int32, device="cuda").repeat(700, 1)
+    dense = fp8_linear(x, Fp8Weight(weight.values[1], weight.scales[1]))
+    for rows in EDGES:
+        assert_same_bits(moe.expert_linear(x[:rows], weight, moe.group(ids[:rows], 2))[::2], dense[:rows])

@@ -1,0 +1,82 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from deepseek_det_kernels.formats import Routing
+
+from ..helpers import assert_same_bits, relative_error
+from .conftest import TOLERANCE
+
+ROUTERS = {
+    "greedy": (64, Routing(6, shared=2)),
+    "group_limited_greedy": (160, Routing(6, groups=8, kept_groups=3, scale=16.0, shared=2)),
+    "noaux_tc": (60, Routing(8, "sigmoid", 6, 4, 2, normalize=True, scale=2.5, shared=1)),
+}
+
+
+def route_one(logits, bias, routing):
+    scores = (logits.double().softmax(0) if routing.scoring == "softmax" else logits.double().sigmoid()).tolist()
+    choice = [score + shift for score, shift in zip(scores, bias.tolist(), strict=True)]
+    size = len(scores) // routing.groups
+    groups = [range(start, start + size) for start in range(0, len(scores), size)]
+    groups.sort(key=lambda group: -sum(sorted(choice[expert] for expert in group)[-routing.group_scored_by :]))
+    ids = sorted(
+        sorted(expert for group in groups[: routing.kept_groups] for expert in group), key=lambda e: -choice[e]
+    )
+    ids = ids[: routing.top_k]
+    total = sum(scores[expert] for expert in ids) if routing.normalize else 1
+    weights = [scores[expert] / total * routing.scale for expert in ids]
+    return weights + [1] * routing.shared, ids + list(range(len(scores), len(scores) + routing.shared))
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_routing_is_close_to_float64_and_ties_go_to_lower_ids(ops, device, name):
+    experts, routing = ROUTERS[name]
+    logits, bias = torch.randn(9, experts, device=device), torch.zeros(experts, device=device)
+    logits[0], logits[1] = 0, logits[1].round()
+    logits[2, :2] = torch.tensor([9.0, 9.001])  # one number in bfloat16
+    if name == "noaux_tc":
+        bias = torch.randint(-1, 1, (experts,), device=device) * 0.37
+    weights, ids = ops.route(logits, bias if name == "noaux_tc" else None, routing)
+    expected_weights, expected_ids = zip(*(route_one(row, bias, routing) for row in logits), strict=True)
+    assert ids.tolist() == list(expected_ids)
+    assert relative_error(weights, torch.tensor(expected_weights)) < 1e-6
+    assert_same_bits(ops.route(logits[5:6], bias if name == "noaux_tc" else None, routing)[0], weights[5:6])
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_nan_logits_still_close_on_distinct_valid_experts(ops, device, name):
+    experts, routing = ROUTERS[name]
+    (ids,) = ops.route(torch.full((1, experts), torch.nan, device=device), None, routing)[1].tolist()
+    assert len(set(ids)) == len(ids) and set(ids) <= set(range(experts + routing.shared))
+
+
+class Experts:
+    def __init__(self, tokens, hidden, width, dtype, device):
+        self.x = torch.randn(tokens, hidden, device=device).to(dtype)
+        self.gate_up = (torch.randn(7, 2 * width, hidden, device=device) * hidden**-0.5).to(dtype)
+        self.down = (torch.randn(7, hidden, width, device=device) * width**-0.5).to(dtype)
+        self.ids = torch.rand(tokens, 6, device=device).argsort(1)[:, :3].int()  # expert 6 gets no token
+        self.weights = torch.rand(tokens, 3, device=device)
+
+    def run(self, ops, tokens):
+        groups = ops.group(self.ids[-tokens:].clone(), 7)
+        inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, gate=True)
+        return ops.combine(ops.expert_linear(inner, self.down, groups), self.weights[-tokens:].clone()), inner
+
+
+@pytest.mark.parametrize("tokens", [1, 45])
+def test_experts_are_close_to_float64(ops, device, dtype, tokens):
+    case = Experts(tokens, 72, 40, dtype, device)
+    gate, up = torch.einsum("td,tkwd->tkw", case.x.double(), case.gate_up.double()[case.ids]).chunk(2, 2)
+    outputs = torch.einsum("tkw,tkdw->tkd", F.silu(gate) * up, case.down.double()[case.ids])
+    assert relative_error(case.run(ops, tokens)[0], (outputs * case.weights[..., None]).sum(1)) < TOLERANCE[dtype]
+
+
+def test_a_token_has_the_same_bits_in_any_batch_and_as_in_a_dense_layer(ops, device, dtype):
+    case = Experts(1500, 512, 176, dtype, device)
+    whole, inner = case.run(ops, 1500)
+    for tokens in (1, 2, 32, 33, 100, 200):
+        assert_same_bits(case.run(ops, tokens)[0], whole[-tokens:])
+    tokens, ranks = (case.ids == 2).nonzero().T
+    assert_same_bits(ops.silu_mul(ops.linear(case.x[tokens], case.gate_up[2])), inner[3 * tokens + ranks])
