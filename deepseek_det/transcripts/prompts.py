@@ -39,8 +39,8 @@ def _prompt(row: Row, keys: tuple[str, ...], defaults: Json) -> Prompt:
             raise row.error(f"{key!r} would have no effect here; settings belong in an object named sampling_params")
         if name in _UNRECORDED and value:
             raise row.error(f"{key!r} is not supported in a transcript")
-    # A null is an absent value, as in the tables that such files are exported from.
-    sampling = {key: value for key, value in sampling.items() if value is not None}
+    # Exported tables write null for an absent value, so a null takes the default where there is one.
+    sampling = {key: value for key, value in sampling.items() if value is not None or key not in defaults}
     sampling = dict(sorted((defaults | sampling).items()))
     if sampling.get("sampling_seed") is None:
         sampling["sampling_seed"] = DEFAULT_SEED

@@ -292,7 +292,10 @@ def test_a_bad_prompt_is_named_by_line_before_anything_is_written(run, tmp_path,
 
 
 def test_a_data_set_is_run_by_naming_its_key_and_the_defaults(run, tmp_path):
-    rows = [{"question": "One?", "answer": "1"}, {"question": "Two?", "sampling_params": {"max_new_tokens": 3}}]
+    rows = [
+        {"question": "One?", "answer": "1", "sampling_params": {"max_new_tokens": None}},
+        {"question": "Two?", "sampling_params": {"max_new_tokens": 3}},
+    ]
     (prompts := tmp_path / "set.json").write_text(json.dumps(rows), "utf-16")
     assert run(prompts, "--prompt-key", "question", "--sampling-params", '{"max_new_tokens": 2}')[0] == 0
     _, first, second = lines_of(tmp_path / "out.jsonl")

@@ -1,0 +1,112 @@
+"""Replicas behind the real sglang-router. It is installed from PyPI, unless SGLANG_ROUTER_PYTHON already has it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from deepseek_det.remote import Remote, RemoteError
+from deepseek_det.test.probe import output_sample
+from deepseek_det.test.prompts import SETTINGS, long_text
+from tests.helpers import free_port, running_server
+from tests.tools.conftest import DETERMINISTIC
+
+pytestmark = pytest.mark.slow
+
+BODIES = [
+    {
+        "text": long_text(20 + 7 * index),
+        "sampling_params": settings | {"sampling_seed": index, "max_new_tokens": 24, "ignore_eos": True},
+        "return_logprob": True,
+    }
+    for index, settings in enumerate(4 * list(SETTINGS.values()))
+]
+
+
+@pytest.fixture(scope="module")
+def router_python(tmp_path_factory):
+    if "SGLANG_ROUTER_PYTHON" in os.environ:
+        return os.environ["SGLANG_ROUTER_PYTHON"]
+    folder = tmp_path_factory.mktemp("router")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", "sglang-router==0.3.2"], check=True)
+    return folder / "bin/python"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if condition():
+                return
+        time.sleep(0.02)
+    pytest.fail("timed out")
+
+
+@contextlib.contextmanager
+def running_router(python, workers, *flags):
+    port = free_port()
+    command = [
+        python, "-m", "sglang_router.launch_router", "--worker-urls", *(worker.url for worker in workers),
+        "--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(),
+        "--log-level", "error", *flags,
+    ]  # fmt: skip
+
+    def has_every_worker():
+        assert process.poll() is None
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/readiness", timeout=5) as reply:
+            return f'"healthy_workers":{len(workers)}' in reply.read().decode()
+
+    with subprocess.Popen(list(map(str, command))) as process:
+        try:
+            wait_until(has_every_worker)
+            yield Remote(f"http://127.0.0.1:{port}")
+        finally:
+            process.kill()
+
+
+def test_the_checker_passes_through_the_router(command, router_python, server, checkpoint):
+    quick = ("--separate-requests", "--n-trials", 4, "--max-new-tokens", 5, "--prefix-lengths", 1, 31, 100)
+    with running_server(checkpoint("v3"), *DETERMINISTIC) as second:
+        with running_router(router_python, [server, second], "--policy", "round_robin") as router:
+            for mode in ("single", "prefix", "mixed", "p_vs_d"):
+                status, output = command("check", router.url, "--test-mode", mode, *quick)
+                assert status == 0, output
+        assert "Prefill batch" in second.log
+
+
+@pytest.mark.parametrize("router_retries", [True, False])
+def test_answers_keep_their_bits_when_a_worker_is_killed(router_python, server, checkpoint, router_retries):
+    expected = [output_sample(Remote(server.url).generate(body)[0]) for body in BODIES]
+
+    def ask(body):
+        with contextlib.suppress(RemoteError):
+            return output_sample(router.generate(body)[0])
+
+    flags = ("--policy", "round_robin", *(() if router_retries else ("--disable-retries",)))
+    with (
+        running_server(checkpoint("v3"), *DETERMINISTIC, "--max-running-requests", 2) as doomed,
+        running_server(checkpoint("v3"), *DETERMINISTIC, "--chunked-prefill-size", 41) as survivor,
+        running_router(router_python, [doomed, survivor], *flags) as router,
+        ThreadPoolExecutor(len(BODIES)) as pool,
+    ):
+        futures = [pool.submit(ask, body) for body in BODIES]
+
+        def is_midway():
+            load = Remote(doomed.url).info("server_info")["internal_states"][0]
+            return "Decode batch" in doomed.log and load["waiting"]  # it has answered some, and holds others
+
+        wait_until(is_midway)
+        os.killpg(doomed.process.pid, signal.SIGKILL)
+        found = [future.result() for future in futures]
+        failed = [index for index, sample in enumerate(found) if sample is None]
+        assert len(failed) < len(BODIES) // 2 and (router_retries or failed)
+        for index in failed:
+            found[index] = next(filter(None, (ask(BODIES[index]) for _ in range(20))), None)
+    assert found == expected
