@@ -1,0 +1,148 @@
+"""The server's router and expert kernels, with gradients. Picks are gathered and summed, never scattered and added."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from deepseek_det.layers.ops import pick_ops
+from deepseek_det_kernels.cpu.biased_moe import clamped_gate
+from deepseek_det_kernels.formats import Routing
+
+from .gradients import backward_pass
+
+
+class Picks:
+    """Each token's experts [tokens, picks] in one stack, and the orders that the two passes want them in."""
+
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        self.ids, self.experts = ids, experts
+        self.groups = pick_ops(ids.device.type, True).group(ids, experts)
+
+    @functools.cached_property
+    def by_expert(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The picks' order, its inverse, and where each expert's run ends."""
+        ids, order = self.ids.flatten().sort(stable=True)
+        experts = torch.arange(self.experts, dtype=ids.dtype, device=ids.device)
+        return order, order.argsort(), torch.searchsorted(ids, experts, right=True, out_int32=True)
+
+
+def has_grouped_kernel(weight: Tensor) -> bool:
+    fits = weight.is_cuda and weight.dtype == torch.bfloat16 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    return fits and torch.cuda.get_device_capability(weight.device)[0] == 9
+
+
+def _runs(x: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return x.tensor_split(ends[:-1].tolist())
+
+
+def _input_gradient(grad: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if has_grouped_kernel(weight):
+        return F.grouped_mm(grad, weight, offs=ends)
+    return torch.cat([run @ matrix for run, matrix in zip(_runs(grad, ends), weight, strict=True)])
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if has_grouped_kernel(weight):
+        return F.grouped_mm(grad.T, x, offs=ends)
+    out = weight.new_empty(weight.shape)
+    for run, rows, target in zip(_runs(grad, ends), _runs(x, ends), out, strict=True):
+        torch.mm(run.T, rows, out=target)
+    return out
+
+
+class ExpertLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.picks, ops = picks, pick_ops(x.device.type, True)
+        if bias is None:
+            return ops.expert_linear(x, weight, picks.groups)
+        return ops.biased_expert_linear(x, weight, bias, picks.groups)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), picks = ctx.saved_tensors, ctx.picks
+        (order, inverse, ends), per_row = picks.by_expert, len(grad) // len(x)
+        ordered = grad.index_select(0, order)
+        x_grad = weight_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = _input_gradient(ordered, weight, ends).index_select(0, inverse)
+            x_grad = x_grad.view(len(x), per_row, -1).sum(1) if per_row > 1 else x_grad
+        if ctx.needs_input_grad[1]:
+            weight_grad = _weight_gradient(ordered, x.index_select(0, order // per_row), weight, ends)
+        if ctx.needs_input_grad[2]:
+            members = picks.ids.flatten() == torch.arange(picks.experts, device=x.device)[:, None]
+            bias_grad = members.to(grad.dtype) @ grad
+        return x_grad, weight_grad, bias_grad, None
+
+
+class _Exactly(torch.autograd.Function):
+    """Takes a kernel's result, and gives it the gradient of `formula(x)`, which is the same but for rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.formula = formula
+        return result.view_as(result)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            result = ctx.formula(x)
+        return torch.autograd.grad(result, x, grad)[0], None, None
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The choice has no gradient, so `bias` gets none."""
+    with torch.no_grad():
+        weights, ids = pick_ops(logits.device.type, True).route(logits, bias, routing)
+
+    def formula(logits: Tensor) -> Tensor:
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
+        picked = scores.gather(1, ids[:, : routing.top_k].long())  # distinct within a row
+        if routing.normalize:
+            picked = picked / (picked.sum(1, keepdim=True) + 1e-20)
+        return F.pad(picked * routing.scale, (0, routing.shared), value=1.0)
+
+    return _Exactly.apply(logits, weights, formula), ids
+
+
+def biased_expert_linear(
+    x: Tensor, weight: Tensor, bias: Tensor, groups: Callable[[int, int], Picks], limit: float | None = None
+) -> Tensor:
+    picks = groups(0, len(weight))
+    if limit is None:
+        return ExpertLinear.apply(x, weight, bias, picks)
+    with torch.no_grad():
+        out = pick_ops(x.device.type, True).biased_expert_linear(x, weight, bias, picks.groups, limit)
+    if not torch.is_grad_enabled():
+        return out
+    # The kernel does not keep what it gated, so the product is made again.
+    return _Exactly.apply(ExpertLinear.apply(x, weight, bias, picks), out, functools.partial(clamped_gate, limit=limit))
+
+
+class Combine(torch.autograd.Function):
+    """`outputs` holds a tensor [tokens * picks, width] for each stack."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, *outputs: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, *outputs)
+        by_token = [part.unflatten(0, (len(weights), -1)) for part in outputs]
+        joined = torch.cat(by_token, 1).flatten(0, 1) if len(outputs) > 1 else outputs[0]
+        return pick_ops(weights.device.type, True).combine(joined, weights)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        weights, *outputs = ctx.saved_tensors
+        by_token, grad = [part.unflatten(0, (len(weights), -1)) for part in outputs], grad.contiguous()
+        weight_grad = torch.cat([(part * grad[:, None]).sum(2, dtype=torch.float32) for part in by_token], 1)
+        shares = weights.to(grad.dtype).split([part.shape[1] for part in by_token], 1)
+        return weight_grad, *((share[..., None] * grad[:, None]).reshape(-1, grad.shape[1]) for share in shares)

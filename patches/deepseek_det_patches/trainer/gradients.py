@@ -1,0 +1,51 @@
+"""What several backward passes share."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current GPU, wherever its operands are."""
+    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+
+
+def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a backward that picks its own dtypes, and has no derivative of its own."""
+
+    @functools.wraps(function)
+    def run(ctx: Any, *grads: Tensor) -> Any:
+        with torch.autocast(grads[0].device.type, enabled=False):
+            return function(ctx, *grads)
+
+    return once_differentiable(run)
+
+
+def rms_norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """For x and for the weight."""
+    width, wide = x.shape[-1], x.float()
+    factor = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / width + eps).rsqrt()
+    normed, grad = wide * factor, grad.float()
+    weighted = grad * weight.float()
+    along = (weighted * normed).sum(-1, keepdim=True) / width
+    x_grad = torch.addcmul(weighted, normed, along, value=-1) * factor
+    return x_grad.to(x.dtype), (grad * normed).reshape(-1, width).sum(0).to(weight.dtype)
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return kernel(x, weight, eps)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return None, *rms_norm_gradients(grad, x, weight, ctx.eps), None

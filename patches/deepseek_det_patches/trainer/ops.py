@@ -1,0 +1,153 @@
+"""The `Ops` of a trainer: the server's kernels forward, torch's own operations backward."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from deepseek_det.layers.ops import Ops, pick_ops
+
+from . import experts
+from .gradients import RmsNorm, backward_pass
+from .live import Rows, Stack
+
+
+class _Linear(torch.autograd.Function):
+    """An output's bits do not depend on the columns beside it, so each part writes its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *parts)
+        widths, matmul = [len(part) for part in parts], pick_ops(x.device.type, True).matmul
+        out = x.new_empty(*x.shape[:-1], sum(widths), dtype=out_dtype)
+        rows, biases = x.flatten(0, -2), [None] * len(parts) if bias is None else bias.split(widths)
+        for part, own_bias, target in zip(parts, biases, out.flatten(0, -2).split(widths, 1), strict=True):
+            matmul(rows, part.T, own_bias, out=target)
+        return out
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *parts), (for_x, for_bias, _, *for_parts) = ctx.saved_tensors, ctx.needs_input_grad
+        rows, grad = x.flatten(0, -2), grad.to(x.dtype).flatten(0, -2)
+        grads, x_grad = grad.split([len(part) for part in parts], 1), None
+        if for_x:
+            x_grad = grads[0] @ parts[0]
+            for own, part in zip(grads[1:], parts[1:], strict=True):
+                x_grad.addmm_(own, part)
+            x_grad = x_grad.view(x.shape)
+        part_grads = (own.T @ rows if wanted else None for own, wanted in zip(grads, for_parts, strict=True))
+        return x_grad, grad.sum(0) if for_bias else None, None, *part_grads
+
+
+class _HeadProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Tensor) -> Tensor:
+        ctx.save_for_backward(x, matrices)
+        return pick_ops(x.device.type, True).head_product(x, matrices)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, matrices = ctx.saved_tensors
+        x_grad = pick_ops(x.device.type, False).head_product(grad, matrices.mT)
+        return x_grad, torch.bmm(x.permute(1, 2, 0), grad.transpose(0, 1))
+
+
+class _SiluMul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return pick_ops(gate_up.device.type, True).silu_mul(gate_up)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        out = torch.empty_like(gate_up)
+        (gate, up), (gate_grad, up_grad) = gate_up.chunk(2, 1), out.chunk(2, 1)
+        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
+        torch.mul(grad, F.silu(gate), out=up_grad)
+        return out
+
+
+class Embedding(torch.autograd.Function):
+    """As `F.embedding`, whose own backward may add with atomics on a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, token_ids: Tensor, weight: Tensor, padding_idx: int | None, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(token_ids)
+        ctx.shape, ctx.padding_idx = weight.shape, padding_idx
+        return F.embedding(token_ids, weight).to(dtype)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ids, rows = ctx.saved_tensors[0].flatten(), grad.flatten(0, -2).float()
+        out = rows.new_zeros(ctx.shape)
+        if out.is_cuda:  # each device has one ordered way to add
+            out.index_put_((ids,), rows, accumulate=True)
+        else:
+            out.index_add_(0, ids, rows)
+        if ctx.padding_idx is not None:
+            out[ctx.padding_idx] = 0
+        return None, out, None, None
+
+
+def _group(ids: Tensor, count: int) -> Callable[[int, int], experts.Picks]:
+    """The picks among the experts from `first` to `stop`. A token takes all the shared ones, and takes them last."""
+
+    @functools.cache
+    def among(first: int, stop: int) -> experts.Picks:
+        own = ids[:, first - stop :] - first if first else ids[:, : ids.shape[1] - (count - stop)]
+        return experts.Picks(own.contiguous(), stop - first)
+
+    return among
+
+
+def _expert_linear(
+    x: Tensor | list[Tensor], weight: Stack, groups: Callable[[int, int], experts.Picks], gate: bool = False
+) -> list[Tensor]:
+    """Rows by pick stay apart, a tensor for each part of the stack, until `_combine`."""
+    outputs, first = [], 0
+    for index, part in enumerate(weight.parts):
+        picks = groups(first, first + len(part))
+        out = experts.ExpertLinear.apply(x if isinstance(x, Tensor) else x[index], part, None, picks)
+        outputs.append(_SiluMul.apply(out) if gate else out)
+        first += len(part)
+    return outputs
+
+
+def _combine(outputs: Tensor | list[Tensor], weights: Tensor) -> Tensor:
+    return experts.Combine.apply(weights, *([outputs] if isinstance(outputs, Tensor) else outputs))
+
+
+class _TrainerOps(Ops):
+    def linear(
+        self, x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return _Linear.apply(x, bias, out_dtype, *(weight.parts if isinstance(weight, Rows) else (weight,)))
+
+    def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return _HeadProduct.apply(x, matrices)
+
+
+def _without_gradient(name: str, *args: Any, **options: Any) -> Any:
+    raise NotImplementedError(f"a layer called the operation {name}, which has no backward pass")
+
+
+@functools.cache
+def trainer_ops(device_type: str) -> Ops:
+    exact = pick_ops(device_type, True)
+    # An operation that is not listed must fail: a bare kernel would cut the graph in silence.
+    missing: dict[str, Any] = {item.name: functools.partial(_without_gradient, item.name) for item in fields(Ops)}
+    present = {
+        "rms_norm": functools.partial(RmsNorm.apply, exact.rms_norm), "silu_mul": _SiluMul.apply,
+        "route": experts.route, "group": _group, "expert_linear": _expert_linear,
+        "biased_expert_linear": experts.biased_expert_linear, "combine": _combine, "gather": exact.gather,
+    }  # fmt: skip
+    return _TrainerOps(**missing | present)
