@@ -44,8 +44,8 @@ class Tokenizer:
         else:
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
         # DeepSeek's files ask for BOS in the config, and have a post-processor that adds nothing.
-        wants_bos = add_special_tokens and self.config.get("add_bos_token") and self.bos_id is not None
-        return [self.bos_id, *ids] if wants_bos and ids[:1] != [self.bos_id] else ids
+        bos = self.bos_id if add_special_tokens and self.config.get("add_bos_token") else None
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Ids beyond the tokenizer's last have no text."""

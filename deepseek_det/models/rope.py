@@ -27,7 +27,8 @@ class Rope:
 
     def rotary(self, positions: int, device: torch.device) -> Rotary:
         # The angle is rounded to float32, as it was when the models were trained.
-        angles = np.outer(np.arange(positions, dtype=np.float32), np.float32(self.frequencies)).astype(np.float64)
+        frequencies = np.array(self.frequencies, np.float32)
+        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
         table = np.concatenate([np.cos(angles), np.sin(angles)], 1) * self.magnitude
         return Rotary(torch.from_numpy(table).float().to(device), self.interleaved)
 

@@ -74,7 +74,17 @@ def test_bfloat16_logits_are_close_to_transformers(checkpoint, device, name):
     """Judged on the median token: rounding sends a few to other experts."""
     folder = checkpoint(name)
     found = logits(load(folder, device, torch.bfloat16), PROMPT, cuts=[149])
-    assert errors_by_token(found, expected_for(folder)).median() < 0.05
+    assert errors_by_token(found, expected_for(folder)).median() < 0.03
+
+
+@pytest.mark.gpu
+def test_weights_kept_in_fp8_are_close_to_dequantized_ones(checkpoint):
+    """Each product's input is rounded to 4 significant bits. Emulated on a CPU, that costs this model 3.4%."""
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    folder = checkpoint("v3-fp8")
+    found = logits(load(folder, "cuda", torch.bfloat16, keep_fp8=True), PROMPT, cuts=[149])
+    assert errors_by_token(found, expected_for(folder)).median() < 0.07
 
 
 def test_smollm2_is_within_1e_4_of_transformers(smollm, device):
