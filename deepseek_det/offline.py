@@ -31,6 +31,7 @@ class Engine:
         args = ServerArgs(os.fspath(model_path), **{"log_level": "warning", **flags})
         configure_logging(args.log_level)
         self._client, self._loop = Client(args, ThreadLink), asyncio.new_event_loop()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         atexit.register(self.shutdown)
@@ -41,10 +42,11 @@ class Engine:
             raise
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop.is_closed():
-            work.close()
-            raise EngineError("the engine was shut down")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._lock:  # work that reached the loop during a shutdown would never run
+            if self._loop.is_closed():
+                work.close()
+                raise EngineError("the engine was shut down")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         future = self._submit(work)
@@ -154,13 +156,16 @@ class Engine:
         async def close() -> None:
             self._client.close()
             await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+            await self._loop.shutdown_asyncgens()
+            await self._loop.shutdown_default_executor()
 
+        with self._lock:
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(close(), self._loop).result()
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._thread.join()
+                self._loop.close()
         atexit.unregister(self.shutdown)
-        if not self._loop.is_closed():
-            self._run(close())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
 
     def __enter__(self) -> Self:
         return self

@@ -45,7 +45,7 @@ def _own_address(args: ServerArgs) -> str:
 class Roster:
     def __init__(self, args: ServerArgs, rank: int, store: dist.Store, followers: Followers | None = None) -> None:
         self.args, self.rank, self.store, self._followers = args, rank, store, followers
-        self.broken = False
+        self.broken = self._dismissed = False
         self._watcher: threading.Thread | None = None
 
     @classmethod
@@ -110,7 +110,7 @@ class Roster:
 
         def beat() -> None:
             with suppress(RuntimeError):  # a connection closed, or fell silent
-                while self.rank == 0 or not self.ending():  # rank 0 beats until the others have read the ending
+                while not (self.ending() if self.rank else self._dismissed):
                     pulse.allreduce([torch.zeros(1)]).wait()  # type: ignore[attr-defined]
                     time.sleep(BEAT_SECONDS)
             self.broken = True
@@ -149,5 +149,6 @@ class Roster:
             self.args.nnodes > 1 and self.store.add("left", 0) < self.args.tp_size - 1 and time.monotonic() < deadline
         ):
             time.sleep(0.05)
+        self._dismissed = True  # not sooner: the others read the ending between two beats
         if self._watcher:
             self._watcher.join(STOP_SECONDS)

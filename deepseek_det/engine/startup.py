@@ -48,7 +48,7 @@ def _device(args: ServerArgs) -> torch.device:
 
 def load_model(args: ServerArgs, config: ModelConfig, fp8: bool, ranks: Ranks | None = None) -> Model:
     device, ranks = _device(args), ranks or Ranks()
-    source: Source = RandomSource(device, fp8=config.quantization is not None)
+    source: Source = RandomSource(device, fp8=config.is_fp8)
     if args.load_format != "dummy":
         source = SafetensorsSource(model_folder(args.model_path, args.revision, weights=True))
     table = WeightTable(getattr(torch, args.dtype), device, ranks.shard)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError
-from ..models.sources import SCALES
+from ..models.sources import SCALES, is_packed
 from .model import Model
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
@@ -41,7 +41,7 @@ def _checked(pair: Any) -> tuple[str, Tensor]:
         raise RequestError(f"{name} must be a plain tensor, not {type(tensor).__name__}{advice}")
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         raise RequestError(f"tensor {name} must be dense and hold data")
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in ((torch.uint8,) if is_packed(name) else DTYPES):
         raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
     return name, tensor.detach()
 

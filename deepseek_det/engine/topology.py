@@ -58,7 +58,7 @@ def check_alike(parts_by_rank: list[dict[str, Any]]) -> None:
     """Ranks whose fingerprints differ would mix two kinds of arithmetic in one answer."""
     for rank, parts in enumerate(parts_by_rank):
         for name, expected in parts_by_rank[0].items():
-            if parts.get(name) != expected:
+            if (found := parts.get(name)) != expected:
                 raise StartupError(
-                    f"the ranks' fingerprints differ in {name}: rank 0 has {expected}, rank {rank} has {parts.get(name)}"
+                    f"the ranks' fingerprints differ in {name}: rank 0 has {expected}, rank {rank} has {found}"
                 )

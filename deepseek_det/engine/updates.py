@@ -51,7 +51,7 @@ class Weights:
                 raise RequestError("model_path must name a folder or a repository")
             if load_format not in (None, *LOAD_FORMATS):
                 raise RequestError(f"load_format {load_format!r}: choose from {', '.join(LOAD_FORMATS)}")
-            source: Source = RandomSource(model.device, fp8=model.config.quantization is not None)
+            source: Source = RandomSource(model.device, fp8=model.config.is_fp8)
             if load_format != "dummy":
                 source = self._open(path)
             check_weights(model.weights, source)
