@@ -167,7 +167,7 @@ def _kernels(key: str) -> Iterator[tuple[str, str, Callable[..., Tensor]]]:
     for name, dims in {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}.items():
         products[name] = partial(_added_product, dims)
     for name, function in products.items():
-        forms = {name: function, f"{name}.out": partial(_into, function)}
+        forms: dict[str, Callable[..., Tensor]] = {name: function, f"{name}.out": partial(_into, function)}
         if "add" in name:
             forms[f"{name}_"] = partial(_in_place, function)
         if name.endswith("mm") and key == "CUDA":

@@ -145,7 +145,7 @@ def trainer_ops(device_type: str) -> Ops:
     exact = pick_ops(device_type, True)
     # An operation that is not listed must fail: a bare kernel would cut the graph in silence.
     missing: dict[str, Any] = {item.name: functools.partial(_without_gradient, item.name) for item in fields(Ops)}
-    present = {
+    present: dict[str, Any] = {
         "rms_norm": functools.partial(RmsNorm.apply, exact.rms_norm), "silu_mul": _SiluMul.apply,
         "route": experts.route, "group": _group, "expert_linear": _expert_linear,
         "biased_expert_linear": experts.biased_expert_linear, "combine": _combine, "gather": exact.gather,

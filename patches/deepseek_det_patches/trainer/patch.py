@@ -13,7 +13,7 @@ from deepseek_det.server_args import ServerArgs
 
 from .gradients import on_device_of
 from .layout import Layout
-from .live import layer_forms
+from .live import Shapes, layer_forms
 from .numerics import Numerics
 from .ops import Embedding, trainer_ops
 from .step import TrainerStep
@@ -36,8 +36,9 @@ class ModelPatch:
         self._forms, self._numerics = layer_forms(config, self._dtype), dict[torch.device, Numerics]()
         if len(body.layers) != config.layers:
             raise StartupError(f"the model has {len(body.layers)} layers, but its config gives {config.layers}")
-        table = {"weight": (config.vocab_size, config.hidden_size)}
-        self._needs = {"model.embed_tokens": table, "model.norm": {"weight": (config.hidden_size,)}, "lm_head": table}
+        table: Shapes = {"weight": (config.vocab_size, config.hidden_size)}
+        norm: Shapes = {"weight": (config.hidden_size,)}
+        self._needs = {"model.embed_tokens": table, "model.norm": norm, "lm_head": table}
         self._needs |= {f"model.layers.{index}": form.needs for index, form in enumerate(self._forms)}
         for name, needs in self._needs.items():
             live_tensors(model.get_submodule(name), name, needs, None)

@@ -119,5 +119,11 @@ class TrainerStep:
     ) -> Tensor:  # fmt: skip
         return _Attend.apply(self.layout, q, q_rot, self.keys, self.values, sinks, scale, window)
 
+    def latents(self, layer: int) -> Tensor:
+        raise NotImplementedError("a trainer's attention is pinned to MLA")
+
+    def attend_expanded(self, layer: int, q: Tensor, q_rot: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        raise NotImplementedError("a trainer's attention is pinned to MLA")
+
     def note_experts(self, layer: int, ids: Tensor) -> None:
         pass
