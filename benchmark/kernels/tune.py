@@ -47,7 +47,14 @@ SWAPPED = [
     (16, 64, 128, 4, 3), (16, 64, 128, 4, 5), (16, 64, 256, 4, 5), (16, 128, 128, 4, 3), (32, 64, 128, 4, 4),
     (32, 128, 128, 4, 3), (32, 128, 128, 8, 5),
 ]  # fmt: skip
+STREAMED = [
+    (16, 64, 128, 4, 4, 0), (16, 64, 256, 4, 3, 0), (32, 64, 128, 4, 4, 0), (64, 32, 128, 4, 8, 0),
+    (64, 64, 128, 4, 6, 0), (64, 64, 64, 4, 4, 0), (64, 128, 64, 4, 4, 0), (64, 128, 128, 4, 4, 0),
+    (128, 64, 128, 4, 4, 0), (128, 128, 64, 4, 3, 0), (128, 128, 64, 4, 6, 0), (128, 128, 64, 8, 6, 0),
+    (128, 128, 64, 4, 5, 1), (128, 256, 64, 8, 4, 0), (128, 256, 64, 8, 3, 1), (256, 128, 64, 8, 4, 0),
+]  # fmt: skip
 TILES = [Tile(*tile) for tile in PLAIN] + [Tile(*tile, True) for tile in SWAPPED]
+TILES += [Tile(*tile[:5], False, True, tile[5]) for tile in STREAMED]
 FP8_TILES = [
     Tile(rows, columns, 128, warps, stages, True)
     for rows, columns, warps, stages in (
@@ -102,7 +109,7 @@ def _expert_cases(label: str, up: Weight, down: Weight, top_k: int, shared: int,
 
 
 def experts() -> Cases:
-    tiles = [tile for tile in TILES if tile.columns >= 32]
+    tiles = [tile for tile in TILES if tile.columns >= 32 and not tile.resident]
     yield from _expert_cases("experts", random(66, 2816, 2048), random(66, 2048, 1408), 6, 2, tiles)
 
 
@@ -165,6 +172,9 @@ def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> di
     backends = {"committed": fa3(shape, table, torch.bfloat16, True), "free": fa3(shape, table, torch.bfloat16, False)}
     for length in (256, 512, 1024, 2048):
         backends[f"segments of {length}"] = type("Variant", (fa3,), {"segment": length})(
+            shape, table, torch.bfloat16, True
+        )
+        backends[f"segments of {length}, copied"] = type("Variant", (fa3,), {"segment": length, "own_call_rows": 2**40})(
             shape, table, torch.bfloat16, True
         )
     return backends

@@ -5,6 +5,7 @@ context. Deterministic mode therefore does the splitting: each segment of keys, 
 FA3 as a sequence of its own, and the results are merged left to right.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -33,9 +34,18 @@ class _Sequences(NamedTuple):
 
     page_rows: Tensor  # rows of `pages`
     key_counts: Tensor
-    query_offsets: Tensor
-    most_queries: int
+    query_offsets: Tensor | None  # None for queries [sequences, tokens, heads, dim]
+    most_queries: int | None
     causal: bool
+
+
+class _Slab(NamedTuple):
+    """Some tokens of a prefill, with their earlier segments."""
+
+    rows: slice
+    queries: Callable[[Operands], Operands]
+    sequences: _Sequences
+    merges: Tensor
 
 
 class _Pager:
@@ -68,8 +78,15 @@ def _repeated(operands: Operands, tokens: Tensor) -> Operands:
     return operands._replace(q=q, q_rot=q_rot)
 
 
+def _broadcast(operands: Operands, tokens: slice | int, times: int) -> Operands:
+    """The same queries for each of several segments, without a copy."""
+    q, q_rot = (x if x is None else x[tokens].expand(times, *x[tokens].shape) for x in (operands.q, operands.q_rot))
+    return operands._replace(q=q, q_rot=q_rot)
+
+
 class Fa3Backend(Backend):
     segment = 1024  # keys; part of the numerics
+    own_call_rows = 16384  # (query, head, segment) triples from which a run fills the GPU, and gets a call of its own
 
     def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
         lengths = spans.positions + spans.counts
@@ -104,7 +121,8 @@ class Fa3Backend(Backend):
         tokens, merges = upload(pieces[:, 0], np.stack([count + offsets(earlier)[:-1], 0 * earlier + 1, earlier], 1))
 
         def attend(operands: Operands) -> Tensor:
-            results = pager.attend(_repeated(operands, tokens), sequences)
+            queries = _broadcast(operands, 0, len(tokens)) if count == 1 else _repeated(operands, tokens)
+            results = pager.attend(queries, sequences)
             merge_segments(results, results, merges, results[0][:count])
             return results[0][:count]
 
@@ -120,31 +138,43 @@ class Fa3Backend(Backend):
         own_keys = runs.positions % self.segment + runs.counts
         own = _sequences(upload, self._page_rows(runs, earlier), own_keys, runs.counts, causal=True)
 
-        slabs, slab_of_run = [], np.maximum(np.cumsum(earlier * runs.counts) - 1, 0) // slab_rows
-        for number in np.unique(slab_of_run[earlier > 0]):
-            some, counts = runs.take(slab_of_run == number), earlier[slab_of_run == number]
-            owners, segments = unroll(counts)
-            pieces = some.take(owners)
-            sequences = _sequences(
-                upload, self._page_rows(pieces, segments), 0 * owners + self.segment, pieces.counts, causal=False
-            )
-            piece_of_row, steps = unroll(pieces.counts)
-            run_of_token, places = unroll(some.counts)
-            merges = np.stack([offsets(counts * some.counts)[:-1], some.counts, counts], 1)[run_of_token]
-            merges[:, 0] += places
-            first = int(some.tokens[0])
-            slabs.append(
-                (slice(first, first + len(merges)), sequences, *upload(pieces.tokens[piece_of_row] + steps, merges))
-            )
+        is_large = earlier * runs.counts * self.shape.heads >= self.own_call_rows
+        slabs = [self._own_slab(runs.take(slice(run, run + 1)), upload) for run in np.flatnonzero(is_large)]
+        earlier = np.where(is_large, 0, earlier)
+        numbers = np.maximum(np.cumsum(earlier * runs.counts) - 1, 0) // slab_rows
+        for number in np.unique(numbers[earlier > 0]):
+            first, last = np.flatnonzero((numbers == number) & (earlier > 0))[[0, -1]]
+            slabs.append(self._shared_slab(runs.take(slice(first, last + 1)), earlier[first : last + 1], upload))
 
         def attend(operands: Operands) -> Tensor:
             out, lse = pager.attend(operands, own)
-            for rows, sequences, tokens, merges in slabs:
-                results = pager.attend(_repeated(operands, tokens), sequences)
-                merge_segments(results, (out[rows], lse[:, rows]), merges, out[rows])
+            for rows, queries, sequences, merges in slabs:
+                merge_segments(pager.attend(queries(operands), sequences), (out[rows], lse[:, rows]), merges, out[rows])
             return out
 
         return attend
+
+    def _own_slab(self, run: Spans, upload: Upload) -> _Slab:
+        first, count, earlier = int(run.tokens[0]), int(run.counts[0]), int(run.positions[0]) // self.segment
+        page_rows, key_counts, merges = upload(
+            self._page_rows(run, np.arange(earlier)), np.full(earlier, self.segment),
+            np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
+        )  # fmt: skip
+        rows, sequences = slice(first, first + count), _Sequences(page_rows, key_counts, None, None, False)
+        return _Slab(rows, partial(_broadcast, tokens=rows, times=earlier), sequences, merges)
+
+    def _shared_slab(self, runs: Spans, earlier: np.ndarray, upload: Upload) -> _Slab:
+        owners, segments = unroll(earlier)
+        pieces = runs.take(owners)
+        keys = np.full(len(owners), self.segment)
+        sequences = _sequences(upload, self._page_rows(pieces, segments), keys, pieces.counts, causal=False)
+        piece_of_row, steps = unroll(pieces.counts)
+        run_of_token, places = unroll(runs.counts)
+        layout = np.stack([offsets(earlier * runs.counts)[:-1], runs.counts, earlier], 1)[run_of_token]
+        layout[:, 0] += places
+        tokens, merges = upload(pieces.tokens[piece_of_row] + steps, layout)
+        first = int(runs.tokens[0])
+        return _Slab(slice(first, first + len(merges)), partial(_repeated, tokens=tokens), sequences, merges)
 
     def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
         lengths = spans.positions + spans.counts

@@ -53,10 +53,10 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch `kernel`, whose first argument is a tensor and whose body starts with `await_inputs(PDL)`."""
+    """Launch `kernel`, whose first argument is or describes a tensor, and which calls `await_inputs(PDL)`."""
     if 0 in grid:
         return
-    early_start = chip_of(args[0].device).capability >= 90
+    early_start = chip_of(getattr(args[0], "base", args[0]).device).capability >= 90
     # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for another.
     options.update(enable_fp_fusion=False, PDL=early_start, launch_pdl=early_start)
     if recording := _recording.get():

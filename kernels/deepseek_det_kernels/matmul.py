@@ -11,8 +11,11 @@ from torch import Tensor
 
 from .checks import product_output
 from .launch import ceil_div, chip_of, launch
-from .primitives import await_inputs
+from .primitives import await_inputs, prefetch, tile_corner
+from .streamed import streamable, streamed_matmul
 from .tiles import Tile, dense_tile
+
+PREFETCH = {"rows": 64, "lines": 32}
 
 
 @triton.jit
@@ -49,13 +52,8 @@ def tile_product(
 def tile_indices(
     index: tl.tensor, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows and columns of a tile. Tiles go down bands of 8, so that neighbours share operands in L2."""
-    band_size = 8 * tl.cdiv(width, BLOCK_N)
-    top = index // band_size * 8
-    band_height = tl.minimum(tl.cdiv(height, BLOCK_M) - top, 8)
-    rows = (top + index % band_size % band_height).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = (index % band_size // band_height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    return rows, columns
+    top, left = tile_corner(index, height, width, BLOCK_M, BLOCK_N)
+    return top.to(tl.int64) + tl.arange(0, BLOCK_M), left.to(tl.int64) + tl.arange(0, BLOCK_N)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -65,13 +63,19 @@ def _matmul_kernel(
     a_batch: tl.tensor, a_row: tl.tensor, a_step: tl.tensor, b_batch: tl.tensor, b_step: tl.tensor, b_column: tl.tensor,
     out_batch: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAPPED: tl.constexpr,
-    PDL: tl.constexpr,
+    LINES: tl.constexpr, B_ALONG_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(height, BLOCK_M) * tl.cdiv(width, BLOCK_N)
     batch = (tl.program_id(0) // tiles).to(tl.int64)
     rows, columns = tile_indices(tl.program_id(0) % tiles, height, width, BLOCK_M, BLOCK_N)
     a_rows = a_ptr + batch * a_batch + rows * a_row
     b_columns = b_ptr + batch * b_batch + columns % width * b_column  # spare columns wrap, and are not stored
+    if PDL and LINES:  # the weights start on their way while the kernel before this one runs
+        if B_ALONG_K:
+            prefetch(b_columns, depth, LINES)
+        else:
+            starts = tl.min(b_columns.to(tl.int64), 0).to(b_ptr.dtype) + tl.arange(0, 128) % depth * b_step
+            prefetch(starts, 1, 1)
     await_inputs(PDL)
     total = tile_product(a_rows, rows < height, b_columns, a_step, b_step, depth, BLOCK_K, EVEN_K, SWAPPED)
     if bias_ptr is not None:
@@ -96,8 +100,15 @@ def matmul(
     batch, height, depth = (1, *a.shape)[-3:]
     width = b.shape[-1]
     tile = tile or dense_tile(batch, height, width, a.element_size(), chip_of(a.device))
+    bias = None if bias is None else bias.contiguous()
+    if tile.streamed and all(map(streamable, (a, b if b.stride(-1) == 1 else b.mT, out))):
+        streamed_matmul(a, b, bias, out, tile)
+        return out
     grid = (batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns),)
     strides = [stride for tensor in (a, b, out) for stride in (0, *tensor.stride())[-3:]]
-    bias = None if bias is None else bias.contiguous()
-    launch(_matmul_kernel, grid, a, b, bias, out, height, width, depth, *strides, **tile_options(tile, depth))
+    lines = PREFETCH["lines"] if height <= PREFETCH["rows"] and grid[0] <= 512 and depth else 0
+    launch(
+        _matmul_kernel, grid, a, b, bias, out, height, width, depth, *strides, LINES=lines, B_ALONG_K=b.stride(-2) == 1,
+        **tile_options(tile, depth),
+    )  # fmt: skip
     return out

@@ -13,10 +13,10 @@ from .launch import ceil_div, launch, power_of_two
 from .primitives import await_inputs
 
 
-@triton.jit(do_not_specialize=["earlier_head", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"])
+@triton.jit(do_not_specialize=["earlier_head", "earlier_step", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"])
 def _merge_segments_kernel(
     earlier_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, last_ptr: tl.tensor, last_lse_ptr: tl.tensor,
-    out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, last_head: int,
+    out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, earlier_step: int, last_head: int,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -31,9 +31,10 @@ def _merge_segments_kernel(
     values = tl.zeros((BLOCK_H, BLOCK), tl.float32)
     for start in range(0, count, 4):
         for step in tl.static_range(4):  # unrolled, so that the loads overlap; a missing segment is an empty state
-            row, real = first + (start + step) * stride, start + step < count
-            lse = tl.load(earlier_lse_ptr + heads * earlier_head + row, mask=real & (heads < HEADS), other=NO_PEAK)
-            part = tl.load(earlier_ptr + row * (HEADS * DIM) + offsets, mask=real & live, other=0.0)
+            ahead, real = (start + step) * stride, start + step < count
+            lse_ptrs = earlier_lse_ptr + heads * earlier_head + first + ahead * earlier_step
+            lse = tl.load(lse_ptrs, mask=real & (heads < HEADS), other=NO_PEAK)
+            part = tl.load(earlier_ptr + (first + ahead) * (HEADS * DIM) + offsets, mask=real & live, other=0.0)
             peak, total, values = fold(peak, total, values, lse * LOG2_E, 1.0, part.to(tl.float32))
     peak, total, values = fold(peak, total, values, last_lse * LOG2_E, 1.0, last)
     tl.store(out_ptr + token * (HEADS * DIM) + offsets, values * tl.div_rn(1.0, total), mask=live)
@@ -43,13 +44,14 @@ def merge_segments(earlier: tuple[Tensor, Tensor], last: tuple[Tensor, Tensor], 
     """`earlier` and `last` are (outputs [rows, heads, dim], lse [heads, rows]); `last` has a row per token.
 
     A row of `merges` says which rows of `earlier` come before a token's last segment: (first, stride, count).
+    `earlier` may also be (outputs [segments, tokens, heads, dim], lse [segments, heads, tokens]).
     """
-    tokens, heads, dim = out.shape
+    (tokens, heads, dim), lse = out.shape, earlier[1]
     block = power_of_two(dim)
     block_heads = max(1024 // block, 1)
     launch(
-        _merge_segments_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, earlier[1].stride(0),
-        last[1].stride(0), heads, dim, block_heads, block,
+        _merge_segments_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, lse.stride(-2),
+        heads if lse.dim() == 3 else 1, last[1].stride(0), heads, dim, block_heads, block,
     )  # fmt: skip
 
 

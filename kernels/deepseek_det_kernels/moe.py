@@ -15,6 +15,7 @@ from .fp8 import quantize, scaled_tile_product
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .matmul import tile_options, tile_product
 from .primitives import await_inputs, gated
+from .streamed import streamable, tiles_of
 from .tiles import Tile, expert_tile
 
 
@@ -79,7 +80,7 @@ def most_blocks(groups: Groups, experts: int, block_rows: int) -> int:
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_kernel(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor, weight_ptr: tl.tensor, weight_scales_ptr: tl.tensor,
-    out_ptr: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor,
+    weight_tiles: tl.tensor, out_ptr: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor,
     tokens: int, width: int, depth: int, expert_scales: int,
     PICKS_PER_ROW: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -92,12 +93,20 @@ def _expert_kernel(
     expert, picks, live = block_of_picks(block, ids_ptr, counts_ptr, members_ptr, tokens, EXPERTS, BLOCK_E, BLOCK_M)
     if expert >= EXPERTS:
         return
-    # Gate and up rows alternate in the tile, which puts the two factors of an output in one thread.
-    lanes = tl.arange(0, BLOCK_N)
-    columns = ((left + lanes // FACTORS) % width + lanes % FACTORS * width).to(tl.int64)
+    lanes = tl.arange(0, BLOCK_N)  # the gate's rows, then the same rows of up
+    columns = ((left + lanes % OUT_N) % width + lanes // OUT_N * width).to(tl.int64)
     weight_ptr += expert * FACTORS * width * depth
     rows = picks // PICKS_PER_ROW
-    if x_scales_ptr is None:
+    if weight_tiles is not None:
+        x_ptrs = x_ptr + rows[:, None] * depth + tl.arange(0, BLOCK_K)[None, :]
+        total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
+        for start in range(0, depth, BLOCK_K):
+            x = tl.load(x_ptrs + start, mask=live[:, None], other=0.0)
+            weight = weight_tiles.load([expert.to(tl.int32) * FACTORS, left, start]).reshape(BLOCK_N, BLOCK_K)
+            total = tl.dot(weight, x.T, total) if SWAPPED else tl.dot(x, weight.T, total)
+        if SWAPPED:
+            total = total.T
+    elif x_scales_ptr is None:
         total = tile_product(
             x_ptr + rows * depth, live, weight_ptr + columns * depth, 1, 1, depth, BLOCK_K, EVEN_K, SWAPPED
         )
@@ -108,7 +117,7 @@ def _expert_kernel(
         )  # fmt: skip
     out = total.to(out_ptr.dtype.element_ty)
     if GATED:
-        gate, up = tl.split(tl.reshape(out, (BLOCK_M, OUT_N, 2)))
+        gate, up = tl.split(out.reshape(BLOCK_M, 2, OUT_N).permute(0, 2, 1))
         out = gated(gate, up).to(out_ptr.dtype.element_ty)
     outputs = left + tl.arange(0, OUT_N)[None, :]
     tl.store(out_ptr + picks[:, None] * width + outputs, out, mask=live[:, None] & (outputs < width))
@@ -132,8 +141,11 @@ def expert_linear(x: Tensor, weight: Weight, groups: Groups, gate: bool = False,
         operands, expert_scales, block_rows = (x.contiguous(), None, weight.contiguous(), None), 0, 0
     tile = tile or expert_tile(picks // experts, operands[0].element_size(), chip_of(x.device))
     grid = (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),)
+    weight_tiles, factors = None, 2 if gate else 1
+    if tile.streamed and depth % tile.depth == 0 and streamable(operands[2]):
+        weight_tiles = tiles_of(operands[2].view(-1, width, depth), factors, tile.columns // factors, tile.depth)
     launch(
-        _expert_kernel, grid, *operands, out, *groups, len(groups.ids), width, depth, expert_scales, picks // len(x),
+        _expert_kernel, grid, *operands, weight_tiles, out, *groups, len(groups.ids), width, depth, expert_scales, picks // len(x),
         gate, experts, power_of_two(experts), block_rows, tile.stages, **tile_options(tile, depth),
     )  # fmt: skip
     return out

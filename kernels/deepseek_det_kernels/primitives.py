@@ -14,6 +14,25 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(starts: tl.tensor, length: int, LINES: tl.constexpr) -> None:
+    """Ask L2 for the first LINES cache lines of rows of `length` elements. It reads no value, so it need not wait."""
+    offsets = tl.minimum(tl.arange(0, LINES) * (1024 // starts.dtype.element_ty.primitive_bitwidth), length - 1)
+    addresses = (starts[:, None] + offsets[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def tile_corner(
+    index: tl.tensor, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row and column. Tiles go down bands of 8, so that neighbours share operands in L2."""
+    band_size = 8 * tl.cdiv(width, BLOCK_N)
+    top = index // band_size * 8
+    band_height = tl.minimum(tl.cdiv(height, BLOCK_M) - top, 8)
+    return (top + index % band_size % band_height) * BLOCK_M, index % band_size // band_height * BLOCK_N
+
+
+@triton.jit
 def tree_sum(values: tl.tensor) -> tl.tensor:
     """Sum a vector by adding neighbours, level by level.
 

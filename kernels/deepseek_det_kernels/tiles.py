@@ -16,6 +16,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swapped: bool = False  # computes the transpose, so that the weight takes the instruction's wide side
+    streamed: bool = False  # fed by the copy engine, where the operands allow it
+    resident: int = 0  # with `streamed`: programs per processor, each walking many tiles; 0 for a program per tile
 
 
 Table = tuple[tuple[int, Tile], ...]  # (most rows, tile)
