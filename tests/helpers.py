@@ -22,8 +22,8 @@ ROOT = Path(__file__).parent.parent
 
 def same_bits(first, second):
     """Compares bytes: == would equate the two zeros and reject NaN."""
-    first, second = (x.detach().contiguous().reshape(-1).view(torch.uint8) for x in (first, second))
-    return torch.equal(first, second)
+    first, second = (x.detach().clone(memory_format=torch.contiguous_format) for x in (first, second))
+    return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
 def assert_same_bits(found, expected):
