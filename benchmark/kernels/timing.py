@@ -1,18 +1,22 @@
 """Time small GPU calls as the server runs them: back to back in a CUDA graph, on data that is not in L2."""
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 
 import torch
 
+_last_graph: list[torch.cuda.CUDAGraph] = []  # kept for its memory pool, which spares the next one every allocation
+_stream = functools.cache(torch.cuda.Stream)
+
 
 def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 3) -> float:
     """The median time of one call. `calls` should do the same work on different tensors."""
     calls[0]()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        graph.capture_begin()
+        graph.capture_begin(*(last.pool() for last in _last_graph))
         try:
             for call in calls:
                 call()
@@ -24,8 +28,7 @@ def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 3) -> flo
         event.record()
     torch.cuda.synchronize()
     times = [start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
-    if torch.cuda.memory_reserved() > 2**35:  # each graph has a memory pool of its own
-        torch.cuda.empty_cache()
+    _last_graph[:] = [graph]
     return statistics.median(times) * 1000 / len(calls)
 
 
