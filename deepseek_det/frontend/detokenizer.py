@@ -39,7 +39,8 @@ class Detokenizer:
 
     def place(self, token: int) -> int:
         """Push the token, and return the index of the character in which it starts."""
-        index = len(self._settled) + max(len(self._tail) - 1, 0)
+        continues = self._tail.endswith(INCOMPLETE) and self._decode([token]).startswith(INCOMPLETE)
+        index = len(self._settled) + len(self._tail) - continues
         self.push(token)
         return index
 

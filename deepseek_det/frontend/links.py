@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import socket
 import subprocess
 import threading
@@ -12,7 +13,6 @@ from typing import Protocol
 
 from ..engine.messages import Command, Event, Failed, Shutdown, decode, encode
 from ..engine.processes import spawn
-from ..engine.worker import Inbox, run_core
 from ..server_args import ServerArgs
 
 Deliver = Callable[[list[Event]], None]  # called from another thread
@@ -31,6 +31,8 @@ class ThreadLink:
     """Commands arrive as they are, so a `Call` may carry tensors."""
 
     def __init__(self, args: ServerArgs, deliver: Deliver) -> None:
+        from ..engine.worker import Inbox, run_core  # `python -m` warns of a module that its package has imported
+
         self._inbox: Inbox = queue.SimpleQueue()
         self._thread = threading.Thread(target=run_core, args=(args, self._inbox, deliver), daemon=True)
         self._thread.start()
@@ -64,7 +66,9 @@ class ProcessLink:
         with suppress(OSError, ValueError), self._socket, self._socket.makefile("rb") as lines:
             for line in lines:
                 deliver(decode(line))
-        deliver([Failed(f"the engine process ended with status {self._process.wait()}")])
+        status = self._process.wait()
+        hint = " (killed, as happens when a machine has too little memory)" * (status == -signal.SIGKILL)
+        deliver([Failed(f"the engine process ended with status {status}{hint}")])
 
     def send(self, commands: list[Command]) -> None:
         self._outbox.put(commands)

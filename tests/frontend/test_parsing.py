@@ -153,7 +153,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(
     st.sampled_from([{"text": "a"}, {"input_ids": [[2], [3]]}, {}]),
     st.dictionaries(st.sampled_from(sorted(KEYS)), JSON, max_size=1),

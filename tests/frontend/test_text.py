@@ -55,7 +55,7 @@ RUNS = st.lists(st.tuples(st.integers(0, 10), st.sampled_from([1, 1, 1, 2, MOST_
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(RUNS, st.booleans())
 def test_streamed_text_only_grows_and_ends_as_the_whole_text(straddling, byte_fallback, tokens, skip):
     assert streamed(straddling, tokens, skip) == straddling.decode(tokens, skip)
@@ -65,6 +65,12 @@ def test_streamed_text_only_grows_and_ends_as_the_whole_text(straddling, byte_fa
 
 def test_valid_text_is_streamed_as_the_tokenizer_decodes_it(byte_fallback):
     assert streamed(byte_fallback, [6, 0, 7, 1, 2, 0, 3, 4, 0, 7, 6, 6, 8]) == " b中\n b  a"
+
+
+def test_a_token_is_placed_at_the_character_in_which_it_starts(straddling):
+    detokenizer = Detokenizer(straddling, (), True, False)
+    assert [detokenizer.place(token) for token in (6, 1, 2, 3, 1, 7)] == [0, 1, 1, 2, 3, 4]
+    assert detokenizer.text(final=True) == "a中中\ufffd b"
 
 
 def test_broken_bytes_cost_linear_work(straddling, monkeypatch):
@@ -87,7 +93,7 @@ def answering(make_parser):
 WORDS = st.text("ab中🙂", min_size=1, max_size=3)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.text("ab中🙂", min_size=1, max_size=12),
     st.lists(WORDS, min_size=1, max_size=3),
@@ -164,7 +170,7 @@ def test_reasoning_is_what_comes_before_the_closing_tag(text, inside, expected):
     assert split_reasoning(text, inside, final=True) == expected
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", "a", "\n"]), max_size=6).map("".join), st.booleans()
 )

@@ -122,12 +122,16 @@ def test_the_module_runs_without_torch(server):
     assert re.search(r"\| +argparse$", result.stderr, re.M) and not re.search(r"\| +torch$", result.stderr, re.M)
 
 
-def test_replicas_agree_whatever_their_scheduling_and_with_a_key_or_no_tokenizer(command, server, checkpoint):
-    flags = ("--chunked-prefill-size", 17, "--disable-radix-cache", "--skip-tokenizer-init", "--api-key", "k")
-    with running_server(checkpoint("v3"), *DETERMINISTIC, *flags) as keyed:
+@pytest.mark.slow
+def test_a_server_with_a_key_and_no_tokenizer_can_be_checked(command, checkpoint):
+    with running_server(checkpoint("v3"), *DETERMINISTIC, "--skip-tokenizer-init", "--api-key", "k") as keyed:
         assert "answered 401" in command("check", keyed.url, *QUICK)[1]
         assert command("check", keyed.url, "--api-key", "k", "--test-mode", "prefix", *QUICK)[0] == 0
-    with running_server(checkpoint("v3"), *DETERMINISTIC, *flags[:3]) as other:
+
+
+def test_replicas_agree_whatever_their_scheduling(command, server, checkpoint):
+    flags = ("--chunked-prefill-size", 41, "--disable-radix-cache")
+    with running_server(checkpoint("v3"), *DETERMINISTIC, *flags) as other:
         status, output = command("check", server.url, other.url, "--test-mode", "mixed", *QUICK)
     assert status == 0 and f"Replica {other.url} agrees with {server.url}" in output
 

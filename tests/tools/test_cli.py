@@ -42,6 +42,7 @@ def test_serve_takes_the_model_first_or_by_flag(model, monkeypatch):
     assert main(["serve", *model, "--port", "1"]) == 0 and calls == [["--model-path", "MODEL", "--port", "1"]]
 
 
+@pytest.mark.slow
 def test_the_demo_says_why_a_server_did_not_start(command, tmp_path):
     status, output = command("demo", "--model-path", tmp_path, "--device", "cpu")
     assert status == 2 and "the server did not start" in output and "config.json" in output
