@@ -174,9 +174,9 @@ def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> di
         backends[f"segments of {length}"] = type("Variant", (fa3,), {"segment": length})(
             shape, table, torch.bfloat16, True
         )
-        backends[f"segments of {length}, copied"] = type("Variant", (fa3,), {"segment": length, "own_call_rows": 2**40})(
-            shape, table, torch.bfloat16, True
-        )
+        backends[f"segments of {length}, copied"] = type(
+            "Variant", (fa3,), {"segment": length, "own_call_rows": 2**40}
+        )(shape, table, torch.bfloat16, True)
     return backends
 
 

@@ -59,8 +59,8 @@ def load_model(args: ServerArgs, config: ModelConfig, fp8: bool, ranks: Ranks | 
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     context = args.context_length or config.max_positions
     rotary = config.rope.for_context(context).rotary(max(context, probe_length(args)), device)
-    ops = replace(pick_ops(device.type, args.enable_deterministic_inference), gather=ranks.gather)
-    return Model(config, table, decoder, ops, rotary)
+    ops = pick_ops(device.type, args.enable_deterministic_inference)
+    return Model(config, table, decoder, replace(ops, gather=ranks.gather) if ranks.shard.size > 1 else ops, rotary)
 
 
 def make_runner(model: Model, args: ServerArgs, capacity: int) -> Runner:

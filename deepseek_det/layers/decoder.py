@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from deepseek_det_kernels.formats import Mixture
+
 from .ops import Ops
 from .step import Step
 
 
 class Block(Protocol):
-    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor: ...
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor | Mixture: ...
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,9 @@ class Decoder:
         x = ops.rms_norm(residual, self.layers[0].attention_norm, self.norm_eps)
         next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.norm]
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            x = layer.attention.forward(ops, step, index, x)
-            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, self.norm_eps)
-            x = layer.mlp.forward(ops, step, index, x)
-            x, residual = ops.add_rms_norm(x, residual, next_norm, self.norm_eps)
+            attended = layer.attention.forward(ops, step, index, x)
+            x, residual = ops.add_rms_norm(attended, residual, layer.mlp_norm, self.norm_eps)
+            x, residual = ops.add_rms_norm(layer.mlp.forward(ops, step, index, x), residual, next_norm, self.norm_eps)
         return x
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Routing, Weight
+from deepseek_det_kernels.formats import Mixture, Routing, Weight
 from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
 from .ops import Ops
@@ -34,12 +34,12 @@ class ExpertMlp:
     gate_up: Weight  # [experts, 2 * width, hidden]
     down: Weight  # [experts, hidden, width]
 
-    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor:
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor | Mixture:
         weights, ids = ops.route(ops.linear(x, self.router, out_dtype=torch.float32), self.choice_bias, self.routing)
         step.note_experts(layer, ids[:, : self.routing.top_k])
         groups = ops.group(ids, self.down.shape[0])
         inner = ops.gather(ops.expert_linear(x, self.gate_up, groups, gate=True))  # [tokens * picks, width]
-        return ops.gather(ops.combine(ops.expert_linear(inner, self.down, groups), weights))
+        return ops.mix(ops.expert_linear(inner, self.down, groups), weights)
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class BiasedExpertMlp:
     down_bias: Tensor
     limit: float
 
-    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor:
+    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor | Mixture:
         weights, ids = ops.route(ops.linear(x, self.router, self.router_bias, torch.float32), None, self.routing)
         step.note_experts(layer, ids)
         groups = ops.group(ids, self.down.shape[0])
         inner = ops.gather(ops.biased_expert_linear(x, self.gate_up, self.gate_up_bias, groups, self.limit))
-        return ops.gather(ops.combine(ops.biased_expert_linear(inner, self.down, self.down_bias, groups), weights))
+        return ops.mix(ops.biased_expert_linear(inner, self.down, self.down_bias, groups), weights)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Fp8Weight, Normalizer, Weight
+from deepseek_det_kernels.formats import Fp8Weight, Mixture, Normalizer, Weight
 
 
 def _whole(x: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ class Ops:
 
     matmul: Callable[..., Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     silu_mul: Callable[[Tensor], Tensor]
     rope_and_cache: Callable[..., Tensor]
     route: Callable[..., tuple[Tensor, Tensor]]
@@ -34,6 +34,13 @@ class Ops:
     draw: Callable[..., Tensor]
     fp8_linear: Callable[..., Tensor] | None = None
     gather: Callable[[Tensor], Tensor] = _whole  # joins the ranks' columns of [tokens, columns], in rank order
+    takes_mixtures: bool = False  # whether add_rms_norm can sum over experts too
+
+    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor | Mixture:
+        """The sum over experts, left to the norm that follows unless ranks must gather it first."""
+        if self.takes_mixtures and self.gather is _whole:
+            return Mixture(outputs, weights)
+        return self.gather(self.combine(outputs, weights))
 
     def linear(
         self, x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
@@ -82,7 +89,7 @@ def _triton_ops() -> Ops:
     return Ops(
         matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
         moe.group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
-        fp8.fp8_linear,
+        fp8.fp8_linear, takes_mixtures=True,
     )  # fmt: skip
 
 

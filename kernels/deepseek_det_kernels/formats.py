@@ -49,6 +49,13 @@ class Routing:
     shared: int = 0  # experts that every token takes with weight 1; their ids follow the routed ones
 
 
+class Mixture(NamedTuple):
+    """A sum over each token's picks that has yet to be taken."""
+
+    outputs: Tensor  # [tokens * picks, width]
+    weights: Tensor  # [tokens, picks], float32
+
+
 class Rotary(NamedTuple):
     table: Tensor  # [positions, rope_dim] float32: the cosines, then the sines
     interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + rope_dim / 2)

@@ -13,7 +13,9 @@ from .launch import ceil_div, launch, power_of_two
 from .primitives import await_inputs
 
 
-@triton.jit(do_not_specialize=["earlier_head", "earlier_step", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"])
+@triton.jit(
+    do_not_specialize=["earlier_head", "earlier_step", "last_head"], do_not_specialize_on_alignment=["last_lse_ptr"]
+)
 def _merge_segments_kernel(
     earlier_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, last_ptr: tl.tensor, last_lse_ptr: tl.tensor,
     out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, earlier_step: int, last_head: int,

@@ -14,7 +14,7 @@ from .formats import Fp8Weight, Weight
 from .fp8 import quantize, scaled_tile_product
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .matmul import tile_options, tile_product
-from .primitives import await_inputs, gated
+from .primitives import await_inputs, gated, mixed
 from .streamed import streamable, tiles_of
 from .tiles import Tile, expert_tile
 
@@ -158,10 +158,7 @@ def _combine_kernel(
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(PICKS):
-        output = tl.load(outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0)
-        total += output.to(tl.float32) * tl.load(weights_ptr + token * PICKS + rank)
+    total = mixed(outputs_ptr, weights_ptr, token, columns, width, PICKS)
     tl.store(out_ptr + token * width + columns, total, mask=columns < width)
 
 

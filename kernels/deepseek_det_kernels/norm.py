@@ -8,20 +8,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .formats import Mixture
 from .launch import launch, power_of_two
-from .primitives import await_inputs, normalized
+from .primitives import await_inputs, mixed, normalized, prefetch
 
 
 @triton.jit
 def _rms_norm_kernel(
-    x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, sum_ptr: tl.tensor,
-    x_row: int, eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    x_ptr: tl.tensor, mix_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor,
+    sum_ptr: tl.tensor, x_row: int, eps: float, PICKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     live = columns < WIDTH
-    x = tl.load(x_ptr + row * x_row + columns, mask=live, other=0.0)
+    if PDL and row == 0:
+        prefetch(weight_ptr + tl.arange(0, 1), WIDTH, (BLOCK + 63) // 64)
+    await_inputs(PDL)
     weight = tl.load(weight_ptr + columns, mask=live, other=0.0)
+    if mix_ptr is None:
+        x = tl.load(x_ptr + row * x_row + columns, mask=live, other=0.0)
+    else:
+        x = mixed(x_ptr, mix_ptr, row, columns, WIDTH, PICKS)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + row * WIDTH + columns, mask=live, other=0.0)
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(sum_ptr.dtype.element_ty)
@@ -29,23 +36,28 @@ def _rms_norm_kernel(
     tl.store(out_ptr + row * WIDTH + columns, normalized(x.to(tl.float32), weight, WIDTH, eps), mask=live)
 
 
-def _normalize(x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    width = x.shape[-1]
-    rows = x.reshape(-1, width)
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    out, block = x.new_empty(x.shape), power_of_two(width, 2)
+def _normalize(
+    x: Tensor | Mixture, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float, out: Tensor
+) -> Tensor:
+    width = out.shape[-1]
+    if isinstance(x, Mixture):
+        rows, mix, (count, picks) = x.outputs.contiguous(), x.weights.contiguous(), x.weights.shape
+    else:
+        rows, mix, picks = x.reshape(-1, width), None, 0
+        rows, count = rows if rows.stride(1) == 1 else rows.contiguous(), len(rows)
+    block = power_of_two(width, 2)
     launch(
-        _rms_norm_kernel, (len(rows),), rows, residual, weight.contiguous(), out, total, rows.stride(0), eps, width,
-        block, num_warps=min(max(block // 512, 1), 8),
+        _rms_norm_kernel, (count,), rows, mix, residual, weight.contiguous(), out, total, rows.stride(0), eps, picks,
+        width, block, num_warps=min(max(block // 256, 1), 16),
     )  # fmt: skip
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _normalize(x, None, None, weight, eps)
+    return _normalize(x, None, None, weight, eps, x.new_empty(x.shape))
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
-    total = residual.new_empty(residual.shape)
-    return _normalize(x, residual.contiguous(), total, weight, eps), total
+def add_rms_norm(x: Tensor | Mixture, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum. A mixture is summed first, with the bits of `moe.combine`."""
+    total, like = residual.new_empty(residual.shape), x.outputs if isinstance(x, Mixture) else x
+    return _normalize(x, residual.contiguous(), total, weight, eps, like.new_empty(residual.shape)), total

@@ -58,5 +58,18 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mixed(
+    outputs_ptr: tl.tensor, weights_ptr: tl.tensor, token: tl.tensor, columns: tl.tensor, width: int,
+    PICKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sum of weight * output over a token's picks, in order and in float32, rounded once."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for rank in tl.static_range(PICKS):
+        output = tl.load(outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0)
+        total += output.to(tl.float32) * tl.load(weights_ptr + token * PICKS + rank)
+    return total.to(outputs_ptr.dtype.element_ty)
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x.to(tl.float32)) < float("inf")

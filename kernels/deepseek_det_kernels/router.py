@@ -55,12 +55,15 @@ def _route_kernel(
 
     ranks = tl.arange(0, BLOCK_K)
     ids, weights, total = EXPERTS + ranks - TOP_K, tl.zeros((BLOCK_K,), tl.float32), 0.0
+    # As integers in the same order, which a warp reduces in one instruction. Adding zero makes -0 a tie with +0.
+    keys, score_bits = (choice + 0.0).to(tl.int32, bitcast=True), scores.to(tl.int32, bitcast=True)
+    keys ^= keys >> 31 & 0x7FFFFFFF
     for rank in tl.static_range(TOP_K):
-        best = tl.min(tl.where(choice == tl.max(choice, 0), experts, EXPERTS), 0)
+        best = tl.min(tl.where(keys == tl.max(keys, 0), experts, EXPERTS), 0)
         is_best = live & (experts == best)
-        weight = tl.sum(tl.where(is_best, scores, 0.0), 0)  # one term, so no order
+        weight = tl.sum(tl.where(is_best, score_bits, 0), 0).to(tl.float32, bitcast=True)
         ids, weights = tl.where(ranks == rank, best, ids), tl.where(ranks == rank, weight, weights)
-        choice = tl.where(is_best, float("-inf"), choice)
+        keys = tl.where(is_best, -0x7FFFFFFF, keys)
         total += weight
     if NORMALIZE:
         weights = tl.div_rn(weights, total + 1e-20)

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.formats import Mixture, Routing
 
 from ..helpers import assert_same_bits, relative_error
-from .conftest import TOLERANCE
+from .conftest import ACCELERATED, TOLERANCE
 
 ROUTERS = {
     "greedy": (64, Routing(6, shared=2)),
@@ -71,6 +71,17 @@ def test_experts_are_close_to_float64(ops, device, dtype, tokens):
     gate, up = torch.einsum("td,tkwd->tkw", case.x.double(), case.gate_up.double()[case.ids]).chunk(2, 2)
     outputs = torch.einsum("tkw,tkdw->tkd", F.silu(gate) * up, case.down.double()[case.ids])
     assert relative_error(case.run(ops, tokens)[0], (outputs * case.weights[..., None]).sum(1)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("device", [ACCELERATED])
+def test_a_sum_left_to_the_norm_closes_with_the_same_bits(ops, device, dtype):
+    outputs, residual, weight = (torch.randn(rows, 600, device=device).to(dtype) for rows in (15, 5, 1))
+    weights = torch.rand(5, 3, device=device)
+    fused, apart = (
+        ops.add_rms_norm(x, residual, weight[0], 1e-6)
+        for x in (Mixture(outputs, weights), ops.combine(outputs, weights))
+    )
+    assert_same_bits(torch.stack(fused), torch.stack(apart))
 
 
 def test_a_token_has_the_same_bits_in_any_batch_and_as_in_a_dense_layer(ops, device, dtype):

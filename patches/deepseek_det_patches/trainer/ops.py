@@ -149,5 +149,6 @@ def trainer_ops(device_type: str) -> Ops:
         "rms_norm": functools.partial(RmsNorm.apply, exact.rms_norm), "silu_mul": _SiluMul.apply,
         "route": experts.route, "group": _group, "expert_linear": _expert_linear,
         "biased_expert_linear": experts.biased_expert_linear, "combine": _combine, "gather": exact.gather,
+        "takes_mixtures": False,
     }  # fmt: skip
     return _TrainerOps(**missing | present)
