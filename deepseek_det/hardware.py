@@ -16,6 +16,7 @@ LIBRARIES = {
     "fa3": ("sgl_kernel", ("sglang-kernel", "sgl-kernel")),
     "flashinfer": ("flashinfer", ("flashinfer-python",)),
 }
+BLAS_SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS")  # variables that pick other code, with other bits
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def detect_hardware(device: str | None = None) -> Hardware:
     libraries = {"torch": str(torch.__version__), **_installed()}
     if device == "cpu" or (device is None and not torch.cuda.is_available()):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return Hardware(None, memory, libraries, f"{_cpu_vendor()} {torch.backends.cpu.get_cpu_capability()}")
+        settings = [f"{name}={value}" for name in BLAS_SETTINGS if (value := os.environ.get(name))]
+        cpu = " ".join([_cpu_vendor(), torch.backends.cpu.get_cpu_capability(), *settings])
+        return Hardware(None, memory, libraries, cpu)
     if not torch.cuda.is_available():
         raise StartupError("--device cuda: torch finds no CUDA device")
     if torch.version.hip:

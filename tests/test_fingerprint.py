@@ -6,7 +6,7 @@ import pytest
 
 from deepseek_det import fingerprint as module
 from deepseek_det.fingerprint import fingerprint, fingerprint_parts
-from deepseek_det.hardware import Hardware
+from deepseek_det.hardware import Hardware, detect_hardware
 from deepseek_det.models.families import parse_config
 from deepseek_det.resolution import GIB, resolve
 from deepseek_det.server_args import ServerArgs
@@ -67,3 +67,11 @@ def test_the_numerics_version_moves_it(monkeypatch):
     before = fingerprint(parts())
     monkeypatch.setattr(module, "NUMERICS_VERSION", module.NUMERICS_VERSION + 1)
     assert fingerprint(parts()) != before
+
+
+@pytest.mark.parametrize(("name", "value"), [("MKL_CBWR", "COMPATIBLE"), ("MKL_ENABLE_INSTRUCTIONS", "AVX2")])
+def test_a_variable_that_picks_other_blas_code_moves_it(monkeypatch, name, value):
+    monkeypatch.delenv(name, raising=False)
+    before = parts(hardware=detect_hardware("cpu"))
+    monkeypatch.setenv(name, value)
+    assert parts(hardware=detect_hardware("cpu"))["processor"] == f"{before['processor']} {name}={value}"

@@ -26,7 +26,7 @@ GLANCE = timedelta(seconds=2)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)  # a lone value keeps any stride
 
 
 def _as_tensor(data: bytes) -> Tensor:

@@ -92,7 +92,7 @@ class RandomSource:
                 low = 126 + round(math.log2(gain / 4 * (shape[-1] * RUN) ** -0.5))
                 high = low + 3
             return torch.randint(low, high, shape, generator=generator, dtype=torch.uint8, device=self.device)[index]
-        x = torch.randn(shape, generator=generator, device=self.device)[index]
+        x = torch.randn(shape, generator=generator, dtype=torch.float32, device=self.device)[index]
         if len(shape) == 3:
             return x * gain * shape[1] ** -0.5
         if name.endswith("sinks"):

@@ -56,6 +56,17 @@ def test_router_logits_that_bfloat16_would_tie_keep_their_order(checkpoint, devi
     assert picks == [[2, 1, 0]]
 
 
+@pytest.mark.parametrize("name", ["v3", "gpt-oss-mxfp4"])
+def test_a_trainers_default_dtype_changes_no_bit(checkpoint, name):
+    folder, job = checkpoint(name), Job(1, random_prompt(20), 3, temperature=1.0, top_p=0.9, return_logprob=True)
+    expected = Bench(folder, "cpu", load_format="dummy").alone(job)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert Bench(folder, "cpu", load_format="dummy").alone(job) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.gpu
 def test_logits_beyond_two_billion_elements_are_normalized_and_drawn_from():
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:

@@ -34,6 +34,8 @@ def test_the_answers_are_the_recorded_ones(backend, name):
 
 def test_a_change_that_is_the_same_in_every_batch_is_seen(monkeypatch):
     before, ops = measure("torch_native", "v3-float32"), pick_ops("cpu", deterministic=True)
-    reordered = replace(ops, rms_norm=lambda x, weight, eps: ops.rms_norm(x.roll(1, -1), weight.roll(1), eps).roll(-1, -1))
+    reordered = replace(
+        ops, rms_norm=lambda x, weight, eps: ops.rms_norm(x.roll(1, -1), weight.roll(1), eps).roll(-1, -1)
+    )
     monkeypatch.setattr(startup, "pick_ops", lambda *_: reordered)
     assert breaks_the_promise(measure("torch_native", "v3-float32"), before)

@@ -26,7 +26,7 @@ def _gather(cache: Tensor, slots: Tensor) -> Tensor:
 def _attend_tiles(operands: Operands, q: Tensor, positions: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
     """q is [tiles, kv_heads, ROWS, dim] and positions [tiles, ROWS], the latest tiles first."""
     kv_heads, last = q.shape[1], positions.amax(1)
-    peak = torch.full((*q.shape[:3], 1), NO_PEAK)
+    peak = q.new_full((*q.shape[:3], 1), NO_PEAK)
     total, values = torch.zeros_like(peak), q.new_zeros(*q.shape[:3], operands.v.shape[2])
     first = max(int(positions.min()) + 1 - operands.window, 0) // KEYS * KEYS if operands.window else 0
     for start in range(first, int(last[0]) + 1, KEYS):
