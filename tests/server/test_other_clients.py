@@ -1,14 +1,14 @@
-"""Other projects' clients, unchanged, against a server on loopback. Each is skipped unless its package can be imported.
+"""Other projects' clients, unchanged, against a server on loopback.
 
-Nothing is downloaded: the data is written here, and the hub is switched off.
+They are installed from PyPI, unless CLIENTS_PYTHON already has them. The data is written here, and the hub is off.
 """
 
-import importlib.util
 import json
 import os
 import re
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -19,6 +19,22 @@ from .calls import DETERMINISTIC, Api
 pytestmark = pytest.mark.slow
 
 SUMS = [{"question": f"What is {a} plus {a + 3}?", "answer": f"Add them.\n#### {2 * a + 3}"} for a in range(8)]
+
+SGLANG = "sglang==1.0.1"  # without its dependencies, most of which need a GPU
+OTHERS = ("lm-eval[api]==0.4.13", "pybase64", "msgspec", "meteorjson", "pillow", "pyzmq")
+
+
+@pytest.fixture(scope="module")
+def clients_python(tmp_path_factory):
+    """A virtual environment of their own, which borrows torch and transformers from this one."""
+    if "CLIENTS_PYTHON" in os.environ:
+        return os.environ["CLIENTS_PYTHON"]
+    folder = tmp_path_factory.mktemp("clients")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for packages in (OTHERS, ("--no-deps", SGLANG)):
+        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+    return folder / "bin/python"
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +48,11 @@ def served(checkpoint):
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(clients_python, tmp_path):
     def run_module(module, *arguments):
-        if not importlib.util.find_spec(package := module.partition(".")[0]):
-            pytest.skip(f"needs {package}")
         (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SUMS))
         environment = os.environ | {"HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path), "HOME": str(tmp_path)}
-        command = [sys.executable, "-m", module, *map(str, arguments)]
+        command = [clients_python, "-m", module, *map(str, arguments)]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         print(done.stdout[-2500:])
         assert done.returncode == 0, done.stderr[-4000:]
