@@ -32,6 +32,12 @@ UNSUPPORTED_KEYS = (
     "max_thinking_tokens", "positional_embed_overrides", "bidir_prefix_len", "multi_item_delimiter_indices",
     "token_indices_to_pool", "bootstrap_host", "bootstrap_port", "bootstrap_room",
 )  # fmt: skip
+OPENAI_SPELLINGS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+# These are for routers and for whoever keeps accounts, and ask nothing of the model.
+LABELS = (
+    "model", "user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "custom_labels",
+    "log_metrics", "no_logs", "routing_key", "conversation_id", "external_trace_header", "received_time",
+)  # fmt: skip
 # These take one value for the whole batch, or a list with one per prompt.
 PER_PROMPT_KEYS = (
     "sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "logprob_temperature",
@@ -75,14 +81,15 @@ def _logit_bias(sampling: Values, vocab_size: int) -> list[tuple[int, float]]:
 
 
 def _known_fields(request: object, names: Mapping[str, str]) -> Values:
-    """Other keys are dropped, as SGLang drops them, unless they would have changed the answer."""
+    """SGLang drops other keys. Here they must be labels or unset, so that a misspelt one cannot pass unseen."""
     if not isinstance(request, Mapping):
         raise RequestError("the request must be a JSON object")
     body, others = Values(request, "", names), [key for key in request if key not in KEYS]
-    body.refuse_if_set([key for key in others if key in UNSUPPORTED_KEYS or str(key).startswith("return_")])
     for key in others:
-        if (key in SAMPLING_KEYS or key in UNSUPPORTED_SAMPLING_KEYS) and body.get(key) is not None:
-            raise body.refuse(key, "belongs in sampling_params")
+        ours = OPENAI_SPELLINGS.get(key, key)
+        if (ours in SAMPLING_KEYS or ours in UNSUPPORTED_SAMPLING_KEYS) and body.get(key) is not None:
+            raise body.refuse(key, "belongs in sampling_params" + f", as {ours}" * (ours != key))
+    body.refuse_if_set([key for key in others if key not in LABELS])
     return Values({key: request[key] for key in KEYS if key in request}, "", names)
 
 

@@ -16,7 +16,7 @@ from ..frontend import limits
 from ..frontend.answer import Answer
 from ..frontend.chat import Chat
 from ..frontend.client import Client
-from ..frontend.parsing import Question
+from ..frontend.parsing import LABELS, OPENAI_SPELLINGS, Question
 from ..frontend.reasoning import starts_in_reasoning
 from ..frontend.tokenizer import Tokenizer
 from ..frontend.values import Values, shown
@@ -26,9 +26,7 @@ from .openai_choices import ChatChoice, Choice, TextChoice
 from .replies import EventStream, json_reply, raise_if_failed, while_connected
 
 # The names that errors use.
-NAMES = {"sampling_params": "", "max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-# These label a request for whoever keeps accounts, and ask nothing of the model.
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "custom_labels")
+NAMES = {"sampling_params": ""} | {ours: theirs for theirs, ours in OPENAI_SPELLINGS.items()}
 
 
 def _reworded(body: Values, schema: schemas.Schema, id_prefix: str, defaults: Mapping[str, Any]) -> dict[str, Any]:

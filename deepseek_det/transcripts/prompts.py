@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ..frontend.parsing import DEFAULT_SEED, OPTIONS, SAMPLING_KEYS, UNSUPPORTED_SAMPLING_KEYS
+from ..frontend.parsing import DEFAULT_SEED, OPENAI_SPELLINGS, OPTIONS, SAMPLING_KEYS, UNSUPPORTED_SAMPLING_KEYS
 from ..jsonl import InputError, Row, read_rows
 from .format import Json
 
 PROMPT_KEYS = ("text", "prompt", "input_ids")
 # Whoever puts one of these beside the prompt expects it to act, so it may not pass for a mere label.
-_SAMPLING = {*SAMPLING_KEYS, *UNSUPPORTED_SAMPLING_KEYS, "max_tokens", "seed"}
+_SAMPLING = {*SAMPLING_KEYS, *UNSUPPORTED_SAMPLING_KEYS, *OPENAI_SPELLINGS}
 _UNRECORDED = OPTIONS - {"sampling_params", "rid", "return_logprob"}
 
 

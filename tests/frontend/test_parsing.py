@@ -55,6 +55,9 @@ BAD_FIELDS = {
     "return_hidden_states": [True],
     "return_something_new": [True],
     "temperature": [0, 0.5],
+    "seed": [0, 7],
+    "max_tokens": [8],
+    "sampling_param": [{"temperature": 0}],
 }
 
 
@@ -78,7 +81,7 @@ def test_fields_that_clients_spell_out_unused_change_nothing(jobs):
     unused = {
         "model": None, "log_metrics": True, "return_hidden_states": False, "background": False, "no_logs": False,
         "return_bytes": False, "return_entropy": False, "lora_path": [None], "image_data": None, "priority": 0,
-        "logprob_start_len": -1, "top_logprobs_num": 0, "rid": None, "unheard_of": 1,
+        "logprob_start_len": -1, "top_logprobs_num": 0, "rid": None, "unheard_of": None, "routing_key": "a",
         "sampling_params": {"stop": [], "stop_token_ids": [], "stop_regex": [], "regex": None, "n": 1, "top_k": None},
     }  # fmt: skip
     assert jobs({"text": "hi"} | unused) == jobs({"text": "hi"})

@@ -16,7 +16,7 @@ from .calls import DETERMINISTIC, ENDLESS, KEY, POISON, Api, finish, lasting
 
 
 def nested(levels):
-    return b'{"text": "a", "sampling_params": {"max_new_tokens": 0}, "x": ' + b"[" * levels + b"]" * levels + b"}"
+    return b'{"text": "a", "sampling_params": {"max_new_tokens": 0}, "user": ' + b"[" * levels + b"]" * levels + b"}"
 
 
 BAD_REQUESTS = [
