@@ -48,7 +48,9 @@ def _compile(source: str) -> jinja2.Template:
 
 def read_template_file(path: str) -> jinja2.Template:
     try:
-        return _compile(Path(path).expanduser().read_text("utf-8-sig"))
+        if not (source := Path(path).expanduser().read_text("utf-8-sig")).strip():
+            raise StartupError(f"--chat-template {path} is empty")
+        return _compile(source)
     except OSError as error:
         raise StartupError(f"--chat-template {path}: {error.strerror}; give the path of a Jinja file") from error
     except (UnicodeError, jinja2.TemplateError) as error:
@@ -71,8 +73,11 @@ def _own_template(tokenizer: Tokenizer) -> jinja2.Template | None:
 
 def model_defaults(folder: Path) -> dict[str, Any]:
     """The sampling settings that the model's makers recommend."""
-    config = read_json(folder / "generation_config.json", optional=True)
+    config = read_json(path := folder / "generation_config.json", optional=True)
     defaults = {key: config[key] for key in MODEL_DEFAULTS if config.get(key) is not None}
+    for key, value in defaults.items():
+        if type(value) not in (int, float):  # or every chat would be refused for a field that it never sent
+            raise StartupError(f"{path}: {key} must be a number, not {value!r}; --sampling-defaults openai ignores it")
     return defaults | {"top_k": -1} if defaults.get("top_k") == 0 else defaults  # transformers' way to say "off"
 
 

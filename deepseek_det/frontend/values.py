@@ -62,6 +62,8 @@ class Values:
 
     def integer(self, key: str, default: int, least: int, most: int) -> int:
         value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # a larger one has lost digits
+            value = int(value)
         if not is_integer(value) or not least <= value <= most:
             raise self.refuse(key, f"must be an integer from {least} to {most}")
         return int(value)

@@ -126,7 +126,7 @@ async def _completion(client: Client, body: Values) -> _Exchange:
         request |= {"return_logprob": True, "top_logprobs_num": body.get("logprobs"), "logprob_start_len": echo - 1}
     names = NAMES | {"text": "prompt", "input_ids": "prompt", "top_logprobs_num": "logprobs"}
     questions, _ = await client.parse(request, names)
-    skip, samples, echoes = questions[0].skip_special_tokens, body.get("n", 1), texts
+    skip, samples, echoes = questions[0].skip_special_tokens, int(body.get("n", 1)), texts
     if echo and not texts:
         echoes = await asyncio.to_thread(lambda: [tokenizer.decode(q.job.prompt, skip) for q in questions[::samples]])
     choices: list[Choice] = [

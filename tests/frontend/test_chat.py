@@ -108,9 +108,11 @@ def test_sampling_defaults_come_from_the_generation_config(make_chat):
     files = {"generation_config.json": {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "max_length": 20}}
     assert make_chat(files).defaults == {"temperature": 0.6, "top_p": 0.95, "top_k": -1}
     assert make_chat(files, sampling_defaults="openai").defaults == {}
+    with pytest.raises(StartupError, match="generation_config.json: temperature must be a number"):
+        make_chat({"generation_config.json": {"temperature": "0.6"}})
 
 
-@pytest.mark.parametrize("content", [None, b"{% if %}", b"\xff\xfe{\x00"])
+@pytest.mark.parametrize("content", [None, b" \n", b"{% if %}", b"\xff\xfe{\x00"])
 def test_a_bad_template_file_is_refused_at_start(tmp_path, content):
     if content:
         (tmp_path / "chat.jinja").write_bytes(content)

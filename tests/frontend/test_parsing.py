@@ -27,7 +27,7 @@ BAD_SAMPLING = {
     "frequency_penalty": [2.1, -2.1],
     "presence_penalty": [2.1, math.nan],
     "repetition_penalty": [0, 2.1],
-    "sampling_seed": [2**63, -(2**63) - 1, 1.5, "7", True],
+    "sampling_seed": [2**63, -(2**63) - 1, 2.0**53, 1.5, "7", True],
     "n": [0, limits.SAMPLES + 1],
     "stop": ["", [""], [None], 5, ["\ud800"], ["x"] * (limits.STOP_STRINGS + 1), "x" * (limits.STOP_LENGTH + 1)],
     "stop_token_ids": [[520], [-1], [None], 3, [2] * (limits.LISTED_IDS + 1)],
@@ -148,6 +148,12 @@ def test_without_a_tokenizer_only_ids_are_taken(jobs):
 def test_numpy_numbers_become_plain_ones(jobs):
     body = {"input_ids": list(np.array([2, 3])), "sampling_params": {"sampling_seed": np.int64(5)}}
     assert encode(jobs(body)) == encode(jobs({"input_ids": [2, 3], "sampling_params": {"sampling_seed": 5}}))
+
+
+def test_a_whole_number_may_be_written_with_a_point(jobs):
+    whole = {"max_new_tokens": 8, "n": 2, "sampling_seed": 7}
+    bodies = [{"text": "a", "sampling_params": {key: kind(whole[key]) for key in whole}} for kind in (int, float)]
+    assert encode(jobs(bodies[0])) == encode(jobs(bodies[1]))
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.text(max_size=3)
