@@ -16,7 +16,6 @@ LIBRARIES = {
     "fa3": ("sgl_kernel", ("sglang-kernel", "sgl-kernel")),
     "flashinfer": ("flashinfer", ("flashinfer-python",)),
 }
-BLAS_SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS")  # variables that pick other code, with other bits
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Hardware:
     capability: int | None  # 90 for Hopper; None for a CPU
     memory: int  # bytes
     libraries: dict[str, str] = field(default_factory=dict)  # versions of torch and of each installed backend
-    cpu: str = ""  # vendor and instruction set, which pick the BLAS's code
+    cpu: str = ""  # vendor, instruction set and matmul library
 
 
 def _installed() -> dict[str, str]:
@@ -45,12 +44,12 @@ def _cpu_vendor() -> str:
 def detect_hardware(device: str | None = None) -> Hardware:
     import torch
 
+    from deepseek_det_kernels.cpu.library import description
+
     libraries = {"torch": str(torch.__version__), **_installed()}
     if device == "cpu" or (device is None and not torch.cuda.is_available()):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        settings = [f"{name}={value}" for name in BLAS_SETTINGS if (value := os.environ.get(name))]
-        cpu = " ".join([_cpu_vendor(), torch.backends.cpu.get_cpu_capability(), *settings])
-        return Hardware(None, memory, libraries, cpu)
+        return Hardware(None, memory, libraries, " ".join([_cpu_vendor(), *description()]))
     if not torch.cuda.is_available():
         raise StartupError("--device cuda: torch finds no CUDA device")
     if torch.version.hip:

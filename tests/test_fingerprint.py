@@ -69,9 +69,10 @@ def test_the_numerics_version_moves_it(monkeypatch):
     assert fingerprint(parts()) != before
 
 
-@pytest.mark.parametrize(("name", "value"), [("MKL_CBWR", "COMPATIBLE"), ("MKL_ENABLE_INSTRUCTIONS", "AVX2")])
+@pytest.mark.parametrize(("name", "value"), [("MKL_CBWR", "COMPATIBLE"), ("ONEDNN_MAX_CPU_ISA", "AVX2")])
 def test_a_variable_that_picks_other_blas_code_moves_it(monkeypatch, name, value):
     monkeypatch.delenv(name, raising=False)
     before = parts(hardware=detect_hardware("cpu"))
     monkeypatch.setenv(name, value)
-    assert parts(hardware=detect_hardware("cpu"))["processor"] == f"{before['processor']} {name}={value}"
+    added = set(parts(hardware=detect_hardware("cpu"))["processor"].split()) - set(before["processor"].split())
+    assert added == {f"{name}={value}"}

@@ -1,75 +1,84 @@
 """Paged causal attention.
 
-Reduction order: one online softmax per query and head, in float32, over blocks of 128 keys from position 0. Products
-are tiles of exactly 16 rows by one block, and a block that a query cannot see leaves its state unchanged.
+Reduction order, in float32: a row's scores lose their maximum over all its keys. Weights and weighted values are summed
+within blocks of 64 keys from position 0, and the blocks are added from left to right, starting from zero. Products are
+tiles of exactly 4 rows by one block. A key that a row cannot see adds a zero.
 """
 
-import numpy as np
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..attention_plan import Spans
 from ..formats import Operands
-from .primitives import steady_bmm
-
-ROWS, KEYS = 16, 128
-SLAB = 2**21  # elements of gathered keys at a time
-NO_PEAK = -1e30
+from .attention_tiles import Slab, gathers
+from .library import require_true_float32
+from .primitives import row_sum, steady_bmm
 
 
-def _gather(cache: Tensor, slots: Tensor) -> Tensor:
-    """[slots, kv_heads, dim] at slots [tiles, KEYS], as float32 [tiles * kv_heads, KEYS, dim]."""
-    picked = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-    return picked.to(torch.float32, memory_format=torch.contiguous_format).contiguous().flatten(0, 1)
+def _aligned(x: Tensor) -> Tensor:
+    """Dense float32 in which every tile starts on a cache line: a BLAS may follow the alignment."""
+    x = x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+    return pad(x, (0, -x.shape[-1] % 4)) if x.shape[-1] % 4 else x
 
 
-def _attend_tiles(operands: Operands, q: Tensor, positions: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
-    """q is [tiles, kv_heads, ROWS, dim] and positions [tiles, ROWS], the latest tiles first."""
-    kv_heads, last = q.shape[1], positions.amax(1)
-    peak = q.new_full((*q.shape[:3], 1), NO_PEAK)
-    total, values = torch.zeros_like(peak), q.new_zeros(*q.shape[:3], operands.v.shape[2])
-    first = max(int(positions.min()) + 1 - operands.window, 0) // KEYS * KEYS if operands.window else 0
-    for start in range(first, int(last[0]) + 1, KEYS):
-        tiles, keys = int((last >= start).sum()), torch.arange(start, start + KEYS)
-        slots = table[table_rows[:tiles, None], torch.minimum(keys, last[:tiles, None])]
-        k = _gather(operands.k, slots)
-        v = k if operands.v is operands.k else _gather(operands.v, slots)
-        if operands.k_rot is not None:
-            k = torch.cat([k, _gather(operands.k_rot.expand(-1, kv_heads, -1), slots)], -1)
-        scores = steady_bmm(q[:tiles].flatten(0, 1), k.mT).unflatten(0, (tiles, kv_heads)) * operands.scale
-        distance = positions[:tiles, None, :, None] - keys
-        scores.masked_fill_(
-            (distance < 0) | (distance >= operands.window) if operands.window else distance < 0, -np.inf
-        )
-        new_peak = torch.maximum(peak[:tiles], scores.amax(-1, keepdim=True))
-        decay, weights = (peak[:tiles] - new_peak).exp_(), scores.sub_(new_peak).exp_().flatten(0, 1)
-        ones = weights.new_ones(KEYS, 16).expand(len(weights), -1, -1)
-        total[:tiles].mul_(decay).add_(steady_bmm(weights, ones)[..., :1].unflatten(0, (tiles, kv_heads)))
-        values[:tiles].mul_(decay).add_(steady_bmm(weights, v).unflatten(0, (tiles, kv_heads)))
-        peak[:tiles] = new_peak
+def _picked(cache: Tensor, slots: Tensor) -> Tensor:
+    """[slots, kv_heads, dim] at slots [blocks, tiles, KEYS], as [blocks, tiles, kv_heads, KEYS, dim]."""
+    return cache.index_select(0, slots.view(-1)).view(*slots.shape, *cache.shape[1:]).transpose(2, 3)
+
+
+def _keys_and_values(operands: Operands, slots: Tensor) -> tuple[Tensor, Tensor]:
+    k = _picked(operands.k, slots)
+    v = k if operands.v is operands.k else _picked(operands.v, slots)
+    if operands.k_rot is not None:
+        k = torch.cat([k, _picked(operands.k_rot, slots).expand(*k.shape[:-1], -1)], -1)
+    return _aligned(k), _aligned(v)
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor | Iterable[Tensor]:
+    """Each block's a @ b, for [blocks, tiles, heads, ., .]. One b may serve all tiles, if there is one head."""
+    if a.shape[1] == b.shape[1]:
+        return steady_bmm(a.flatten(0, 2), b.flatten(0, 2)).view(*a.shape[:-1], -1)
+    pairs = zip(a[:, :, 0], b[:, :, 0].expand(-1, a.shape[1], -1, -1), strict=True)
+    return (steady_bmm(x, y)[:, None] for x, y in pairs)
+
+
+def _attend_slab(q: Tensor, k: Tensor, v: Tensor, slab: Slab, scale: float, window: int) -> Tensor:
+    """[tiles, heads, ROWS, 2 + v_dim]: each row's peak, its total weight, and its weighted values."""
+    scores = _products(q.expand(k.shape[0], *q.shape), k.mT)
+    scores = (scores if isinstance(scores, Tensor) else torch.stack(list(scores))).mul_(scale)
+    keys = slab.keys[slab.open_blocks :, :, None, None]
+    unseen = (keys > slab.positions) | (keys <= slab.positions - window) if window else keys > slab.positions
+    scores[slab.open_blocks :].masked_fill_(unseen, -torch.inf)
+    peak = scores.amax((0, 4))[..., None]
+    weights = scores.sub_(peak).exp_()
+    total, values = torch.zeros_like(peak), q.new_zeros(*q.shape[:3], v.shape[-1])
+    for block_total, block_values in zip(row_sum(weights), _products(weights, v), strict=True):
+        total += block_total
+        values += block_values
     return torch.cat([peak, total, values], -1)
 
 
 def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
     """[tokens, heads, v_dim] for the tokens of `spans`, which cover the batch."""
+    require_true_float32()
     q = operands.q if operands.q_rot is None else torch.cat([operands.q, operands.q_rot], -1)
-    (tokens, heads, dim), kv_heads = q.shape, operands.k.shape[1]
+    (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, operands.v.shape
     group = heads // kv_heads
-    # A row is a (token, head of the group) pair; the rows of a span are cut into tiles.
-    tiles = Spans(spans.tokens * group, spans.counts * group, spans.positions * group, spans.table_rows).cut(ROWS)
-    tiles = tiles.take(np.argsort(-(tiles.positions + tiles.counts)))
-    firsts, counts, first_positions, table_rows = (torch.from_numpy(field).long() for field in tiles)
-    steps = torch.minimum(torch.arange(ROWS), counts[:, None] - 1)  # spare rows repeat the last
-    rows, positions = firsts[:, None] + steps, (first_positions[:, None] + steps) // group
-
-    q = q.float().unflatten(1, (kv_heads, group)).transpose(1, 2).flatten(0, 1)  # [rows, kv_heads, dim]
-    states = q.new_empty(len(q), kv_heads, 2 + operands.v.shape[2])
-    size = max(SLAB // (kv_heads * KEYS * dim), 1)
-    for slab in (slice(start, start + size) for start in range(0, len(rows), size)):
-        q_tiles = q[rows[slab]].transpose(1, 2).contiguous()
-        states[rows[slab]] = _attend_tiles(operands, q_tiles, positions[slab], table, table_rows[slab]).transpose(1, 2)
-    states = states.unflatten(0, (tokens, group)).transpose(1, 2).flatten(1, 2)  # [tokens, heads, 2 + v_dim]
-    peak, total, values = states[..., :1], states[..., 1:2], states[..., 2:]
+    q = _aligned(q.unflatten(1, (kv_heads, group)).transpose(1, 2)).flatten(0, 1)  # [rows, kv_heads, dim]
+    states = q.new_empty(tokens * group, kv_heads, 2 + v_dim + -v_dim % 4)
+    for cells, slabs in gathers(spans, group, kv_heads, dim, operands.window):
+        k, v = _keys_and_values(operands, table[cells])
+        for blocks, slab in slabs:
+            tiles = q[slab.rows].transpose(1, 2)  # [tiles, kv_heads, ROWS, dim]
+            is_shared = k.shape[1] < tiles.shape[0]
+            for some in [slice(head, head + 1) for head in range(kv_heads)] if is_shared else [slice(None)]:
+                own = tiles[:, some].contiguous(), k[blocks, :, some], v[blocks, :, some]
+                states[slab.rows, some] = _attend_slab(*own, slab, operands.scale, operands.window).transpose(1, 2)
+    states = states.view(tokens, group, kv_heads, -1).transpose(1, 2).flatten(1, 2)  # [tokens, heads, 2 + v_dim]
+    peak, total, values = states[..., :1], states[..., 1:2], states[..., 2 : 2 + v_dim]
     if operands.sinks is not None:
         total = total + (operands.sinks.float()[:, None] - peak).exp()
     return (values / total).to(operands.q.dtype)

@@ -1,29 +1,68 @@
-"""mm and bmm.
+"""mm and bmm. An output depends on neither the rows nor the columns beside it, nor on the number of threads.
 
-Reduction order: the BLAS's own, for float32 tiles of exactly 16 rows by 64 columns over the whole of K. Every output
-comes from a tile of that shape, so it depends on neither the rows nor the columns beside it.
+Reduction order, by `library`:
+- oneDNN: its own, which follows K alone in the shapes that it is given here. It multiplies bfloat16 as it is if the
+  CPU can and the result is a plain bfloat16 product; all else is widened to float32.
+- BLAS: its own, for float32 tiles of exactly 16 rows by 64 columns.
+In float32 either takes 16,384 of K at a time, and those sums are added from left to right.
 """
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..checks import product_output
-from .primitives import padded, steady_bmm
+from .library import library, require_true_float32
+from .primitives import steady_bmm
 
 ROWS, COLUMNS = 16, 64
+DEPTH = 16384  # oneDNN shares a much longer sum among threads
+BAND = 512  # rows at a time; oneDNN compiles a kernel for each shape
 SLAB = 2**21  # elements of b made float32 at a time
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """[batch, height, depth] times [batch, depth, width], in float32."""
-    (batch, height, depth), width = a.shape, b.shape[2]
-    a, column_tiles = padded(a, ROWS), padded(b.mT, COLUMNS).view(-1, COLUMNS, depth)
-    across = len(column_tiles) // batch
-    bands = []
-    for band in a.split(ROWS, 1):
-        beside_each = band[:, None].expand(-1, across, -1, -1).reshape(-1, ROWS, depth)
-        bands.append(steady_bmm(column_tiles, beside_each.mT).view(batch, -1, ROWS).mT)
-    return (torch.cat(bands, 1) if len(bands) > 1 else bands[0])[:, :height, :width]
+def _dense(x: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
+    """x row by row in memory, with zero rows up to a multiple of `rows`."""
+    if x.dtype != dtype or not x.is_contiguous():
+        x = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return pad(x, (0, 0, 0, -x.shape[0] % rows)) if x.shape[0] % rows else x
+
+
+def _onednn(x: Tensor, y: Tensor) -> Tensor:
+    """x @ y.T. Neither may be a single row, for which oneDNN has another order."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, y, None, "none", [], "")
+
+
+def _float32_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, with spare rows and columns. The weight goes first, where neither library repacks it."""
+    x = _dense(x, torch.float32, ROWS)
+    if library() != "BLAS":
+        return _onednn(_dense(weight, torch.float32, 2), x).T
+    tiles = _dense(weight, torch.float32, COLUMNS).unflatten(0, (-1, COLUMNS))
+    return torch.cat([steady_bmm(tiles, rows.T.expand(len(tiles), -1, -1)).flatten(0, 1).T for rows in x.split(ROWS)])
+
+
+def _bfloat16_product(x: Tensor, weight: Tensor) -> Tensor:
+    total = _onednn(_dense(x, x.dtype, ROWS), _dense(weight, x.dtype, 2))
+    return total if total.shape == (x.shape[0], weight.shape[0]) else total[: x.shape[0], : weight.shape[0]]
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    (height, depth), width = x.shape, weight.shape[0]
+    if height > BAND:
+        for band, target in zip(x.split(BAND), out.split(BAND), strict=True):
+            _multiply(band, weight, bias, target)
+    elif x.dtype == out.dtype == torch.bfloat16 and bias is None and library() == "oneDNN-bf16":
+        out.copy_(_bfloat16_product(x, weight))
+    else:
+        x, step = x.float(), max(SLAB // (depth * COLUMNS), torch.get_num_threads()) * COLUMNS
+        for left in range(0, width, step):
+            part = weight[left : left + step]
+            total = _float32_product(x[:, :DEPTH], part[:, :DEPTH])
+            for start in range(DEPTH, depth, DEPTH):
+                total += _float32_product(x[:, start : start + DEPTH], part[:, start : start + DEPTH])
+            total = total[:height, : part.shape[0]]
+            out[:, left : left + step] = total if bias is None else total + bias[left : left + step].float()
 
 
 def matmul(
@@ -33,9 +72,7 @@ def matmul(
     out = product_output(a, b, bias, out, out_dtype)
     if not (out.numel() and a.shape[-1]):
         return out.zero_() if bias is None else out.copy_(bias)
-    a, b, target = (a, b, out) if a.dim() == 3 else (a[None], b[None], out[None])
-    step = max(SLAB // (len(b) * b.shape[1] * COLUMNS), torch.get_num_threads()) * COLUMNS
-    for left in range(0, b.shape[2], step):
-        total = _product(a, b[:, :, left : left + step])
-        target[:, :, left : left + step] = total if bias is None else total + bias[left : left + step].float()
+    require_true_float32()
+    for x, weight, target in zip(a, b.mT, out, strict=True) if a.dim() == 3 else [(a, b.T, out)]:
+        _multiply(x, weight, bias, target)
     return out

@@ -19,12 +19,17 @@ def tree_sum(x: Tensor) -> Tensor:
     return x
 
 
+def row_sum(x: Tensor) -> Tensor:
+    """The same in fewer calls. torch sums a dense row by its length alone, unless it is very short or very long."""
+    return x.contiguous().sum(-1, keepdim=True) if 64 <= x.shape[-1] <= 16384 else tree_sum(x)
+
+
 def steady_bmm(a: Tensor, b: Tensor) -> Tensor:
     """bmm in which every thread has a whole product to itself: given fewer, the BLAS splits them along K."""
-    count, enough = len(a), max(torch.get_num_threads(), 2)
-    if count < enough:
-        a, b = _lengthened(a, enough), _lengthened(b, enough)
-    return _STOCK_BMM.call_boxed(_CPU_KEYS, a, b)[:count]
+    count, enough = a.shape[0], max(torch.get_num_threads(), 2)
+    if count >= enough:
+        return _STOCK_BMM.call_boxed(_CPU_KEYS, a, b)
+    return _STOCK_BMM.call_boxed(_CPU_KEYS, _lengthened(a, enough), _lengthened(b, enough))[:count]
 
 
 def _lengthened(batch: Tensor, count: int) -> Tensor:
@@ -34,9 +39,3 @@ def _lengthened(batch: Tensor, count: int) -> Tensor:
     if batch.stride(2) != 1:
         return _lengthened(batch.mT, count).mT
     return pad(batch, (0, 0, 0, 0, 0, count - len(batch)))
-
-
-def padded(x: Tensor, rows: int) -> Tensor:
-    """x [..., height, width] as dense float32, with zero rows up to a multiple of `rows`."""
-    x = x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
-    return pad(x, (0, 0, 0, -x.shape[-2] % rows)) if x.shape[-2] % rows else x

@@ -1,5 +1,7 @@
 """RoPE and the write to the KV cache. As in the Triton kernel, a bad value is stored as zeros with a NaN key."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from .norm import rms_norm
 
 
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
-    cos, sin = rotary.table[positions, None].chunk(2, -1)  # [tokens, 1, dim / 2]
+    cos, sin = rotary.table.index_select(0, positions)[:, None].chunk(2, -1)  # [tokens, 1, dim / 2]
     wide = x.float()
     first, second = (wide[..., 0::2], wide[..., 1::2]) if rotary.interleaved else wide.chunk(2, -1)
     pair = (first * cos - second * sin, second * cos + first * sin)
@@ -22,7 +24,8 @@ def rope_and_cache(
     if v_norm is not None:
         v = rms_norm(v, v_norm, eps)
     q, k = rotate(torch.cat([q, k], 1), rotary, positions).split([q.shape[1], k.shape[1]], 1)
-    spoiled = ~v.isfinite()
-    k_cache[slots] = k.masked_fill(spoiled.any(-1, keepdim=True), torch.nan)
-    v_cache[slots] = v.masked_fill(spoiled, 0)
+    if not math.isfinite(v.sum()):  # quick, and wrong only on the safe side
+        spoiled = ~v.isfinite()
+        k, v = k.masked_fill(spoiled.any(-1, keepdim=True), torch.nan), v.masked_fill(spoiled, 0)
+    k_cache[slots], v_cache[slots] = k, v
     return q
