@@ -39,7 +39,8 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     config = parse_config({**read_json(folder / "config.json"), **(overrides or {})})
-    more_stops = Fields(read_json(folder / "generation_config.json", optional=True)).integers("eos_token_id")
+    name = "generation_config.json"
+    more_stops = Fields(read_json(folder / name, optional=True), f"{name}: ").integers("eos_token_id")
     return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
 
 

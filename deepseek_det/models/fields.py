@@ -14,7 +14,7 @@ class Fields:
     """A null counts as absent. Without a default, a key is required."""
 
     values: Mapping[str, Any]
-    prefix: str = ""
+    prefix: str = "config.json: "  # where the keys are
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -24,7 +24,7 @@ class Fields:
 
     def refuse(self, key: str, reason: str) -> StartupError:
         found = json.dumps(self.values[key], default=str)[:80] if key in self.values else "missing"
-        return StartupError(f"config.json: {self.prefix}{key} is {found}; {reason}")
+        return StartupError(f"{self.prefix}{key} is {found}; {reason}")
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from ..errors import StartupError
 from ..files import read_json
 
 SCALES = "_scale_inv"  # the suffix of an FP8 matrix's scales
+LFS_POINTER = b"version https://git-lfs"
 
 
 def is_packed(name: str) -> bool:
@@ -32,27 +34,35 @@ class Source(Protocol):
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor: ...
 
 
+def _damage(path: Path, error: Exception) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            return "is a Git LFS pointer, not the weights; run `git lfs pull`"
+    return f"is truncated or damaged: {error}"
+
+
 class SafetensorsSource:
     """The files are mapped, and a tensor is read only when it is copied to its place."""
 
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
-        names = ["model.safetensors"]
+        names, homes = ["model.safetensors"], {}
         if index.exists():
             weight_map = read_json(index).get("weight_map")
             if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
                 raise StartupError(f"{index} has no weight_map from tensors to file names")
-            names = sorted(set(weight_map.values()))
+            names, homes = sorted(set(weight_map.values())), weight_map
         self.paths = [folder / name for name in names]
         self.files: dict[str, Any] = {}
-        for path in self.paths:
+        for name, path in zip(names, self.paths, strict=True):
             if not path.is_file():
                 raise StartupError(f"{path} is missing; weights must be in safetensors files")
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is truncated or damaged: {error}") from error
-            self.files.update(dict.fromkeys(file.keys(), file))
+                raise StartupError(f"{path} {_damage(path, error)}") from error
+            tensors = file.keys()  # an edited checkpoint may keep a tensor's old copy in another file
+            self.files.update({tensor: file for tensor in tensors if homes.get(tensor, name) == name})
 
     def is_fp8(self, name: str) -> bool:
         return name in self.files and self.files[name].get_slice(name).get_dtype() == "F8_E4M3"

@@ -78,7 +78,15 @@ def test_logits_beyond_two_billion_elements_are_normalized_and_drawn_from():
     assert ops.draw(logits, Draws(ones, zeros + 1, zeros.long(), zeros, zeros))[-2:].tolist() == [0, 102398]
 
 
-def test_no_timing_picks_a_kernel():
+def sources_matching(pattern):
     sources = [path for folder in ("deepseek_det", "kernels", "patches") for path in (ROOT / folder).rglob("*.py")]
-    tuners = re.compile(r"autotune\(|do_bench|torch\.compile\(|@torch\.compile\b|cudnn\.benchmark")
-    assert sources and [path for path in sources if tuners.search(path.read_text())] == []
+    assert sources
+    return [path for path in sources if re.search(pattern, path.read_text())]
+
+
+def test_no_timing_picks_a_kernel():
+    assert sources_matching(r"autotune\(|do_bench|torch\.compile\(|@torch\.compile\b|cudnn\.benchmark") == []
+
+
+def test_no_installed_package_of_kernels_picks_one():
+    assert sources_matching(r"""(import |from |["'])(triton_)?kernels[\s."']""") == []

@@ -83,6 +83,9 @@ def test_stop_ids_come_from_the_generation_config_too(tmp_path, encoding):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["v3"]), encoding)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [9, 7]}), encoding)
     assert read_config(tmp_path).eos_token_ids == (1, 7, 9)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": "9"}), encoding)
+    with pytest.raises(StartupError, match='^generation_config.json: eos_token_id is "9"'):
+        read_config(tmp_path)
 
 
 @pytest.mark.parametrize(

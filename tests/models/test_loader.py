@@ -118,8 +118,8 @@ def test_files_are_found_through_the_index_whatever_their_names(checkpoint, tmp_
     tensors = load_file(checkpoint("v3-fp8") / "model.safetensors")
     names = ["model-1-of-2.safetensors", "model-00002-of-000002.safetensors"]
     files = {name: names[name.endswith("_scale_inv")] for name in tensors}  # a matrix is apart from its scales
-    for file in names:
-        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, tmp_path / file)
+    for file in names:  # each also holds a stale copy of the other's tensors
+        save_file({name: x if files[name] == file else x[:0] for name, x in tensors.items()}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     shutil.copy(checkpoint("v3-fp8") / "config.json", tmp_path)
     assert_same_bits(logits(load(tmp_path), PROMPT), logits(load(checkpoint("v3-fp8")), PROMPT))
@@ -153,6 +153,13 @@ def test_a_truncated_file_is_refused_by_name(edited, kept):
     path = edited("llama", {}) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(StartupError, match="model.safetensors is truncated"):
+        load(path.parent)
+
+
+def test_a_clone_without_git_lfs_is_told_so(edited):
+    path = edited("llama", {}) / "model.safetensors"
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n")
+    with pytest.raises(StartupError, match="git lfs pull"):
         load(path.parent)
 
 
