@@ -22,8 +22,8 @@ from deepseek_det.server_args import add_arguments, from_namespace
 
 # name: (requests, shared prefix, own tokens, temperature); prefill is timed on prompts, the others on decode steps
 WORKLOADS = {
-    "single": (1, 0, 240, 0.0), "gsm8k": (64, 704, 120, 0.0), "rollout": (256, 0, 370, 1.0), "long": (1, 16384, 100, 0.0),
-    "prefill": (7, 0, 8192, 0.0),
+    "single": (1, 0, 240, 0.0), "gsm8k": (64, 704, 120, 0.0), "rollout": (256, 0, 370, 1.0),
+    "long": (1, 16384, 100, 0.0), "prefill": (7, 0, 8192, 0.0),
 }  # fmt: skip
 
 

@@ -37,48 +37,40 @@ Cases = Iterator[tuple[str, dict[str, Calls]]]  # (case, {candidate: calls})
 
 GPU = torch.device("cuda", 0)
 PLAIN = [
-    (16, 16, 256, 2, 5), (16, 16, 256, 2, 9), (16, 16, 512, 2, 5), (16, 32, 256, 4, 5), (16, 32, 256, 4, 8),
-    (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (16, 64, 256, 4, 3), (16, 128, 128, 4, 3), (32, 32, 256, 4, 5),
-    (32, 64, 128, 4, 4), (64, 16, 128, 4, 8), (64, 32, 128, 4, 8), (64, 64, 128, 4, 6), (64, 64, 64, 4, 4),
-    (64, 128, 64, 4, 4), (64, 128, 128, 4, 4), (64, 256, 64, 8, 5), (128, 64, 128, 4, 4), (128, 128, 64, 4, 3),
-    (128, 128, 64, 8, 5), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4),
+    (16, 32, 256, 4, 5), (16, 32, 256, 4, 8), (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3),
+    (32, 32, 256, 4, 5), (64, 16, 128, 4, 8), (64, 32, 128, 4, 8), (64, 64, 128, 4, 6), (64, 128, 64, 4, 4),
+    (64, 256, 64, 8, 5), (128, 256, 64, 8, 4),
 ]  # fmt: skip
 SWAPPED = [
     (16, 64, 128, 4, 3), (16, 64, 128, 4, 5), (16, 64, 256, 4, 5), (16, 128, 128, 4, 3), (32, 64, 128, 4, 4),
-    (32, 128, 128, 4, 3), (32, 128, 128, 8, 5),
+    (32, 64, 256, 4, 4), (32, 128, 128, 8, 5),
 ]  # fmt: skip
 STREAMED = [
     (16, 64, 128, 4, 4, 0), (16, 64, 256, 4, 3, 0), (32, 64, 128, 4, 4, 0), (64, 32, 128, 4, 8, 0),
-    (64, 64, 128, 4, 6, 0), (64, 64, 64, 4, 4, 0), (64, 128, 64, 4, 4, 0), (64, 128, 128, 4, 4, 0),
-    (128, 64, 128, 4, 4, 0), (128, 128, 64, 4, 3, 0), (128, 128, 64, 4, 6, 0), (128, 128, 64, 8, 6, 0),
-    (128, 128, 64, 4, 5, 1), (128, 256, 64, 8, 4, 0), (128, 256, 64, 8, 3, 1), (256, 128, 64, 8, 4, 0),
+    (64, 32, 256, 4, 4, 0), (64, 64, 128, 4, 6, 0), (64, 128, 64, 4, 4, 0), (64, 128, 128, 4, 4, 0),
+    (128, 128, 64, 4, 3, 0), (128, 128, 64, 4, 6, 0), (128, 128, 64, 4, 5, 1), (128, 256, 64, 8, 4, 0),
+    (128, 256, 64, 8, 3, 1),
 ]  # fmt: skip
 TILES = [Tile(*tile) for tile in PLAIN] + [Tile(*tile, True) for tile in SWAPPED]
 TILES += [Tile(*tile[:5], False, True, tile[5]) for tile in STREAMED]
 FP8_TILES = [
-    Tile(rows, columns, 128, warps, stages, True)
+    Tile(rows, columns, 128, warps, stages, swapped=rows < 64)
     for rows, columns, warps, stages in (
-        (16, 64, 4, 4), (16, 64, 4, 6), (16, 64, 4, 10), (16, 128, 4, 4), (16, 128, 8, 6), (32, 64, 4, 6),
-        (64, 64, 4, 4), (64, 64, 4, 8), (64, 128, 8, 4), (128, 128, 8, 4),
+        (16, 64, 4, 6), (16, 64, 4, 10), (16, 128, 4, 4), (32, 64, 4, 6), (64, 32, 4, 8), (64, 64, 4, 6),
+        (64, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 4),
     )
 ]  # fmt: skip
 MLA = AttentionConfig(16, 1, 64, 512, 0.11, nope_dim=128, expanded_value_dim=128)
 GQA = AttentionConfig(32, 8, 128, 128, 0.09)
 # (sequences, cached tokens, new tokens)
 STEPS = [
-    (1, 250, 1),
-    (1, 16500, 1),
-    (64, 840, 1),
-    (256, 384, 1),
-    (64, 4000, 1),
-    (1, 0, 8192),
-    (32, 0, 256),
-    (64, 704, 72),
-]
+    (1, 250, 1), (1, 4000, 1), (1, 16500, 1), (64, 840, 1), (256, 384, 1), (32, 16500, 1), (1, 0, 8192),
+    (1, 8192, 4096), (32, 0, 256),
+]  # fmt: skip
 
 
 def _suited(tiles: list[Tile], rows: int) -> dict[str, Tile | None]:
-    fitting = [tile for tile in tiles if min(rows // 16, 64) <= tile.rows <= max(4 * rows, 32)]
+    fitting = [tile for tile in tiles if min(rows // 64, 64) <= tile.rows <= max(4 * rows, 32)]
     return {"committed": None} | {str(tuple(tile)): tile for tile in fitting}
 
 
@@ -152,16 +144,17 @@ def _attention_cases(label: str, shape: AttentionConfig, make: Callable[..., dic
 
 
 def _triton_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> dict[str, Backend]:
-    decode = [(16, 64, warps, stages, 0, True) for warps, stages in itertools.product((4, 8), (1, 3))]
-    prefill = [(64, 64, 8, 3, 1), (64, 64, 8, 3, 1, True)]
+    decode = [(16, 64, 8, 3, 0, True, ahead) for ahead in (0, 128)]
+    decode += [(16, 32, 4, 3, 0, False, 0), (16, 32, 4, 3, 0, False, 128), (16, 32, 4, 5, 0, False, 0)]
+    prefill = [(64, 64, 8, 3, 1, False, 256), (64, 32, 8, 5, 1), (64, 32, 8, 7, 1)]
     if not shape.is_latent:
-        decode += [(16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 5), (16, 64, 4, 5, 0, True)]
-        prefill = [(128, 64, 8, 3, 1), (128, 64, 8, 5, 1), (64, 64, 4, 3, 2), (64, 64, 4, 3, 3)]
+        decode = [(16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 5), (16, 64, 4, 3, 0, False, 256)]
+        prefill = [(128, 64, 8, 5, 1), (128, 64, 4, 5, 2), (64, 64, 4, 3, 2), (64, 64, 4, 5, 2), (64, 64, 4, 3, 3)]
     backends: dict[str, Backend] = {"committed": TritonBackend(shape, table, torch.bfloat16, True)}
     for tile in decode if new == 1 else prefill:
         backend = backends[str(tile)] = TritonBackend(shape, table, torch.bfloat16, True)
         backend.decode_tile = backend.prefill_tile = AttentionTile(*tile)
-    for length in (128, 256, 512, 1024):
+    for length in (256, 512, 1024):
         variant = type("Variant", (TritonBackend,), {"schedule": ((0, length),)})
         backends[f"segments of {length}"] = variant(shape, table, torch.bfloat16, True)
     return backends
@@ -171,12 +164,8 @@ def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> di
     fa3 = backend_class("fa3")
     backends = {"committed": fa3(shape, table, torch.bfloat16, True), "free": fa3(shape, table, torch.bfloat16, False)}
     for length in (256, 512, 1024, 2048):
-        backends[f"segments of {length}"] = type("Variant", (fa3,), {"segment": length})(
-            shape, table, torch.bfloat16, True
-        )
-        backends[f"segments of {length}, copied"] = type(
-            "Variant", (fa3,), {"segment": length, "own_call_rows": 2**40}
-        )(shape, table, torch.bfloat16, True)
+        variant = type("Variant", (fa3,), {"segment": length, "late": 2**30})
+        backends[f"segments of {length}"] = variant(shape, table, torch.bfloat16, True)
     return backends
 
 

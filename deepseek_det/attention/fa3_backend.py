@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention_plan import Spans, unroll
@@ -32,7 +31,7 @@ SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at 
 class _Sequences(NamedTuple):
     """What one FA3 call attends over."""
 
-    page_rows: Tensor  # rows of `pages`
+    page_rows: Tensor  # for each sequence, the row or rows of `pages` that make its page table
     key_counts: Tensor
     query_offsets: Tensor | None  # None for queries [sequences, tokens, heads, dim]
     most_queries: int | None
@@ -52,7 +51,8 @@ class _Pager:
     """Gathers each call's page table once a step. It waits for the first layer, so that a graph captures that too."""
 
     def __init__(self, pages: Tensor, splits: int) -> None:
-        self._tables, self._splits = cache(partial(pages.index_select, 0)), splits
+        self._tables = cache(lambda rows: pages.index_select(0, rows.flatten()).view(len(rows), -1))
+        self._splits = splits
 
     def attend(self, operands: Operands, sequences: _Sequences) -> tuple[Tensor, Tensor]:
         """Outputs [queries, heads, dim] and their log-sum-exp [heads, queries]."""
@@ -85,13 +85,15 @@ def _broadcast(operands: Operands, tokens: slice | int, times: int) -> Operands:
 
 
 class Fa3Backend(Backend):
-    segment = 1024  # keys; part of the numerics
+    # Part of the numerics. FA3 pads a lone MLA query to 64 rows, so a segment takes long however idle the GPU is.
+    # Late queries are mostly decoded, few at a time, and get segments of half the length.
+    segment, late = 1024, 8192
     own_call_rows = 16384  # (query, head, segment) triples from which a run fills the GPU, and gets a call of its own
 
     def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
         lengths = spans.positions + spans.counts
         if self.deterministic and lengths.max() > self.segment:
-            pager = _Pager(self.table.view(-1, self.segment), splits=1)
+            pager = _Pager(self.table.view(-1, self.segment // 2), splits=1)
             if spans.counts.max() == 1:
                 return self._plan_decode(pager, spans, upload, graphed)
             return self._plan_prefill(pager, spans, upload)
@@ -101,23 +103,32 @@ class Fa3Backend(Backend):
         sequences = _sequences(upload, spans.table_rows, lengths, spans.counts, causal=True)
         return lambda operands: pager.attend(operands, sequences)[0]
 
+    def _lengths(self, runs: Spans) -> np.ndarray:
+        """Of the segments that each run's first query cuts all its keys into."""
+        return np.where((runs.positions >= self.late) & self.shape.is_latent, self.segment // 2, self.segment)
+
     def _page_rows(self, runs: Spans, segments: np.ndarray) -> np.ndarray:
-        return runs.table_rows * (self.table.shape[1] // self.segment) + segments
+        """The two halves of each segment. A short one names its only half twice."""
+        half = self.segment // 2
+        halves = self._lengths(runs) // half
+        first = runs.table_rows * (self.table.shape[1] // half) + segments * halves
+        return np.stack([first, first + halves - 1], 1)
 
     def _plan_decode(self, pager: _Pager, spans: Spans, upload: Upload, graphed: bool) -> Attend:
         """One call: each token with its last segment, then with each earlier one."""
-        count, earlier = len(spans.tokens), spans.positions // self.segment
+        count, lengths = len(spans.tokens), self._lengths(spans)
+        earlier = spans.positions // lengths
         owners, segments = unroll(earlier)
-        # (token, page row, keys - 1), so that padding attends to the one key of the padding row
+        # (token, keys - 1, page rows), so that padding attends to the one key of the padding row
         pieces = np.concatenate(
             [
-                np.stack([spans.tokens, self._page_rows(spans, earlier), spans.positions % self.segment], 1),
-                np.stack([owners, self._page_rows(spans.take(owners), segments), 0 * owners + self.segment - 1], 1),
+                np.column_stack([spans.tokens, spans.positions % lengths, self._page_rows(spans, earlier)]),
+                np.column_stack([owners, lengths[owners] - 1, self._page_rows(spans.take(owners), segments)]),
             ]
         )
         if graphed:
             pieces = pad_rows(pieces, count + power_of_two(len(owners), 8))
-        sequences = _sequences(upload, pieces[:, 1], pieces[:, 2] + 1, np.ones(len(pieces), int), causal=False)
+        sequences = _sequences(upload, pieces[:, 2:], pieces[:, 1] + 1, np.ones(len(pieces), int), causal=False)
         tokens, merges = upload(pieces[:, 0], np.stack([count + offsets(earlier)[:-1], 0 * earlier + 1, earlier], 1))
 
         def attend(operands: Operands) -> Tensor:
@@ -133,10 +144,10 @@ class Fa3Backend(Backend):
         row_bytes = self.shape.heads * (2 * self.shape.value_dim + self.shape.key_dim) * self.dtype.itemsize
         slab_rows = SLAB_BYTES // row_bytes
         runs = spans.cut(self.segment, at_positions=True)
-        runs = runs.cut(max(slab_rows // int(runs.positions.max() // self.segment), 1))
-        earlier = runs.positions // self.segment
-        own_keys = runs.positions % self.segment + runs.counts
-        own = _sequences(upload, self._page_rows(runs, earlier), own_keys, runs.counts, causal=True)
+        runs = runs.cut(self._lengths(runs), at_positions=True)
+        runs = runs.cut(np.maximum(slab_rows // (runs.positions // self._lengths(runs) + 1), 1))
+        earlier, own_keys = np.divmod(runs.positions, self._lengths(runs))
+        own = _sequences(upload, self._page_rows(runs, earlier), own_keys + runs.counts, runs.counts, causal=True)
 
         is_large = earlier * runs.counts * self.shape.heads >= self.own_call_rows
         slabs = [self._own_slab(runs.take(slice(run, run + 1)), upload) for run in np.flatnonzero(is_large)]
@@ -155,9 +166,10 @@ class Fa3Backend(Backend):
         return attend
 
     def _own_slab(self, run: Spans, upload: Upload) -> _Slab:
-        first, count, earlier = int(run.tokens[0]), int(run.counts[0]), int(run.positions[0]) // self.segment
+        first, count, length = int(run.tokens[0]), int(run.counts[0]), int(self._lengths(run)[0])
+        earlier = int(run.positions[0]) // length
         page_rows, key_counts, merges = upload(
-            self._page_rows(run, np.arange(earlier)), np.full(earlier, self.segment),
+            self._page_rows(run, np.arange(earlier)), np.full(earlier, length),
             np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
         )  # fmt: skip
         rows, sequences = slice(first, first + count), _Sequences(page_rows, key_counts, None, None, False)
@@ -166,7 +178,7 @@ class Fa3Backend(Backend):
     def _shared_slab(self, runs: Spans, earlier: np.ndarray, upload: Upload) -> _Slab:
         owners, segments = unroll(earlier)
         pieces = runs.take(owners)
-        keys = np.full(len(owners), self.segment)
+        keys = self._lengths(pieces)
         sequences = _sequences(upload, self._page_rows(pieces, segments), keys, pieces.counts, causal=False)
         piece_of_row, steps = unroll(pieces.counts)
         run_of_token, places = unroll(runs.counts)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .transfer import Uploader
 
 INPUT_WORDS = 2**21
+CAPTURE_BYTES = 3 * 2**30
 
 
 class DecodeGraphs:
@@ -34,6 +35,8 @@ class DecodeGraphs:
             graph = torch.cuda.CUDAGraph()
             # Not torch.cuda.graph, which would stop to collect garbage and empty the allocator's cache.
             torch.cuda.current_stream().synchronize()
+            if torch.cuda.mem_get_info()[0] < CAPTURE_BYTES:  # a capture cannot take back what the allocator caches
+                torch.cuda.empty_cache()
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:

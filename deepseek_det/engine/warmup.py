@@ -1,5 +1,7 @@
 """Before serving: compile every kernel, check the promise on this machine, and capture the common graphs."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,24 +28,35 @@ def probe_length(args: ServerArgs) -> int:
     return min(max(largest, SHORTEST_GPU_PROBE), UNCHUNKED_BATCH)
 
 
-def _step_sizes(args: ServerArgs) -> list[int]:
-    length = probe_length(args)
-    if args.device == "cpu":
-        return [length, 1]
-    return sorted({min(round(1.4**power), length) for power in range(32)}, reverse=True)
+def _one_of_each_layer(model: Model) -> Model:
+    """Layers of one kind launch the same kernels."""
+    kinds = {(type(layer.mlp), getattr(layer.attention, "window", 0)): layer for layer in model.decoder.layers}
+    return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())))
 
 
-def _probe(runner: Runner, args: ServerArgs) -> list[tuple[Tensor, Tensor]]:
-    """Prefill one sequence, then compute ever shorter tails of it again. Returns their last states and logits."""
-    model, length, results = runner.model, probe_length(args), []
+def _probe(runner: Runner, length: int, size: int) -> tuple[Tensor, Tensor]:
+    """Compute the last `size` of one sequence's `length` tokens. Returns their last states and logits."""
+    model, start = runner.model, length - size
     token_ids = np.random.default_rng(0).integers(model.config.vocab_size, size=length)
-    for size in _step_sizes(args):
-        start = length - size
-        spans = Spans(*np.array([[0], [size], [start], [1]]))
-        hidden, _ = runner.forward(spans, token_ids[start:], np.arange(start, length) + 1)
-        logits = model.decoder.logits(model.ops, hidden[-runner.logit_rows :])
-        results.append((hidden[-64:].clone(), logits[-1:].clone()))
-    return results
+    spans = Spans(*np.array([[0], [size], [start], [1]]))
+    hidden, _ = runner.forward(spans, token_ids[start:], np.arange(start, length) + 1)
+    return hidden[-64:].clone(), model.decoder.logits(model.ops, hidden[-runner.logit_rows :])[-1:].clone()
+
+
+def _compile(runner: Runner, length: int) -> list[int]:
+    """Compile for steps of every size. Returns sizes that between them launch every kernel, the largest first."""
+    from deepseek_det_kernels.launch import compiled_ahead
+
+    sizes = {length, *(min(2**power, length) for power in range(16))}
+    with compiled_ahead(runner.model.device) as kernels:
+        for size in sorted({*sizes, *range(16, 1024, 16), *range(1024, length, 128)}, reverse=True):
+            known = len(kernels)
+            _probe(runner, length, size)
+            if len(kernels) > known:
+                sizes.add(size)
+        _exercise_sampler(runner.model)
+    _exercise_sampler(runner.model)
+    return sorted(sizes, reverse=True)
 
 
 def _exercise_sampler(model: Model) -> None:
@@ -56,26 +69,21 @@ def _exercise_sampler(model: Model) -> None:
 
 def check_machine(model: Model, args: ServerArgs) -> None:
     """Refuse deterministic mode where a token's bits depend on the size of its step."""
-    runner = Runner(model, args, probe_length(args), sequences=1, graphs=False)
-    if args.device == "cuda":
-        from deepseek_det_kernels.launch import compiled_ahead
-
-        with compiled_ahead(model.device):
-            _probe(runner, args)
-            _exercise_sampler(model)
-        _exercise_sampler(model)
-    elif not args.enable_deterministic_inference:
+    if args.device == "cpu" and not args.enable_deterministic_inference:
         return
-    whole, *tails = _probe(runner, args)
+    length = probe_length(args)
+    runner = Runner(_one_of_each_layer(model), args, length, sequences=1, graphs=False)
+    sizes = _compile(runner, length) if args.device == "cuda" else [length, 1]
+    whole, *tails = (_probe(runner, length, size) for size in sizes)
     if not args.enable_deterministic_inference:
         return
-    for size, tail in zip(_step_sizes(args)[1:], tails, strict=True):
+    for size, tail in zip(sizes[1:], tails, strict=True):
         for expected, found in zip(whole, tail, strict=True):
             if not torch.equal(expected[-len(found) :].view(torch.uint8), found.view(torch.uint8)):
                 advice = "; try --attention-backend triton" if args.attention_backend == "fa3" else ""
                 raise StartupError(
                     f"the self-check failed: with the {args.attention_backend} backend on this {args.device} device, a "
-                    f"step of {size} tokens gives other bits than one of {probe_length(args)}{advice}"
+                    f"step of {size} tokens gives other bits than one of {length}{advice}"
                 )
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .formats import Operands
 from .launch import Chip, ceil_div, chip_of, launch, power_of_two
-from .primitives import await_inputs
+from .primitives import await_inputs, prefetch
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no visible key gives no NaN
@@ -30,8 +30,9 @@ class AttentionTile(NamedTuple):
     keys: int  # part of the numerics: the same for decode and prefill
     warps: int
     stages: int
-    programs_per_processor: int = 0  # 0 gives each part its own programs
+    programs_per_processor: int = 0  # 0 gives each part its own programs, as decode's split parts need
     swapped: bool = False
+    ahead: int = 0  # keys of a segment to ask L2 for at its start
 
     def heads(self, group: int) -> int:
         return min(group, self.rows)
@@ -47,12 +48,22 @@ def attention_tiles(group: int, key_dim: int, item_size: int, chip: Chip) -> tup
     if item_size == 4:
         return AttentionTile(16, 16, 4, 1), AttentionTile(16, 16, 4, 1, 2)
     if key_dim <= 256:
-        prefill = AttentionTile(128, 64, 8, 3, 1) if roomy else AttentionTile(64, 64, 4, 2, 2)
+        rows = 32 if chip.capability == 100 else 64  # there, 64 rows would get another instruction than decode's 16
+        prefill = AttentionTile(128, 64, 8, 3, 1) if roomy else AttentionTile(rows, 64, 4, 2, 2)
         return AttentionTile(16, 64, 4, 3 if roomy else 2), prefill
     if not roomy:
         return AttentionTile(16, 32, 4, 2), AttentionTile(32, 32, 8, 2, 1)
     decode = AttentionTile(16, 64, 8, 3, swapped=True) if group <= 32 else AttentionTile(64, 64, 8, 3)
-    return decode, AttentionTile(64, 64, 8, 3, 1)
+    return decode._replace(ahead=256), AttentionTile(64, 64, 8, 3, 1)
+
+
+@triton.jit
+def _fold_factors(
+    peak: tl.tensor, total: tl.tensor, next_peak: tl.tensor, next_total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    new_peak = tl.maximum(peak, next_peak)
+    left, right = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    return new_peak, total * left + next_total * right, left, right
 
 
 @triton.jit
@@ -61,9 +72,8 @@ def fold(
     next_peak: tl.tensor, next_total: tl.tensor, next_values: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Join the softmax state of the segments so far with that of the next one."""
-    new_peak = tl.maximum(peak, next_peak)
-    left, right = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
-    return new_peak, total * left + next_total * right, values * left + next_values * right
+    peak, total, left, right = _fold_factors(peak, total, next_peak, next_total)
+    return peak, total, values * left + next_values * right
 
 
 @triton.jit
@@ -82,34 +92,12 @@ def _load_rows(starts: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _tile_rows(
-    lanes: tl.tensor, job: tl.tensor, count: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each row's token within the part, its head, and whether it is real. Spare rows repeat a real one."""
-    GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
-    steps, members = lanes // TILE_HEADS, job % GROUP_TILES * TILE_HEADS + lanes % TILE_HEADS
-    heads = job // GROUP_TILES % KV_HEADS * GROUP + tl.minimum(members, GROUP - 1)
-    return tl.minimum(steps, count - 1), heads, (steps < count) & (members < GROUP)
-
-
-@triton.jit
 def _load_state(
     values_ptr: tl.tensor, stats_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor, BLOCK_V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An empty state where `live` is false."""
     peak, total = tl.load(stats_ptr + 2 * rows, live, NO_PEAK), tl.load(stats_ptr + 2 * rows + 1, live, 0.0)
     return peak, total, tl.load(values_ptr + rows * BLOCK_V + tl.arange(0, BLOCK_V)[None, :], live, 0.0)
-
-
-@triton.jit
-def _store_state(
-    values_ptr: tl.tensor, stats_ptr: tl.tensor, rows: tl.tensor, live: tl.tensor,
-    peak: tl.tensor, total: tl.tensor, values: tl.tensor,
-) -> None:  # fmt: skip
-    tl.store(stats_ptr + 2 * rows, peak, live)
-    tl.store(stats_ptr + 2 * rows + 1, total, live)
-    tl.store(values_ptr + rows * values.shape[1] + tl.arange(0, values.shape[1])[None, :], values, live)
 
 
 @triton.jit
@@ -123,6 +111,23 @@ def _store_output(
     tl.store(out_ptr + (tokens * HEADS + heads) * V_DIM + dims, out, live & (dims < V_DIM))
 
 
+@triton.jit
+def _park(scratch_ptr: tl.tensor, values: tl.tensor) -> None:
+    """Store a tile for `_unpark`. MLA's goes in the order in which Hopper's threads hold it, so none swaps values."""
+    if values.shape[0] == 64 and values.shape[1] == 512:
+        values = values.reshape(4, 2, 8, 2, 32, 4, 2).permute(4, 3, 0, 2, 5, 1, 6)
+    tl.store(scratch_ptr + tl.arange(0, values.numel), values.reshape(values.numel))
+
+
+@triton.jit
+def _unpark(scratch_ptr: tl.tensor, parked: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Zeros if nothing is `parked`."""
+    values = tl.load(scratch_ptr + tl.arange(0, ROWS * WIDTH), parked, 0.0)
+    if ROWS == 64 and WIDTH == 512:
+        values = values.reshape(32, 2, 4, 8, 4, 2, 2).permute(2, 5, 3, 1, 0, 4, 6)
+    return values.reshape(ROWS, WIDTH)
+
+
 @triton.jit(do_not_specialize=["jobs"])
 def _attention_kernel(
     q_ptr: tl.tensor, q_rot_ptr: tl.tensor, k_ptr: tl.tensor, k_rot_ptr: tl.tensor, v_ptr: tl.tensor,
@@ -133,26 +138,25 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, WINDOW: tl.constexpr,
     DIM: tl.constexpr, ROT_DIM: tl.constexpr, V_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_ROT: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAPPED: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAPPED: tl.constexpr, AHEAD: tl.constexpr,
+    DECODES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    FOLD_M: tl.constexpr = 16 if BLOCK_V > 128 else BLOCK_M
-    state, spare = tl.program_id(0).to(tl.int64) * BLOCK_M, tl.num_programs(0) * BLOCK_M
+    first_row, lanes = tl.program_id(0).to(tl.int64) * BLOCK_M, tl.arange(0, BLOCK_M)[:, None]
+    scratch_ptr, stats_ptrs = values_ptr + first_row * BLOCK_V, stats_ptr + 2 * (first_row + lanes)
     await_inputs(PDL)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         part = parts_ptr + job // (KV_HEADS * GROUP_TILES) * 8  # attention_plan.py lists the columns
-        first_token, count, first_position = (
-            tl.load(part).to(tl.int64),
-            tl.maximum(tl.load(part + 1), 1),
-            tl.load(part + 2),
-        )
+        first_token, count, first_position = tl.load(part).to(tl.int64), tl.load(part + 1), tl.load(part + 2)
         slots_ptr = table_ptr + tl.load(part + 3).to(tl.int64) * table_stride
         first_key, stop = tl.load(part + 4), tl.load(part + 5)
         segment, is_partial = tl.load(part + 6), tl.load(part + 7) > 0
 
-        kv_head, lanes = job // GROUP_TILES % KV_HEADS, tl.arange(0, BLOCK_M)[:, None]
-        steps, heads, live = _tile_rows(lanes, job, count, KV_HEADS, GROUP, TILE_HEADS)
+        kv_head = job // GROUP_TILES % KV_HEADS
+        steps, members = lanes // TILE_HEADS, job % GROUP_TILES * TILE_HEADS + lanes % TILE_HEADS
+        live = (steps < count) & (members < GROUP)  # spare rows repeat a real one
+        steps, heads = tl.minimum(steps, tl.maximum(count - 1, 0)), kv_head * GROUP + tl.minimum(members, GROUP - 1)
         tokens, positions = first_token + steps, first_position + steps
         q = _load_rows(q_ptr + tokens * q_token + heads * q_head, DIM, BLOCK_D)
         if q_rot_ptr is not None:
@@ -160,10 +164,16 @@ def _attention_kernel(
         ONES: tl.constexpr = 64 if SWAPPED else 16  # wide enough for the instruction that the values get
         ones = tl.full((BLOCK_N, ONES), 1.0, tl.float32).to(q.dtype)
 
-        start = first_key
+        start, top, total = first_key, tl.full((BLOCK_M, 1), NO_PEAK, tl.float32), tl.zeros((BLOCK_M, 1), tl.float32)
+        folded = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
         while start < stop:
             segment += 1
             end = tl.minimum(tl.load(bounds_ptr + segment), stop)
+            if AHEAD:
+                coming = tl.load(slots_ptr + tl.minimum(start + tl.arange(0, AHEAD), end - 1)).to(tl.int64)
+                prefetch(k_ptr + coming * k_slot + kv_head * k_head, DIM, (BLOCK_D + 63) // 64)
+                if q_rot_ptr is not None:
+                    prefetch(k_rot_ptr + coming * k_rot_slot, ROT_DIM, 1)
             peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
             totals, values = tl.zeros((BLOCK_M, ONES), tl.float32), tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
             for block in range(start, end, BLOCK_N):
@@ -190,35 +200,36 @@ def _attention_kernel(
                 totals = _dot(weights, ones, totals * decay, SWAPPED)
                 peak = new_peak
 
-            top, total = peak[:, None], tl.max(totals, 1)[:, None]
-            if start == first_key and end == stop and not is_partial:
-                _store_output(out_ptr, sinks_ptr, tokens, heads, live, top, total, values, HEADS, V_DIM)
-            else:
-                rows = state + tl.where(start > first_key, spare, 0) + lanes
-                _store_state(values_ptr, stats_ptr, rows, live, top, total, values)
-            # Registers hold one accumulator only, so the fold goes through scratch memory, a few rows at a time.
-            if start > first_key:
+            own_peak, own_total = peak[:, None], tl.max(totals, 1)[:, None]
+            if BLOCK_M > 16:  # through memory, or the compiler would move all values into the layout of the scores
                 tl.debug_barrier()
-                for first_lane in range(0, BLOCK_M, FOLD_M):
-                    some = first_lane + tl.arange(0, FOLD_M)[:, None]
-                    its_steps, its_heads, real = _tile_rows(some, job, count, KV_HEADS, GROUP, TILE_HEADS)
-                    earlier = _load_state(values_ptr, stats_ptr, state + some, real, BLOCK_V)
-                    folded = fold(*earlier, *_load_state(values_ptr, stats_ptr, state + spare + some, real, BLOCK_V))
-                    tl.debug_barrier()  # several threads read a row's statistics, and one overwrites them
-                    if end < stop:
-                        _store_state(values_ptr, stats_ptr, state + some, real, *folded)
-                    else:
-                        _store_output(
-                            out_ptr, sinks_ptr, first_token + its_steps, its_heads, real, *folded, HEADS, V_DIM
-                        )
+                tl.store(stats_ptrs, own_peak)
+                tl.store(stats_ptrs + 1, own_total)
+            tl.debug_barrier()
+            if BLOCK_M > 16:
+                own_peak, own_total = tl.load(stats_ptrs), tl.load(stats_ptrs + 1)
+            # Registers hold one accumulator only, so the values folded so far wait in scratch memory.
+            top, total, left, right = _fold_factors(top, total, own_peak, own_total)
+            left = tl.broadcast_to(left, values.shape)  # first: a barrier after the load would spill all that it loads
+            folded = values * right + left * _unpark(scratch_ptr, start > first_key, BLOCK_M, BLOCK_V)
+            if end < stop:
+                _park(scratch_ptr, folded)
             start = end
+
+        if DECODES and is_partial:
+            tl.debug_barrier()
+            tl.store(stats_ptrs, top, live)
+            tl.store(stats_ptrs + 1, total, live)
+            tl.store(scratch_ptr + lanes * BLOCK_V + tl.arange(0, BLOCK_V)[None, :], folded, live)
+        else:
+            _store_output(out_ptr, sinks_ptr, tokens, heads, live, top, total, folded, HEADS, V_DIM)
 
 
 @triton.jit
 def _merge_kernel(
     values_ptr: tl.tensor, stats_ptr: tl.tensor, sinks_ptr: tl.tensor, out_ptr: tl.tensor, merges_ptr: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, V_DIM: tl.constexpr,
-    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, UNROLLED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     PART_ROWS: tl.constexpr = KV_HEADS * GROUP_TILES * BLOCK_M
@@ -230,11 +241,19 @@ def _merge_kernel(
     tile, live = head // GROUP * GROUP_TILES + head % GROUP // TILE_HEADS, head >= 0
     row = first * PART_ROWS + tile * BLOCK_M + head % GROUP % TILE_HEADS
     peak, total, values = _load_state(values_ptr, stats_ptr, row, live, BLOCK_V)
-    for start in range(1, count, 8):
-        for step in tl.static_range(8):  # unrolled, so that the loads overlap
-            part = _load_state(values_ptr, stats_ptr, row + (start + step) * PART_ROWS, start + step < count, BLOCK_V)
-            peak, total, values = fold(peak, total, values, *part)
+    for start in range(1, count, UNROLLED):
+        states = ()
+        for step in tl.static_range(UNROLLED):
+            at = row + (start + step) * PART_ROWS
+            states += (_load_state(values_ptr, stats_ptr, at, start + step < count, BLOCK_V),)
+        for step in tl.static_range(UNROLLED):
+            peak, total, values = fold(peak, total, values, *states[step])
     _store_output(out_ptr, sinks_ptr, token, head, live, peak, total, values, KV_HEADS * GROUP, V_DIM)
+
+
+def unrolled_segments(rows: int) -> int:
+    """How many segments a merge loads at once. Few (token, head) rows wait for memory; many pay for empty folds."""
+    return 16 if rows <= 256 else 4
 
 
 def attend(
@@ -247,19 +266,19 @@ def attend(
     group, block_v = heads // kv_heads, power_of_two(v_dim, 16)
     jobs = len(parts) * kv_heads * ceil_div(group, tile.heads(group))
     programs = min(jobs, tile.programs_per_processor * chip_of(q.device).processors or jobs)
-    states = programs * tile.rows * (2 if merges is None else 1)  # a program that folds needs a spare one
-    values, stats = (q.new_empty(states, width, dtype=torch.float32) for width in (block_v, 2))
+    values, stats = (q.new_empty(programs * tile.rows, width, dtype=torch.float32) for width in (block_v, 2))
     rot_dim, q_rot_strides = (0, (0, 0)) if q_rot is None else (q_rot.shape[2], q_rot.stride()[:2])
     launch(
         _attention_kernel, (programs,), q, q_rot, k, k_rot, None if v is k else v, sinks, out, values, stats,
         table, parts, bounds, jobs, scale * LOG2_E.value, table.stride(0), *q.stride()[:2], *q_rot_strides,
         *k.stride()[:2], 0 if k_rot is None else k_rot.stride(0), *v.stride()[:2],
         kv_heads, group, tile.heads(group), window, dim, rot_dim, v_dim,
-        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys, tile.swapped,
-        num_warps=tile.warps, num_stages=tile.stages,
+        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys, tile.swapped, tile.ahead,
+        not tile.programs_per_processor, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges is not None:
         launch(
             _merge_kernel, (len(merges), heads), values, stats, sinks, out, merges,
-            kv_heads, group, tile.heads(group), v_dim, block_v, tile.rows, num_warps=max(block_v // 128, 1),
+            kv_heads, group, tile.heads(group), v_dim, block_v, tile.rows, unrolled_segments(len(merges) * heads),
+            num_warps=max(block_v // 128, 1), maxnreg=128,  # or the assembler aims at 32, and waits for each load
         )  # fmt: skip

@@ -27,10 +27,11 @@ class Spans(NamedTuple):
     def take(self, which: np.ndarray | slice) -> "Spans":
         return Spans(*(field[which] for field in self))
 
-    def cut(self, length: int, at_positions: bool = False) -> "Spans":
+    def cut(self, length: int | np.ndarray, at_positions: bool = False) -> "Spans":
         """Runs of at most `length` tokens, cut at multiples of it from each run's start, or from position 0."""
         lead = self.positions % length if at_positions else np.zeros_like(self.positions)
         owners, steps = unroll(-(-(lead + self.counts) // length))
+        length = np.broadcast_to(length, lead.shape)[owners]
         starts = np.maximum(steps * length - lead[owners], 0)
         stops = np.minimum((steps + 1) * length - lead[owners], self.counts[owners])
         whole = self.take(owners)

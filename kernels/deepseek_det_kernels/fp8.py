@@ -1,8 +1,10 @@
 """Block FP8: activations quantized per token and 128 channels, times weights with 128 x 128 scales.
 
-Reduction order: one product per run of 128 channels, from a zero accumulator. It is multiplied by the token's scale,
-then by the weight's as it is added to a float32 total (one FMA), from the first run to the last.
+Reduction order: one product per run of 128 channels, from a zero accumulator. The token's scale times the weight's
+multiplies it as it is added to a float32 total (one FMA), from the first run to the last.
 """
+
+import math
 
 import torch
 import triton
@@ -52,39 +54,60 @@ def quantize(x: Tensor, power_of_two_scales: bool = False) -> tuple[Tensor, Tens
 def scaled_tile_product(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor, rows: tl.tensor, live_rows: tl.tensor,
     weight_ptr: tl.tensor, weight_scales_ptr: tl.tensor, columns: tl.tensor, depth: int,
-    BLOCK_ROWS: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The float32 products of the given rows of x and of the weight."""
-    inner, runs = tl.arange(0, RUN), tl.cdiv(depth, RUN)
-    x_ptrs = x_ptr + rows[None, :] * depth + inner[:, None]
-    weight_ptrs = weight_ptr + columns[:, None] * depth + inner[None, :]
-    total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
+    """The float32 products of the given rows of x and of the weight. `scale_span` gives SPAN."""
+    inner, runs, lanes = tl.arange(0, RUN)[None, :], tl.cdiv(depth, RUN), tl.arange(0, columns.shape[0])
+    x_ptrs, weight_ptrs = x_ptr + rows[:, None] * depth + inner, weight_ptr + columns[:, None] * depth + inner
+    scale_rows = columns // BLOCK_ROWS * runs
+    if SPAN:
+        total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+        span_ptrs = ()
+        for first in tl.static_range(0, columns.shape[0], SPAN):
+            span_ptrs += (weight_scales_ptr + tl.sum(tl.where(lanes == first, scale_rows, 0), 0),)
+    else:
+        total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
     for run in tl.range(runs, num_stages=STAGES):
         start = run * RUN
         if EVEN_K:
-            x = tl.load(x_ptrs + start, mask=live_rows[None, :], other=0.0)
+            x = tl.load(x_ptrs + start, mask=live_rows[:, None], other=0.0)
             weight = tl.load(weight_ptrs + start)
         else:
-            x = tl.load(x_ptrs + start, mask=live_rows[None, :] & (inner[:, None] < depth - start), other=0.0)
-            weight = tl.load(weight_ptrs + start, mask=inner[None, :] < depth - start, other=0.0)
+            x = tl.load(x_ptrs + start, mask=live_rows[:, None] & (inner < depth - start), other=0.0)
+            weight = tl.load(weight_ptrs + start, mask=inner < depth - start, other=0.0)
         x_scales = tl.load(x_scales_ptr + rows * runs + run, mask=live_rows, other=0.0)
-        weight_scales = tl.load(weight_scales_ptr + columns // BLOCK_ROWS * runs + run)
-        total = tl.fma(tl.dot(weight, x) * x_scales[None, :], weight_scales[:, None], total)
-    return tl.trans(total)
+        if SPAN:
+            scales = (x_scales * tl.load(span_ptrs[0] + run))[:, None]
+            for span in tl.static_range(1, len(span_ptrs)):
+                later = (x_scales * tl.load(span_ptrs[span] + run))[:, None]
+                scales = tl.where(lanes[None, :] >= span * SPAN, later, scales)
+            total = tl.fma(tl.dot(x, weight.T), scales, total)
+        else:
+            scales = x_scales[None, :] * tl.load(weight_scales_ptr + scale_rows + run)[:, None]
+            total = tl.fma(tl.dot(weight, x.T), scales, total)
+    if not SPAN:
+        total = total.T
+    return total
+
+
+def scale_span(tile: Tile, weight: Fp8Weight, factors: int = 1) -> int:
+    """How many neighbouring columns of the tile share a scale; 0 asks for the swapped form, which needs no sharing."""
+    span = math.gcd(tile.columns // factors, weight.block_rows)
+    return 0 if tile.swapped or span < 32 else span
 
 
 @triton.jit(do_not_specialize=["height"])
 def _fp8_linear_kernel(
     x_ptr: tl.tensor, x_scales_ptr: tl.tensor, weight_ptr: tl.tensor, weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor, out_ptr: tl.tensor, height: int, width: int, depth: int,
-    BLOCK_ROWS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_K: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = tile_indices(tl.program_id(0), height, width, BLOCK_M, BLOCK_N)
     await_inputs(PDL)
     total = scaled_tile_product(
         x_ptr, x_scales_ptr, rows, rows < height, weight_ptr, weight_scales_ptr, columns % width, depth,
-        BLOCK_ROWS, EVEN_K, STAGES,
+        BLOCK_ROWS, SPAN, EVEN_K, STAGES,
     )  # fmt: skip
     if bias_ptr is not None:
         total += tl.load(bias_ptr + columns % width).to(tl.float32)[None, :]
@@ -101,6 +124,7 @@ def fp8_linear(x: Tensor, weight: Fp8Weight, bias: Tensor | None = None, *, tile
     launch(
         _fp8_linear_kernel, (ceil_div(height, tile.rows) * ceil_div(width, tile.columns),),
         *quantize(x, weight.power_of_two_scales), weight.values, weight.scales, bias, out, height, width, depth,
-        weight.block_rows, tile.rows, tile.columns, depth % FP8_BLOCK == 0, tile.stages, num_warps=tile.warps,
+        weight.block_rows, scale_span(tile, weight), tile.rows, tile.columns, depth % FP8_BLOCK == 0, tile.stages,
+        num_warps=tile.warps,
     )  # fmt: skip
     return out

@@ -2,11 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,10 +30,10 @@ class Launch:
     options: dict[str, Any]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recording:
     chip: Chip
-    launches: list[Launch] = field(default_factory=list)
+    take: Callable[[Launch], object]
 
 
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -60,30 +60,37 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for another.
     options.update(enable_fp_fusion=False, PDL=early_start, launch_pdl=early_start)
     if recording := _recording.get():
-        recording.launches.append(Launch(kernel, args, options))
+        recording.take(Launch(kernel, args, options))
     else:
         kernel[grid](*args, **options)
 
 
 @contextmanager
-def recorded(chip: Chip) -> Iterator[list[Launch]]:
-    """Collect the launches that `chip` would get, without running them. Their outputs stay unwritten."""
-    recording = Recording(chip)
+def _diverted(recording: Recording) -> Iterator[None]:
     token = _recording.set(recording)
     try:
-        yield recording.launches
+        yield
     finally:
         _recording.reset(token)
 
 
 @contextmanager
-def compiled_ahead(device: torch.device) -> Iterator[None]:
-    """Compile, on all cores, every kernel that the block would launch. None of them runs."""
-    with recorded(_read_chip(device)) as launches:
-        yield
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
-        for item in launches:
-            item.kernel.warmup(*item.args, grid=(1,), **item.options)
+def recorded(chip: Chip) -> Iterator[list[Launch]]:
+    """Collect the launches that `chip` would get, without running them. Their outputs stay unwritten."""
+    launches: list[Launch] = []
+    with _diverted(Recording(chip, launches.append)):
+        yield launches
+
+
+@contextmanager
+def compiled_ahead(device: torch.device) -> Iterator[set[object]]:
+    """Compile, on all cores, every kernel that the block would launch, and collect them. None of them runs."""
+    kernels: set[object] = set()
+    start = Recording(
+        _read_chip(device), lambda item: kernels.add(item.kernel.warmup(*item.args, grid=(1,), **item.options))
+    )
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool), _diverted(start):
+        yield kernels
 
 
 def ceil_div(total: int, step: int) -> int:

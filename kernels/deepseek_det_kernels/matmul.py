@@ -15,7 +15,8 @@ from .primitives import await_inputs, prefetch, tile_corner
 from .streamed import streamable, streamed_matmul
 from .tiles import Tile, dense_tile
 
-PREFETCH = {"rows": 64, "lines": 32}
+# A product this small waits for memory, not for arithmetic, so it asks for the start of its weights early.
+PREFETCH_ROWS, PREFETCH_BLOCKS, PREFETCH_LINES = 64, 512, 32
 
 
 @triton.jit
@@ -106,7 +107,7 @@ def matmul(
         return out
     grid = (batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns),)
     strides = [stride for tensor in (a, b, out) for stride in (0, *tensor.stride())[-3:]]
-    lines = PREFETCH["lines"] if height <= PREFETCH["rows"] and grid[0] <= 512 and depth else 0
+    lines = PREFETCH_LINES if height <= PREFETCH_ROWS and grid[0] <= PREFETCH_BLOCKS and depth else 0
     launch(
         _matmul_kernel, grid, a, b, bias, out, height, width, depth, *strides, LINES=lines, B_ALONG_K=b.stride(-2) == 1,
         **tile_options(tile, depth),

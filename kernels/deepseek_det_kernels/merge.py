@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention import LOG2_E, NO_PEAK, fold
+from .attention import LOG2_E, NO_PEAK, fold, unrolled_segments
 from .launch import ceil_div, launch, power_of_two
 from .primitives import await_inputs
 
@@ -19,7 +19,8 @@ from .primitives import await_inputs
 def _merge_segments_kernel(
     earlier_ptr: tl.tensor, earlier_lse_ptr: tl.tensor, last_ptr: tl.tensor, last_lse_ptr: tl.tensor,
     out_ptr: tl.tensor, merges_ptr: tl.tensor, earlier_head: int, earlier_step: int, last_head: int,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, UNROLLED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     heads, dims = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None], tl.arange(0, BLOCK)[None, :]
@@ -31,13 +32,16 @@ def _merge_segments_kernel(
     last_lse = tl.load(last_lse_ptr + heads * last_head + token, mask=heads < HEADS, other=0.0)
     peak, total = tl.full((BLOCK_H, 1), NO_PEAK, tl.float32), tl.zeros((BLOCK_H, 1), tl.float32)
     values = tl.zeros((BLOCK_H, BLOCK), tl.float32)
-    for start in range(0, count, 4):
-        for step in tl.static_range(4):  # unrolled, so that the loads overlap; a missing segment is an empty state
+    for start in range(0, count, UNROLLED):
+        lses, parts = (), ()
+        for step in tl.static_range(UNROLLED):  # a missing segment is an empty state
             ahead, real = (start + step) * stride, start + step < count
             lse_ptrs = earlier_lse_ptr + heads * earlier_head + first + ahead * earlier_step
-            lse = tl.load(lse_ptrs, mask=real & (heads < HEADS), other=NO_PEAK)
-            part = tl.load(earlier_ptr + (first + ahead) * (HEADS * DIM) + offsets, mask=real & live, other=0.0)
-            peak, total, values = fold(peak, total, values, lse * LOG2_E, 1.0, part.to(tl.float32))
+            lses += (tl.load(lse_ptrs, mask=real & (heads < HEADS), other=NO_PEAK),)
+            parts += (tl.load(earlier_ptr + (first + ahead) * (HEADS * DIM) + offsets, mask=real & live, other=0.0),)
+        tl.debug_barrier()  # or the assembler moves each load down to its use
+        for step in tl.static_range(UNROLLED):
+            peak, total, values = fold(peak, total, values, lses[step] * LOG2_E, 1.0, parts[step].to(tl.float32))
     peak, total, values = fold(peak, total, values, last_lse * LOG2_E, 1.0, last)
     tl.store(out_ptr + token * (HEADS * DIM) + offsets, values * tl.div_rn(1.0, total), mask=live)
 
@@ -49,11 +53,11 @@ def merge_segments(earlier: tuple[Tensor, Tensor], last: tuple[Tensor, Tensor], 
     `earlier` may also be (outputs [segments, tokens, heads, dim], lse [segments, heads, tokens]).
     """
     (tokens, heads, dim), lse = out.shape, earlier[1]
-    block = power_of_two(dim)
-    block_heads = max(1024 // block, 1)
+    block, unrolled = power_of_two(dim), unrolled_segments(tokens * heads)
+    block_heads = max(4096 // unrolled // block, 1)
     launch(
         _merge_segments_kernel, (tokens, ceil_div(heads, block_heads)), *earlier, *last, out, merges, lse.stride(-2),
-        heads if lse.dim() == 3 else 1, last[1].stride(0), heads, dim, block_heads, block,
+        heads if lse.dim() == 3 else 1, last[1].stride(0), heads, dim, block_heads, block, unrolled,
     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .formats import Fp8Weight, Weight
-from .fp8 import quantize, scaled_tile_product
+from .fp8 import quantize, scale_span, scaled_tile_product
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .matmul import tile_options, tile_product
 from .primitives import await_inputs, gated, mixed
@@ -83,7 +83,7 @@ def _expert_kernel(
     weight_tiles: tl.tensor, out_ptr: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor,
     tokens: int, width: int, depth: int, expert_scales: int,
     PICKS_PER_ROW: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAPPED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     FACTORS: tl.constexpr = 2 if GATED else 1
@@ -99,13 +99,11 @@ def _expert_kernel(
     rows = picks // PICKS_PER_ROW
     if weight_tiles is not None:
         x_ptrs = x_ptr + rows[:, None] * depth + tl.arange(0, BLOCK_K)[None, :]
-        total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for start in range(0, depth, BLOCK_K):
             x = tl.load(x_ptrs + start, mask=live[:, None], other=0.0)
             weight = weight_tiles.load([expert.to(tl.int32) * FACTORS, left, start]).reshape(BLOCK_N, BLOCK_K)
-            total = tl.dot(weight, x.T, total) if SWAPPED else tl.dot(x, weight.T, total)
-        if SWAPPED:
-            total = total.T
+            total = tl.dot(x, weight.T, total)
     elif x_scales_ptr is None:
         total = tile_product(
             x_ptr + rows * depth, live, weight_ptr + columns * depth, 1, 1, depth, BLOCK_K, EVEN_K, SWAPPED
@@ -113,7 +111,7 @@ def _expert_kernel(
     else:
         total = scaled_tile_product(
             x_ptr, x_scales_ptr, rows, live, weight_ptr, weight_scales_ptr + expert * expert_scales, columns, depth,
-            BLOCK_ROWS, EVEN_K, STAGES,
+            BLOCK_ROWS, SPAN, EVEN_K, STAGES,
         )  # fmt: skip
     out = total.to(out_ptr.dtype.element_ty)
     if GATED:
@@ -129,24 +127,25 @@ def expert_linear(x: Tensor, weight: Weight, groups: Groups, gate: bool = False,
     `weight` is [experts, width, depth], or with `gate` [experts, 2 * width, depth], gate rows first.
     """
     experts, columns, depth = weight.shape
-    picks, width = groups.ids.numel(), columns // 2 if gate else columns
-    out = x.new_empty(picks, width)
+    picks, factors = groups.ids.numel(), 2 if gate else 1
+    out = x.new_empty(picks, width := columns // factors)
     if not picks:
         return out
-    operands: tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+    item_size = 1 if isinstance(weight, Fp8Weight) else x.element_size()
+    tile = tile or expert_tile(picks // experts, item_size, chip_of(x.device))
+    operands: tuple[object, ...]
     if isinstance(weight, Fp8Weight):
-        operands = (*quantize(x, weight.power_of_two_scales), weight.values, weight.scales)
-        expert_scales, block_rows = weight.scales.stride(0), weight.block_rows
+        operands = (*quantize(x, weight.power_of_two_scales), weight.values, weight.scales, None)
+        expert_scales, block_rows, span = weight.scales.stride(0), weight.block_rows, scale_span(tile, weight, factors)
     else:
-        operands, expert_scales, block_rows = (x.contiguous(), None, weight.contiguous(), None), 0, 0
-    tile = tile or expert_tile(picks // experts, operands[0].element_size(), chip_of(x.device))
-    grid = (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),)
-    weight_tiles, factors = None, 2 if gate else 1
-    if tile.streamed and depth % tile.depth == 0 and streamable(operands[2]):
-        weight_tiles = tiles_of(operands[2].view(-1, width, depth), factors, tile.columns // factors, tile.depth)
+        weight, weight_tiles = weight.contiguous(), None
+        if tile.streamed and depth % tile.depth == 0 and streamable(weight):
+            weight_tiles = tiles_of(weight.view(-1, width, depth), factors, tile.columns // factors, tile.depth)
+        operands, expert_scales, block_rows, span = (x.contiguous(), None, weight, None, weight_tiles), 0, 0, 0
     launch(
-        _expert_kernel, grid, *operands, weight_tiles, out, *groups, len(groups.ids), width, depth, expert_scales, picks // len(x),
-        gate, experts, power_of_two(experts), block_rows, tile.stages, **tile_options(tile, depth),
+        _expert_kernel, (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),), *operands, out,
+        *groups, len(groups.ids), width, depth, expert_scales, picks // len(x), gate, experts, power_of_two(experts),
+        block_rows, span, tile.stages, **tile_options(tile, depth),
     )  # fmt: skip
     return out
 

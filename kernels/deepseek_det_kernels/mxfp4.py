@@ -1,7 +1,7 @@
 """Products with MXFP4 weights, which are widened in registers and never stored so.
 
 Reduction order: `matmul.py`'s. A weight is rounded to the activations' dtype, which is exact in bfloat16 and float32,
-and each output has one float32 accumulator, walked along K from 0. On Hopper that gives the bits of the widened weights.
+and each output has one float32 accumulator, walked along K from 0. On Hopper that gives the widened weights' bits.
 For other chips the compiler regroups the terms within each run of 32, alike for every tile.
 """
 

@@ -15,7 +15,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    swapped: bool = False  # computes the transpose, so that the weight takes the instruction's wide side
+    swapped: bool = False  # computes the transpose, so that the weight takes the instruction's tall side
     streamed: bool = False  # fed by the copy engine, where the operands allow it
     resident: int = 0  # with `streamed`: programs per processor, each walking many tiles; 0 for a program per tile
 
@@ -23,32 +23,44 @@ class Tile(NamedTuple):
 Table = tuple[tuple[int, Tile], ...]  # (most rows, tile)
 ANY = 2**62
 
-# From small to large. `dense_tile` takes the largest that still gives most processors a block.
-DENSE: tuple[Tile, ...] = (
-    Tile(16, 16, 256, 2, 5),
-    Tile(16, 32, 256, 4, 5),
-    Tile(64, 32, 128, 4, 6),
-    Tile(64, 64, 128, 4, 5),
-    Tile(64, 128, 64, 4, 5),
-    Tile(128, 128, 64, 8, 4),
-    Tile(128, 256, 64, 8, 4),
-)
+# With the relative time that a processor takes for one block. `dense_tile` counts the rounds of blocks.
+DENSE: dict[Tile, int] = {
+    Tile(16, 32, 256, 4, 5): 106,
+    Tile(64, 32, 128, 4, 8): 152,
+    Tile(16, 64, 128, 4, 4, streamed=True): 163,
+    Tile(32, 64, 128, 4, 4, streamed=True): 178,
+    Tile(64, 64, 128, 4, 6, streamed=True): 250,
+    Tile(64, 128, 128, 4, 4, streamed=True): 385,
+    Tile(128, 128, 64, 4, 5, streamed=True, resident=1): 442,
+    Tile(128, 256, 64, 8, 3, streamed=True, resident=1): 882,
+}
 # By the mean number of rows an expert gets.
-EXPERTS: Table = ((8, Tile(16, 64, 128, 4, 4)), (48, Tile(64, 128, 64, 4, 4)), (ANY, Tile(128, 256, 64, 8, 4)))
-# FP8 `wgmma` and `mma` round differently. Swapped tiles of 64 columns or more are `wgmma` at every row count.
+EXPERTS: Table = (
+    (4, Tile(16, 64, 128, 4, 5, swapped=True)),
+    (16, Tile(32, 64, 128, 4, 4, swapped=True)),
+    (64, Tile(64, 128, 64, 4, 4, streamed=True)),
+    (ANY, Tile(128, 256, 64, 8, 4, streamed=True)),
+)
+# FP8 `wgmma` and `mma` round differently. Every tile here has 64 on the instruction's tall side, and so is `wgmma`.
 FP8: Table = (
-    (16, Tile(16, 64, 128, 4, 6, True)),
-    (64, Tile(64, 64, 128, 4, 4, True)),
-    (ANY, Tile(128, 128, 128, 8, 4, True)),
+    (16, Tile(16, 64, 128, 4, 6, swapped=True)),
+    (32, Tile(32, 64, 128, 4, 6, swapped=True)),
+    (128, Tile(64, 64, 128, 4, 6)),
+    (ANY, Tile(64, 128, 128, 4, 4)),
 )
 FLOAT32 = Tile(32, 64, 32, 4, 2)
 
 
 @functools.cache
 def fitted(tile: Tile, item_size: int, chip: Chip) -> Tile:
-    """The tile with as many of its stages as the chip's shared memory holds."""
+    """The nearest tile that suits the chip."""
+    if chip.capability != 90:
+        tile = tile._replace(streamed=False, resident=0)
+    if chip.capability == 100 and tile.rows < 64:  # lower tiles would get another instruction than the rest
+        tile = tile._replace(columns=max(tile.columns, 64), swapped=True)
     stage = (tile.rows + tile.columns) * tile.depth * item_size
-    return tile._replace(stages=min(tile.stages, (chip.shared_memory - 8192) // stage))
+    in_registers = chip.capability not in (90, 100)  # where the other chips' instructions keep one stage
+    return tile._replace(stages=min(tile.stages, (chip.shared_memory - 8192) // stage + in_registers))
 
 
 def from_table(table: Table, rows: int) -> Tile:
@@ -57,17 +69,13 @@ def from_table(table: Table, rows: int) -> Tile:
 
 @functools.lru_cache(maxsize=4096)
 def dense_tile(batch: int, rows: int, columns: int, item_size: int, chip: Chip) -> Tile:
+    def cost(tile: Tile) -> int:
+        blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        return ceil_div(blocks, chip.processors) * DENSE[tile]
+
     if item_size == 4:
         return FLOAT32
-    if item_size == 1:
-        return fitted(from_table(FP8, rows), item_size, chip)
-    tallest = 16 if rows <= 16 else 64 if rows <= 64 else ANY
-    chosen = DENSE[0]
-    for tile in DENSE:
-        blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        if tile.rows <= tallest and tile.columns < 2 * columns and blocks >= 0.7 * chip.processors:
-            chosen = tile
-    return fitted(chosen, item_size, chip)
+    return fitted(from_table(FP8, rows) if item_size == 1 else min(DENSE, key=cost), item_size, chip)
 
 
 def expert_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:

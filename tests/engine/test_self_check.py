@@ -44,4 +44,4 @@ def test_it_sees_a_fault_inside_a_layer(checkpoint, device, monkeypatch):
         return ops.combine(outputs, weights.bfloat16().float() if len(weights) <= 8 else weights)
 
     with pytest.raises(StartupError, match="self-check failed"):
-        start_with(replace(ops, combine=combine), checkpoint("v3"), device, monkeypatch)
+        start_with(replace(ops, combine=combine, takes_mixtures=False), checkpoint("v3"), device, monkeypatch)

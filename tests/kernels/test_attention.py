@@ -90,13 +90,15 @@ def check_close(case, runs, dtype):
 def check_same_bits(case):
     end = case.length
     whole = case.attend((0, 0, end))
-    edges = [p for p in (0, 1, 63, 64, 127, 128, 255, 256, 257, 511, 1023, 1024, 1025, 2048, end - 1) if p < end]
+    edges = [
+        p for p in (0, 1, 63, 64, 127, 128, 255, 256, 257, 511, 1023, 1024, 1025, 2048, 8191, 8192, end - 1) if p < end
+    ]
     for position in edges:
         assert_same_bits(case.attend((0, position, position + 1)), whole[position : position + 1])
     decodes = [(0, position, position + 1) for position in edges]
     assert_same_bits(case.attend(*decodes, graphed=True), whole[edges])
     assert_same_bits(case.attend(*decodes, (1, 3, 290))[: len(edges)], whole[edges])
-    for start, stop in ((1, 20), (250, 259), (131, 300), (end - 277, end)):
+    for start, stop in ((1, 20), (250, 259), (131, 300), (end - 277, end), (max(end - 900, 0), end)):
         assert_same_bits(case.attend((1, 0, 37), (0, start, stop))[37:], whole[start:stop])
 
 
@@ -119,8 +121,8 @@ def test_decode_and_any_chunking_have_the_same_bits_as_one_prefill(device, dtype
 @pytest.mark.parametrize("name", REAL)
 @pytest.mark.parametrize("backend", [TRITON, FA3])
 def test_published_shapes_are_right_and_keep_their_bits(backend, name):
-    case = Case(backend, REAL[name], 4200, torch.bfloat16, "cuda")
-    check_close(case, [(0, 4199, 4200), (1, 1000, 1100), (1, 3000, 3100), (0, 0, 9)], torch.bfloat16)
+    case = Case(backend, REAL[name], 8800, torch.bfloat16, "cuda")
+    check_close(case, [(0, 8799, 8800), (1, 1000, 1100), (1, 8170, 8210), (0, 0, 9)], torch.bfloat16)
     check_same_bits(case)
 
 

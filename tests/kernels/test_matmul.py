@@ -91,12 +91,12 @@ def test_every_tile_gives_the_same_bits():
     x, weight = operands(150, 320, 1424, torch.bfloat16, "cuda")
     results = [
         matmul(x, weight.T, out_dtype=torch.float32, tile=tiles.fitted(tile, 2, chip_of(x.device)))
-        for tile in (
-            *tiles.DENSE,
-            *(tile for _, tile in tiles.EXPERTS),
-            tiles.Tile(128, 128, 64, 8, 3, False, True, 1),
-            tiles.Tile(16, 64, 128, 4, 3, True),
-        )
+        for tile in (*tiles.DENSE, *(tile for _, tile in tiles.EXPERTS))
+    ]
+    unaligned = torch.nn.functional.pad(x, (1, 0))[:, 1:]  # which the copy engine cannot feed
+    results += [
+        matmul(unaligned, weight.T, out_dtype=torch.float32),
+        matmul(x, weight.T.contiguous(), out_dtype=torch.float32),
     ]
     for result in results[1:]:
         assert_same_bits(result, results[0])

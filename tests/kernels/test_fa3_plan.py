@@ -1,0 +1,55 @@
+"""How the fa3 backend cuts and merges, in Triton's interpreter, with plain torch in the place of FA3."""
+
+import importlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from deepseek_det.models.config import AttentionConfig
+
+from .conftest import INTERPRETED
+from .test_attention import Case, check_close
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="runs within test_interpreter.py")
+SHAPES = {
+    "mla": AttentionConfig(2, 1, 8, 16, 0.2, nope_dim=8, expanded_value_dim=8),
+    "gqa": AttentionConfig(2, 1, 8, 8, 0.2),
+}
+
+
+def plain_attention(q, k, v, qv, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_):
+    if qv is not None:
+        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+    outputs, sums = [], []
+    sequences = q if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist())
+    for queries, slots, count in zip(sequences, page_table, cache_seqlens.tolist(), strict=True):
+        scores = torch.einsum("thd,kd->htk", queries, k[slots[:count], 0, 0]) * softmax_scale
+        if causal:
+            scores += torch.full_like(scores[0], -torch.inf).triu(count - len(queries) + 1)
+        outputs.append(torch.einsum("htk,kd->thd", scores.softmax(2), v[slots[:count], 0, 0]).contiguous())
+        sums.append(scores.logsumexp(2))
+    return (
+        (torch.stack(outputs), torch.stack(sums)) if cu_seqlens_q is None else (torch.cat(outputs), torch.cat(sums, 1))
+    )
+
+
+@pytest.fixture
+def fa3(monkeypatch):
+    name = "deepseek_det.attention.fa3_backend"
+    library = SimpleNamespace(flash_attn_with_kvcache=plain_attention, flash_attn_varlen_func=None)
+    monkeypatch.setitem(sys.modules, "sgl_kernel.flash_attn", library)
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+@pytest.mark.parametrize("own_call_rows", [40, 10**9])
+@pytest.mark.parametrize("name", SHAPES)
+def test_segments_of_both_lengths_in_slabs_of_both_kinds_are_close_to_float64(fa3, name, own_call_rows):
+    fa3.SLAB_BYTES = 20000
+    case = Case("fa3", SHAPES[name], 100, torch.float32, "cpu")
+    case.backend.segment, case.backend.late, case.backend.own_call_rows = 16, 64, own_call_rows
+    for runs in ([(0, 10, 20), (1, 55, 82), (0, 99, 100)], [(0, 99, 100)], [(0, 63, 64), (1, 64, 65), (0, 3, 4)]):
+        check_close(case, runs, torch.float32)
