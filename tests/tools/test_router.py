@@ -9,6 +9,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from deepseek_det.remote import Remote, RemoteError
@@ -79,6 +80,38 @@ def test_the_checker_passes_through_the_router(command, router_python, server, c
                 status, output = command("check", router.url, "--test-mode", mode, *quick)
                 assert status == 0, output
         assert "Prefill batch" in second.log
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # its word for /v1/completions
+def test_openais_routes_give_the_same_answers_through_the_router(router_python, server):
+    def answers(url):
+        common = {"model": "any", "max_tokens": 8, "seed": 7, "temperature": 1.0}
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, **common}
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+            chunks = client.chat.completions.create(stream=True, **chat)
+            streamed = "".join(chunk.choices[0].delta.content for chunk in chunks)
+            text = client.completions.create(prompt="Hello", logprobs=1, **common)
+            return streamed, text.choices, client.chat.completions.create(**chat).choices
+
+    with running_router(router_python, [server]) as router:
+        assert answers(router.url) == answers(server.url)
+
+
+def test_the_router_drops_and_refuses_what_the_docs_say(router_python, server):
+    def status(body):
+        with pytest.raises(RemoteError) as refusal:
+            router.generate(body)
+        return refusal.value.status
+
+    plain = BODIES[1]
+    dropped = plain | {"logprob_temperature": 2.0, "return_routed_experts": True}
+    dropped["sampling_params"] = plain["sampling_params"] | {"logit_bias": {"300": 100}}
+    with running_router(router_python, [server]) as router:
+        assert output_sample(router.generate(dropped)[0]) == output_sample(Remote(server.url).generate(plain)[0])
+        assert status({"text": ["a", "b"]}) == status({"text": "a", "sampling_params": {"sampling_seed": -1}}) == 422
+        for route in ("abort_request", "update_weights_from_disk"):
+            with pytest.raises(OSError, match="404"):
+                urllib.request.urlopen(f"{router.url}/{route}", b"{}")
 
 
 @pytest.mark.parametrize("router_retries", [True, False])
