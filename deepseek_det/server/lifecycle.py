@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 120  # longer than clients and the router keep an idle connection, so they never reuse a dead one
 LAST_WRITES_SECONDS = 5
-YOUNG_OBJECTS = 50_000  # between collections; an answer's log-probs alone are more small lists than Python's usual 700
 
 
 class _Uvicorn(uvicorn.Server):
@@ -55,7 +54,6 @@ async def _run_engine(client: Client, gate: Gate, url: str) -> None:
     await client.start()
     gate.open(make_app(client, Chat(client.tokenizer, client.args, template)))
     gc.freeze()  # spares start-up's objects every later collection
-    gc.set_threshold(YOUNG_OBJECTS)
     logger.info("Listening on %s", url)
     logger.info("The server is fired up and ready to roll!")
     await client.stopped.wait()
