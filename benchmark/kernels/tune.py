@@ -144,12 +144,10 @@ def _attention_cases(label: str, shape: AttentionConfig, make: Callable[..., dic
 
 
 def _triton_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> dict[str, Backend]:
-    decode = [(16, 64, 8, 3, 0, True, ahead) for ahead in (0, 128)]
-    decode += [(16, 32, 4, 3, 0, False, 0), (16, 32, 4, 3, 0, False, 128), (16, 32, 4, 5, 0, False, 0)]
-    prefill = [(64, 64, 8, 3, 1, False, 256), (64, 32, 8, 5, 1), (64, 32, 8, 7, 1)]
+    decode, prefill = [(16, 32, 4, 3)], [(64, 32, 8, 5, 1)]
     if not shape.is_latent:
-        decode = [(16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 5), (16, 64, 4, 3, 0, False, 256)]
-        prefill = [(128, 64, 8, 5, 1), (128, 64, 4, 5, 2), (64, 64, 4, 3, 2), (64, 64, 4, 5, 2), (64, 64, 4, 3, 3)]
+        decode = [(16, 64, 4, stages) for stages in (2, 3, 5)]
+        prefill = [(128, 64, 8, 3, 1), (128, 64, 8, 5, 1), (64, 64, 4, 3, 3)]
     backends: dict[str, Backend] = {"committed": TritonBackend(shape, table, torch.bfloat16, True)}
     for tile in decode if new == 1 else prefill:
         backend = backends[str(tile)] = TritonBackend(shape, table, torch.bfloat16, True)

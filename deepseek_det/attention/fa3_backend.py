@@ -32,7 +32,7 @@ class _Sequences(NamedTuple):
     """What one FA3 call attends over."""
 
     page_rows: Tensor  # for each sequence, the row or rows of `pages` that make its page table
-    key_counts: Tensor
+    key_counts: Tensor | None  # None when every sequence fills its page table
     query_offsets: Tensor | None  # None for queries [sequences, tokens, heads, dim]
     most_queries: int | None
     causal: bool
@@ -88,6 +88,7 @@ class Fa3Backend(Backend):
     # Part of the numerics. FA3 pads a lone MLA query to 64 rows, so a segment takes long however idle the GPU is.
     # Late queries are mostly decoded, few at a time, and get segments of half the length.
     segment, late = 1024, 8192
+    even = False
     own_call_rows = 16384  # (query, head, segment) triples from which a run fills the GPU, and gets a call of its own
 
     def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
@@ -172,6 +173,8 @@ class Fa3Backend(Backend):
             self._page_rows(run, np.arange(earlier)), np.full(earlier, length),
             np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
         )  # fmt: skip
+        if self.even and length == self.segment:
+            key_counts = None
         rows, sequences = slice(first, first + count), _Sequences(page_rows, key_counts, None, None, False)
         return _Slab(rows, partial(_broadcast, tokens=rows, times=earlier), sequences, merges)
 

@@ -1,6 +1,8 @@
 """Launches a batch on the device, without waiting for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,6 +23,8 @@ from .sampler import Row, Sampled, sample
 from .transfer import Uploader, download
 
 LOGIT_ELEMENTS = 2**26  # logits held at a time
+# Unwanted rows from which it pays to plan the last layer apart.
+SPARED_ROWS = {"cuda": 1024, "cpu": 32}
 
 
 @dataclass
@@ -52,8 +56,22 @@ class Runner:
         self.last_tokens = torch.zeros(sequences + 1, dtype=torch.int32, device=device)  # by table row
         self.logit_rows = max(LOGIT_ELEMENTS // config.vocab_size, 1)
 
-    def forward(self, spans: Spans, token_ids: np.ndarray, slots: np.ndarray) -> tuple[Tensor, bool]:
-        """Hidden states for the tokens of `spans`, and whether a graph computed them."""
+    def _step(
+        self, spans: Spans, positions: Tensor, slots: Tensor, upload: Uploader, graphed: bool
+    ) -> Callable[[], PagedStep]:
+        """Plans at once. What the result does when it is called belongs in a graph."""
+        key_cells = None
+        if self.backend.method(spans) is AttnForwardMethod.MHA:
+            owners, steps = unroll(spans.positions + spans.counts)
+            key_cells = tuple(upload(spans.table_rows[owners], steps))
+        planned = self.backend.plan_expanded(spans, upload) if key_cells else self.backend.plan(spans, upload, graphed)
+        make = partial(PagedStep, self.model.ops, self.pool, self.model.rotary, positions, slots, planned)
+        return lambda: make(self.pool.table[key_cells] if key_cells else None)
+
+    def forward(
+        self, spans: Spans, token_ids: np.ndarray, slots: np.ndarray, wanted: Spans | None = None
+    ) -> tuple[Tensor, bool]:
+        """Hidden states for the tokens of `spans`, or for the `wanted` ones, and whether a graph computed them."""
         count = len(token_ids)
         owners, steps = unroll(spans.counts)
         inputs = np.stack([token_ids, spans.positions[owners] + steps, slots, spans.table_rows[owners]])
@@ -64,46 +82,52 @@ class Runner:
         else:
             upload = Uploader(self.model.device)
         ids, positions, own_slots, table_rows = upload(*inputs)
-        expanded = self.backend.method(spans) is AttnForwardMethod.MHA
-        key_cells = None
-        if expanded:
-            owners, steps = unroll(spans.positions + spans.counts)
-            key_cells = tuple(upload(spans.table_rows[owners], steps))
         self.pool.table[table_rows, positions] = own_slots
-        planned = (
-            self.backend.plan_expanded(spans, upload) if expanded else self.backend.plan(spans, upload, bool(size))
-        )
+        step = self._step(spans, positions, own_slots, upload, bool(size))
 
-        def run() -> Tensor:
-            model, key_slots = self.model, self.pool.table[key_cells] if key_cells else None
-            step = PagedStep(model.ops, self.pool, model.rotary, positions, own_slots, planned, key_slots)
-            return model.decoder.forward(
-                model.ops, step, torch.where(ids == IN_FLIGHT, self.last_tokens[table_rows], ids)
-            )
+        def run(narrow: Callable[[], tuple[PagedStep, Tensor]] | None = None) -> Tensor:
+            known = torch.where(ids == IN_FLIGHT, self.last_tokens[table_rows], ids)
+            return self.model.decoder.forward(self.model.ops, step(), known, narrow)
 
         if self.graphs and size:
-            return self.graphs.run(upload, size, run)[:count], True
-        return run(), False
+            hidden = self.graphs.run(upload, size, run)[:count]
+        elif wanted and self._can_spare(count - int(wanted.counts.sum())):
+            return run(partial(self._narrowed, wanted, positions, own_slots)), False
+        else:
+            hidden = run()
+        return hidden[self._rows(wanted)] if wanted else hidden, bool(size)
+
+    def _can_spare(self, rows: int) -> bool:
+        return rows >= SPARED_ROWS[self.model.device.type] and not self.pool.experts.shape[2]
+
+    def _rows(self, spans: Spans) -> Tensor:
+        owners, steps = unroll(spans.counts)
+        return Uploader(self.model.device)(spans.tokens[owners] + steps)[0]
+
+    def _narrowed(self, wanted: Spans, positions: Tensor, slots: Tensor) -> tuple[PagedStep, Tensor]:
+        rows, packed = self._rows(wanted), wanted._replace(tokens=offsets(wanted.counts)[:-1])
+        return self._step(packed, positions[rows], slots[rows], Uploader(self.model.device), False)(), rows
 
     def launch(self, batch: Batch) -> Launched:
         upload = Uploader(self.model.device)
         for table_row, cached in batch.prefixes:
             if cached:
                 self.pool.table[table_row, : len(cached)] = upload(np.asarray(cached))[0]
-        token_ids, slots, layout, rows, picked = ints(), ints(), [], [], []
+        token_ids, slots, layout, rows, scored = ints(), ints(), [], [], []
         for request, start, stop, logits in batch.chunks:
             if logits:
                 rows += [Row(request, position + 1) for position in logits]
-                picked += range(len(slots) + logits.start - start, len(slots) + logits.stop - start)
+                scored.append((len(slots) + logits.start - start, len(logits), logits.start, request.table_row))
             layout.append((stop - start, start, request.table_row))
             token_ids.extend(request.tokens[start:stop] or (IN_FLIGHT,))
             slots.extend(request.slots[start:stop])
         counts, positions, table_rows = np.array(layout).T
         spans = Spans(offsets(counts)[:-1], counts, positions, table_rows)
-        hidden, graphed = self.forward(spans, np.asarray(token_ids), np.asarray(slots))
+        wanted = None  # which means all
+        if len(rows) < len(slots):
+            wanted = Spans(*np.array(scored or [(0, 1, *layout[0][1:])]).T)  # no kernel takes an empty step
+        hidden, graphed = self.forward(spans, np.asarray(token_ids), np.asarray(slots), wanted)
 
-        if 0 < len(picked) < len(hidden):
-            hidden = hidden[upload(np.array(picked))[0]]
         sampled = []
         for start in range(0, len(rows), self.logit_rows):
             part, ops = slice(start, start + self.logit_rows), self.model.ops

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .formats import Operands
 from .launch import Chip, ceil_div, chip_of, launch, power_of_two
-from .primitives import await_inputs, prefetch
+from .primitives import await_inputs
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no visible key gives no NaN
@@ -32,7 +32,6 @@ class AttentionTile(NamedTuple):
     stages: int
     programs_per_processor: int = 0  # 0 gives each part its own programs, as decode's split parts need
     swapped: bool = False
-    ahead: int = 0  # keys of a segment to ask L2 for at its start
 
     def heads(self, group: int) -> int:
         return min(group, self.rows)
@@ -49,12 +48,14 @@ def attention_tiles(group: int, key_dim: int, item_size: int, chip: Chip) -> tup
         return AttentionTile(16, 16, 4, 1), AttentionTile(16, 16, 4, 1, 2)
     if key_dim <= 256:
         rows = 32 if chip.capability == 100 else 64  # there, 64 rows would get another instruction than decode's 16
+        if roomy and key_dim <= 128:
+            return AttentionTile(16, 64, 2, 3), AttentionTile(64, 64, 4, 3, 2)
         prefill = AttentionTile(128, 64, 8, 3, 1) if roomy else AttentionTile(rows, 64, 4, 2, 2)
-        return AttentionTile(16, 64, 4, 3 if roomy else 2), prefill
+        return AttentionTile(16, 64, 4, 2), prefill
     if not roomy:
         return AttentionTile(16, 32, 4, 2), AttentionTile(32, 32, 8, 2, 1)
     decode = AttentionTile(16, 64, 8, 3, swapped=True) if group <= 32 else AttentionTile(64, 64, 8, 3)
-    return decode._replace(ahead=256), AttentionTile(64, 64, 8, 3, 1)
+    return decode, AttentionTile(64, 64, 8, 3, 1)
 
 
 @triton.jit
@@ -138,8 +139,8 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, WINDOW: tl.constexpr,
     DIM: tl.constexpr, ROT_DIM: tl.constexpr, V_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_ROT: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAPPED: tl.constexpr, AHEAD: tl.constexpr,
-    DECODES: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAPPED: tl.constexpr, DECODES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -169,11 +170,6 @@ def _attention_kernel(
         while start < stop:
             segment += 1
             end = tl.minimum(tl.load(bounds_ptr + segment), stop)
-            if AHEAD:
-                coming = tl.load(slots_ptr + tl.minimum(start + tl.arange(0, AHEAD), end - 1)).to(tl.int64)
-                prefetch(k_ptr + coming * k_slot + kv_head * k_head, DIM, (BLOCK_D + 63) // 64)
-                if q_rot_ptr is not None:
-                    prefetch(k_rot_ptr + coming * k_rot_slot, ROT_DIM, 1)
             peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
             totals, values = tl.zeros((BLOCK_M, ONES), tl.float32), tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
             for block in range(start, end, BLOCK_N):
@@ -273,7 +269,7 @@ def attend(
         table, parts, bounds, jobs, scale * LOG2_E.value, table.stride(0), *q.stride()[:2], *q_rot_strides,
         *k.stride()[:2], 0 if k_rot is None else k_rot.stride(0), *v.stride()[:2],
         kv_heads, group, tile.heads(group), window, dim, rot_dim, v_dim,
-        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys, tile.swapped, tile.ahead,
+        power_of_two(dim, 16), power_of_two(rot_dim, 16), block_v, tile.rows, tile.keys, tile.swapped,
         not tile.programs_per_processor, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if merges is not None:

@@ -101,6 +101,8 @@ def matmul(
     batch, height, depth = (1, *a.shape)[-3:]
     width = b.shape[-1]
     tile = tile or dense_tile(batch, height, width, a.element_size(), chip_of(a.device))
+    if not tile.resident and tile.stages > (steps := ceil_div(depth, tile.depth) + 1):
+        tile = tile._replace(stages=max(steps, 2))  # spare stages would take the room of other blocks
     bias = None if bias is None else bias.contiguous()
     if tile.streamed and all(map(streamable, (a, b if b.stride(-1) == 1 else b.mT, out))):
         streamed_matmul(a, b, bias, out, tile)

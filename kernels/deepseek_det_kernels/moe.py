@@ -27,28 +27,30 @@ class Groups(NamedTuple):
     members: Tensor | None  # [experts, tokens]: the first `counts` of each row are pick numbers
 
 
-@triton.jit(do_not_specialize=["picks", "tokens"])
+@triton.jit(do_not_specialize=["tokens"])
 def _group_kernel(
-    ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, picks: int, tokens: int,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, tokens: int,
+    PICKS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
-    expert, count = tl.program_id(0), 0
-    for start in range(0, picks, BLOCK):
-        numbers = start + tl.arange(0, BLOCK)
-        hits = (tl.load(ids_ptr + numbers, mask=numbers < picks, other=-1) == expert).to(tl.int32)
+    expert, count, ranks = tl.program_id(0), 0, tl.arange(0, BLOCK_P)[None, :]
+    for start in range(0, tokens, BLOCK):
+        rows = start + tl.arange(0, BLOCK)[:, None]
+        ids = tl.load(ids_ptr + rows * PICKS + ranks, mask=(rows < tokens) & (ranks < PICKS), other=-1)
+        numbers = tl.max(tl.where(ids == expert, rows * PICKS + ranks, -1), 1)  # a token picks an expert once at most
+        hits = (numbers >= 0).to(tl.int32)
         tl.store(members_ptr + expert.to(tl.int64) * tokens + count + tl.cumsum(hits, 0) - 1, numbers, mask=hits > 0)
         count += tl.sum(hits, 0)
     tl.store(counts_ptr + expert, count)
 
 
 def group(ids: Tensor, experts: int) -> Groups:
-    tokens, ids = len(ids), ids.contiguous()
+    (tokens, picks), ids = ids.shape, ids.contiguous()
     if tokens == 1:
         return Groups(ids, None, None)
     counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens)
-    block, warps = (512, 4) if ids.numel() <= 512 else (4096, 16)
-    launch(_group_kernel, (experts,), ids, counts, members, ids.numel(), tokens, block, num_warps=warps)
+    block, warps = (64, 4) if tokens <= 64 else (256, 8) if tokens <= 512 else (2048, 16)
+    launch(_group_kernel, (experts,), ids, counts, members, tokens, picks, power_of_two(picks), block, num_warps=warps)
     return Groups(ids, counts, members)
 
 

@@ -25,12 +25,13 @@ def _rms_norm_kernel(
         prefetch(weight_ptr + tl.arange(0, 1), WIDTH, (BLOCK + 63) // 64)
     await_inputs(PDL)
     weight = tl.load(weight_ptr + columns, mask=live, other=0.0)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + row * WIDTH + columns, mask=live, other=0.0)
     if mix_ptr is None:
         x = tl.load(x_ptr + row * x_row + columns, mask=live, other=0.0)
     else:
         x = mixed(x_ptr, mix_ptr, row, columns, WIDTH, PICKS)
     if residual_ptr is not None:
-        residual = tl.load(residual_ptr + row * WIDTH + columns, mask=live, other=0.0)
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(sum_ptr.dtype.element_ty)
         tl.store(sum_ptr + row * WIDTH + columns, x, mask=live)
     tl.store(out_ptr + row * WIDTH + columns, normalized(x.to(tl.float32), weight, WIDTH, eps), mask=live)
@@ -48,7 +49,7 @@ def _normalize(
     block = power_of_two(width, 2)
     launch(
         _rms_norm_kernel, (count,), rows, mix, residual, weight.contiguous(), out, total, rows.stride(0), eps, picks,
-        width, block, num_warps=min(max(block // 256, 1), 16),
+        width, block, num_warps=min(max(block // 256, 1), 16), maxnreg=64,  # room to load all picks at once
     )  # fmt: skip
     return out
 

@@ -25,8 +25,8 @@ ANY = 2**62
 
 # With the relative time that a processor takes for one block. `dense_tile` counts the rounds of blocks.
 DENSE: dict[Tile, int] = {
-    Tile(16, 32, 256, 4, 5): 106,
-    Tile(64, 32, 128, 4, 8): 152,
+    Tile(16, 32, 256, 4, 8): 106,
+    Tile(64, 32, 256, 4, 4, streamed=True): 152,
     Tile(16, 64, 128, 4, 4, streamed=True): 163,
     Tile(32, 64, 128, 4, 4, streamed=True): 178,
     Tile(64, 64, 128, 4, 6, streamed=True): 250,
@@ -38,16 +38,12 @@ DENSE: dict[Tile, int] = {
 EXPERTS: Table = (
     (4, Tile(16, 64, 128, 4, 5, swapped=True)),
     (16, Tile(32, 64, 128, 4, 4, swapped=True)),
-    (64, Tile(64, 128, 64, 4, 4, streamed=True)),
+    (56, Tile(64, 128, 128, 4, 4, streamed=True)),
     (ANY, Tile(128, 256, 64, 8, 4, streamed=True)),
 )
 # FP8 `wgmma` and `mma` round differently. Every tile here has 64 on the instruction's tall side, and so is `wgmma`.
-FP8: Table = (
-    (16, Tile(16, 64, 128, 4, 6, swapped=True)),
-    (32, Tile(32, 64, 128, 4, 6, swapped=True)),
-    (128, Tile(64, 64, 128, 4, 6)),
-    (ANY, Tile(64, 128, 128, 4, 4)),
-)
+FP8: Table = ((16, Tile(16, 64, 128, 4, 10, swapped=True)), (ANY, Tile(64, 128, 128, 4, 4)))
+NARROW_FP8 = Tile(64, 32, 128, 4, 8)  # for a dense product whose wide tiles would leave processors idle
 FLOAT32 = Tile(32, 64, 32, 4, 2)
 
 
@@ -69,13 +65,18 @@ def from_table(table: Table, rows: int) -> Tile:
 
 @functools.lru_cache(maxsize=4096)
 def dense_tile(batch: int, rows: int, columns: int, item_size: int, chip: Chip) -> Tile:
-    def cost(tile: Tile) -> int:
-        blocks = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        return ceil_div(blocks, chip.processors) * DENSE[tile]
+    def blocks(tile: Tile) -> int:
+        return batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
 
     if item_size == 4:
         return FLOAT32
-    return fitted(from_table(FP8, rows) if item_size == 1 else min(DENSE, key=cost), item_size, chip)
+    if item_size == 2:
+        return fitted(
+            min(DENSE, key=lambda tile: ceil_div(blocks(tile), chip.processors) * DENSE[tile]), item_size, chip
+        )
+    tile = from_table(FP8, rows)
+    is_sparse = not tile.swapped and blocks(tile) < chip.processors
+    return fitted(NARROW_FP8 if is_sparse else tile, item_size, chip)
 
 
 def expert_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:

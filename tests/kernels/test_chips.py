@@ -12,7 +12,7 @@ from deepseek_det.layers.ops import pick_ops
 from deepseek_det.models.config import AttentionConfig
 from deepseek_det_kernels import merge
 from deepseek_det_kernels.attention_plan import Spans
-from deepseek_det_kernels.formats import Cutoffs, Draws, Fp8Weight, Operands, Rotary, Routing
+from deepseek_det_kernels.formats import Cutoffs, Draws, Fp8Weight, Mixture, Operands, Rotary, Routing
 from deepseek_det_kernels.launch import recorded
 
 from .compiling import CHIPS, FLOAT_ATOMIC, compile_launches
@@ -35,6 +35,7 @@ def products(chip):
             OPS.linear(empty(rows, 2048), make(width, 2048))
         groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)
         OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, gate=True)
+        OPS.linear(empty(rows, 2048), empty(102400, 2048), out_dtype=torch.float32)
     OPS.linear(empty(9, 2048, dtype=torch.float32), empty(512, 2048, dtype=torch.float32))
 
 
@@ -57,6 +58,7 @@ def rows(chip):
     floats, integers = empty(4, dtype=torch.float32), empty(4, dtype=torch.int32)
     logits, q, lse = empty(4, 102400, dtype=torch.float32), empty(4, 16, 512), empty(16, 4, dtype=torch.float32)
     OPS.add_rms_norm(empty(4, 7168), empty(4, 7168), empty(7168), 1e-6)
+    OPS.add_rms_norm(Mixture(empty(36, 7168), empty(4, 9, dtype=torch.float32)), empty(4, 7168), empty(7168), 1e-6)
     OPS.silu_mul(empty(4, 4096))
     OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
     OPS.route(empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1))
@@ -74,6 +76,12 @@ def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
     with recorded(chip) as launches:
         family(chip)
     assert launches
+    instructions = {"fp8": set(), "16 bits": set()}
     for kernel in compile_launches(launches, chip):
         assert kernel.metadata.shared <= chip.shared_memory, kernel.name
         assert not FLOAT_ATOMIC.search(kernel.asm["ptx"]), kernel.name
+        used = {name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in kernel.asm["ptx"]}
+        instructions["fp8" if ".e4m3." in kernel.asm["ptx"] or "f8f6f4" in kernel.asm["ptx"] else "16 bits"] |= used
+    # Only Hopper's two 16-bit instructions are known to round alike.
+    assert len(instructions["fp8"]) <= 1
+    assert len(instructions["16 bits"]) <= 1 or chip.capability == 90

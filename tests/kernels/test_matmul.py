@@ -91,7 +91,7 @@ def test_every_tile_gives_the_same_bits():
     x, weight = operands(150, 320, 1424, torch.bfloat16, "cuda")
     results = [
         matmul(x, weight.T, out_dtype=torch.float32, tile=tiles.fitted(tile, 2, chip_of(x.device)))
-        for tile in (*tiles.DENSE, *(tile for _, tile in tiles.EXPERTS))
+        for tile in (*tiles.DENSE, *(tile._replace(streamed=False) for _, tile in tiles.EXPERTS))
     ]
     unaligned = torch.nn.functional.pad(x, (1, 0))[:, 1:]  # which the copy engine cannot feed
     results += [

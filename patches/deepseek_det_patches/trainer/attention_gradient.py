@@ -16,7 +16,7 @@ from deepseek_det.attention.backend import concatenated
 from deepseek_det_kernels.formats import Operands
 
 SLAB = 2**26  # scores at a time
-MOST_QUERIES, ALIGNMENT = 256, 16
+MOST_QUERIES, ALIGNMENT = 512, 16
 
 
 class Sequences(NamedTuple):
