@@ -67,13 +67,12 @@ def test_the_demo_fails_if_the_flag_does_nothing(command, checkpoint, monkeypatc
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_when_installed_outside_the_checkout(source, tmp_path):
     """The dependencies are this environment's. The git URL gives the last commit."""
-    pytest.importorskip("hatchling")
     pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "installed"
-    alone, package = ["--no-deps", "--no-index", "--no-build-isolation"], f"git+{ROOT.as_uri()}"
+    package = f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        subprocess.run([*pip, "wheel", *alone, "--wheel-dir", tmp_path, ROOT], check=True)
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
         (package,) = tmp_path.glob("*.whl")
-    subprocess.run([*pip, "install", *alone, "--target", target, package], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}, "text": True}
     for name in ("deepseek_det", "deepseek_det_kernels", "deepseek_det_patches"):
         find = f"import importlib.util; print(importlib.util.find_spec('{name}').origin)"
