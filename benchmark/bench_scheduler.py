@@ -4,7 +4,8 @@
 
 A step is the core's whole loop but for the runner: admitting, scheduling, taking tokens, finishing and reporting.
 Answers differ in length and each is replaced in the queue, so requests keep coming and going. The KV pool is small
-enough to fill, so the radix cache evicts too.
+enough to fill, so the radix cache evicts too. Python's collector is set as in the server's engine process.
+The sizes take turns, and each one's median round is shown.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import torch
 
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Job
+from deepseek_det.engine.processes import calm_collector
 from deepseek_det.engine.request import Batch
 from deepseek_det.engine.runner import Launched
 from deepseek_det.engine.sampler import Row, Sampled
@@ -49,33 +51,40 @@ def endless_jobs() -> Iterator[Job]:
         yield Job(number, prefix + rng.choices(range(VOCAB), k=OWN), rng.randint(1, LONGEST_ANSWER))
 
 
-def measure(running: int, waiting: int, steps: int) -> tuple[float, float]:
-    """Seconds and requests per step, once the first answers have all ended."""
+def rounds(running: int, waiting: int, steps: int) -> Iterator[tuple[float, float]]:
+    """Seconds and requests per step in each round of `steps`, once the first answers have all ended."""
     args = ServerArgs("none", max_running_requests=running, chunked_prefill_size=8192)
     runner, jobs = NoModel(), endless_jobs()
     core = Core(args, runner, SHARED + running * (OWN + LONGEST_ANSWER))
-    seconds = 0.0
-    for step in range(-LONGEST_ANSWER, steps):
-        if step == 0:
-            seconds, runner.seconds, runner.chunks = 0.0, 0.0, 0
+
+    def timed_step() -> float:
         arrivals = list(itertools.islice(jobs, max(waiting - len(core.scheduler.waiting), 0)))
         start = time.process_time()
         core.step([*arrivals])
-        seconds += time.process_time() - start
-    return (seconds - runner.seconds) / steps, runner.chunks / steps
+        return time.process_time() - start
+
+    for _ in range(LONGEST_ANSWER):
+        timed_step()
+    while True:
+        runner.seconds, runner.chunks = 0.0, 0
+        seconds = sum(timed_step() for _ in range(steps))
+        yield (seconds - runner.seconds) / steps, runner.chunks / steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--running", type=positive, nargs="+", default=[100, 200, 500, 1000])
     parser.add_argument("--waiting", type=positive, default=10_000)
-    parser.add_argument("--steps", type=positive, default=1000, help="that are timed")
+    parser.add_argument("--steps", type=positive, default=200, help="in a round")
+    parser.add_argument("--rounds", type=positive, default=9)
     options = parser.parse_args()
+    calm_collector()
+    sizes = [rounds(running, options.waiting, options.steps) for running in options.running]
+    turns = [[next(size) for size in sizes] for _ in range(options.rounds)]
     print("| running | waiting | mean batch | µs per step | µs per request |\n|" + "--:|" * 5)
-    for running in options.running:
-        seconds, batch = measure(running, options.waiting, options.steps)
-        cells = f"{batch:.0f} | {seconds * 1e6:.0f} | {seconds * 1e6 / batch:.2f}"
-        print(f"| {running} | {options.waiting} | {cells} |", flush=True)
+    for running, own in zip(options.running, zip(*turns, strict=True), strict=True):
+        seconds, batch = sorted(own)[len(own) // 2]
+        print(f"| {running} | {options.waiting} | {batch:.0f} | {seconds * 1e6:.0f} | {seconds * 1e6 / batch:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A rank other than 0, as `python -m deepseek_det.engine.follower RANK FLAGS`. It repeats each step of rank 0's."""
 
-import gc
 import json
 import logging
 import os
@@ -11,7 +10,7 @@ from typing import NoReturn
 from ..errors import EngineError, StartupError
 from ..logs import configure_logging
 from ..server_args import ServerArgs
-from .processes import FOLLOWED, ignore_signals
+from .processes import FOLLOWED, calm_collector, ignore_signals
 
 logger = logging.getLogger("deepseek_det.engine.follower")
 
@@ -43,7 +42,7 @@ def _serve(args: ServerArgs, rank: int) -> None:
         plan = prepare(roster.leaders_args(), rank)
         group = Group(roster, plan.device, when_broken=leave)
         core, _ = build_core(plan, group)
-        gc.freeze()
+        calm_collector()
         core.run(lambda wait: group.listen(), lambda events: None)
     except EngineError:
         leave()

@@ -1,5 +1,6 @@
 """Starts and stops the engine's child processes. They get their flags as JSON, and import no script of the user's."""
 
+import gc
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ from ..server_args import ServerArgs
 
 FOLLOWED = 3  # a follower's status when it stopped only because another rank had failed
 STOP_SECONDS = 3
+YOUNG_OBJECTS = 100_000  # between collections: more than a step makes and frees again
 
 
 def spawn(module: str, *arguments: str, environment: dict[str, str] | None = None, **options: Any) -> subprocess.Popen:
@@ -27,6 +29,12 @@ def ignore_signals() -> None:
     """They are sent to the whole process group. The parent drains its requests, then stops its children."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+
+
+def calm_collector() -> None:
+    """After start-up. Python's defaults promote a large step's objects, and then keep walking the whole queue."""
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 class Followers:

@@ -35,18 +35,19 @@ class Scheduler:
     def schedule(self) -> Batch:
         """The next step: a token for each decoding request, then prompt tokens up to the chunk size."""
         batch, waiting = Batch(), len(self.waiting)
-        decoding = [request for request in self.running.values() if len(request.slots) < request.length]
+        decoding: list[Request] = []
+        prefilling: list[Request] = []
+        for request in self.running.values():  # one pass: a large batch does not fit the processor's cache
+            (decoding if len(request.slots) < request.length else prefilling).append(request)
         while len(decoding) > self.cache.available:
-            victim = self._preempt()
-            if victim is decoding[-1]:
-                decoding.pop()
+            (decoding if self._preempt() is decoding[-1] else prefilling).pop()
         for request, slot in zip(decoding, self.cache.allocate(len(decoding)), strict=True):
             request.slots.append(slot)
             self._advance(batch, request, 1)
         batch.decodes = len(decoding)
 
         budget = self.chunk_size if self.chunk_size > 0 else UNCHUNKED_BATCH
-        for request in self.running.values():
+        for request in prefilling:
             if budget > 0 and request.computed < len(request.slots):
                 budget -= self._prefill(batch, request, budget)
         # A request that was just preempted may have a token in flight, and memory is short anyway.

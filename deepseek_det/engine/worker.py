@@ -1,6 +1,5 @@
 """Runs a core from start to stop, in a thread or, as `python -m deepseek_det.engine.worker FD`, in a process."""
 
-import gc
 import json
 import logging
 import queue
@@ -15,7 +14,7 @@ from ..errors import EngineError, StartupError
 from ..logs import configure_logging
 from ..server_args import ServerArgs
 from .messages import Command, Event, Failed, Shutdown, decode, encode
-from .processes import ignore_signals
+from .processes import calm_collector, ignore_signals
 
 logger = logging.getLogger("deepseek_det.engine.worker")
 
@@ -82,8 +81,8 @@ def main() -> None:
     def write() -> None:
         with suppress(OSError):
             for number, events in enumerate(iter(outbox.get, None)):
-                if number == 0:  # start-up is over: spare its objects every later collection
-                    gc.freeze()
+                if number == 0:  # start-up is over
+                    calm_collector()
                 connection.sendall(encode(events))
 
     writer = threading.Thread(target=write)

@@ -1,6 +1,7 @@
 """The scheduler and the core without a model, so that a thousand schedules take seconds."""
 
 import random
+import sys
 from collections import Counter, defaultdict
 
 import pytest
@@ -118,3 +119,27 @@ def test_any_schedule_reads_the_right_slots_reports_each_position_once_and_leaks
             assert (outcome.tokens, scored) == (expected, positions), seed
             seen.update([outcome.finish], hits=outcome.cached_tokens, preemptions=outcome.retractions)
     assert all(seen[event] > 100 for event in ("stop", "length", "abort", "hits", "preemptions")), seen
+
+
+def lines_per_request(running, waiting):
+    """The engine's lines of Python that run in 20 steps, in which every request is replaced twice."""
+    capacity, lines = running * 16, Counter()
+    core = Core(ServerArgs("none", max_running_requests=running), PaperRunner(capacity), capacity)
+    core.step([Job(number, [number, 1, 2], 10) for number in range(running * 3 + waiting)])
+
+    def trace(frame, event, _):
+        lines[event] += 1
+        return trace if frame.f_globals["__name__"].startswith("deepseek_det.") else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for _ in range(20):
+            core.step([])
+    finally:
+        sys.settrace(before)
+    return lines["line"] / running
+
+
+def test_a_steps_work_grows_no_faster_than_its_batch_and_not_with_the_queue():
+    assert lines_per_request(1000, 10_000) <= lines_per_request(100, 10_000) == lines_per_request(100, 10) > 500
