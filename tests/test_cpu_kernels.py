@@ -79,7 +79,7 @@ def test_a_rows_sum_ignores_other_rows_and_threads(width):
 def test_attention_ignores_how_tiles_are_gathered_and_threads(monkeypatch, dim, window):
     q, (k, v), table = torch.randn(91, 6, dim), torch.randn(2, 400, 2, dim), torch.randperm(400).view(2, 200).int()
     spans, found = Spans(*np.array([[0, 90], [90, 1], [105, 3], [0, 1]])), []
-    for sharing, slab, threads in ((0, 2**20, 1), (0, 2**12, 5), (2**30, 2**20, 5), (2**30, 2**12, 1)):
+    for sharing, slab, threads in ((0, 2**20, 1), (0, 2**10, 5), (0, 2**12, 1), (2**30, 2**20, 5), (2**30, 2**12, 1)):
         monkeypatch.setattr(attention_tiles, "WORTH_SHARING", sharing)
         monkeypatch.setattr(attention_tiles, "SLAB", slab)
         monkeypatch.setattr(attention_tiles, "_gathers", attention_tiles._gathers.__wrapped__)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class Core:
         self._log = BatchLog(args.decode_log_interval)
         self._in_flight: Launched | None = None
         self._events: list[Event] = []
+        # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
+        self._launching: Callable[[], Any] = torch.inference_mode if args.device == "cpu" else nullcontext
 
     def run(self, receive: Callable[[bool], list[Command]], send: Callable[[list[Event]], None]) -> None:
         """Serve until a `Shutdown`. `receive(wait)` returns the commands that have arrived."""
@@ -71,7 +74,8 @@ class Core:
             self.finish_all("error", fault)
         batch, launched = self.scheduler.schedule(), None
         if batch.chunks and self.runner:
-            launched = self.runner.launch(batch)
+            with self._launching():
+                launched = self.runner.launch(batch)
             self._log.note(batch, self.scheduler, launched.graphed)
         if not self.args.disable_overlap_schedule:  # read the step before while the device runs this one
             launched, self._in_flight = self._in_flight, launched

@@ -13,9 +13,11 @@ from torch.nn.functional import pad
 
 from ..attention_plan import Spans
 from ..formats import Operands
-from .attention_tiles import Slab, gathers
+from .attention_tiles import Shape, Slab, gathers
 from .library import require_true_float32
 from .primitives import row_sum, steady_bmm
+
+LEAST_SCORE = -64  # below the peak. Its weight is 2e-28; underflow and denormals would be slow
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -31,34 +33,40 @@ def _picked(cache: Tensor, slots: Tensor) -> Tensor:
 
 def _keys_and_values(operands: Operands, slots: Tensor) -> tuple[Tensor, Tensor]:
     k = _picked(operands.k, slots)
-    v = k if operands.v is operands.k else _picked(operands.v, slots)
+    v = _aligned(k if operands.v is operands.k else _picked(operands.v, slots))
     if operands.k_rot is not None:
         k = torch.cat([k, _picked(operands.k_rot, slots).expand(*k.shape[:-1], -1)], -1)
-    return _aligned(k), _aligned(v)
+    return _aligned(k), v
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor | Iterable[Tensor]:
     """Each block's a @ b, for [blocks, tiles, heads, ., .]. One b may serve all tiles, if there is one head."""
     if a.shape[1] == b.shape[1]:
         return steady_bmm(a.flatten(0, 2), b.flatten(0, 2)).view(*a.shape[:-1], -1)
+    if a.shape[1] < a.shape[0]:  # whichever takes fewer calls
+        return torch.stack([steady_bmm(x, b[:, 0, 0]) for x in a[:, :, 0].unbind(1)], 1)[:, :, None]
     pairs = zip(a[:, :, 0], b[:, :, 0].expand(-1, a.shape[1], -1, -1), strict=True)
     return (steady_bmm(x, y)[:, None] for x, y in pairs)
 
 
-def _attend_slab(q: Tensor, k: Tensor, v: Tensor, slab: Slab, scale: float, window: int) -> Tensor:
-    """[tiles, heads, ROWS, 2 + v_dim]: each row's peak, its total weight, and its weighted values."""
-    scores = _products(q.expand(k.shape[0], *q.shape), k.mT)
-    scores = (scores if isinstance(scores, Tensor) else torch.stack(list(scores))).mul_(scale)
+def _attend_slab(operands: Operands, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, slab: Slab) -> Tensor:
+    """[tiles, heads, ROWS, v_dim] for those `rows` of q."""
+    window, tiles = operands.window, q.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    scores = _products(tiles.expand(k.shape[0], -1, -1, -1, -1), k.mT)
+    scores = (scores if isinstance(scores, Tensor) else torch.stack(list(scores))).mul_(operands.scale)
     keys = slab.keys[slab.open_blocks :, :, None, None]
     unseen = (keys > slab.positions) | (keys <= slab.positions - window) if window else keys > slab.positions
-    scores[slab.open_blocks :].masked_fill_(unseen, -torch.inf)
-    peak = scores.amax((0, 4))[..., None]
-    weights = scores.sub_(peak).exp_()
-    total, values = torch.zeros_like(peak), q.new_zeros(*q.shape[:3], v.shape[-1])
+    edge = scores[slab.open_blocks :].masked_fill_(unseen, -torch.inf)
+    peak = scores.amax(0).amax(3, keepdim=True)
+    weights = scores.sub_(peak).clamp_(min=LEAST_SCORE).exp_()
+    edge.masked_fill_(unseen, 0)
+    total, values = torch.zeros_like(peak), q.new_zeros(*rows.shape, v.shape[-1])
     for block_total, block_values in zip(row_sum(weights), _products(weights, v), strict=True):
         total += block_total
         values += block_values
-    return torch.cat([peak, total, values], -1)
+    if operands.sinks is not None:
+        total += (operands.sinks.float()[rows % len(operands.sinks), None] - peak).exp()
+    return values.div_(total)
 
 
 def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
@@ -66,19 +74,14 @@ def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
     require_true_float32()
     q = operands.q if operands.q_rot is None else torch.cat([operands.q, operands.q_rot], -1)
     (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, operands.v.shape
-    group = heads // kv_heads
-    q = _aligned(q.unflatten(1, (kv_heads, group)).transpose(1, 2)).flatten(0, 1)  # [rows, kv_heads, dim]
-    states = q.new_empty(tokens * group, kv_heads, 2 + v_dim + -v_dim % 4)
-    for cells, slabs in gathers(spans, group, kv_heads, dim, operands.window):
+    q = _aligned(q).flatten(0, 1)
+    out = q.new_empty(tokens * heads, v_dim + -v_dim % 4)
+    for cells, slabs in gathers(spans, Shape(heads // kv_heads, kv_heads, dim, operands.window)):
         k, v = _keys_and_values(operands, table[cells])
         for blocks, slab in slabs:
-            tiles = q[slab.rows].transpose(1, 2)  # [tiles, kv_heads, ROWS, dim]
-            is_shared = k.shape[1] < tiles.shape[0]
-            for some in [slice(head, head + 1) for head in range(kv_heads)] if is_shared else [slice(None)]:
-                own = tiles[:, some].contiguous(), k[blocks, :, some], v[blocks, :, some]
-                states[slab.rows, some] = _attend_slab(*own, slab, operands.scale, operands.window).transpose(1, 2)
-    states = states.view(tokens, group, kv_heads, -1).transpose(1, 2).flatten(1, 2)  # [tokens, heads, 2 + v_dim]
-    peak, total, values = states[..., :1], states[..., 1:2], states[..., 2 : 2 + v_dim]
-    if operands.sinks is not None:
-        total = total + (operands.sinks.float()[:, None] - peak).exp()
-    return (values / total).to(operands.q.dtype)
+            parts: Iterable[tuple[Tensor, Tensor, Tensor]] = [(k[blocks], v[blocks], slab.rows)]
+            if k.shape[1] < slab.rows.shape[0]:  # shared keys, head by head
+                parts = zip(k[blocks].split(1, 2), v[blocks].split(1, 2), slab.rows.split(1, 1), strict=True)
+            for own_k, own_v, rows in parts:
+                out.index_copy_(0, rows.flatten(), _attend_slab(operands, q, own_k, own_v, rows, slab).flatten(0, 2))
+    return out.view(tokens, heads, -1)[..., :v_dim].to(operands.q.dtype).contiguous()

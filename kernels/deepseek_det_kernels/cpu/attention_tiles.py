@@ -1,6 +1,6 @@
 """Cut a step's attention into slabs of tiles for `attention.py`. Any cut gives the same bits.
 
-A row is a (token, head of a key head's group) pair. A tile is `ROWS` rows of one sequence.
+A row is a (token, head) pair. A tile is `ROWS` rows of one sequence that share a key head.
 """
 
 import functools
@@ -18,8 +18,15 @@ SLAB = 2**20  # elements of gathered keys, or of scores, at a time
 WORTH_SHARING = 1024  # from this many tiles times their width, a span gathers its keys once for all of them
 
 
+class Shape(NamedTuple):
+    group: int  # heads per key head
+    kv_heads: int
+    dim: int
+    window: int
+
+
 class Slab(NamedTuple):
-    rows: Tensor  # [tiles, ROWS]; spare rows repeat the last
+    rows: Tensor  # [tiles, kv_heads, ROWS], each token * heads + head; spare rows repeat the last
     positions: Tensor  # [tiles, 1, ROWS, 1]
     keys: Tensor  # positions [blocks, tiles or 1, KEYS]
     open_blocks: int  # how many of the first blocks every row sees whole
@@ -44,11 +51,14 @@ def _keys(first_blocks: np.ndarray, blocks: int) -> Tensor:
     return torch.arange(blocks * KEYS).view(blocks, 1, KEYS) + torch.from_numpy(first_blocks * KEYS)[:, None]
 
 
-def _slab(tiles: Spans, keys: Tensor, group: int, window: int) -> Slab:
-    steps = np.minimum(np.arange(ROWS), tiles.counts[:, None] - 1)
-    rows, positions = tiles.tokens[:, None] + steps, (tiles.positions[:, None] + steps) // group
+def _slab(tiles: Spans, keys: Tensor, shape: Shape) -> Slab:
+    group, kv_heads, _, window = shape
+    steps = np.minimum(np.arange(ROWS), tiles.counts[:, None] - 1)[:, None]
+    tokens, members = np.divmod(tiles.tokens[:, None, None] + steps, group)
+    rows = (tokens * kv_heads + np.arange(kv_heads)[:, None]) * group + members
+    positions = (tiles.positions[:, None, None] + steps) // group
     open_blocks = 0 if window else int(positions.min() + 1) // KEYS
-    return Slab(torch.from_numpy(rows), torch.from_numpy(positions)[:, None, :, None], keys, open_blocks)
+    return Slab(torch.from_numpy(rows), torch.from_numpy(positions)[..., None], keys, open_blocks)
 
 
 def _cells(runs: Spans, keys: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -57,39 +67,40 @@ def _cells(runs: Spans, keys: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return table_rows, torch.minimum(keys, last)
 
 
-def _with_own_keys(tiles: Spans, group: int, window: int, width: int) -> Iterator[Gather]:
+def _with_own_keys(tiles: Spans, shape: Shape) -> Iterator[Gather]:
+    group, kv_heads, dim, window = shape
     firsts = _first_blocks(tiles, group, window)
     blocks = _last_positions(tiles, group) // KEYS + 1 - firsts
     order = np.argsort(-blocks)
     while len(order):
         most = blocks[order[0]]
-        some = order[: max(SLAB // (most * KEYS * width), 1)]
+        some = order[: max(SLAB // (most * KEYS * kv_heads * dim), 1)]
         some = some[blocks[some] * 2 >= most]  # a slab computes as many blocks as its longest tile needs
         part, keys, order = tiles.take(some), _keys(firsts[some], most), order[len(some) :]
-        yield Gather(_cells(part, keys, group), [(slice(None), _slab(part, keys, group, window))])
+        yield Gather(_cells(part, keys, group), [(slice(None), _slab(part, keys, shape))])
 
 
-def _with_shared_keys(span: Spans, group: int, window: int, width: int) -> Gather:
-    tiles = span.cut(ROWS)
+def _with_shared_keys(span: Spans, shape: Shape) -> Gather:
+    (group, _, dim, window), tiles = shape, span.cut(ROWS)
     firsts, stops = _first_blocks(tiles, group, window), _last_positions(tiles, group) // KEYS + 1
     keys, slabs = _keys(firsts[:1], stops[-1] - firsts[0]), []
-    size = max(min(SLAB // (ROWS * max(len(keys) * KEYS, width)), KEYS * group), 1)
+    size = max(min(SLAB // (ROWS * max(len(keys) * KEYS, dim)), KEYS * group), 1)
     for start in range(0, len(firsts), size):
         part = slice(start, start + size)
         blocks = slice(firsts[start] - firsts[0], stops[part][-1] - firsts[0])
-        slabs.append((blocks, _slab(tiles.take(part), keys[blocks], group, window)))
+        slabs.append((blocks, _slab(tiles.take(part), keys[blocks], shape)))
     return Gather(_cells(span, keys, group), slabs)
 
 
 @functools.lru_cache(4)
-def _gathers(fields: bytes, group: int, kv_heads: int, dim: int, window: int) -> list[Gather]:
+def _gathers(fields: bytes, shape: Shape) -> list[Gather]:
     tokens, counts, positions, table_rows = np.frombuffer(fields, np.int64).reshape(4, -1)
-    spans = Spans(tokens * group, counts * group, positions * group, table_rows.copy())
-    is_long = spans.counts // ROWS * dim >= WORTH_SHARING
-    shared = (_with_shared_keys(spans.take(slice(at, at + 1)), group, window, dim) for at in np.flatnonzero(is_long))
-    return [*shared, *_with_own_keys(spans.take(~is_long).cut(ROWS), group, window, kv_heads * dim)]
+    spans = Spans(tokens * shape.group, counts * shape.group, positions * shape.group, table_rows.copy())  # of rows
+    is_long = spans.counts // ROWS * shape.dim >= WORTH_SHARING
+    shared = (_with_shared_keys(spans.take(slice(at, at + 1)), shape) for at in np.flatnonzero(is_long))
+    return [*shared, *_with_own_keys(spans.take(~is_long).cut(ROWS), shape)]
 
 
-def gathers(spans: Spans, group: int, kv_heads: int, dim: int, window: int) -> list[Gather]:
+def gathers(spans: Spans, shape: Shape) -> list[Gather]:
     """Every layer of a step asks for the same, so the last few are kept."""
-    return _gathers(np.array(spans, np.int64).tobytes(), group, kv_heads, dim, window)
+    return _gathers(np.array(spans, np.int64).tobytes(), shape)

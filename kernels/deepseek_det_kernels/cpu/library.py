@@ -33,7 +33,7 @@ def description() -> list[str]:
 
 def require_true_float32() -> None:
     """A trainer in this process may have let torch round the operands of float32 products."""
-    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     if precision == "bf16" or (precision == "tf32" and _has("amx_fp16")):
         raise RuntimeError(
             f"float32 products on the CPU are set to {precision}, which changes their bits; "

@@ -55,6 +55,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> No
     elif x.dtype == out.dtype == torch.bfloat16 and bias is None and library() == "oneDNN-bf16":
         out.copy_(_bfloat16_product(x, weight))
     else:
+        require_true_float32()
         x, step = x.float(), max(SLAB // (depth * COLUMNS), torch.get_num_threads()) * COLUMNS
         for left in range(0, width, step):
             part = weight[left : left + step]
@@ -72,7 +73,6 @@ def matmul(
     out = product_output(a, b, bias, out, out_dtype)
     if not (out.numel() and a.shape[-1]):
         return out.zero_() if bias is None else out.copy_(bias)
-    require_true_float32()
-    for x, weight, target in zip(a, b.mT, out, strict=True) if a.dim() == 3 else [(a, b.T, out)]:
+    for x, weight, target in zip(a, b.mT, out, strict=True) if a.dim() == 3 else [(a, b.t(), out)]:
         _multiply(x, weight, bias, target)
     return out
