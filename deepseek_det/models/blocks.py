@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layers.attention import GroupedAttention
-from ..layers.decoder import Block, Decoder, DecoderLayer
+from ..layers.decoder import Attention, Block, Decoder, DecoderLayer
 from ..layers.mlp import DenseMlp, ExpertMlp
 from .config import ExpertsConfig, ModelConfig
 from .weights import Piece, Shard, WeightTable
@@ -85,10 +85,11 @@ def mlp(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Blo
     )  # fmt: skip
 
 
-BlockBuilder = Callable[[ModelConfig, WeightTable, str, int], Block]
+AttentionBuilder = Callable[[ModelConfig, WeightTable, str, int], Attention]
+MlpBuilder = Callable[[ModelConfig, WeightTable, str, int], Block]
 
 
-def decoder(config: ModelConfig, table: WeightTable, attention: BlockBuilder, feed_forward: BlockBuilder) -> Decoder:
+def decoder(config: ModelConfig, table: WeightTable, attention: AttentionBuilder, feed_forward: MlpBuilder) -> Decoder:
     vocab, hidden = config.vocab_size, config.hidden_size
     layers = []
     for index in range(config.layers):

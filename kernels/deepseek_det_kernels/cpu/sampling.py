@@ -11,7 +11,7 @@ WORD = 0xFFFFFFFF
 
 def philox(seed: int, first: np.ndarray, second: int, third: int, fourth: int = 0) -> np.ndarray:
     """Philox4x32-10 (Salmon et al., 2011): four words for each entry of `first`, the counter's first word."""
-    words = [first.astype(np.uint64), *(np.full(len(first), word, np.uint64) for word in (second, third, fourth))]
+    words: list[np.ndarray] = [np.full(len(first), word, np.uint64) for word in (first, second, third, fourth)]
     low_key, high_key = seed & WORD, seed >> 32 & WORD
     for _ in range(10):
         left, right = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -152,11 +152,12 @@ class ModelPatch:
             ops, step = trainer_ops(device.type), TrainerStep(layout, past_key_values)
             # The server fuses each addition with the norm after it, to the same bits.
             x = layout.pack(hidden_states).to(self._dtype)
-            x = x + layer.attention.forward(ops, step, index, ops.rms_norm(x, layer.attention_norm, eps))
+            normed = ops.rms_norm(x, layer.attention_norm, eps)
+            x = x + cast(Tensor, layer.attention.forward(ops, step, index, normed))  # these ops leave no Mixture
             normed = ops.rms_norm(x, layer.mlp_norm, eps)
             if options.get("output_router_logits"):
                 _report_router_logits(module.mlp, layout.unpack(normed))
-            return layout.unpack(x) + layout.unpack(layer.mlp.forward(ops, step, index, normed))
+            return layout.unpack(x) + layout.unpack(cast(Tensor, layer.mlp.forward(ops, step, index, normed)))
 
     def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
         weight = self._weight(module, "model.norm", x).to(self._dtype)
