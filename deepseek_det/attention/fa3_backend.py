@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention_plan import Spans, unroll
@@ -54,7 +55,7 @@ class _Pager:
         self._tables = cache(lambda rows: pages.index_select(0, rows.flatten()).view(len(rows), -1))
         self._splits = splits
 
-    def attend(self, operands: Operands, sequences: _Sequences) -> tuple[Tensor, Tensor]:
+    def attend(self, operands: Operands, sequences: _Sequences, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Outputs [queries, heads, dim] and their log-sum-exp [heads, queries]."""
         q, k, qv = (
             (operands.q, operands.k, None) if operands.k_rot is None else (operands.q_rot, operands.k_rot, operands.q)
@@ -63,7 +64,7 @@ class _Pager:
             q, k[:, None], operands.v[:, None], qv=qv, page_table=self._tables(sequences.page_rows),
             cache_seqlens=sequences.key_counts, cu_seqlens_q=sequences.query_offsets,
             max_seqlen_q=sequences.most_queries, softmax_scale=operands.scale, causal=sequences.causal,
-            num_splits=self._splits, return_softmax_lse=True,
+            num_splits=self._splits, return_softmax_lse=True, out=out,
         )  # fmt: skip
         return out, lse
 
@@ -71,6 +72,12 @@ class _Pager:
 def _sequences(upload: Upload, rows: np.ndarray, keys: np.ndarray, queries: np.ndarray, causal: bool) -> _Sequences:
     page_rows, key_counts, query_offsets = upload(rows, keys, offsets(queries))
     return _Sequences(page_rows, key_counts, query_offsets, int(queries.max()), causal)
+
+
+def _slab_output(operands: Operands) -> Tensor:
+    """Slabs grow along a prompt. Rounded sizes keep the allocator from caching a block for each."""
+    shape = torch.Size((*operands.q.shape[:-1], operands.v.shape[-1]))
+    return operands.q.new_empty(power_of_two(shape.numel()))[: shape.numel()].view(shape)
 
 
 def _repeated(operands: Operands, tokens: Tensor) -> Operands:
@@ -88,7 +95,6 @@ class Fa3Backend(Backend):
     # Part of the numerics. FA3 pads a lone MLA query to 64 rows, so a segment takes long however idle the GPU is.
     # Late queries are mostly decoded, few at a time, and get segments of half the length.
     segment, late = 1024, 8192
-    even = False
     own_call_rows = 16384  # (query, head, segment) triples from which a run fills the GPU, and gets a call of its own
 
     def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
@@ -161,7 +167,10 @@ class Fa3Backend(Backend):
         def attend(operands: Operands) -> Tensor:
             out, lse = pager.attend(operands, own)
             for rows, queries, sequences, merges in slabs:
-                merge_segments(pager.attend(queries(operands), sequences), (out[rows], lse[:, rows]), merges, out[rows])
+                slab = queries(operands)
+                merge_segments(
+                    pager.attend(slab, sequences, _slab_output(slab)), (out[rows], lse[:, rows]), merges, out[rows]
+                )
             return out
 
         return attend
@@ -169,13 +178,11 @@ class Fa3Backend(Backend):
     def _own_slab(self, run: Spans, upload: Upload) -> _Slab:
         first, count, length = int(run.tokens[0]), int(run.counts[0]), int(self._lengths(run)[0])
         earlier = int(run.positions[0]) // length
-        page_rows, key_counts, merges = upload(
-            self._page_rows(run, np.arange(earlier)), np.full(earlier, length),
+        page_rows, merges = upload(
+            self._page_rows(run, np.arange(earlier))[:, : 2 * length // self.segment],
             np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
-        )  # fmt: skip
-        if self.even and length == self.segment:
-            key_counts = None
-        rows, sequences = slice(first, first + count), _Sequences(page_rows, key_counts, None, None, False)
+        )
+        rows, sequences = slice(first, first + count), _Sequences(page_rows, None, None, None, False)
         return _Slab(rows, partial(_broadcast, tokens=rows, times=earlier), sequences, merges)
 
     def _shared_slab(self, runs: Spans, earlier: np.ndarray, upload: Upload) -> _Slab:

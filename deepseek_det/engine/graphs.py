@@ -6,10 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.attention_plan import Spans
+
 from .transfer import Uploader
 
 INPUT_WORDS = 2**21
 CAPTURE_BYTES = 3 * 2**30
+MOST_REREAD = 2**18  # keys that the decodes of a step's prompts may read, beyond what a prefill would
 
 
 class DecodeGraphs:
@@ -21,9 +24,11 @@ class DecodeGraphs:
         self._graphs: dict[tuple[tuple[int, ...], ...], torch.cuda.CUDAGraph] = {}
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def padded_size(self, tokens: int) -> int | None:
-        index = bisect.bisect_left(self.sizes, tokens)
-        return self.sizes[index] if index < len(self.sizes) else None
+    def padded_size(self, spans: Spans) -> int | None:
+        """The graph for this step, if any. A short prompt runs as so many decodes, which is quicker than launching."""
+        index = bisect.bisect_left(self.sizes, spans.counts.sum())
+        reread = ((spans.counts - 1) * (spans.positions + spans.counts)).sum()
+        return self.sizes[index] if index < len(self.sizes) and reread <= MOST_REREAD else None
 
     def uploader(self) -> Uploader:
         return Uploader(self._inputs.device, self._inputs)

@@ -75,7 +75,7 @@ class Runner:
         count = len(token_ids)
         owners, steps = unroll(spans.counts)
         inputs = np.stack([token_ids, spans.positions[owners] + steps, slots, spans.table_rows[owners]])
-        size = self.graphs.padded_size(count) if self.graphs and count == len(spans.counts) else None
+        size = self.graphs.padded_size(spans) if self.graphs else None
         if self.graphs and size:
             inputs = np.concatenate([inputs, np.zeros((4, size - count), inputs.dtype)], 1)
             spans, upload = Spans(np.arange(size), np.ones(size, int), inputs[1], inputs[3]), self.graphs.uploader()

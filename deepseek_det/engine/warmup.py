@@ -17,6 +17,7 @@ from .scheduler import UNCHUNKED_BATCH
 
 CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
+DECODES = 300  # a probe of this size runs as a batch of decodes
 
 
 def probe_length(args: ServerArgs) -> int:
@@ -39,7 +40,9 @@ def _probe(runner: Runner, length: int, size: int) -> tuple[Tensor, Tensor]:
     model, start = runner.model, length - size
     token_ids = np.random.default_rng(0).integers(model.config.vocab_size, size=length)
     spans = Spans(*np.array([[0], [size], [start], [1]]))
-    hidden, _ = runner.forward(spans, token_ids[start:], np.arange(start, length) + 1)
+    hidden, _ = runner.forward(
+        spans.cut(1) if size == DECODES else spans, token_ids[start:], np.arange(start, length) + 1
+    )
     return hidden[-64:].clone(), model.decoder.logits(model.ops, hidden[-runner.logit_rows :])[-1:].clone()
 
 
@@ -47,7 +50,7 @@ def _compile(runner: Runner, length: int) -> list[int]:
     """Compile for steps of every size. Returns sizes that between them launch every kernel, the largest first."""
     from deepseek_det_kernels.launch import compiled_ahead
 
-    sizes = {length, *(min(2**power, length) for power in range(16))}
+    sizes = {length, DECODES, *(min(2**power, length) for power in range(16))}
     with compiled_ahead(runner.model.device) as kernels:
         for size in sorted({*sizes, *range(16, 1024, 16), *range(1024, length, 128)}, reverse=True):
             known = len(kernels)

@@ -25,7 +25,7 @@ ANY = 2**62
 
 # With the relative time that a processor takes for one block. `dense_tile` counts the rounds of blocks.
 DENSE: dict[Tile, int] = {
-    Tile(16, 32, 256, 4, 8): 106,
+    Tile(16, 32, 256, 4, 5): 106,
     Tile(64, 32, 256, 4, 4, streamed=True): 152,
     Tile(16, 64, 128, 4, 4, streamed=True): 163,
     Tile(32, 64, 128, 4, 4, streamed=True): 178,

@@ -42,8 +42,6 @@ def check_random_schedules(bench, jobs, examples):
     alone, seen = {job.id: bench.alone(job) for job in jobs}, Counter()
     longest = max(len(job.prompt) + job.max_new_tokens for job in jobs)
 
-    @settings(max_examples=examples, phases=[Phase.generate], database=None)
-    @given(st.integers())
     def check(seed):
         draw = random.Random(seed)
         core = bench.core(
@@ -64,7 +62,10 @@ def check_random_schedules(bench, jobs, examples):
                 assert outcome == alone[job_id], "other bits"
             seen.update(hits=outcome.cached_tokens, preemptions=outcome.retractions, aborts=outcome.finish == "abort")
 
-    check()
+    settings(max_examples=examples, phases=[Phase.generate], database=None)(given(st.integers())(check))()
+    for seed in range(30):
+        if not seen["preemptions"]:  # which few schedules of long prompts have
+            check(seed)
     assert seen["hits"] and seen["preemptions"] and seen["aborts"], seen
 
 

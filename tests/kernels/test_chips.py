@@ -1,5 +1,6 @@
 """Every kernel, in each configuration that published models reach, compiled for each supported chip."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -26,11 +27,12 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def products(chip):
-    def fp8(*shape):
-        scales = empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128, dtype=torch.float32)
-        return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales)
+    def fp8(*shape, block_rows=128):
+        scales = empty(*shape[:-2], shape[-2] // block_rows, shape[-1] // 128, dtype=torch.float32)
+        return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales, block_rows)
 
-    for rows, make in itertools.product(ROW_COUNTS, [empty, fp8] if chip.capability >= 89 else [empty]):
+    makers = [empty, fp8, functools.partial(fp8, block_rows=16)] if chip.capability >= 89 else [empty]
+    for rows, make in itertools.product(ROW_COUNTS, makers):
         for width in (128, 2048, 102400):
             OPS.linear(empty(rows, 2048), make(width, 2048))
         groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)

@@ -23,6 +23,8 @@ def plain_attention(q, k, v, qv, page_table, cache_seqlens, cu_seqlens_q, softma
     if qv is not None:
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     outputs, sums = [], []
+    if cache_seqlens is None:
+        cache_seqlens = torch.full(page_table.shape[:1], page_table.shape[1])
     sequences = q if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist())
     for queries, slots, count in zip(sequences, page_table, cache_seqlens.tolist(), strict=True):
         scores = torch.einsum("thd,kd->htk", queries, k[slots[:count], 0, 0]) * softmax_scale

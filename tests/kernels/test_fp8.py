@@ -17,11 +17,11 @@ QUANTIZATION_ERROR = 0.036
 EDGES = sorted({1, 2, 300, *(most + step for most, _ in tiles.FP8[:-1] for step in (-1, 0, 1))})
 
 
-def random_weight(*shape, power_of_two_scales=False):
+def random_weight(*shape, power_of_two_scales=False, block_rows=128):
     torch.manual_seed(0)
     values = (64 * torch.randn(shape, device="cuda")).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scales = torch.rand(*shape[:-2], *(-(-size // 128) for size in shape[-2:]), device="cuda") + 0.5
-    return Fp8Weight(values, scales / 2048, 128, power_of_two_scales)
+    scales = torch.rand(*shape[:-2], -(-shape[-2] // block_rows), -(-shape[-1] // 128), device="cuda") + 0.5
+    return Fp8Weight(values, scales / 2048, block_rows, power_of_two_scales)
 
 
 def quantized_in_torch(x, power_of_two_scales):
@@ -50,8 +50,9 @@ def test_a_neighbour_with_large_activations_changes_no_scale():
         assert_same_bits(alone, together[:1])
 
 
-def test_a_row_has_the_same_bits_across_the_tile_tables_edges():
-    weight, x = random_weight(576, 2048), torch.randn(700, 2048, device="cuda").bfloat16()
+@pytest.mark.parametrize("block_rows", [128, 64, 16])
+def test_a_row_has_the_same_bits_across_the_tile_tables_edges(block_rows):
+    weight, x = random_weight(576, 2048, block_rows=block_rows), torch.randn(3000, 2048, device="cuda").bfloat16()
     whole = fp8_linear(x, weight)
     for rows in EDGES:
         assert_same_bits(fp8_linear(x[-rows:], weight), whole[-rows:])
