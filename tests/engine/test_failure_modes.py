@@ -36,7 +36,7 @@ def test_nan_in_the_spare_rows_of_a_graph_reaches_no_request(checkpoint, device,
     core = bench.core()
     if device == "cpu":  # padded in the same way, but not captured
         core.runner.graphs = SimpleNamespace(
-            padded_size=lambda tokens: 4, uploader=lambda: Uploader(bench.model.device), run=lambda *call: call[-1]()
+            padded_size=lambda spans: 20, uploader=lambda: Uploader(bench.model.device), run=lambda *call: call[-1]()
         )
     assert run(core, jobs) == expected
     assert core.runner.pool.keys[0][0].isnan().any()
