@@ -41,7 +41,7 @@ def _tokenize(parser: Parser, body: Values) -> Response:
     tokenizer, special, many = _tokenizer(parser), body.flag("add_special_tokens", True), body.get("prompt")
     items = _items(body, "prompt") if isinstance(many, list) else [body]
     tokens = [tokenizer.encode(item.text("prompt", parser.longest_text), special) for item in items]
-    result = {"tokens": tokens, "count": [len(ids) for ids in tokens]}
+    result: dict[str, list[Any]] = {"tokens": tokens, "count": [len(ids) for ids in tokens]}
     shaped = {key: values if isinstance(many, list) else values[0] for key, values in result.items()}
     return json_reply({**shaped, "max_model_len": parser.longest})
 
