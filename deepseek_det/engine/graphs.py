@@ -1,7 +1,9 @@
 """CUDA graphs of decode steps, captured when a shape of step is first seen."""
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +15,18 @@ from .transfer import Uploader
 INPUT_WORDS = 2**21
 CAPTURE_BYTES = 3 * 2**30
 MOST_REREAD = 2**18  # keys that the decodes of a step's prompts may read, beyond what a prefill would
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would break the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class DecodeGraphs:
@@ -42,7 +56,7 @@ class DecodeGraphs:
             torch.cuda.current_stream().synchronize()
             if torch.cuda.mem_get_info()[0] < CAPTURE_BYTES:  # a capture cannot take back what the allocator caches
                 torch.cuda.empty_cache()
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), _collector_paused():
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:
                     output.copy_(forward())
