@@ -66,7 +66,7 @@ def test_a_transcript_holds_the_servers_answers(transcript, server):
     header, *records = lines_of(transcript)
     assert header["fingerprint"] == Remote(server.url).info("model_info")["fingerprint"]
     for row, record in zip(ROWS, records, strict=True):
-        served = Remote(server.url).generate(row | {"return_logprob": True})
+        served = Remote(server.url).generate(row | {"id": None, "return_logprob": True})
         assert record.get("labels", {}).get("id") == row.get("id")
         for ours, theirs in zip(record["answers"], served, strict=True):
             assert (ours["text"], ours["output_ids"]) == (theirs["text"], theirs["output_ids"])
