@@ -16,7 +16,7 @@ from .test_bad_input import BAD_REQUESTS
 psutil = pytest.importorskip("psutil")
 
 IN_FLIGHT = 32
-FLAGS = ("--max-total-tokens", 256, "--chunked-prefill-size", 48, "--dtype", "float32", "--log-level", "warning")
+FLAGS = ("--max-total-tokens", 144, "--chunked-prefill-size", 48, "--dtype", "float32", "--log-level", "warning")
 SETTINGS = (
     {"temperature": 0},
     {"temperature": 1.3, "n": 2},
@@ -30,6 +30,8 @@ def make_case(number):
     draw = random.Random(number)
     prompt = random_prompt(24, seed=number % 3)[: draw.randrange(25)] + random_prompt(draw.randrange(1, 12), number)
     settings, count = draw.choice(SETTINGS), draw.choice([0, 1, 3, 6, 12, 24])
+    if number == 0:  # its samples outgrow the pool, so preemption does not depend on timing
+        settings, count = {"n": 8, "ignore_eos": True}, 24
     if number % 4 == 1:
         return "/v1/completions", {"prompt": prompt, "max_tokens": count, "seed": number, "logprobs": 1, **settings}
     if number % 4 == 2:
