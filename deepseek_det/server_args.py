@@ -46,7 +46,7 @@ class ServerArgs:
     mem_fraction_static: float | None = _flag(None, "the share of memory for weights and KV pool", least=0.01, most=1)
     disable_radix_cache: bool = _flag(False, "never reuse a prefix")
     disable_cuda_graph: bool = _flag(False, "launch every kernel of a decode step", "--disable-decode-cuda-graph")
-    cuda_graph_max_bs: int = _flag(512, "the largest graphed batch", "--cuda-graph-max-bs-decode", least=1, most=4096)
+    cuda_graph_max_bs: int = _flag(512, "tokens in the largest graph", "--cuda-graph-max-bs-decode", least=1, most=4096)
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
     tp_size: int = _flag(1, "ranks that share the model", "--tp", "--tensor-parallel-size", least=1, most=1024)

@@ -40,6 +40,10 @@ class Backend(ABC):
     def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
         """The same for the MHA form, whose keys and values lie sequence after sequence, in the order of `spans`."""
 
+    def fits_graph(self, spans: Spans) -> bool:
+        """Whether the tokens, each as a span of its own, may be planned as `graphed`."""
+        return True
+
     def method(self, spans: Spans) -> AttnForwardMethod:
         """Normal mode takes the form with less arithmetic, which makes a token's bits depend on its neighbours."""
         shape = self.shape

@@ -87,8 +87,10 @@ def _repeated(operands: Operands, tokens: Tensor) -> Operands:
 
 def _broadcast(operands: Operands, tokens: slice | int, times: int) -> Operands:
     """The same queries for each of several segments, without a copy."""
-    q, q_rot = (x if x is None else x[tokens].expand(times, *x[tokens].shape) for x in (operands.q, operands.q_rot))
-    return operands._replace(q=q, q_rot=q_rot)
+    q, q_rot = operands.q[tokens], None if operands.q_rot is None else operands.q_rot[tokens]
+    return operands._replace(
+        q=q.expand(times, *q.shape), q_rot=None if q_rot is None else q_rot.expand(times, *q_rot.shape)
+    )
 
 
 class Fa3Backend(Backend):
@@ -101,7 +103,7 @@ class Fa3Backend(Backend):
         lengths = spans.positions + spans.counts
         if self.deterministic and lengths.max() > self.segment:
             pager = _Pager(self.table.view(-1, self.segment // 2), splits=1)
-            if spans.counts.max() == 1:
+            if graphed or (spans.counts.max() == 1 and self.fits_graph(spans)):
                 return self._plan_decode(pager, spans, upload, graphed)
             return self._plan_prefill(pager, spans, upload)
         width = self.segment if self.deterministic else power_of_two(int(lengths.max()), TABLE_ALIGNMENT)
@@ -109,6 +111,16 @@ class Fa3Backend(Backend):
         pager = _Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
         sequences = _sequences(upload, spans.table_rows, lengths, spans.counts, causal=True)
         return lambda operands: pager.attend(operands, sequences)[0]
+
+    def fits_graph(self, spans: Spans) -> bool:
+        """Decodes go in one call, and those that share a long prefix can have more segments than a slab holds."""
+        segments = spans.counts * ((spans.positions + spans.counts) // self._lengths(spans))
+        return not self.deterministic or segments.sum() <= self._slab_rows
+
+    @property
+    def _slab_rows(self) -> int:
+        shape = self.shape
+        return SLAB_BYTES // (shape.heads * (2 * shape.value_dim + shape.key_dim) * self.dtype.itemsize)
 
     def _lengths(self, runs: Spans) -> np.ndarray:
         """Of the segments that each run's first query cuts all its keys into."""
@@ -148,8 +160,7 @@ class Fa3Backend(Backend):
 
     def _plan_prefill(self, pager: _Pager, spans: Spans, upload: Upload) -> Attend:
         """A causal call for the queries' own segments, then slabs of queries with their earlier segments."""
-        row_bytes = self.shape.heads * (2 * self.shape.value_dim + self.shape.key_dim) * self.dtype.itemsize
-        slab_rows = SLAB_BYTES // row_bytes
+        slab_rows = self._slab_rows
         runs = spans.cut(self.segment, at_positions=True)
         runs = runs.cut(self._lengths(runs), at_positions=True)
         runs = runs.cut(np.maximum(slab_rows // (runs.positions // self._lengths(runs) + 1), 1))

@@ -1,4 +1,4 @@
-"""CUDA graphs of decode steps, captured when a shape of step is first seen."""
+"""CUDA graphs of decodes and short prompts, captured when a shape of step is first seen."""
 
 import bisect
 import gc

@@ -27,12 +27,16 @@ def pool_capacity(model: Model, args: ServerArgs, memory: int, ranks: Ranks) -> 
         used = sum(target.shape.numel() for items in model.weights.placements.values() for _, target in items)
         used *= model.dtype.itemsize * ranks.neighbours
     room = int(memory * (args.mem_fraction_static or 1) - used) // ranks.neighbours
-    slot = model.config.layers * slot_width(model.attention) * model.dtype.itemsize
+    positions = min(args.context_length or 0, args.max_total_tokens or MOST_SLOTS)
+    room -= 4 * (args.max_running_requests or 1) * positions * (1 + (args.attention_backend == "flashinfer"))  # tables
+    noted = model.config.experts.routing.top_k if model.config.experts and args.enable_return_routed_experts else 0
+    slot = model.config.layers * (slot_width(model.attention) * model.dtype.itemsize + 2 * noted)
     fit, used = min(ranks.exchange((room // slot, used)))
     if fit < 1:
         raise StartupError(
             f"too little memory: {used / 2**30:.1f} of {memory / 2**30:.1f} GiB are in use, which leaves nothing for "
-            f"the KV pool under --mem-fraction-static {args.mem_fraction_static}"
+            f"the KV pool under --mem-fraction-static {args.mem_fraction_static}, beside the page tables of "
+            f"--max-running-requests {args.max_running_requests}"
         )
     if args.max_total_tokens and args.max_total_tokens > fit:
         logger.warning("--max-total-tokens %d does not fit in memory; using %d", args.max_total_tokens, fit)

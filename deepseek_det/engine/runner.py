@@ -47,7 +47,8 @@ class Runner:
         self.model, config, device = model, model.config, model.device
         noted = config.experts.routing.top_k if config.experts and args.enable_return_routed_experts else 0
         positions = min(slots, len(model.rotary.table))
-        self.pool = KvPool(model.attention, config.layers, slots, sequences, positions, model.dtype, device, noted)
+        layers = len(model.decoder.layers)
+        self.pool = KvPool(model.attention, layers, slots, sequences, positions, model.dtype, device, noted)
         self.backend = backend_class(str(args.attention_backend))(
             model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
         )
@@ -75,7 +76,7 @@ class Runner:
         count = len(token_ids)
         owners, steps = unroll(spans.counts)
         inputs = np.stack([token_ids, spans.positions[owners] + steps, slots, spans.table_rows[owners]])
-        size = self.graphs.padded_size(spans) if self.graphs else None
+        size = self.graphs.padded_size(spans) if self.graphs and self.backend.fits_graph(spans) else None
         if self.graphs and size:
             inputs = np.concatenate([inputs, np.zeros((4, size - count), inputs.dtype)], 1)
             spans, upload = Spans(np.arange(size), np.ones(size, int), inputs[1], inputs[3]), self.graphs.uploader()

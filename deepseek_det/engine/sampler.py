@@ -46,10 +46,17 @@ class Sampled(NamedTuple):
         if self.ids is None or self.logprobs is None:
             return [None] * len(self.rows)
         scores: list[Score | None] = []
-        for row, logprobs, ids in zip(self.rows, self.logprobs.tolist(), self.ids.tolist(), strict=True):
-            job, entries = row.request.job, list(zip(logprobs, ids, strict=True))
-            top, chosen = entries[1 : 1 + job.top_logprobs], entries[1 + self.top :][: len(job.chosen_token_ids)]
-            scores.append((logprobs[0], ids[0], top, chosen) if job.return_logprob else None)
+        all_logprobs, all_ids = self.logprobs.numpy(), self.ids.numpy()
+        for index, (logprob, token) in enumerate(zip(all_logprobs[:, 0].tolist(), all_ids[:, 0].tolist(), strict=True)):
+            # Each row reads its own columns only, so that one wide request does not slow the others.
+            job = self.rows[index].request.job
+            top, chosen = (
+                list(zip(*(x[index, first : first + count].tolist() for x in (all_logprobs, all_ids)), strict=True))
+                if count
+                else []
+                for first, count in ((1, job.top_logprobs), (1 + self.top, len(job.chosen_token_ids)))
+            )
+            scores.append((logprob, token, top, chosen) if job.return_logprob else None)
         return scores
 
 
@@ -74,7 +81,9 @@ def _adjusted(logits: Tensor, rows: Sequence[Row], last_tokens: Tensor, upload: 
     vocab, jobs, histories, bans = logits.shape[1], [row.request.job for row in rows], [], []
     for (request, position), job in zip(rows, jobs, strict=True):
         history = request.tokens[len(job.prompt) : position]
-        histories.append([*history, IN_FLIGHT] if position > len(request.tokens) else history)
+        if position > len(request.tokens):
+            history.append(IN_FLIGHT)
+        histories.append(history)
         bans.append(job.stop_token_ids if position - len(job.prompt) < job.min_new_tokens else [])
     # Short lists are filled with the id of a spare column.
     earlier, table_rows, banned, biased, biases, settings = upload(

@@ -9,6 +9,7 @@ from .radix_cache import RadixCache, ints
 from .request import Batch, Chunk, Request
 
 UNCHUNKED_BATCH = 16384  # with chunking off, prompts join a step until it has this many tokens
+LONGEST_UNCUT = 32768  # a longer prompt is cut even then, or its activations would outgrow the working memory
 HEADROOM = 16  # slots per running request that a newcomer must leave, so that it is not preempted at once
 
 
@@ -66,7 +67,7 @@ class Scheduler:
 
     def _prefill(self, batch: Batch, request: Request, budget: int) -> int:
         left = len(request.slots) - request.computed
-        count = min(left, budget) if self.chunk_size > 0 else left
+        count = min(left, budget if self.chunk_size > 0 else LONGEST_UNCUT)
         self._advance(batch, request, count)
         # Each layer writes its keys before it attends, so even this step's later requests can share these.
         self._share(request, request.computed)

@@ -18,6 +18,7 @@ from .scheduler import UNCHUNKED_BATCH
 CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
 DECODES = 300  # a probe of this size runs as a batch of decodes
+SHORT_CONTEXT = 700  # one segment of fa3's, which has a path of its own
 
 
 def probe_length(args: ServerArgs) -> int:
@@ -35,31 +36,33 @@ def _one_of_each_layer(model: Model) -> Model:
     return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())))
 
 
-def _probe(runner: Runner, length: int, size: int) -> tuple[Tensor, Tensor]:
-    """Compute the last `size` of one sequence's `length` tokens. Returns their last states and logits."""
-    model, start = runner.model, length - size
-    token_ids = np.random.default_rng(0).integers(model.config.vocab_size, size=length)
-    spans = Spans(*np.array([[0], [size], [start], [1]]))
-    hidden, _ = runner.forward(
-        spans.cut(1) if size == DECODES else spans, token_ids[start:], np.arange(start, length) + 1
-    )
-    return hidden[-64:].clone(), model.decoder.logits(model.ops, hidden[-runner.logit_rows :])[-1:].clone()
+def _probe(runner: Runner, stop: int, size: int) -> Tensor:
+    """The states of the `size` tokens before position `stop` in one fixed sequence, computed in one step."""
+    positions, spans = np.arange(stop - size, stop), Spans(*np.array([[0], [size], [stop - size], [1]]))
+    token_ids = (positions * 7919 + 1) % runner.model.config.vocab_size
+    return runner.forward(spans.cut(1) if size == DECODES else spans, token_ids, positions + 1)[0]
 
 
-def _compile(runner: Runner, length: int) -> list[int]:
-    """Compile for steps of every size. Returns sizes that between them launch every kernel, the largest first."""
+def _last_logits(runner: Runner, hidden: Tensor) -> Tensor:
+    return runner.model.decoder.logits(runner.model.ops, hidden[-runner.logit_rows :])[-1].clone()
+
+
+def _compile(runner: Runner, length: int) -> list[tuple[int, int]]:
+    """Compile for steps of every size. Returns the (stop, size) of probes that between them launch every kernel."""
     from deepseek_det_kernels.launch import compiled_ahead
 
-    sizes = {length, DECODES, *(min(2**power, length) for power in range(16))}
+    probes = {(length, min(size, length)) for size in (DECODES, *(2**power for power in range(16)))}
+    probes |= {(SHORT_CONTEXT, size) for size in (SHORT_CONTEXT, DECODES, 1)}
+    between = {(length, size) for size in (*range(16, 1024, 16), *range(1024, length, 128))}
     with compiled_ahead(runner.model.device) as kernels:
-        for size in sorted({*sizes, *range(16, 1024, 16), *range(1024, length, 128)}, reverse=True):
+        for probe in sorted(probes | between, reverse=True):
             known = len(kernels)
-            _probe(runner, length, size)
+            _last_logits(runner, _probe(runner, *probe))
             if len(kernels) > known:
-                sizes.add(size)
+                probes.add(probe)
         _exercise_sampler(runner.model)
     _exercise_sampler(runner.model)
-    return sorted(sizes, reverse=True)
+    return sorted(probes - {(length, length)}, reverse=True)
 
 
 def _exercise_sampler(model: Model) -> None:
@@ -70,24 +73,28 @@ def _exercise_sampler(model: Model) -> None:
         model.ops.draw(logits, Draws(ones, zeros, zeros.long(), zeros, zeros), cutoffs)
 
 
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
 def check_machine(model: Model, args: ServerArgs) -> None:
     """Refuse deterministic mode where a token's bits depend on the size of its step."""
     if args.device == "cpu" and not args.enable_deterministic_inference:
         return
     length = probe_length(args)
     runner = Runner(_one_of_each_layer(model), args, length, sequences=1, graphs=False)
-    sizes = _compile(runner, length) if args.device == "cuda" else [length, 1]
-    whole, *tails = (_probe(runner, length, size) for size in sizes)
-    if not args.enable_deterministic_inference:
-        return
-    for size, tail in zip(sizes[1:], tails, strict=True):
-        for expected, found in zip(whole, tail, strict=True):
-            if not torch.equal(expected[-len(found) :].view(torch.uint8), found.view(torch.uint8)):
-                advice = "; try --attention-backend triton" if args.attention_backend == "fa3" else ""
-                raise StartupError(
-                    f"the self-check failed: with the {args.attention_backend} backend on this {args.device} device, a "
-                    f"step of {size} tokens gives other bits than one of {length}{advice}"
-                )
+    probes = _compile(runner, length) if args.device == "cuda" else [(length, 1)]
+    whole = _probe(runner, length, length)
+    whole_logits = _last_logits(runner, whole)
+    for stop, size in probes:
+        part = _probe(runner, stop, size)
+        pairs = [(part, whole[stop - size : stop]), (_last_logits(runner, part), whole_logits)][: 1 + (stop == length)]
+        if args.enable_deterministic_inference and not all(_same_bits(*pair) for pair in pairs):
+            advice = "; try --attention-backend triton" if args.attention_backend == "fa3" else ""
+            raise StartupError(
+                f"the self-check failed: with the {args.attention_backend} backend on this {args.device} device, a "
+                f"step of {size} tokens gives other bits than one of {length}{advice}"
+            )
 
 
 def capture_graphs(runner: Runner) -> None:

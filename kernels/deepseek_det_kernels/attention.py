@@ -238,7 +238,7 @@ def _merge_kernel(
     row = first * PART_ROWS + tile * BLOCK_M + head % GROUP % TILE_HEADS
     peak, total, values = _load_state(values_ptr, stats_ptr, row, live, BLOCK_V)
     for start in range(1, count, UNROLLED):
-        states = ()
+        states = ()  # type: tuple
         for step in tl.static_range(UNROLLED):
             at = row + (start + step) * PART_ROWS
             states += (_load_state(values_ptr, stats_ptr, at, start + step < count, BLOCK_V),)

@@ -62,7 +62,7 @@ def scaled_tile_product(
     scale_rows = columns // BLOCK_ROWS * runs
     if SPAN:
         total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-        span_ptrs = ()
+        span_ptrs = ()  # type: tuple
         for first in tl.static_range(0, columns.shape[0], SPAN):
             span_ptrs += (weight_scales_ptr + tl.sum(tl.where(lanes == first, scale_rows, 0), 0),)
     else:

@@ -44,7 +44,8 @@ def _read_chip(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
         return Chip(80, 2, SHARED_MEMORY[90])
     card = torch.cuda.get_device_properties(device)
-    return Chip(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    room = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Chip(card.major * 10 + card.minor, card.multi_processor_count, room)
 
 
 def chip_of(device: torch.device) -> Chip:

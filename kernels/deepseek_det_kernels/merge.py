@@ -33,7 +33,7 @@ def _merge_segments_kernel(
     peak, total = tl.full((BLOCK_H, 1), NO_PEAK, tl.float32), tl.zeros((BLOCK_H, 1), tl.float32)
     values = tl.zeros((BLOCK_H, BLOCK), tl.float32)
     for start in range(0, count, UNROLLED):
-        lses, parts = (), ()
+        lses, parts = (), ()  # type: tuple, tuple
         for step in tl.static_range(UNROLLED):  # a missing segment is an empty state
             ahead, real = (start + step) * stride, start + step < count
             lse_ptrs = earlier_lse_ptr + heads * earlier_head + first + ahead * earlier_step

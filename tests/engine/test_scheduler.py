@@ -9,9 +9,11 @@ import torch
 
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Job
-from deepseek_det.engine.request import IN_FLIGHT
+from deepseek_det.engine.radix_cache import RadixCache
+from deepseek_det.engine.request import IN_FLIGHT, Request
 from deepseek_det.engine.runner import Launched
 from deepseek_det.engine.sampler import Row, Sampled
+from deepseek_det.engine.scheduler import Scheduler
 from deepseek_det.server_args import ServerArgs
 
 from .driver import run
@@ -143,3 +145,10 @@ def lines_per_request(running, waiting):
 
 def test_a_steps_work_grows_no_faster_than_its_batch_and_not_with_the_queue():
     assert lines_per_request(1000, 10_000) <= lines_per_request(100, 10_000) == lines_per_request(100, 10) > 500
+
+
+def test_without_chunking_only_a_very_long_prompt_is_cut():
+    scheduler = Scheduler(RadixCache(10**5, enabled=False), 2, -1)
+    for number, length in enumerate((20000, 40000)):
+        scheduler.add(Request(Job(number, [1] * length, 1)))
+    assert [chunk.stop for _ in range(3) for chunk in scheduler.schedule().chunks] == [20000, 32768, 40000]

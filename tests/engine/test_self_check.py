@@ -7,6 +7,7 @@ import torch
 
 from deepseek_det import StartupError
 from deepseek_det.engine import startup
+from deepseek_det.hardware import detect_hardware
 from deepseek_det.layers.ops import pick_ops
 
 from ..helpers import small_engine
@@ -45,3 +46,10 @@ def test_it_sees_a_fault_inside_a_layer(checkpoint, device, monkeypatch):
 
     with pytest.raises(StartupError, match="self-check failed"):
         start_with(replace(ops, combine=combine, takes_mixtures=False), checkpoint("v3"), device, monkeypatch)
+
+
+def test_page_tables_that_leave_no_room_are_named(checkpoint):
+    flags = {"max_total_tokens": 4096, "mem_fraction_static": 1e8 / detect_hardware("cpu").memory}
+    small_engine(checkpoint("llama"), **flags).shutdown()
+    with pytest.raises(StartupError, match="too little memory.*--max-running-requests"):
+        small_engine(checkpoint("llama"), max_running_requests=16384, **flags)

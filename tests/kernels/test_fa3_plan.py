@@ -4,10 +4,12 @@ import importlib
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from deepseek_det.models.config import AttentionConfig
+from deepseek_det_kernels.attention_plan import Spans
 
 from .conftest import INTERPRETED
 from .test_attention import Case, check_close
@@ -55,3 +57,15 @@ def test_segments_of_both_lengths_in_slabs_of_both_kinds_are_close_to_float64(fa
     case.backend.segment, case.backend.late, case.backend.own_call_rows = 16, 64, own_call_rows
     for runs in ([(0, 10, 20), (1, 55, 82), (0, 99, 100)], [(0, 99, 100)], [(0, 63, 64), (1, 64, 65), (0, 3, 4)]):
         check_close(case, runs, torch.float32)
+
+
+def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_close(fa3):
+    fa3.SLAB_BYTES = 5000
+    case, runs = (
+        Case("fa3", SHAPES["mla"], 100, torch.float32, "cpu"),
+        [(0, 99, 100), (1, 98, 99), (0, 3, 4), (1, 70, 71)],
+    )
+    case.backend.segment, case.backend.late = 16, 64
+    spans = Spans(*np.array([(token, 1, start, row) for token, (row, start, _) in enumerate(runs)]).T)
+    assert case.backend.fits_graph(spans.take(slice(1))) and not case.backend.fits_graph(spans)
+    check_close(case, runs, torch.float32)
