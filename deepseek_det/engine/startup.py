@@ -100,7 +100,9 @@ def build_core(plan: Plan, ranks: Ranks) -> tuple[Core, Ready]:
         logger.info("Kernels ready after %.1f s", time.perf_counter() - started)
         capacity = pool_capacity(model, args, hardware.memory, ranks)
         runner = make_runner(model, args, capacity)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
         raise StartupError(f"too little memory for this model: {'. '.join(str(error).split('. ')[:3])}") from error
     ranks.exchange(None)  # ready means that every rank is
 

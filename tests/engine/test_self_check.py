@@ -48,8 +48,9 @@ def test_it_sees_a_fault_inside_a_layer(checkpoint, device, monkeypatch):
         start_with(replace(ops, combine=combine, takes_mixtures=False), checkpoint("v3"), device, monkeypatch)
 
 
-def test_page_tables_that_leave_no_room_are_named(checkpoint):
-    flags = {"max_total_tokens": 4096, "mem_fraction_static": 1e8 / detect_hardware("cpu").memory}
+def test_page_tables_that_leave_no_room_are_named(checkpoint, monkeypatch):
+    monkeypatch.setattr(startup, "detect_hardware", lambda device: replace(detect_hardware(device), memory=10**8))
+    flags = {"max_total_tokens": 4096}
     small_engine(checkpoint("llama"), **flags).shutdown()
     with pytest.raises(StartupError, match="too little memory.*--max-running-requests"):
         small_engine(checkpoint("llama"), max_running_requests=16384, **flags)
