@@ -5,10 +5,11 @@
 A step is the core's whole loop but for the runner: admitting, scheduling, taking tokens, finishing and reporting.
 Answers differ in length and each is replaced in the queue, so requests keep coming and going. The KV pool is small
 enough to fill, so the radix cache evicts too. Python's collector is set as in the server's engine process.
-The sizes take turns, and each one's median round is shown.
+The sizes run one after another, as a server holds one queue, and each one's median round is shown.
 """
 
 import argparse
+import gc
 import itertools
 import random
 import time
@@ -79,10 +80,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=9)
     options = parser.parse_args()
     calm_collector()
-    sizes = [rounds(running, options.waiting, options.steps) for running in options.running]
-    turns = [[next(size) for size in sizes] for _ in range(options.rounds)]
     print("| running | waiting | mean batch | µs per step | µs per request |\n|" + "--:|" * 5)
-    for running, own in zip(options.running, zip(*turns, strict=True), strict=True):
+    for running in options.running:
+        gc.collect()  # the size before
+        own = list(itertools.islice(rounds(running, options.waiting, options.steps), options.rounds))
         seconds, batch = sorted(own)[len(own) // 2]
         print(f"| {running} | {options.waiting} | {batch:.0f} | {seconds * 1e6:.0f} | {seconds * 1e6 / batch:.2f} |")
 

@@ -53,7 +53,9 @@ def attention_tiles(group: int, key_dim: int, item_size: int, chip: Chip) -> tup
         prefill = AttentionTile(128, 64, 8, 3, 1) if roomy else AttentionTile(rows, 64, 4, 2, 2)
         return AttentionTile(16, 64, 4, 2), prefill
     if not roomy:
-        return AttentionTile(16, 32, 4, 2), AttentionTile(32, 32, 8, 2, 1)
+        # Unswapped, the queries overflow the registers. On SM100 a swap would mix two families of instructions.
+        decode = AttentionTile(16, 32, 8, 2, swapped=chip.capability != 100)
+        return decode, decode._replace(rows=32 if chip.capability == 80 else 16, programs_per_processor=1)
     decode = AttentionTile(16, 64, 8, 3, swapped=True) if group <= 32 else AttentionTile(64, 64, 8, 3)
     return decode, AttentionTile(64, 64, 8, 3, 1)
 
