@@ -4,16 +4,15 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import aclosing
 from dataclasses import fields
 from typing import Any, Self, TypeVar
 
 from .errors import EngineError, StartupError
 from .frontend.client import Client
 from .frontend.links import ThreadLink
-from .frontend.parsing import OPTIONS, Question
+from .frontend.parsing import OPTIONS
 from .logs import configure_logging
 from .server_args import ServerArgs
 
@@ -61,14 +60,9 @@ class Engine:
     async def _start(self, body: dict[str, Any]) -> Any:
         questions, is_list = await self._client.parse(body)
         if body.get("stream"):
-            return self._events(questions, is_list)
+            return self._client.events(questions, is_list)
         results = [answer.as_dict() for answer in await self._client.complete(questions)]
         return results if is_list else results[0]
-
-    async def _events(self, questions: list[Question], is_list: bool) -> AsyncGenerator[Result, None]:
-        async with aclosing(self._client.answers(questions)) as answers:
-            async for answer in answers:
-                yield answer.as_dict() | ({"index": answer.index} if is_list else {})
 
     def generate(
         self, prompt: str | list[str] | None = None, sampling_params: Result | list[Result] | None = None,

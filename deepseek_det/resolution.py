@@ -22,8 +22,7 @@ INSTALL = {
 
 def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
     """Whether FP8 weights stay so in memory."""
-    is_fp8 = model.quantization is not None and model.quantization.method == "fp8"
-    return is_fp8 and (hardware.capability or 0) >= 89 and args.dtype != "float32"
+    return model.is_fp8 and (hardware.capability or 0) >= 89 and args.dtype != "float32"
 
 
 def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Choices:
@@ -114,6 +113,6 @@ def resolve(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> tuple[S
     if model.attention.is_latent:
         pinned = "pinned to MLA, for determinism" if args.enable_deterministic_inference else "MHA or MLA, per batch"
         reasons.append(f"AttnForwardMethod: {pinned}")
-    if model.quantization and model.quantization.method == "fp8" and not keeps_fp8(args, model, hardware):
+    if model.is_fp8 and not keeps_fp8(args, model, hardware):
         reasons.append(f"FP8 weights are dequantized to {args.dtype}: FP8 needs SM89 or newer and a 16-bit dtype")
     return args, reasons

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from .errors import StartupError
 
 DTYPES = ("auto", "bfloat16", "float16", "half", "float32", "float")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
 BACKENDS = ("triton", "fa3", "flashinfer", "torch_native")
 REASONING_PARSERS = ("deepseek-r1", "deepseek-v3", "qwen3")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -26,7 +27,7 @@ class ServerArgs:
     model_path: str = _flag(MISSING, "a folder or a Hugging Face repository", "--model")
     tokenizer_path: str | None = _flag(None, "default: the model path")
     revision: str | None = _flag(None, "a branch, tag or commit on the hub")
-    load_format: str = _flag("auto", "dummy gives seeded random weights", choices=("auto", "safetensors", "dummy"))
+    load_format: str = _flag("auto", "dummy gives seeded random weights", choices=LOAD_FORMATS)
     json_model_override_args: str = _flag("{}", "a JSON object whose keys replace those of config.json")
     skip_tokenizer_init: bool = _flag(False, "take and return token ids only")
     trust_remote_code: bool = _flag(False, "accepted and unused: no checkpoint's code is ever run")

@@ -10,7 +10,7 @@ from ..server_args import ServerArgs
 from .kv_pool import slot_width
 from .model import Model
 from .ranks import Ranks
-from .runner import Runner
+from .runner import Runner, noted_experts
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,7 @@ def pool_capacity(model: Model, args: ServerArgs, memory: int, ranks: Ranks) -> 
     room = int(memory * (args.mem_fraction_static or 1) - used) // ranks.neighbours
     positions = min(args.context_length or 0, args.max_total_tokens or MOST_SLOTS)
     room -= 4 * (args.max_running_requests or 1) * positions * (1 + (args.attention_backend == "flashinfer"))  # tables
-    noted = model.config.experts.routing.top_k if model.config.experts and args.enable_return_routed_experts else 0
-    slot = model.config.layers * (slot_width(model.attention) * model.dtype.itemsize + 2 * noted)
+    slot = model.config.layers * (slot_width(model.attention) * model.dtype.itemsize + 2 * noted_experts(model, args))
     fit, used = min(ranks.exchange((room // slot, used)))
     if fit < 1:
         raise StartupError(

@@ -40,14 +40,19 @@ class Launched:
             self.done.synchronize()
 
 
+def noted_experts(model: Model, args: ServerArgs) -> int:
+    """How many expert ids the pool keeps for each slot and layer."""
+    experts = model.config.experts
+    return experts.routing.top_k if experts and args.enable_return_routed_experts else 0
+
+
 class Runner:
     """Owns the KV pool and all that points into it; dropping a runner frees them and leaves the weights."""
 
     def __init__(self, model: Model, args: ServerArgs, slots: int, sequences: int, graphs: bool) -> None:
         self.model, config, device = model, model.config, model.device
-        noted = config.experts.routing.top_k if config.experts and args.enable_return_routed_experts else 0
         positions = min(slots, len(model.rotary.table))
-        layers = len(model.decoder.layers)
+        layers, noted = len(model.decoder.layers), noted_experts(model, args)
         self.pool = KvPool(model.attention, layers, slots, sequences, positions, model.dtype, device, noted)
         self.backend = backend_class(str(args.attention_backend))(
             model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference

@@ -17,7 +17,7 @@ from ..attention.backend import Upload
 from ..layers import filters
 from ..layers.logprobs import logprobs_at
 from ..layers.ops import Ops
-from .messages import Job, Score
+from .messages import Entry, Job, Score
 from .request import IN_FLIGHT, Request
 from .transfer import download
 
@@ -45,17 +45,17 @@ class Sampled(NamedTuple):
     def scores(self) -> list[Score | None]:
         if self.ids is None or self.logprobs is None:
             return [None] * len(self.rows)
+        logprobs, ids = self.logprobs.numpy(), self.ids.numpy()
+
+        def entries(row: int, first: int, count: int) -> list[Entry]:
+            """A row's own columns only, so that one wide request does not slow the others."""
+            cells = row, slice(first, first + count)
+            return list(zip(logprobs[cells].tolist(), ids[cells].tolist(), strict=True)) if count else []
+
         scores: list[Score | None] = []
-        all_logprobs, all_ids = self.logprobs.numpy(), self.ids.numpy()
-        for index, (logprob, token) in enumerate(zip(all_logprobs[:, 0].tolist(), all_ids[:, 0].tolist(), strict=True)):
-            # Each row reads its own columns only, so that one wide request does not slow the others.
-            job = self.rows[index].request.job
-            top, chosen = (
-                list(zip(*(x[index, first : first + count].tolist() for x in (all_logprobs, all_ids)), strict=True))
-                if count
-                else []
-                for first, count in ((1, job.top_logprobs), (1 + self.top, len(job.chosen_token_ids)))
-            )
+        for row, (logprob, token) in enumerate(zip(logprobs[:, 0].tolist(), ids[:, 0].tolist(), strict=True)):
+            job = self.rows[row].request.job
+            top, chosen = entries(row, 1, job.top_logprobs), entries(row, 1 + self.top, len(job.chosen_token_ids))
             scores.append((logprob, token, top, chosen) if job.return_logprob else None)
         return scores
 

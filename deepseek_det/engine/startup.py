@@ -25,7 +25,6 @@ from .memory import new_runner, pool_capacity
 from .messages import Ready
 from .model import Model
 from .ranks import Ranks
-from .runner import Runner
 from .topology import check_alike, check_divides, gpu_of, local_ranks
 from .warmup import capture_graphs, check_machine, probe_length
 
@@ -63,12 +62,6 @@ def load_model(args: ServerArgs, config: ModelConfig, fp8: bool, ranks: Ranks | 
     return Model(config, table, decoder, replace(ops, gather=ranks.gather) if ranks.shard.size > 1 else ops, rotary)
 
 
-def make_runner(model: Model, args: ServerArgs, capacity: int) -> Runner:
-    runner = new_runner(model, args, capacity)
-    capture_graphs(runner)
-    return runner
-
-
 def _pick_gpu(args: ServerArgs, rank: int) -> None:
     if args.device != "cpu" and torch.cuda.is_available():
         torch.cuda.set_device(gpu_of(args, rank, torch.cuda.device_count()))  # for this thread alone
@@ -99,7 +92,8 @@ def build_core(plan: Plan, ranks: Ranks) -> tuple[Core, Ready]:
         check_machine(model, args)
         logger.info("Kernels ready after %.1f s", time.perf_counter() - started)
         capacity = pool_capacity(model, args, hardware.memory, ranks)
-        runner = make_runner(model, args, capacity)
+        runner = new_runner(model, args, capacity)
+        capture_graphs(runner)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise

@@ -14,14 +14,12 @@ from ..files import model_folder
 from ..models.families import read_config
 from ..models.loader import check_weights, load_weights
 from ..models.sources import SCALES, RandomSource, SafetensorsSource, Source
-from ..server_args import ServerArgs
+from ..server_args import LOAD_FORMATS, ServerArgs
 from .model import Model
 from .ranks import Ranks
 from .tensor_source import TensorSource, published_tensors
 
 logger = logging.getLogger(__name__)
-
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 
 @dataclass(frozen=True)

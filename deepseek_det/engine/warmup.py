@@ -88,7 +88,9 @@ def check_machine(model: Model, args: ServerArgs) -> None:
     whole_logits = _last_logits(runner, whole)
     for stop, size in probes:
         part = _probe(runner, stop, size)
-        pairs = [(part, whole[stop - size : stop]), (_last_logits(runner, part), whole_logits)][: 1 + (stop == length)]
+        pairs = [(part, whole[stop - size : stop])]
+        if stop == length:
+            pairs.append((_last_logits(runner, part), whole_logits))
         if args.enable_deterministic_inference and not all(_same_bits(*pair) for pair in pairs):
             advice = "; try --attention-backend triton" if args.attention_backend == "fa3" else ""
             raise StartupError(

@@ -176,6 +176,12 @@ class Client:
                     self._end(job_id)
                 self._send(Abort(left))
 
+    async def events(self, questions: list[Question], is_list: bool) -> AsyncGenerator[dict[str, Any], None]:
+        """A /generate stream."""
+        async with aclosing(self.answers(questions)) as answers:
+            async for answer in answers:
+                yield answer.as_dict() | ({"index": answer.index} if is_list else {})
+
     async def complete(self, questions: list[Question]) -> list[Answer]:
         """The finished answers, in the questions' order."""
         async with aclosing(self.answers(questions)) as answers:

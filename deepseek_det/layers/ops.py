@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -102,6 +102,7 @@ def _cpu_ops() -> Ops:
     )  # fmt: skip
 
 
+@cache  # the trainer and the torch overrides ask at every operation
 def pick_ops(device_type: str, deterministic: bool) -> Ops:
     """Normal mode takes torch's operation wherever torch has a fast one, and shares the fused kernels."""
     if device_type == "cuda":

@@ -1,8 +1,6 @@
 """SGLang's routes for generating and tokenizing."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,18 +8,12 @@ from fastapi import FastAPI, Request, Response
 from ..errors import RequestError
 from ..frontend import limits
 from ..frontend.client import Client
-from ..frontend.parsing import Parser, Question, is_batch
+from ..frontend.parsing import Parser, is_batch
 from ..frontend.tokenizer import Tokenizer
 from ..frontend.values import Values
 from . import schemas
 from .bodies import read_body
 from .replies import EventStream, json_list_reply, json_reply, raise_if_failed, while_connected
-
-
-async def _events(client: Client, questions: list[Question], is_list: bool) -> AsyncGenerator[Any, None]:
-    async with aclosing(client.answers(questions)) as answers:
-        async for answer in answers:
-            yield answer.as_dict() | ({"index": answer.index} if is_list else {})
 
 
 def _tokenizer(parser: Parser) -> Tokenizer:
@@ -66,7 +58,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
         questions, is_list = await client.parse(body.items)
         if body.flag("stream"):
             client.check_room(len(questions))  # while a refusal can still have a status
-            return EventStream(_events(client, questions, is_list))
+            return EventStream(client.events(questions, is_list))
         answers = await while_connected(request.receive, client.complete(questions))
         if is_list:  # a failed answer says so in its finish_reason, and does not take the others with it
             return await json_list_reply(answer.as_dict() for answer in answers)

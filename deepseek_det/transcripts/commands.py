@@ -13,6 +13,7 @@ from ..errors import StartupError
 from ..frontend.client import Client
 from ..hardware import detect_hardware
 from ..jsonl import InputError
+from ..logs import one_line
 from ..server_args import ServerArgs, add_arguments, from_namespace
 from .batches import started
 from .format import MODEL_FLAGS, Header, Json, Setup, read_transcript
@@ -102,7 +103,7 @@ def verify_command(argv: Sequence[str] | None = None, prog: str | None = None) -
     parser.set_defaults(**_recorded_flags(header, options))
     verdict = _with_engine(from_namespace(parser.parse_args(argv)), partial(verify, header=header, rows=rows))
     for line in verdict.mismatches + verdict.faults:
-        print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+        print(one_line(line))
     if verdict.mismatches:
         print("NOT CHECKED: the transcript comes from another setup, so its answers are neither right nor wrong here.")
         return OTHER_SETUP

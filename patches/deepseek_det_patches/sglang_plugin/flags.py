@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from deepseek_det.errors import StartupError
+from deepseek_det.server_args import option
 
 BACKEND_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 COMPILES = "torch.compile would put its own kernels in place of the batch-invariant ones"
@@ -21,10 +22,6 @@ REFUSED = {
     "enable_mixed_chunk": "load would decide whether a token takes the prefill or the decode kernel",
     "rl_on_policy_target": "it selects another trainer's norms and log-probs",
 }
-
-
-def _option(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _refusal(message: str) -> StartupError:
@@ -50,7 +47,7 @@ def attention_backend(flags: Any, capability: int) -> str:
     """Check SGLang's flags, before or after it fills them in, and return the backend to use."""
     for name, why in REFUSED.items():
         if getattr(flags, name, None):
-            raise _refusal(f"{_option(name)} is refused: {why}")
+            raise _refusal(f"{option(name)} is refused: {why}")
     if not flags.enable_deterministic_inference:
         raise _refusal("add --enable-deterministic-inference, or unset DEEPSEEK_DET_SGLANG")
     if capability < 80:
@@ -60,7 +57,7 @@ def attention_backend(flags: Any, capability: int) -> str:
     named = {name: backend for name in BACKEND_FLAGS if (backend := getattr(flags, name))}
     for name, backend in named.items():
         if obstacle := _obstacle(backend, capability):
-            raise _refusal(f"{_option(name)} {backend}: {obstacle}")
+            raise _refusal(f"{option(name)} {backend}: {obstacle}")
     if len(set(named.values())) > 1:
         raise _refusal("prefill and decode must use the same attention backend")
     return next(iter(named.values()), "fa3" if capability == 90 else "triton")
