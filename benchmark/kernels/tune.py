@@ -23,7 +23,7 @@ from deepseek_det.attention.registry import backend_class
 from deepseek_det.attention.triton_backend import TritonBackend
 from deepseek_det.engine.transfer import Uploader
 from deepseek_det.models.config import AttentionConfig
-from deepseek_det_kernels import moe
+from deepseek_det_kernels import grouping, moe
 from deepseek_det_kernels.attention import AttentionTile
 from deepseek_det_kernels.attention_plan import Spans
 from deepseek_det_kernels.formats import Fp8Weight, Operands, Weight
@@ -88,10 +88,10 @@ def dense() -> Cases:
 
 def _expert_cases(label: str, up: Weight, down: Weight, top_k: int, shared: int, tiles: list[Tile]) -> Cases:
     experts, hidden, width = down.shape
-    for tokens in (1, 8, 64, 128, 256, 512, 1024, 8192):
+    for tokens in (1, 8, 64, 128, 256, 512, 1024, 2048, 8192):
         scores = torch.rand(8 if tokens <= 8 else 2, tokens, experts, device=GPU)
         scores[..., :shared] = 2
-        groups = [moe.group(ids.int(), experts) for ids in scores.topk(top_k + shared).indices]
+        groups = [grouping.group(ids.int(), experts) for ids in scores.topk(top_k + shared).indices]
         picks = tokens * (top_k + shared)
         for weight, x, gate in ((up, random(tokens, hidden), True), (down, random(picks, width), False)):
             yield f"{label} {'up' if gate else 'down'} x {tokens}", {
@@ -101,7 +101,7 @@ def _expert_cases(label: str, up: Weight, down: Weight, top_k: int, shared: int,
 
 
 def experts() -> Cases:
-    tiles = [tile for tile in TILES if tile.columns >= 32 and not tile.resident]
+    tiles = [tile for tile in TILES if tile.columns >= 32]
     yield from _expert_cases("experts", random(66, 2816, 2048), random(66, 2048, 1408), 6, 2, tiles)
 
 

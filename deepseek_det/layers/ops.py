@@ -85,10 +85,11 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 
 def _triton_ops() -> Ops:
     from deepseek_det_kernels import activation, biased_moe, fp8, matmul, moe, norm, rope, router, sampling, softmax
+    from deepseek_det_kernels.grouping import group
 
     return Ops(
         matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
-        moe.group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
+        group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
         fp8.fp8_linear, takes_mixtures=True,
     )  # fmt: skip
 

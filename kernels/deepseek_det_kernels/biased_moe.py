@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .grouping import Groups, block_of_picks, most_blocks
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .matmul import tile_options, tile_product
-from .moe import Groups, block_of_picks, most_blocks
 from .mxfp4 import mxfp4_tile, mxfp4_tile_product
 from .mxfp4_format import GATE_SLOPE, Mxfp4Weight
 from .primitives import await_inputs

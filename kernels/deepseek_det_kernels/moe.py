@@ -4,79 +4,19 @@ Reduction order: each product is `matmul.py`'s (or `fp8.py`'s), so an expert's r
 are rounded before the activation. `combine` adds weight * output in float32, pick by pick, and rounds once.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .formats import Fp8Weight, Weight
 from .fp8 import quantize, scale_span, scaled_tile_product
+from .grouping import Groups, block_of_picks, list_blocks, most_blocks
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .matmul import tile_options, tile_product
 from .primitives import await_inputs, gated, mixed
+from .resident_moe import resident_expert_linear
 from .streamed import streamable, tiles_of
 from .tiles import Tile, expert_tile
-
-
-class Groups(NamedTuple):
-    """A batch's picks by expert. A pick's number is token * picks_per_token + rank."""
-
-    ids: Tensor  # [tokens, picks_per_token], distinct within a token
-    counts: Tensor | None  # [experts]; a lone token needs no sorting, and has neither this nor members
-    members: Tensor | None  # [experts, tokens]: the first `counts` of each row are pick numbers
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _group_kernel(
-    ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, tokens: int,
-    PICKS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    await_inputs(PDL)
-    expert, count, ranks = tl.program_id(0), 0, tl.arange(0, BLOCK_P)[None, :]
-    for start in range(0, tokens, BLOCK):
-        rows = start + tl.arange(0, BLOCK)[:, None]
-        ids = tl.load(ids_ptr + rows * PICKS + ranks, mask=(rows < tokens) & (ranks < PICKS), other=-1)
-        numbers = tl.max(tl.where(ids == expert, rows * PICKS + ranks, -1), 1)  # a token picks an expert once at most
-        hits = (numbers >= 0).to(tl.int32)
-        tl.store(members_ptr + expert.to(tl.int64) * tokens + count + tl.cumsum(hits, 0) - 1, numbers, mask=hits > 0)
-        count += tl.sum(hits, 0)
-    tl.store(counts_ptr + expert, count)
-
-
-def group(ids: Tensor, experts: int) -> Groups:
-    (tokens, picks), ids = ids.shape, ids.contiguous()
-    if tokens == 1:
-        return Groups(ids, None, None)
-    counts, members = ids.new_empty(experts), ids.new_empty(experts, tokens)
-    block, warps = (64, 4) if tokens <= 64 else (256, 8) if tokens <= 512 else (2048, 16)
-    launch(_group_kernel, (experts,), ids, counts, members, tokens, picks, power_of_two(picks), block, num_warps=warps)
-    return Groups(ids, counts, members)
-
-
-@triton.jit
-def block_of_picks(
-    block: tl.tensor, ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, tokens: int,
-    EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A block's expert (EXPERTS or more for a spare block), its pick numbers, and which of those are real."""
-    lanes = tl.arange(0, BLOCK_M)
-    if counts_ptr is None:
-        expert, picks, live = tl.load(ids_ptr + block), block + 0 * lanes, lanes == 0
-    else:
-        experts = tl.arange(0, BLOCK_E)
-        blocks = tl.cdiv(tl.load(counts_ptr + experts, mask=experts < EXPERTS, other=0), BLOCK_M)
-        passed = tl.cumsum(blocks, 0) <= block
-        expert = tl.sum(passed.to(tl.int32), 0)
-        lanes += (block - tl.sum(tl.where(passed, blocks, 0), 0)) * BLOCK_M
-        live = lanes < tl.load(counts_ptr + expert, mask=expert < EXPERTS, other=0)
-        picks = tl.load(members_ptr + expert.to(tl.int64) * tokens + lanes, mask=live, other=0)
-    return expert.to(tl.int64), picks.to(tl.int64), live
-
-
-def most_blocks(groups: Groups, experts: int, block_rows: int) -> int:
-    picks = groups.ids.numel()
-    return min(picks, experts + picks // block_rows)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -143,6 +83,8 @@ def expert_linear(x: Tensor, weight: Weight, groups: Groups, gate: bool = False,
         weight, weight_tiles = weight.contiguous(), None
         if tile.streamed and depth % tile.depth == 0 and streamable(weight):
             weight_tiles = tiles_of(weight.view(-1, width, depth), factors, tile.columns // factors, tile.depth)
+            if tile.resident and groups.counts is not None:
+                return resident_expert_linear(x, weight_tiles, list_blocks(groups, experts, tile.rows), out, tile)
         operands, expert_scales, block_rows, span = (x.contiguous(), None, weight, None, weight_tiles), 0, 0, 0
     launch(
         _expert_kernel, (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),), *operands, out,

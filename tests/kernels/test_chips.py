@@ -87,3 +87,15 @@ def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
     # Only Hopper's two 16-bit instructions are known to round alike.
     assert len(instructions["fp8"]) <= 1
     assert len(instructions["16 bits"]) <= 1 or chip.capability == 90
+
+
+@pytest.mark.parametrize("hidden, width", [(2048, 1408), (2048, 768), (5120, 1536), (1000, 192)])
+def test_resident_experts_fit_and_copy_their_rows_asynchronously(hidden, width):
+    """The compiler gives that up without a word when it loses track of an alignment."""
+    (hopper,) = (chip for chip in CHIPS if chip.capability == 90)
+    with recorded(hopper) as launches:
+        groups = OPS.group(empty(4096, 8, dtype=torch.int32), 66)
+        OPS.expert_linear(empty(4096 * 8, width), empty(66, hidden, width), groups)
+    *_, kernel = compile_launches(launches, hopper)
+    assert kernel.name == "_resident_expert_kernel" and kernel.metadata.shared <= hopper.shared_memory
+    assert "cp.async.cg" in kernel.asm["ptx"]

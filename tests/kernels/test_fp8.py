@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deepseek_det_kernels import moe, tiles
+from deepseek_det_kernels import grouping, moe, tiles
 from deepseek_det_kernels.formats import Fp8Weight
 from deepseek_det_kernels.fp8 import fp8_linear, quantize
 
@@ -63,4 +63,4 @@ def test_experts_have_the_same_bits_as_dense_layers_at_every_size():
     ids = torch.tensor([[1, 0]], dtype=torch.int32, device="cuda").repeat(700, 1)
     dense = fp8_linear(x, Fp8Weight(weight.values[1], weight.scales[1]))
     for rows in EDGES:
-        assert_same_bits(moe.expert_linear(x[:rows], weight, moe.group(ids[:rows], 2))[::2], dense[:rows])
+        assert_same_bits(moe.expert_linear(x[:rows], weight, grouping.group(ids[:rows], 2))[::2], dense[:rows])

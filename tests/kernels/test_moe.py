@@ -2,7 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from deepseek_det.layers.ops import pick_ops
+from deepseek_det_kernels import tiles
 from deepseek_det_kernels.formats import Mixture, Routing
+from deepseek_det_kernels.launch import chip_of
 
 from ..helpers import assert_same_bits, relative_error
 from .conftest import ACCELERATED, TOLERANCE
@@ -59,18 +62,42 @@ class Experts:
         self.ids = torch.rand(tokens, 6, device=device).argsort(1)[:, :3].int()  # expert 6 gets no token
         self.weights = torch.rand(tokens, 3, device=device)
 
-    def run(self, ops, tokens):
+    def run(self, ops, tokens, **options):
         groups = ops.group(self.ids[-tokens:].clone(), 7)
-        inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, gate=True)
-        return ops.combine(ops.expert_linear(inner, self.down, groups), self.weights[-tokens:].clone()), inner
+        inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, gate=True, **options)
+        outputs = ops.expert_linear(inner, self.down, groups, **options)
+        return ops.combine(outputs, self.weights[-tokens:].clone()), inner
+
+    def expected(self):
+        gate, up = torch.einsum("td,tkwd->tkw", self.x.double(), self.gate_up.double()[self.ids]).chunk(2, 2)
+        outputs = torch.einsum("tkw,tkdw->tkd", F.silu(gate) * up, self.down.double()[self.ids])
+        return (outputs * self.weights[..., None]).sum(1)
 
 
 @pytest.mark.parametrize("tokens", [1, 45])
 def test_experts_are_close_to_float64(ops, device, dtype, tokens):
     case = Experts(tokens, 72, 40, dtype, device)
-    gate, up = torch.einsum("td,tkwd->tkw", case.x.double(), case.gate_up.double()[case.ids]).chunk(2, 2)
-    outputs = torch.einsum("tkw,tkdw->tkd", F.silu(gate) * up, case.down.double()[case.ids])
-    assert relative_error(case.run(ops, tokens)[0], (outputs * case.weights[..., None]).sum(1)) < TOLERANCE[dtype]
+    assert relative_error(case.run(ops, tokens)[0], case.expected()) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("device", [ACCELERATED])
+@pytest.mark.parametrize("tokens", [1, 2, 300])
+def test_resident_programs_are_close_to_float64(ops, device, tokens):
+    """Widths that end inside a tile, and blocks that are full, nearly empty, and fewer than the programs."""
+    case, tile = Experts(tokens, 320, 192, torch.float16, device), tiles.EXPERTS[-1][1]
+    if device == "cuda":
+        tile = tiles.fitted(tile, 2, chip_of(case.x.device))
+    assert relative_error(case.run(ops, tokens, tile=tile)[0], case.expected()) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden, width", [(64, 64), (576, 192)])
+def test_every_expert_tile_gives_the_same_bits(hidden, width):
+    """So many tokens that a resident program walks several tiles."""
+    case, ops = Experts(9000, hidden, width, torch.bfloat16, "cuda"), pick_ops("cuda", deterministic=True)
+    first, *others = (case.run(ops, 9000, tile=tiles.fitted(t, 2, chip_of(case.x.device))) for _, t in tiles.EXPERTS)
+    for result in others:
+        assert_same_bits(torch.cat([part.flatten() for part in result]), torch.cat([part.flatten() for part in first]))
 
 
 @pytest.mark.parametrize("device", [ACCELERATED])
