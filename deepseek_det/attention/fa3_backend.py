@@ -5,8 +5,8 @@ context. Deterministic mode therefore does the splitting: each segment of keys, 
 FA3 as a sequence of its own, and the results are merged left to right.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,25 +18,10 @@ from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.launch import power_of_two
 from deepseek_det_kernels.merge import merge_segments, repeat_queries
 
-from ..errors import StartupError
-from .backend import TABLE_ALIGNMENT, Attend, Backend, Upload, concatenated, offsets, pad_rows
-
-try:
-    from sgl_kernel.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-except (ImportError, OSError) as error:  # installed, but built for another torch or CUDA
-    raise StartupError(f"--attention-backend fa3: sgl_kernel does not load ({error}); use triton") from error
+from .backend import TABLE_ALIGNMENT, Attend, Backend, Upload, offsets, pad_rows
+from .fa3_calls import Copier, Pager, Segments, Sequences, attend_expanded
 
 SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
-
-
-class _Sequences(NamedTuple):
-    """What one FA3 call attends over."""
-
-    page_rows: Tensor  # for each sequence, the row or rows of `pages` that make its page table
-    key_counts: Tensor | None  # None when every sequence fills its page table
-    query_offsets: Tensor | None  # None for queries [sequences, tokens, heads, dim]
-    most_queries: int | None
-    causal: bool
 
 
 class _Slab(NamedTuple):
@@ -44,34 +29,13 @@ class _Slab(NamedTuple):
 
     rows: slice
     queries: Callable[[Operands], Operands]
-    sequences: _Sequences
+    keys: Sequences | Segments
     merges: Tensor
 
 
-class _Pager:
-    """Gathers each call's page table once a step. It waits for the first layer, so that a graph captures that too."""
-
-    def __init__(self, pages: Tensor, splits: int) -> None:
-        self._tables = cache(lambda rows: pages.index_select(0, rows.flatten()).view(len(rows), -1))
-        self._splits = splits
-
-    def attend(self, operands: Operands, sequences: _Sequences, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Outputs [queries, heads, dim] and their log-sum-exp [heads, queries]."""
-        q, k, qv = (
-            (operands.q, operands.k, None) if operands.k_rot is None else (operands.q_rot, operands.k_rot, operands.q)
-        )
-        out, lse, *_ = flash_attn_with_kvcache(
-            q, k[:, None], operands.v[:, None], qv=qv, page_table=self._tables(sequences.page_rows),
-            cache_seqlens=sequences.key_counts, cu_seqlens_q=sequences.query_offsets,
-            max_seqlen_q=sequences.most_queries, softmax_scale=operands.scale, causal=sequences.causal,
-            num_splits=self._splits, return_softmax_lse=True, out=out,
-        )  # fmt: skip
-        return out, lse
-
-
-def _sequences(upload: Upload, rows: np.ndarray, keys: np.ndarray, queries: np.ndarray, causal: bool) -> _Sequences:
+def _sequences(upload: Upload, rows: np.ndarray, keys: np.ndarray, queries: np.ndarray, causal: bool) -> Sequences:
     page_rows, key_counts, query_offsets = upload(rows, keys, offsets(queries))
-    return _Sequences(page_rows, key_counts, query_offsets, int(queries.max()), causal)
+    return Sequences(page_rows, key_counts, query_offsets, int(queries.max()), causal)
 
 
 def _slab_output(operands: Operands) -> Tensor:
@@ -98,17 +62,18 @@ class Fa3Backend(Backend):
     # Late queries are mostly decoded, few at a time, and get segments of half the length.
     segment, late = 1024, 8192
     own_call_rows = 16384  # (query, head, segment) triples from which a run fills the GPU, and gets a call of its own
+    copy_rows = 32768  # (query, head) pairs of one sequence from which it pays to copy its earlier latents together
 
     def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
         lengths = spans.positions + spans.counts
         if self.deterministic and lengths.max() > self.segment:
-            pager = _Pager(self.table.view(-1, self.segment // 2), splits=1)
+            pager = Pager(self.table.view(-1, self.segment // 2), splits=1)
             if graphed or (spans.counts.max() == 1 and self.fits_graph(spans)):
                 return self._plan_decode(pager, spans, upload, graphed)
             return self._plan_prefill(pager, spans, upload)
         width = self.segment if self.deterministic else power_of_two(int(lengths.max()), TABLE_ALIGNMENT)
         upload(np.zeros((0, width), int))  # no data: its shape tells a graph which width it was captured for
-        pager = _Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
+        pager = Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
         sequences = _sequences(upload, spans.table_rows, lengths, spans.counts, causal=True)
         return lambda operands: pager.attend(operands, sequences)[0]
 
@@ -133,7 +98,7 @@ class Fa3Backend(Backend):
         first = runs.table_rows * (self.table.shape[1] // half) + segments * halves
         return np.stack([first, first + halves - 1], 1)
 
-    def _plan_decode(self, pager: _Pager, spans: Spans, upload: Upload, graphed: bool) -> Attend:
+    def _plan_decode(self, pager: Pager, spans: Spans, upload: Upload, graphed: bool) -> Attend:
         """One call: each token with its last segment, then with each earlier one."""
         count, lengths = len(spans.tokens), self._lengths(spans)
         earlier = spans.positions // lengths
@@ -158,7 +123,7 @@ class Fa3Backend(Backend):
 
         return attend
 
-    def _plan_prefill(self, pager: _Pager, spans: Spans, upload: Upload) -> Attend:
+    def _plan_prefill(self, pager: Pager, spans: Spans, upload: Upload) -> Attend:
         """A causal call for the queries' own segments, then slabs of queries with their earlier segments."""
         slab_rows = self._slab_rows
         runs = spans.cut(self.segment, at_positions=True)
@@ -168,7 +133,9 @@ class Fa3Backend(Backend):
         own = _sequences(upload, self._page_rows(runs, earlier), own_keys + runs.counts, runs.counts, causal=True)
 
         is_large = earlier * runs.counts * self.shape.heads >= self.own_call_rows
-        slabs = [self._own_slab(runs.take(slice(run, run + 1)), upload) for run in np.flatnonzero(is_large)]
+        slabs: list[_Slab] = []
+        for table_row in np.unique(runs.table_rows[is_large]):
+            slabs += self._own_slabs(runs.take(is_large & (runs.table_rows == table_row)), upload)
         earlier = np.where(is_large, 0, earlier)
         numbers = np.maximum(np.cumsum(earlier * runs.counts) - 1, 0) // slab_rows
         for number in np.unique(numbers[earlier > 0]):
@@ -176,25 +143,34 @@ class Fa3Backend(Backend):
             slabs.append(self._shared_slab(runs.take(slice(first, last + 1)), earlier[first : last + 1], upload))
 
         def attend(operands: Operands) -> Tensor:
-            out, lse = pager.attend(operands, own)
-            for rows, queries, sequences, merges in slabs:
+            (out, lse), copier = pager.attend(operands, own), Copier(operands)
+            for rows, queries, keys, merges in slabs:
                 slab = queries(operands)
-                merge_segments(
-                    pager.attend(slab, sequences, _slab_output(slab)), (out[rows], lse[:, rows]), merges, out[rows]
-                )
+                if isinstance(keys, Segments):
+                    results = copier.attend(slab, keys, _slab_output(slab))
+                else:
+                    results = pager.attend(slab, keys, _slab_output(slab))
+                merge_segments(results, (out[rows], lse[:, rows]), merges, out[rows])
+                del slab, results  # or two slabs would be held at once
             return out
 
         return attend
 
-    def _own_slab(self, run: Spans, upload: Upload) -> _Slab:
-        first, count, length = int(run.tokens[0]), int(run.counts[0]), int(self._lengths(run)[0])
-        earlier = int(run.positions[0]) // length
-        page_rows, merges = upload(
-            self._page_rows(run, np.arange(earlier))[:, : 2 * length // self.segment],
-            np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
-        )
-        rows, sequences = slice(first, first + count), _Sequences(page_rows, None, None, None, False)
-        return _Slab(rows, partial(_broadcast, tokens=rows, times=earlier), sequences, merges)
+    def _own_slabs(self, runs: Spans, upload: Upload) -> Iterator[_Slab]:
+        """One for each run of one sequence."""
+        lengths = self._lengths(runs)
+        slots = self.table[int(runs.table_rows[0]), : int((runs.positions // lengths * lengths).max())]
+        copies = self.shape.is_latent and runs.counts.sum() * self.shape.heads >= self.copy_rows
+        for index, length in enumerate(lengths.tolist()):
+            run = runs.take(slice(index, index + 1))
+            first, count, earlier = int(run.tokens[0]), int(run.counts[0]), int(run.positions[0]) // length
+            page_rows, merges = upload(
+                self._page_rows(run, np.arange(earlier))[:, : 2 * length // self.segment],
+                np.stack([np.arange(count), np.full(count, count), np.full(count, earlier)], 1),
+            )
+            keys = Segments(slots, earlier, length) if copies else Sequences(page_rows, None, None, None, False)
+            rows = slice(first, first + count)
+            yield _Slab(rows, partial(_broadcast, tokens=rows, times=earlier), keys, merges)
 
     def _shared_slab(self, runs: Spans, earlier: np.ndarray, upload: Upload) -> _Slab:
         owners, segments = unroll(earlier)
@@ -212,7 +188,4 @@ class Fa3Backend(Backend):
     def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
         lengths = spans.positions + spans.counts
         starts = upload(offsets(spans.counts), offsets(lengths))
-        longest = int(spans.counts.max()), int(lengths.max())
-        return lambda operands: flash_attn_varlen_func(
-            *concatenated(operands), operands.v, *starts, *longest, softmax_scale=operands.scale, causal=True
-        )
+        return partial(attend_expanded, starts, (int(spans.counts.max()), int(lengths.max())))

@@ -39,6 +39,7 @@ EXPERTS: Table = (
     (4, Tile(16, 64, 128, 4, 5, swapped=True)),
     (16, Tile(32, 64, 128, 4, 4, swapped=True)),
     (56, Tile(64, 128, 128, 4, 4, streamed=True)),
+    (256, Tile(128, 256, 64, 8, 4, streamed=True)),
     (ANY, Tile(128, 256, 64, 8, 4, streamed=True, resident=1)),
 )
 # FP8 `wgmma` and `mma` round differently. Every tile here has 64 on the instruction's tall side, and so is `wgmma`.

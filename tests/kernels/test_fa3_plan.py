@@ -21,7 +21,12 @@ SHAPES = {
 }
 
 
-def plain_attention(q, k, v, qv, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_):
+def plain_attention(
+    q, k, v, qv, softmax_scale, page_table=None, cache_seqlens=None, cu_seqlens_q=None, causal=False, **_
+):
+    if page_table is None:  # keys are [sequences, positions, 1, dim]
+        page_table = torch.arange(k.shape[:2].numel()).view(k.shape[:2])
+        k, v = k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
     if qv is not None:
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     outputs, sums = [], []
@@ -41,20 +46,24 @@ def plain_attention(q, k, v, qv, page_table, cache_seqlens, cu_seqlens_q, softma
 
 @pytest.fixture
 def fa3(monkeypatch):
-    name = "deepseek_det.attention.fa3_backend"
+    names = ["deepseek_det.attention.fa3_calls", "deepseek_det.attention.fa3_backend"]
     library = SimpleNamespace(flash_attn_with_kvcache=plain_attention, flash_attn_varlen_func=None)
     monkeypatch.setitem(sys.modules, "sgl_kernel.flash_attn", library)
-    monkeypatch.delitem(sys.modules, name, raising=False)
-    yield importlib.import_module(name)
-    del sys.modules[name]
+    for name in names:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield importlib.import_module(names[-1])
+    for name in names:
+        del sys.modules[name]
 
 
-@pytest.mark.parametrize("own_call_rows", [40, 10**9])
+@pytest.mark.parametrize("own_call_rows, copy_rows", [(40, 60), (10**9, 0)])
 @pytest.mark.parametrize("name", SHAPES)
-def test_segments_of_both_lengths_in_slabs_of_both_kinds_are_close_to_float64(fa3, name, own_call_rows):
+def test_segments_of_both_lengths_in_slabs_of_every_kind_are_close_to_float64(fa3, name, own_call_rows, copy_rows):
     fa3.SLAB_BYTES = 20000
     case = Case("fa3", SHAPES[name], 100, torch.float32, "cpu")
-    case.backend.segment, case.backend.late, case.backend.own_call_rows = 16, 64, own_call_rows
+    case.backend.segment, case.backend.late = 16, 64
+    case.backend.own_call_rows, case.backend.copy_rows = own_call_rows, copy_rows
+    check_close(case, [(1, 48, 80), (0, 64, 96)], torch.float32)  # both copied, if any is
     for runs in ([(0, 10, 20), (1, 55, 82), (0, 99, 100)], [(0, 99, 100)], [(0, 63, 64), (1, 64, 65), (0, 3, 4)]):
         check_close(case, runs, torch.float32)
 
