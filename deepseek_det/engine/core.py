@@ -150,13 +150,11 @@ class Core:
                 continue
             if stop == request.final_length:
                 self._finish(request, "length")
-            elif request.job.incremental and request.update.token_ids:
+            elif request.incremental and (len(request.tokens) > request.reported or request.update.token_ids):
                 self._report(request)
 
     def _accept(self, request: Request, token: int) -> None:
-        request.update.token_ids.append(token)
-        if request.job.replay is None:
-            request.tokens.append(token)
+        (request.update.token_ids if request.replays else request.tokens).append(token)
         if token in request.stop_ids:
             self._finish(request, "stop")
 
@@ -167,6 +165,8 @@ class Core:
 
     def _report(self, request: Request) -> None:
         update, request.update = request.update, Update(request.job.id)
+        update.token_ids += request.tokens[request.reported :]
+        request.reported = len(request.tokens)
         update.cached_tokens, update.retractions = request.cached_tokens, request.retractions
         update.weight_version = self.weights.version
         self._events.append(update)

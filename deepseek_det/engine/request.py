@@ -1,6 +1,7 @@
 """A job's state inside the engine, and the batches made of such jobs."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from .messages import Job, Update
@@ -8,19 +9,31 @@ from .radix_cache import Ints, Node, ints
 
 IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has not yet read
 
+_shared_set = lru_cache(frozenset[int])  # most requests have the same stop ids
+
 
 class Request:
-    """The logits at position p score or draw the token at p + 1."""
+    """The logits at position p score or draw the token at p + 1.
+
+    What a decode step reads is kept here, not behind `job` or `update`, so that a large batch fits the CPU's cache.
+    """
+
+    __slots__ = (
+        "job", "tokens", "length", "prompt_length", "final_length", "next_logits", "logits_stop", "stop_ids", "replays",
+        "incremental", "reported", "experts_reported", "update", "cached_tokens", "retractions", "finished",
+        "table_row", "slots", "computed", "shared", "node",
+    )  # fmt: skip
 
     def __init__(self, job: Job) -> None:
-        prompt = len(job.prompt)
-        self.job = job
+        prompt = self.prompt_length = len(job.prompt)
+        self.job, self.replays, self.incremental = job, job.replay is not None, job.incremental
         self.tokens = ints(job.prompt + (job.replay or [])[:-1])  # as far as the host knows them
         self.length = len(self.tokens)  # counting one in flight
         self.final_length = prompt + max(job.max_new_tokens - 1, 0)  # the last token drawn is never fed back
         self.next_logits = prompt - 1 if job.logprob_start < 0 else min(job.logprob_start, prompt - 1)
         self.logits_stop = prompt - 1 + job.max_new_tokens
-        self.stop_ids = frozenset(job.stop_token_ids if job.replay is None else ())
+        self.stop_ids = _shared_set(() if self.replays else tuple(job.stop_token_ids))
+        self.reported = len(self.tokens)  # the tokens after these belong to the next update
         self.experts_reported = 0
         self.update = Update(job.id)  # gathered here until it is sent
         self.cached_tokens = self.retractions = 0

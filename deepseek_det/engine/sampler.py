@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
     @property
     def is_draw(self) -> bool:
-        return self.position >= len(self.request.job.prompt)
+        return self.position >= self.request.prompt_length
 
 
 class Sampled(NamedTuple):
