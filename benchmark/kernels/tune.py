@@ -49,7 +49,7 @@ STREAMED = [
     (16, 64, 128, 4, 4, 0), (16, 64, 256, 4, 3, 0), (32, 64, 128, 4, 4, 0), (64, 32, 128, 4, 8, 0),
     (64, 32, 256, 4, 4, 0), (64, 64, 128, 4, 6, 0), (64, 128, 64, 4, 4, 0), (64, 128, 128, 4, 4, 0),
     (128, 128, 64, 4, 3, 0), (128, 128, 64, 4, 6, 0), (128, 128, 64, 4, 5, 1), (128, 256, 64, 8, 4, 0),
-    (128, 256, 64, 8, 3, 1),
+    (128, 256, 64, 8, 3, 1), (128, 256, 64, 8, 4, 1),
 ]  # fmt: skip
 TILES = [Tile(*tile) for tile in PLAIN] + [Tile(*tile, True) for tile in SWAPPED]
 TILES += [Tile(*tile[:5], False, True, tile[5]) for tile in STREAMED]
@@ -88,7 +88,7 @@ def dense() -> Cases:
 
 def _expert_cases(label: str, up: Weight, down: Weight, top_k: int, shared: int, tiles: list[Tile]) -> Cases:
     experts, hidden, width = down.shape
-    for tokens in (1, 8, 64, 128, 256, 512, 1024, 2048, 8192):
+    for tokens in (1, 8, 64, 128, 256, 512, 1024, 2048, 4096, 8192):
         scores = torch.rand(8 if tokens <= 8 else 2, tokens, experts, device=GPU)
         scores[..., :shared] = 2
         groups = [grouping.group(ids.int(), experts) for ids in scores.topk(top_k + shared).indices]

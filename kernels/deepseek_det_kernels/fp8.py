@@ -15,7 +15,7 @@ from .formats import FP8_BLOCK, FP8_MAX, Fp8Weight
 from .launch import ceil_div, chip_of, launch
 from .matmul import tile_indices
 from .primitives import await_inputs
-from .tiles import Tile, dense_tile, fitted
+from .tiles import Tile, dense_tile, fitted, swapped
 
 RUN = tl.constexpr(FP8_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
@@ -121,8 +121,8 @@ def fp8_linear(x: Tensor, weight: Fp8Weight, bias: Tensor | None = None, *, tile
         raise ValueError(f"cannot apply a weight of shape {(width, depth)} to inputs of shape {tuple(x.shape)}")
     out = x.new_empty(height, width)
     tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))
-    if not scale_span(tile, weight):  # the columns are then the instruction's tall side
-        tile = fitted(tile._replace(columns=max(tile.columns, 64), swapped=True), 1, chip_of(x.device))
+    if not scale_span(tile, weight):
+        tile = fitted(swapped(tile), 1, chip_of(x.device))
     launch(
         _fp8_linear_kernel, (ceil_div(height, tile.rows) * ceil_div(width, tile.columns),),
         *quantize(x, weight.power_of_two_scales), weight.values, weight.scales, bias, out, height, width, depth,

@@ -75,13 +75,13 @@ class Blocks(NamedTuple):
 
     picks: Tensor  # [blocks, rows], with -1 for a spare row
     experts: Tensor  # [blocks]
-    count: Tensor  # [1]: the blocks in use, which come first
+    used: Tensor  # [1]: how many blocks there are; the rest are spare
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _list_blocks_kernel(
     ids_ptr: tl.tensor, counts_ptr: tl.tensor, members_ptr: tl.tensor, picks_ptr: tl.tensor, experts_ptr: tl.tensor,
-    count_ptr: tl.tensor, tokens: int, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
+    used_ptr: tl.tensor, tokens: int, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
@@ -90,7 +90,7 @@ def _list_blocks_kernel(
     tl.store(picks_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M), tl.where(live, picks, -1))
     tl.store(experts_ptr + block, expert)
     if block == 0:
-        tl.store(count_ptr, tl.sum(tl.cdiv(tl.load(counts_ptr + experts, mask=experts < EXPERTS, other=0), BLOCK_M), 0))
+        tl.store(used_ptr, tl.sum(tl.cdiv(tl.load(counts_ptr + experts, mask=experts < EXPERTS, other=0), BLOCK_M), 0))
 
 
 def list_blocks(groups: Groups, experts: int, block_rows: int) -> Blocks:

@@ -13,7 +13,7 @@ from .checks import product_output
 from .launch import ceil_div, chip_of, launch
 from .primitives import await_inputs, prefetch, tile_corner
 from .streamed import streamable, streamed_matmul
-from .tiles import Tile, dense_tile
+from .tiles import Tile, dense_tile, for_product
 
 # A product this small waits for memory, not for arithmetic, so it asks for the start of its weights early.
 PREFETCH_ROWS, PREFETCH_BLOCKS, PREFETCH_LINES = 64, 512, 32
@@ -101,8 +101,7 @@ def matmul(
     batch, height, depth = (1, *a.shape)[-3:]
     width = b.shape[-1]
     tile = tile or dense_tile(batch, height, width, a.element_size(), chip_of(a.device))
-    if not tile.resident and tile.stages > (steps := ceil_div(depth, tile.depth) + 1):
-        tile = tile._replace(stages=max(steps, 2))  # spare stages would take the room of other blocks
+    tile = for_product(tile, depth, out.element_size())
     bias = None if bias is None else bias.contiguous()
     if tile.streamed and all(map(streamable, (a, b if b.stride(-1) == 1 else b.mT, out))):
         streamed_matmul(a, b, bias, out, tile)

@@ -24,7 +24,7 @@ def _store_rows(out_ptr: tl.tensor, picks: tl.tensor, left: tl.tensor, values: t
 @triton.jit
 def _resident_expert_kernel(
     x_ptr: tl.tensor, weight_tiles: tl.tensor, out_ptr: tl.tensor, picks_ptr: tl.tensor, experts_ptr: tl.tensor,
-    count_ptr: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PICKS_PER_ROW: tl.constexpr, BLOCK_M: tl.constexpr,
+    used_ptr: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PICKS_PER_ROW: tl.constexpr, BLOCK_M: tl.constexpr,
     FACTORS: tl.constexpr, OUT_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_N: tl.constexpr = FACTORS * OUT_N
@@ -32,7 +32,7 @@ def _resident_expert_kernel(
     await_inputs(PDL)
     picks_ptrs = picks_ptr + tl.arange(0, BLOCK_M)
     stored = tl.program_id(0) - tl.num_programs(0)  # counted apart, so that the next tile's loads can run ahead
-    for index in tl.range(tl.program_id(0), tl.load(count_ptr) * ACROSS, tl.num_programs(0), flatten=True):
+    for index in tl.range(tl.program_id(0), tl.load(used_ptr) * ACROSS, tl.num_programs(0), flatten=True):
         expert, picks = tl.load(experts_ptr + index // ACROSS), tl.load(picks_ptrs + index // ACROSS * BLOCK_M)
         rows, live = (tl.maximum(picks, 0) // PICKS_PER_ROW).to(tl.int64), picks >= 0
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

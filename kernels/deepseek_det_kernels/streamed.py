@@ -59,11 +59,10 @@ def streamed_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tile
     (batch, height, depth), width, along_k = (1, *a.shape)[-3:], b.shape[-1], b.stride(-1) != 1
     b_tiles = tiles_of(b.mT, tile.columns, tile.depth) if along_k else tiles_of(b, tile.depth, tile.columns)
     programs = batch * ceil_div(height, tile.rows) * ceil_div(width, tile.columns)
-    resident = tile.resident > 0 and tile.columns * out.element_size() <= 512  # its output needs room beside the stages
-    if resident:
+    if tile.resident:
         programs = min(programs, tile.resident * chip_of(a.device).processors)
     launch(
         _streamed_matmul_kernel, (programs,), tiles_of(a, tile.rows, tile.depth), b_tiles, bias,
         tiles_of(out, tile.rows, tile.columns // 2), batch, height, width, depth, tile.rows, tile.columns, tile.depth,
-        along_k, resident, num_warps=tile.warps, num_stages=tile.stages,
+        along_k, tile.resident > 0, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -54,10 +54,23 @@ def fitted(tile: Tile, item_size: int, chip: Chip) -> Tile:
     if chip.capability != 90:
         tile = tile._replace(streamed=False, resident=0)
     if chip.capability == 100 and tile.rows < 64:  # lower tiles would get another instruction than the rest
-        tile = tile._replace(columns=max(tile.columns, 64), swapped=True)
+        tile = swapped(tile)
     stage = (tile.rows + tile.columns) * tile.depth * item_size
     in_registers = chip.capability not in (90, 100)  # where the other chips' instructions keep one stage
     return tile._replace(stages=min(tile.stages, (chip.shared_memory - 8192) // stage + in_registers))
+
+
+def for_product(tile: Tile, depth: int, out_size: int) -> Tile:
+    """Within what a dense product of this depth, with outputs of `out_size` bytes, can use."""
+    if tile.resident:  # its output needs room beside the stages
+        return tile if tile.columns * out_size <= 512 else tile._replace(resident=0)
+    # Spare stages would take the room of other blocks.
+    return tile._replace(stages=min(tile.stages, max(ceil_div(depth, tile.depth) + 1, 2)))
+
+
+def swapped(tile: Tile) -> Tile:
+    """The columns become the instruction's tall side, which is 64."""
+    return tile._replace(columns=max(tile.columns, 64), swapped=True)
 
 
 def from_table(table: Table, rows: int) -> Tile:
