@@ -81,6 +81,7 @@ def test_attention_ignores_how_tiles_are_gathered_and_threads(monkeypatch, dim, 
     spans, found = Spans(*np.array([[0, 90], [90, 1], [105, 3], [0, 1]])), []
     for sharing, slab, threads in ((0, 2**20, 1), (0, 2**10, 5), (0, 2**12, 1), (2**30, 2**20, 5), (2**30, 2**12, 1)):
         monkeypatch.setattr(attention_tiles, "WORTH_SHARING", sharing)
+        monkeypatch.setattr(attention_tiles, "WORTH_A_CALL", sharing)
         monkeypatch.setattr(attention_tiles, "SLAB", slab)
         monkeypatch.setattr(attention_tiles, "_gathers", attention_tiles._gathers.__wrapped__)
         torch.set_num_threads(threads)

@@ -16,6 +16,7 @@ from ..attention_plan import Spans
 ROWS, KEYS = 4, 64  # part of the numerics
 SLAB = 2**20  # elements of gathered keys, or of scores, at a time
 WORTH_SHARING = 1024  # from this many tiles times their width, a span gathers its keys once for all of them
+WORTH_A_CALL = 2560  # unless that, times its blocks of keys, is less than this: short prompts do better side by side
 
 
 class Shape(NamedTuple):
@@ -96,7 +97,8 @@ def _with_shared_keys(span: Spans, shape: Shape) -> Gather:
 def _gathers(fields: bytes, shape: Shape) -> list[Gather]:
     tokens, counts, positions, table_rows = np.frombuffer(fields, np.int64).reshape(4, -1)
     spans = Spans(tokens * shape.group, counts * shape.group, positions * shape.group, table_rows.copy())  # of rows
-    is_long = spans.counts // ROWS * shape.dim >= WORTH_SHARING
+    work, blocks = spans.counts // ROWS * shape.dim, _last_positions(spans, shape.group) // KEYS + 1
+    is_long = (work >= WORTH_SHARING) & (work * blocks >= WORTH_A_CALL)
     shared = (_with_shared_keys(spans.take(slice(at, at + 1)), shape) for at in np.flatnonzero(is_long))
     return [*shared, *_with_own_keys(spans.take(~is_long).cut(ROWS), shape)]
 
