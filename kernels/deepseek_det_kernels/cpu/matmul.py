@@ -44,7 +44,15 @@ def _float32_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def _bfloat16_product(x: Tensor, weight: Tensor) -> Tensor:
     total = _onednn(_dense(x, x.dtype, ROWS), _dense(weight, x.dtype, 2))
-    return total if total.shape == (x.shape[0], weight.shape[0]) else total[: x.shape[0], : weight.shape[0]]
+    height, width = x.shape[0], weight.shape[0]
+    if total.shape == (height, width):
+        return total
+    return total[:height, :width].clone(memory_format=torch.contiguous_format)
+
+
+def _is_one_bfloat16_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> bool:
+    fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and 0 < a.shape[0] <= BAND and b.numel() > 0
+    return fits and a.dtype == b.dtype == (out_dtype or a.dtype) == torch.bfloat16 and library() == "oneDNN-bf16"
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -70,6 +78,8 @@ def matmul(
     a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """a @ b + bias for two matrices or two batches of them, with any strides."""
+    if out is None and bias is None and _is_one_bfloat16_product(a, b, out_dtype):  # spares a small product its copy
+        return _bfloat16_product(a, b.t())
     out = product_output(a, b, bias, out, out_dtype)
     if not (out.numel() and a.shape[-1]):
         return out.zero_() if bias is None else out.copy_(bias)
