@@ -44,15 +44,18 @@ def _float32_product(x: Tensor, weight: Tensor) -> Tensor:
 
 def _bfloat16_product(x: Tensor, weight: Tensor) -> Tensor:
     total = _onednn(_dense(x, x.dtype, ROWS), _dense(weight, x.dtype, 2))
-    height, width = x.shape[0], weight.shape[0]
-    if total.shape == (height, width):
-        return total
-    return total[:height, :width].clone(memory_format=torch.contiguous_format)
+    return total if total.shape == (x.shape[0], weight.shape[0]) else total[: x.shape[0], : weight.shape[0]]
 
 
-def _is_one_bfloat16_product(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> bool:
-    fits = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and 0 < a.shape[0] <= BAND and b.numel() > 0
-    return fits and a.dtype == b.dtype == (out_dtype or a.dtype) == torch.bfloat16 and library() == "oneDNN-bf16"
+def _stays_bfloat16(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:
+    return x.dtype == out_dtype == torch.bfloat16 and bias is None and library() == "oneDNN-bf16"
+
+
+def _is_one_unpadded_band(a: Tensor, b: Tensor) -> bool:
+    """Whether oneDNN's own result can be returned, which spares a small product its copy."""
+    if not (a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype and b.numel()):
+        return False
+    return 0 < a.shape[0] <= BAND and a.shape[0] % ROWS == b.shape[1] % 2 == 0
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -60,7 +63,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> No
     if height > BAND:
         for band, target in zip(x.split(BAND), out.split(BAND), strict=True):
             _multiply(band, weight, bias, target)
-    elif x.dtype == out.dtype == torch.bfloat16 and bias is None and library() == "oneDNN-bf16":
+    elif _stays_bfloat16(x, bias, out.dtype):
         out.copy_(_bfloat16_product(x, weight))
     else:
         require_true_float32()
@@ -78,7 +81,7 @@ def matmul(
     a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """a @ b + bias for two matrices or two batches of them, with any strides."""
-    if out is None and bias is None and _is_one_bfloat16_product(a, b, out_dtype):  # spares a small product its copy
+    if out is None and _stays_bfloat16(a, bias, out_dtype or a.dtype) and _is_one_unpadded_band(a, b):
         return _bfloat16_product(a, b.t())
     out = product_output(a, b, bias, out, out_dtype)
     if not (out.numel() and a.shape[-1]):
