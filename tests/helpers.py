@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import urllib.request
@@ -60,6 +61,16 @@ def scored_output(result):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def python_with(folder, *installs, borrowing=False):
+    """A new virtual environment's Python, after one `pip install` per list. `borrowing` adds this one's packages."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    if borrowing:
+        (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for arguments in installs:
+        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *arguments], check=True)
+    return folder / "bin/python"
 
 
 def child_environment():

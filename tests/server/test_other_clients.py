@@ -7,12 +7,10 @@ import json
 import os
 import re
 import subprocess
-import sys
-import sysconfig
 
 import pytest
 
-from tests.helpers import running_server
+from tests.helpers import python_with, running_server
 
 from .calls import DETERMINISTIC, Api
 
@@ -29,12 +27,7 @@ def clients_python(tmp_path_factory):
     """A virtual environment of their own, which borrows torch and transformers from this one."""
     if "CLIENTS_PYTHON" in os.environ:
         return os.environ["CLIENTS_PYTHON"]
-    folder = tmp_path_factory.mktemp("clients")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    for packages in (OTHERS, ("--no-deps", SGLANG)):
-        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
-    return folder / "bin/python"
+    return python_with(tmp_path_factory.mktemp("clients"), OTHERS, ("--no-deps", SGLANG), borrowing=True)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ import pytest
 from deepseek_det.remote import Remote, RemoteError
 from deepseek_det.test.probe import output_sample
 from deepseek_det.test.prompts import SETTINGS, long_text
-from tests.helpers import free_port, running_server
+from tests.helpers import free_port, python_with, running_server
 from tests.tools.conftest import DETERMINISTIC
 
 pytestmark = pytest.mark.slow
@@ -34,10 +33,7 @@ BODIES = [
 def router_python(tmp_path_factory):
     if "SGLANG_ROUTER_PYTHON" in os.environ:
         return os.environ["SGLANG_ROUTER_PYTHON"]
-    folder = tmp_path_factory.mktemp("router")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", "sglang-router==0.3.2"], check=True)
-    return folder / "bin/python"
+    return python_with(tmp_path_factory.mktemp("router"), ["sglang-router==0.3.2"])
 
 
 def wait_until(condition):
