@@ -1,0 +1,49 @@
+"""Fingerprints are stored in transcripts, so only a new numerics version may move one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from deepseek_det import fingerprint as module
+from deepseek_det.fingerprint import fingerprint, fingerprint_parts
+from deepseek_det.hardware import Hardware
+from deepseek_det.models.families import parse_config
+from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.resolution import resolve
+from deepseek_det.server_args import ServerArgs
+
+from ..models.shapes import V2_LITE, V3
+
+LLAMA = CONFIGS["llama"]
+SHORT = {"original_max_position_embeddings": 128}
+LONGROPE = SHORT | {"type": "longrope", "short_factor": [1] * 12, "long_factor": [2] * 12}
+LLAMA3 = SHORT | {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+UE8M0 = V3["quantization_config"] | {"scale_fmt": "ue8m0"}
+RELEASED = "v2-lite v2 v3 v3-fp8 llama qwen2 qwen3 qwen3-moe gpt-oss gpt-oss-mxfp4"
+
+MODELS = {name: CONFIGS[name] for name in RELEASED.split()} | {
+    "V2-Lite": V2_LITE,
+    "V3": V3,
+    "V3, ue8m0": V3 | {"quantization_config": UE8M0},
+    "V3, dense, in halves": V3 | {"num_hidden_layers": 2, "rope_interleave": False},
+    "V3, mscale": V3 | {"rope_scaling": V3["rope_scaling"] | {"mscale_all_dim": 0}},
+    "llama, biased, tied": LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama, linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}},
+    "llama, llama3": LLAMA | {"rope_scaling": LLAMA3},
+    "llama, longrope": LLAMA | {"rope_scaling": LONGROPE},
+    "qwen2, windows": CONFIGS["qwen2"] | {"use_sliding_window": True},
+    "qwen3-moe, sparse": CONFIGS["qwen3-moe"] | {"decoder_sparse_step": 2, "norm_topk_prob": False},
+}
+RECORDED = json.loads(Path(__file__).with_name("fingerprints.json").read_text())
+H100 = Hardware(90, 80 * 2**30, {"torch": "2.11.0", "triton": "3.6.0"})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_has_the_fingerprint_of_numerics_version_1(name, monkeypatch):
+    monkeypatch.setattr(module, "NUMERICS_VERSION", 1)
+    config = parse_config(MODELS[name])
+    args, _ = resolve(ServerArgs("unused", enable_deterministic_inference=True), config, H100)
+    parts = fingerprint_parts(args, config, H100)
+    found = {"fingerprint": fingerprint(parts), "model": parts["model"], "rope": parts["rope"]}
+    assert found == RECORDED[name]
