@@ -1,10 +1,12 @@
 """How near a decode step comes to the time that reading its weights and KV must take.
 
-    python benchmark/bench_bandwidth.py --model-path DeepSeek-V3 --load-format dummy --enable-deterministic-inference \\
+    python benchmark/bench_bandwidth.py --model-path DeepSeek-V3 --load-format dummy \\
+        --enable-deterministic-inference \\
         --json-model-override-args '{"num_hidden_layers": 4, "first_k_dense_replace": 1}'
 
-A step must read, once and as they are stored: the layers' weights less the experts that no token picked, the head, and
-each request's KV. The picks come from an untimed repeat of the timed steps. Times are wall time, sampling included.
+A step must read, once and as they are stored: the layers' weights less the experts that no token
+picked, the head, and each request's KV. The picks come from an untimed repeat of the timed steps.
+Times are wall time, sampling included.
 """
 
 import argparse
@@ -17,13 +19,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
-from deepseek_det.engine.kv_pool import slot_width
-from deepseek_det.engine.messages import Abort, Job
-from deepseek_det.engine.model import Model
+from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
 from deepseek_det.logs import configure_logging
-from deepseek_det.server_args import add_arguments, from_namespace
+from deepseek_det.models.model import Model
+from deepseek_det.sampling.params import SamplingParams
+from deepseek_det.scheduler.request import Request
 
 SETTLING_STEPS = 4
 
@@ -32,19 +35,28 @@ def size(part: Any) -> int:
     """The bytes of all tensors in a part of a model."""
     if dataclasses.is_dataclass(part):
         part = tuple(vars(part).values())
-    return part.nbytes if isinstance(part, Tensor) else sum(map(size, part)) if isinstance(part, tuple) else 0
+    return (
+        part.nbytes
+        if isinstance(part, Tensor)
+        else sum(map(size, part))
+        if isinstance(part, tuple)
+        else 0
+    )
 
 
-def decode(core: Core, jobs: list[Job], steps: int, at_start: Callable[[], None] = lambda: None) -> tuple[float, list]:
+def decode(
+    core: Core, requests: list[Request], steps: int, at_start: Callable[[], None] = lambda: None
+) -> tuple[float, list]:
     """Seconds per step once every prompt is in, and the requests' mean lengths over those steps."""
     scheduler = core.scheduler
+    table = scheduler.table
     wait = torch.cuda.synchronize if core.args.device == "cuda" else lambda: None
-    core.step([*jobs])
-    while scheduler.waiting or any(item.computed < len(item.job.prompt) for item in scheduler.running.values()):
+    core.step([*requests])
+    while scheduler.waiting or (table.computed < table.prompt_length)[table.running_rows()].any():
         core.step([])
     for _ in range(SETTLING_STEPS):
         core.step([])
-    lengths = [request.computed + (steps + 1) / 2 for request in scheduler.running.values()]
+    lengths = (table.computed[table.running_rows()] + (steps + 1) / 2).tolist()
     at_start()
     wait()
     start = time.perf_counter()
@@ -52,45 +64,57 @@ def decode(core: Core, jobs: list[Job], steps: int, at_start: Callable[[], None]
         core.step([])
     wait()
     seconds = (time.perf_counter() - start) / steps
-    if len(scheduler.running) < len(jobs):
-        raise SystemExit(f"only {len(scheduler.running)} of {len(jobs)} requests ran to the last step")
-    core.step([Abort([job.id for job in jobs])])
+    if len(scheduler.running) < len(requests):
+        raise SystemExit(
+            f"only {len(scheduler.running)} of {len(requests)} requests ran to the last step"
+        )
+    core.step([Abort([request.id for request in requests])])
     core.flush_cache()
     return seconds, lengths
 
 
-def picked_shares(core: Core, jobs: list[Job], steps: int) -> list[float]:
+def picked_shares(core: Core, requests: list[Request], steps: int) -> list[float]:
     """For each expert layer, the mean share of its experts that a step reads."""
-    runner, shares = core.runner, []
-    model, graphs = runner.model, runner.graphs
+    runner = core.pipeline.runner
+    shares = []
+    model = runner.model
+    graphs = runner.graphs
 
     def group(ids: Tensor, experts: int) -> Any:
         shares.append(len(ids.unique()) / experts)
         return model.ops.group(ids, experts)
 
-    runner.model, runner.graphs = dataclasses.replace(model, ops=dataclasses.replace(model.ops, group=group)), None
-    decode(core, jobs, steps, shares.clear)
-    runner.model, runner.graphs = model, graphs
+    runner.model = dataclasses.replace(model, ops=dataclasses.replace(model.ops, group=group))
+    runner.graphs = None
+    decode(core, requests, steps, shares.clear)
+    runner.model = model
+    runner.graphs = graphs
     layers = len(shares) // steps
     return [sum(shares[layer::layers]) / steps for layer in range(layers)]
 
 
 def bytes_read(model: Model, shares: list[float], lengths: list[float]) -> dict[str, float]:
-    config, decoder = model.config, model.decoder
-    mlps = [decoder.layers[index].mlp for index in (config.experts.layers if config.experts else ())]
+    config = model.config
+    decoder = model.decoder
+    mlps = [
+        decoder.layers[index].mlp for index in (config.experts.layers if config.experts else ())
+    ]
     stacks = [size((mlp.gate_up, mlp.down)) for mlp in mlps]
-    windows = config.attention.windows or (0,) * config.layers
-    keys = sum(min(length, window or length) for length in lengths for window in windows)
+    specs = model.cache_specs()
     return {
         "experts": sum(stack * share for stack, share in zip(stacks, shares, strict=True)),
-        "other weights": size((decoder.layers, decoder.norm)) - sum(stacks) + len(lengths) * size(decoder.embedding[0]),
+        "other weights": size((decoder.layers, decoder.norm))
+        - sum(stacks)
+        + len(lengths) * size(decoder.embedding[0]),
         "head": size(decoder.head),
-        "KV": keys * slot_width(model.attention) * model.dtype.itemsize,
+        "KV": sum(min(n, spec.window or n) * spec.slot_bytes for n in lengths for spec in specs),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     add_arguments(parser)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--prompt-length", type=int, default=512)
@@ -104,25 +128,49 @@ def main() -> None:
     configure_logging("warning")
     for batch in options.batches:
         # The first request decodes for as long as the others' prompts take.
-        prefill_steps = batch * options.prompt_length // max(ready.args["chunked_prefill_size"], 1) + 1
+        prefill_steps = batch * options.prompt_length // max(ready.args.chunked_prefill_size, 1) + 1
         new = prefill_steps + SETTLING_STEPS + options.steps + 2
         length = options.prompt_length + new
-        if batch > ready.args["max_running_requests"] or length > ready.args["context_length"]:
-            raise SystemExit(f"{batch} requests of {length} tokens exceed --max-running-requests or --context-length")
+        if batch > ready.args.max_running_requests or length > ready.args.context_length:
+            raise SystemExit(
+                f"{batch} requests of {length} tokens exceed --max-running-requests or "
+                "--context-length"
+            )
         if batch * length > ready.max_total_tokens * 15 // 16:
-            raise SystemExit(f"{batch} requests of {length} tokens do not fit in {ready.max_total_tokens} KV slots")
-        prompts = [random.Random(n).choices(range(ready.vocab_size), k=options.prompt_length) for n in range(batch)]
-        jobs = [Job(number, prompt, new, temperature=1.0, seed=number) for number, prompt in enumerate(prompts)]
-        decode(core, jobs, options.steps)  # captures every graph that these steps need
-        seconds, lengths = decode(core, jobs, options.steps)
-        print(f"batch {batch}: {seconds * 1000:.3f} ms per step, {sum(lengths) / batch:.0f} keys each", flush=True)
-        shares = picked_shares(core, jobs, options.steps)
-        parts = bytes_read(core.runner.model, shares, lengths)
-        total, listed = sum(parts.values()), ", ".join(f"{name} {part / 1e9:.3f}" for name, part in parts.items())
+            raise SystemExit(
+                f"{batch} requests of {length} tokens do not fit in "
+                f"{ready.max_total_tokens} KV slots"
+            )
+        prompts = [
+            random.Random(n).choices(range(ready.vocab_size), k=options.prompt_length)
+            for n in range(batch)
+        ]
+        requests = [
+            Request(
+                number, prompt, SamplingParams(max_new_tokens=new, temperature=1.0, seed=number)
+            )
+            for number, prompt in enumerate(prompts)
+        ]
+        decode(core, requests, options.steps)  # captures every graph that these steps need
+        seconds, lengths = decode(core, requests, options.steps)
+        print(
+            f"batch {batch}: {seconds * 1000:.3f} ms per step, "
+            f"{sum(lengths) / batch:.0f} keys each",
+            flush=True,
+        )
+        shares = picked_shares(core, requests, options.steps)
+        parts = bytes_read(core.pipeline.runner.model, shares, lengths)
+        total = sum(parts.values())
+        listed = ", ".join(f"{name} {part / 1e9:.3f}" for name, part in parts.items())
         print(f"  reads {total / 1e9:.3f} GB: {listed}")
-        print(f"  experts picked, by layer: {', '.join(f'{share:.1%}' for share in shares) or 'none'}")
+        print(
+            f"  experts picked, by layer: {', '.join(f'{share:.1%}' for share in shares) or 'none'}"
+        )
         speed = total / seconds / 1e12
-        print(f"  {speed:.2f} TB/s, {speed / options.bandwidth:.1%} of {options.bandwidth} TB/s", flush=True)
+        print(
+            f"  {speed:.2f} TB/s, {speed / options.bandwidth:.1%} of {options.bandwidth} TB/s",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 
     python benchmark/bench_scheduler.py
 
-A step is the core's whole loop but for the runner: admitting, scheduling, taking tokens, finishing and reporting.
-Answers differ in length and each is replaced in the queue, so requests keep coming and going. The KV pool is small
-enough to fill, so the radix cache evicts too. Python's collector is set as in the server's engine process.
-The sizes run one after another, as a server holds one queue, and each one's median round is shown.
+A step is the core's whole loop but for the runner: admitting, scheduling, taking tokens, finishing
+and reporting. Answers differ in length and each is replaced in the queue, so requests keep coming
+and going. The KV pool is small enough to fill, so the radix cache evicts too. Python's collector is
+set as in the server's engine process. The sizes run one after another, as a server holds one queue,
+and each one's median round is shown.
 """
 
 import argparse
@@ -16,50 +17,74 @@ import time
 from collections.abc import Iterator
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
+from deepseek_det.config.server_args import ResolvedArgs
+from deepseek_det.distributed.parallel import Parallel
+from deepseek_det.distributed.processes import calm_collector
 from deepseek_det.engine.core import Core
-from deepseek_det.engine.messages import Job
-from deepseek_det.engine.processes import calm_collector
-from deepseek_det.engine.request import Batch
-from deepseek_det.engine.runner import Launched
-from deepseek_det.engine.sampler import Row, Sampled
-from deepseek_det.server_args import ServerArgs
-from deepseek_det.test.test_deterministic import positive
+from deepseek_det.runner.model_runner import PendingResult
+from deepseek_det.sampling.params import SamplingParams
+from deepseek_det.sampling.sites import Draws
+from deepseek_det.scheduler.batch import Batch, ModelInputs, StepResult
+from deepseek_det.scheduler.request import Request
+from deepseek_det.tools.arguments import positive
 
-SHARED, OWN, LONGEST_ANSWER, VOCAB = 256, 64, 256, 100_000
+SHARED = 256
+OWN = 64
+LONGEST_ANSWER = 256
+VOCAB = 100_000
 
 
 class NoModel:
-    """A runner that draws token 0, and counts its own time so that it can be left out."""
+    """A runner that draws token 0."""
 
-    def __init__(self) -> None:
-        self.model, self.seconds, self.chunks = SimpleNamespace(), 0.0, 0
+    model = SimpleNamespace(
+        parallel=Parallel(), device=torch.device("meta"), config=SimpleNamespace(vocab_size=VOCAB)
+    )
+    chunks = 0
 
-    def launch(self, batch: Batch) -> Launched:
-        start = time.process_time()
-        rows = [Row(chunk.request, position + 1) for chunk in batch.chunks for position in chunk.logits]
-        sampled = Sampled(rows, torch.zeros(len(rows), dtype=torch.int32), None, None, 0)
-        self.seconds += time.process_time() - start
-        self.chunks += len(batch.chunks)
-        return Launched(batch, [sampled], [], False, None)
+    def prepare(self, inputs: ModelInputs) -> SimpleNamespace:
+        self.chunks += len(inputs.spans.counts)
+        return SimpleNamespace(graph_key=None)
+
+    def forward(self, batch: SimpleNamespace) -> None:
+        pass
+
+    def sample(self, batch: Batch, hidden: None) -> PendingResult:
+        draws = Draws(batch.sites, np.zeros(batch.sites.size, np.int32))
+        return PendingResult(StepResult([draws], None), None)
 
 
-def endless_jobs() -> Iterator[Job]:
+def endless_requests() -> Iterator[Request]:
     rng = random.Random(0)
     prefix = rng.choices(range(VOCAB), k=SHARED)
     for number in itertools.count():
-        yield Job(number, prefix + rng.choices(range(VOCAB), k=OWN), rng.randint(1, LONGEST_ANSWER))
+        prompt = prefix + rng.choices(range(VOCAB), k=OWN)
+        yield Request(number, prompt, SamplingParams(max_new_tokens=rng.randint(1, LONGEST_ANSWER)))
 
 
 def rounds(running: int, waiting: int, steps: int) -> Iterator[tuple[float, float]]:
-    """Seconds and requests per step in each round of `steps`, once the first answers have all ended."""
-    args = ServerArgs("none", max_running_requests=running, chunked_prefill_size=8192)
-    runner, jobs = NoModel(), endless_jobs()
+    """Seconds and requests per step in each round of `steps`,
+    once the first answers have all ended.
+    """
+    args = ResolvedArgs(
+        "none",
+        device="cpu",
+        dtype="float32",
+        context_length=SHARED + OWN + LONGEST_ANSWER,
+        attention_backend="torch_native",
+        chunked_prefill_size=8192,
+        max_running_requests=running,
+        mem_fraction_static=1.0,
+    )
+    runner = NoModel()
+    requests = endless_requests()
     core = Core(args, runner, SHARED + running * (OWN + LONGEST_ANSWER))
 
     def timed_step() -> float:
-        arrivals = list(itertools.islice(jobs, max(waiting - len(core.scheduler.waiting), 0)))
+        arrivals = list(itertools.islice(requests, max(waiting - len(core.scheduler.waiting), 0)))
         start = time.process_time()
         core.step([*arrivals])
         return time.process_time() - start
@@ -67,13 +92,15 @@ def rounds(running: int, waiting: int, steps: int) -> Iterator[tuple[float, floa
     for _ in range(LONGEST_ANSWER):
         timed_step()
     while True:
-        runner.seconds, runner.chunks = 0.0, 0
+        runner.chunks = 0
         seconds = sum(timed_step() for _ in range(steps))
-        yield (seconds - runner.seconds) / steps, runner.chunks / steps
+        yield seconds / steps, runner.chunks / steps
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--running", type=positive, nargs="+", default=[100, 200, 500, 1000])
     parser.add_argument("--waiting", type=positive, default=10_000)
     parser.add_argument("--steps", type=positive, default=200, help="in a round")
@@ -83,9 +110,14 @@ def main() -> None:
     print("| running | waiting | mean batch | µs per step | µs per request |\n|" + "--:|" * 5)
     for running in options.running:
         gc.collect()  # the size before
-        own = list(itertools.islice(rounds(running, options.waiting, options.steps), options.rounds))
+        own = list(
+            itertools.islice(rounds(running, options.waiting, options.steps), options.rounds)
+        )
         seconds, batch = sorted(own)[len(own) // 2]
-        print(f"| {running} | {options.waiting} | {batch:.0f} | {seconds * 1e6:.0f} | {seconds * 1e6 / batch:.2f} |")
+        print(
+            f"| {running} | {options.waiting} | {batch:.0f} | {seconds * 1e6:.0f} | "
+            f"{seconds * 1e6 / batch:.2f} |"
+        )
 
 
 if __name__ == "__main__":

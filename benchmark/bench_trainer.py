@@ -1,8 +1,10 @@
-"""Compare a patched transformers model with the engine, bit for bit, and time it against the unpatched model.
+"""Compare a patched transformers model with the engine, bit for bit,
+and time it against the unpatched model.
 
     python benchmark/bench_trainer.py CHECKPOINT --layers 8 --backends fa3 triton --profile
 
-With --load-format dummy the folder needs only a config.json. The exit status is 1 if any part fails or differs.
+With --load-format dummy the folder needs only a config.json.
+The exit status is 1 if any part fails or differs.
 """
 
 import argparse
@@ -33,7 +35,9 @@ def load_model(args: argparse.Namespace, overrides: dict[str, int]) -> Any:
     config = AutoConfig.from_pretrained(args.checkpoint, **overrides)
     options = {"dtype": torch.bfloat16, "experts_implementation": args.experts}
     if args.load_format != "dummy":
-        return AutoModelForCausalLM.from_pretrained(args.checkpoint, config=config, **options).to(args.device)
+        return AutoModelForCausalLM.from_pretrained(args.checkpoint, config=config, **options).to(
+            args.device
+        )
     torch.manual_seed(0)
     with torch.device(args.device):
         return AutoModelForCausalLM.from_config(config, **options)
@@ -42,50 +46,91 @@ def load_model(args: argparse.Namespace, overrides: dict[str, int]) -> Any:
 def roll_out(
     engine: Engine, args: argparse.Namespace, vocab: int, temperature: float
 ) -> tuple[list[list[int]], Tensor]:
-    """Whole sequences, and their answers' log-probs. Each micro-batch has one answer that crosses --length."""
-    rng, crossing = random.Random(temperature), max(args.length - args.new_tokens // 2, 1)
-    lengths = [rng.randint(1, args.length // 4) if index % MICRO_BATCH else crossing for index in range(args.samples)]
+    """Whole sequences, and their answers' log-probs.
+
+    Each micro-batch has one answer that crosses --length.
+    """
+    rng = random.Random(temperature)
+    crossing = max(args.length - args.new_tokens // 2, 1)
+    lengths = [
+        rng.randint(1, args.length // 4) if index % MICRO_BATCH else crossing
+        for index in range(args.samples)
+    ]
     prompts = [rng.choices(range(vocab), k=length) for length in lengths]
     settings = {"temperature": temperature, "max_new_tokens": args.new_tokens, "ignore_eos": True}
     each = [settings | {"sampling_seed": seed} for seed in range(len(prompts))]
     results = engine.generate(input_ids=prompts, sampling_params=each, return_logprob=True)
     answers = [result["meta_info"]["output_token_logprobs"] for result in results]
-    sequences = [prompt + [entry[1] for entry in answer] for prompt, answer in zip(prompts, answers, strict=True)]
+    sequences = [
+        prompt + [entry[1] for entry in answer]
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
     return sequences, torch.tensor([[entry[0] for entry in answer] for answer in answers])
 
 
-def rescore(model: Any, sequences: list[list[int]], count: int, temperature: float, packed: bool) -> Iterator[Tensor]:
+def rescore(
+    model: Any, sequences: list[list[int]], count: int, temperature: float, packed: bool
+) -> Iterator[Tensor]:
     """The log-probs of each sequence's last `count` tokens, a micro-batch at a time."""
     tensor = partial(torch.tensor, device=model.device)
     for start in range(0, len(sequences), MICRO_BATCH):
         some = sequences[start : start + MICRO_BATCH]
         if packed:
             positions = tensor([[position for tokens in some for position in range(len(tokens))]])
-            kept = (tensor(list(map(len, some))).cumsum(0)[:, None] + tensor(range(-count - 1, -1))).flatten()
-            out = model(tensor([sum(some, [])]), position_ids=positions, logits_to_keep=kept, use_cache=False)
+            kept = (
+                tensor(list(map(len, some))).cumsum(0)[:, None] + tensor(range(-count - 1, -1))
+            ).flatten()
+            out = model(
+                tensor([sum(some, [])]),
+                position_ids=positions,
+                logits_to_keep=kept,
+                use_cache=False,
+            )
             logits = out.logits.view(len(some), count, -1)
         else:
             ids = tensor([[-1] * (max(map(len, some)) - len(tokens)) + tokens for tokens in some])
             positions = ((ids >= 0).cumsum(1) - 1).clamp(min=0)
-            out = model(ids.clamp(min=0), (ids >= 0).long(), positions, logits_to_keep=count + 1, use_cache=False)
+            out = model(
+                ids.clamp(min=0),
+                (ids >= 0).long(),
+                positions,
+                logits_to_keep=count + 1,
+                use_cache=False,
+            )
             logits = out.logits[:, :-1]
         yield token_logprobs(logits, tensor([tokens[-count:] for tokens in some]), temperature)
 
 
-def check_bits(model: Any, args: argparse.Namespace, overrides: dict[str, int], backend: str) -> bool:
-    def differing(label: str, sequences: list[list[int]], sampled: Tensor, temperature: float, packed: bool) -> int:
+def check_bits(
+    model: Any, args: argparse.Namespace, overrides: dict[str, int], backend: str
+) -> bool:
+    def differing(
+        label: str, sequences: list[list[int]], sampled: Tensor, temperature: float, packed: bool
+    ) -> int:
         with torch.no_grad():
-            found = torch.cat(list(rescore(model, sequences, args.new_tokens, temperature, packed))).cpu()
-        count, gap = int((found.view(torch.int32) != sampled.view(torch.int32)).sum()), (found - sampled).abs()
-        say(f"  T={temperature} {label}: {count} of {gap.numel()} differ, by at most {gap.max():.3g}")
+            found = torch.cat(
+                list(rescore(model, sequences, args.new_tokens, temperature, packed))
+            ).cpu()
+        count = int((found.view(torch.int32) != sampled.view(torch.int32)).sum())
+        gap = (found - sampled).abs()
+        say(
+            f"  T={temperature} {label}: {count} of {gap.numel()} differ, "
+            f"by at most {gap.max():.3g}"
+        )
         return count
 
     flags = {
-        "enable_deterministic_inference": True, "attention_backend": backend, "device": args.device,
-        "dtype": "bfloat16", "load_format": args.load_format, "json_model_override_args": json.dumps(overrides),
-        "skip_tokenizer_init": True, "max_running_requests": args.samples, "mem_fraction_static": 0.95,
+        "enable_deterministic_inference": True,
+        "attention_backend": backend,
+        "device": args.device,
+        "dtype": "bfloat16",
+        "load_format": args.load_format,
+        "json_model_override_args": json.dumps(overrides),
+        "skip_tokenizer_init": True,
+        "max_running_requests": args.samples,
+        "mem_fraction_static": 0.95,
         "max_total_tokens": args.samples * (args.length + args.new_tokens),
-    }  # fmt: skip
+    }
     with Engine(args.checkpoint, **flags) as engine:
         with patch_model(model, backend) as patch:
             say(f"  fingerprints: engine {engine.fingerprint}, trainer {patch.fingerprint}")
@@ -93,16 +138,30 @@ def check_bits(model: Any, args: argparse.Namespace, overrides: dict[str, int], 
             for stage in ("", "after a step, "):
                 engine.update_weights_from_tensor(model.state_dict())
                 for temperature in (1.0, 0.7):
-                    sequences, sampled = roll_out(engine, args, model.config.vocab_size, temperature)
+                    sequences, sampled = roll_out(
+                        engine, args, model.config.vocab_size, temperature
+                    )
                     for label, packed in (("left-padded", False), ("packed", True)):
-                        passed &= not differing(stage + label, sequences, sampled, temperature, packed)
+                        passed &= not differing(
+                            stage + label, sequences, sampled, temperature, packed
+                        )
                 if not stage:
-                    next(rescore(model, sequences, args.new_tokens, temperature, packed=True)).mean().backward()
+                    next(
+                        rescore(model, sequences, args.new_tokens, temperature, packed=True)
+                    ).mean().backward()
                     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                     torch.optim.SGD(model.parameters(), lr=1.0).step()
                     model.zero_grad()
-                    passed &= differing("stale answers (must differ)", sequences, sampled, temperature, True) > 0
-        return differing("unpatched (must differ)", sequences, sampled, temperature, False) > 0 and passed
+                    passed &= (
+                        differing(
+                            "stale answers (must differ)", sequences, sampled, temperature, True
+                        )
+                        > 0
+                    )
+        return (
+            differing("unpatched (must differ)", sequences, sampled, temperature, False) > 0
+            and passed
+        )
 
 
 def train_pass(model: Any, ids: Tensor, with_head: bool = True) -> None:
@@ -130,11 +189,18 @@ def print_profile(work: Callable[[], None], on_gpu: bool) -> None:
     kind = torch.autograd.DeviceType.CUDA if on_gpu else torch.autograd.DeviceType.CPU
     events = [event for event in profile.key_averages() if event.device_type == kind]
     rows = [
-        (item.self_device_time_total if on_gpu else item.self_cpu_time_total, item.count, item.key) for item in events
+        (item.self_device_time_total if on_gpu else item.self_cpu_time_total, item.count, item.key)
+        for item in events
     ]
     say(f"  {sum(row[0] for row in rows) / 1000:8.2f} ms in {sum(row[1] for row in rows)} kernels")
     for total, count, name in sorted(rows, reverse=True)[:14]:
-        for noise in ("void ", "at::native::", "(anonymous namespace)::", "c10::", "gpu_kernel_impl_nocast"):
+        for noise in (
+            "void ",
+            "at::native::",
+            "(anonymous namespace)::",
+            "c10::",
+            "gpu_kernel_impl_nocast",
+        ):
             name = name.replace(noise, "")
         say(f"  {total / 1000:8.2f} ms {count:5}  {name[:90]}")
 
@@ -143,10 +209,15 @@ def gradient_digests(model: Any) -> list[int]:
     return [int(value.grad.view(torch.int16).sum()) for value in model.parameters()]
 
 
-def time_passes(model: Any, args: argparse.Namespace, backend: str | None, stock: dict[str, Any]) -> bool:
+def time_passes(
+    model: Any, args: argparse.Namespace, backend: str | None, stock: dict[str, Any]
+) -> bool:
     """Without a backend, the unpatched model is timed, and `stock` takes its figures."""
-    generator, on_gpu = torch.Generator().manual_seed(0), args.device == "cuda"
-    ids = torch.randint(model.config.vocab_size, (args.batch, args.length), generator=generator).to(args.device)
+    generator = torch.Generator().manual_seed(0)
+    on_gpu = args.device == "cuda"
+    ids = torch.randint(model.config.vocab_size, (args.batch, args.length), generator=generator).to(
+        args.device
+    )
     with patch_model(model, backend) if backend else nullcontext():
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -162,49 +233,67 @@ def time_passes(model: Any, args: argparse.Namespace, backend: str | None, stock
         train_pass(model, ids)
         repeats = digests == gradient_digests(model)
         say(f"  gradients repeat: {repeats}")
-        sample = torch.cat([value.grad.flatten()[::1009].float() for value in model.model.layers.parameters()])
+        sample = torch.cat(
+            [value.grad.flatten()[::1009].float() for value in model.model.layers.parameters()]
+        )
         if not backend:
             stock["gradient"] = sample
         elif "gradient" in stock:
-            say(f"  cosine with the unpatched gradient: {torch.cosine_similarity(sample, stock['gradient'], 0):.5f}")
+            say(
+                "  cosine with the unpatched gradient: "
+                f"{torch.cosine_similarity(sample, stock['gradient'], 0):.5f}"
+            )
         if args.profile and backend in (None, args.backends[0]):
             print_profile(partial(train_pass, model, ids), on_gpu)
     return repeats or not backend
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("checkpoint")
     parser.add_argument("--load-format", choices=("auto", "dummy"), default="auto")
     parser.add_argument("--layers", type=int, help="keep only the first layers")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--backends", nargs="+", default=["fa3", "triton"])
     parser.add_argument("--parts", nargs="+", choices=("speed", "bits"), default=["speed", "bits"])
-    parser.add_argument("--experts", help="the unpatched model's experts_implementation; default: transformers'")
+    parser.add_argument(
+        "--experts", help="the unpatched model's experts_implementation; default: transformers'"
+    )
     parser.add_argument("--samples", type=int, default=64, help="answers at each temperature")
     parser.add_argument("--new-tokens", type=int, default=160, help="in each answer")
     parser.add_argument("--batch", type=int, default=8, help="sequences in a timed pass")
     parser.add_argument("--length", type=int, default=1024, help="of each of them")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--profile", action="store_true", help="print the top kernels, unpatched and on one backend")
+    parser.add_argument(
+        "--profile", action="store_true", help="print the top kernels, unpatched and on one backend"
+    )
     return parser.parse_args()
 
 
 def main() -> int:
-    args, started = parse_args(), time.perf_counter()
+    args = parse_args()
+    started = time.perf_counter()
     overrides = {"num_hidden_layers": args.layers} if args.layers else {}
-    model, stock = load_model(args, overrides).train(), dict[str, Any]()
+    model = load_model(args, overrides).train()
+    stock = dict[str, Any]()
     say(
         f"{type(model).__name__}, {model.config.num_hidden_layers} layers, bfloat16, on "
         f"{torch.cuda.get_device_name() if args.device == 'cuda' else 'a CPU'}; unpatched: "
-        f"{model.config._attn_implementation} attention, {model.config._experts_implementation} experts"
+        f"{model.config._attn_implementation} attention, "
+        f"{model.config._experts_implementation} experts"
     )
     parts: dict[str, Callable[[], bool]] = {}
     for backend in [None, *args.backends] if "speed" in args.parts else []:
-        title = f"forward and backward, {args.batch} x {args.length} tokens, {backend or 'unpatched'}"
+        title = (
+            f"forward and backward, {args.batch} x {args.length} tokens, {backend or 'unpatched'}"
+        )
         parts[title] = partial(time_passes, model, args, backend, stock)
     for backend in args.backends if "bits" in args.parts else []:
-        parts[f"trainer against sampler, {backend}"] = partial(check_bits, model, args, overrides, backend)
+        parts[f"trainer against sampler, {backend}"] = partial(
+            check_bits, model, args, overrides, backend
+        )
     failed = []
     for title, part in parts.items():
         say(f"[{time.perf_counter() - started:.0f} s] {title}")
@@ -216,7 +305,10 @@ def main() -> int:
         model.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
-    say(f"[{time.perf_counter() - started:.0f} s] " + (f"FAILED: {'; '.join(failed)}" if failed else "all passed"))
+    say(
+        f"[{time.perf_counter() - started:.0f} s] "
+        + (f"FAILED: {'; '.join(failed)}" if failed else "all passed")
+    )
     return bool(failed)
 
 

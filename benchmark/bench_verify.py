@@ -1,4 +1,7 @@
-"""Time writing a transcript beside verifying it. Takes the server's flags; loading and hashing are not timed."""
+"""Time writing a transcript beside verifying it.
+
+Takes the server's flags; loading and hashing are not timed.
+"""
 
 import argparse
 import asyncio
@@ -9,23 +12,30 @@ import time
 from pathlib import Path
 
 from deepseek_det import StartupError
+from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.frontend.client import Client
-from deepseek_det.server_args import add_arguments, from_namespace
-from deepseek_det.test.test_deterministic import positive
-from deepseek_det.transcripts.batches import started
-from deepseek_det.transcripts.format import Setup, encode, read_transcript
-from deepseek_det.transcripts.prompts import read_prompts
-from deepseek_det.transcripts.run import run
-from deepseek_det.transcripts.setup import served_setup
-from deepseek_det.transcripts.verify import verify
+from deepseek_det.tools.arguments import positive
+from deepseek_det.tools.transcripts.batches import started
+from deepseek_det.tools.transcripts.format import Setup, encode, read_transcript
+from deepseek_det.tools.transcripts.prompts import read_prompts
+from deepseek_det.tools.transcripts.run import run
+from deepseek_det.tools.transcripts.setup import served_setup
+from deepseek_det.tools.transcripts.verify import verify
 
 
-async def measure(client: Client, setup: Setup, count: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+async def measure(
+    client: Client, setup: Setup, count: int, prompt_tokens: int, new_tokens: int
+) -> tuple[float, float]:
     """Seconds to generate, and to verify, each from an empty cache."""
-    rng, sampling = random.Random(count), {"temperature": 1.0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    rows = [{"input_ids": rng.choices(range(client.ready.vocab_size), k=prompt_tokens)} for _ in range(count)]
+    rng = random.Random(count)
+    sampling = {"temperature": 1.0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    rows = [
+        {"input_ids": rng.choices(range(client.ready.vocab_size), k=prompt_tokens)}
+        for _ in range(count)
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        prompts, transcript = Path(folder, "prompts.jsonl"), Path(folder, "transcript.jsonl")
+        prompts = Path(folder, "prompts.jsonl")
+        transcript = Path(folder, "transcript.jsonl")
         prompts.write_bytes(b"".join(map(encode, rows)))
         await client.call("flush_cache")
         start = time.perf_counter()
@@ -49,9 +59,12 @@ async def benchmark(options: argparse.Namespace) -> None:
         setup = served_setup(client)
         await measure(client, setup, 2, options.input_len, 4)  # warm-up
         for count in options.requests:
-            generating, verifying = await measure(client, setup, count, options.input_len, options.output_len)
+            generating, verifying = await measure(
+                client, setup, count, options.input_len, options.output_len
+            )
             lines.append(
-                f"| {count} | {options.input_len} + {options.output_len} | {generating:.2f} | {verifying:.2f} "
+                f"| {count} | {options.input_len} + {options.output_len} | {generating:.2f} | "
+                f"{verifying:.2f} "
                 f"| {count * options.output_len / verifying:,.0f} | {generating / verifying:.1f}× |"
             )
     print("\n".join(lines))
@@ -59,7 +72,9 @@ async def benchmark(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=positive, nargs="+", default=[1, 16, 128], help="a row for each count")
+    parser.add_argument(
+        "--requests", type=positive, nargs="+", default=[1, 16, 128], help="a row for each count"
+    )
     parser.add_argument("--input-len", type=positive, default=128)
     parser.add_argument("--output-len", type=positive, default=256)
     add_arguments(parser)

@@ -1,9 +1,11 @@
 """Draw results of compare_servers.py as an SVG bar chart, with a group of bars for each workload.
 
-    python benchmark/chart.py results.jsonl --output speed.svg --title "One H100, DeepSeek-V2-Lite's shape"
+    python benchmark/chart.py results.jsonl --output speed.svg \\
+        --title "One H100, DeepSeek-V2-Lite's shape"
 
-A results file has a JSON object on each line: a "label", and tokens per second under each workload's name.
-Lines with one label are merged, and later figures win. Ratios are to the first server, or to --baseline.
+A results file has a JSON object on each line: a "label", and tokens per second under each
+workload's name. Lines with one label are merged, and later figures win. Ratios are to the first
+server, or to --baseline.
 """
 
 import argparse
@@ -14,11 +16,19 @@ from pathlib import Path
 Results = dict[str, dict[str, float]]  # tokens per second, by server and workload
 
 CAPTIONS = {
-    "gsm8k": "64 at a time", "single": "1 request", "rollout": "256 at once", "prefill": "8 long prompts",
+    "gsm8k": "64 at a time",
+    "single": "1 request",
+    "rollout": "256 at once",
+    "prefill": "8 long prompts",
     "long": "16k context",
-}  # fmt: skip
-COLORS = ("#8c959f", "#2f81f7", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # the baseline is grey
-WIDTH, MARGIN, BARS_LEFT, LONGEST_BAR, ROW = 680, 16, 124, 410, 19
+}
+# The baseline is grey.
+COLORS = ("#8c959f", "#2f81f7", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+WIDTH = 680
+MARGIN = 16
+BARS_LEFT = 124
+LONGEST_BAR = 410
+ROW = 19
 # The chart has a background of its own, since a page's theme need not be the browser's.
 STYLE = (
     "text{fill:#1f2328}.faint{fill:#59636e}.card{fill:#fff;stroke:#d1d9e0}@media(prefers-color-scheme:dark)"
@@ -28,7 +38,11 @@ STYLE = (
 
 def _parse(line: bytes) -> tuple[str, dict[str, float]]:
     row = json.loads(line)
-    if not isinstance(row, dict) or not isinstance(label := row.get("label"), str) or not label.isprintable():
+    if (
+        not isinstance(row, dict)
+        or not isinstance(label := row.get("label"), str)
+        or not label.isprintable()
+    ):
         raise ValueError('expected a JSON object with a printable "label"')
     speeds = {name: row[name] for name in CAPTIONS if name in row}
     for name, speed in speeds.items():
@@ -69,10 +83,13 @@ def workloads_of(results: Results) -> list[str]:
 def describe(results: Results, label: str, workload: str) -> str:
     """A speed, and its ratio to the first server's."""
     first = next(iter(results))
-    speed, base = results[label].get(workload), results[first].get(workload)
+    speed = results[label].get(workload)
+    base = results[first].get(workload)
     if speed is None:
         return "not run"
-    return f"{speed:,.{0 if speed >= 100 else 1}f}" + (f" ({speed / base:.2f}×)" if base and label != first else "")
+    return f"{speed:,.{0 if speed >= 100 else 1}f}" + (
+        f" ({speed / base:.2f}×)" if base and label != first else ""
+    )
 
 
 def _text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -80,22 +97,34 @@ def _text(x: float, y: float, words: str, attributes: str = "") -> str:
 
 
 def _bar(x: float, y: float, width: float, color: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{ROW - 4}" rx="2" fill="{color}"/>'
+    return (
+        f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{ROW - 4}" rx="2" '
+        f'fill="{color}"/>'
+    )
 
 
 def draw(results: Results, title: str) -> str:
     if len(results) > len(COLORS):
-        raise SystemExit(f"a chart has colors for {len(COLORS)} servers, and these results have {len(results)}")
+        raise SystemExit(
+            f"a chart has colors for {len(COLORS)} servers, and these results have {len(results)}"
+        )
     colors = dict(zip(results, COLORS, strict=False))
     parts = [
         _text(MARGIN, 28, title, 'font-size="16" font-weight="bold"'),
-        _text(MARGIN, 47, "Tokens per second; longer is better. Each workload has its own scale.", 'class="faint"'),
+        _text(
+            MARGIN,
+            47,
+            "Tokens per second; longer is better. Each workload has its own scale.",
+            'class="faint"',
+        ),
     ]
-    x, y = MARGIN, 60
+    x = MARGIN
+    y = 60
     for label, color in colors.items():
         width = 36 + 7 * len(label)
         if x > MARGIN and x + width > WIDTH:
-            x, y = MARGIN, y + ROW + 2
+            x = MARGIN
+            y = y + ROW + 2
         parts += [_bar(x, y, ROW - 4, color), _text(x + ROW + 1, y + 12, label)]
         x += width
     y += 2 * ROW
@@ -104,12 +133,16 @@ def draw(results: Results, title: str) -> str:
         parts.append(_text(MARGIN, y + 28, CAPTIONS[workload], 'class="faint" font-size="12"'))
         fastest = max(speeds.get(workload, 0) for speeds in results.values())
         for row, (label, color) in enumerate(colors.items()):
-            top, length = y + row * ROW, LONGEST_BAR * results[label].get(workload, 0) / fastest
+            top = y + row * ROW
+            length = LONGEST_BAR * results[label].get(workload, 0) / fastest
             parts.append(_bar(BARS_LEFT, top, length, color))
-            parts.append(_text(BARS_LEFT + length + 6, top + 12, describe(results, label, workload)))
+            parts.append(
+                _text(BARS_LEFT + length + 6, top + 12, describe(results, label, workload))
+            )
         y += max(len(results), 2) * ROW + 14
     head = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" viewBox="0 0 {WIDTH} {y}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" viewBox="0 0 '
+        f'{WIDTH} {y}" role="img" '
         'font-family="Helvetica, Arial, sans-serif" font-size="13">',
         f"<title>{escape(title)}</title><style>{STYLE}</style>",
         f'<rect class="card" x="0.5" y="0.5" width="{WIDTH - 1}" height="{y - 1}" rx="6"/>',
@@ -118,7 +151,9 @@ def draw(results: Results, title: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("--output", type=Path, required=True, help="the SVG file to write")
     parser.add_argument("--title", default="Throughput")

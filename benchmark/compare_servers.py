@@ -1,12 +1,15 @@
-"""Time servers that speak SGLang's /generate on five workloads, and print tokens per second with ratios.
+"""Time servers that speak SGLang's /generate on five workloads, in tokens per second.
 
-    python benchmark/compare_servers.py sglang=http://127.0.0.1:30001 ours=http://127.0.0.1:30000 --json results.jsonl
+    python benchmark/compare_servers.py sglang=http://127.0.0.1:30001 \\
+        ours=http://127.0.0.1:30000 --json results.jsonl
 
-Figures are added to the --json file as they come, and the table shows all that it holds. So servers that do not fit on
-one GPU together can be run in turn, and files can be joined with cat. chart.py draws them.
+Figures are added to the --json file as they come, and the table shows all that it holds. So servers
+that do not fit on one GPU together can be run in turn, and files can be joined with cat. chart.py
+draws them.
 
-Prompts are random token ids and output lengths are fixed, so every server does the same work. Each workload runs once
-to warm up, and is then timed on fresh prompts. Every run starts by flushing the server's cache.
+Prompts are random token ids and output lengths are fixed, so every server does the same work. Each
+workload runs once to warm up, and is then timed on fresh prompts. Every run starts by flushing the
+server's cache.
 """
 
 import argparse
@@ -30,7 +33,9 @@ class Workload(NamedTuple):
     temperature: float = 0.0
 
     def scaled(self, factor: float) -> "Workload":
-        requests, in_flight, shared, own, new = (size and max(round(size * factor), min(size, 2)) for size in self[:5])
+        requests, in_flight, shared, own, new = (
+            size and max(round(size * factor), min(size, 2)) for size in self[:5]
+        )
         return Workload(requests, in_flight, shared, own, new, self.temperature)
 
 
@@ -59,9 +64,18 @@ async def flush(session: aiohttp.ClientSession) -> None:
     raise ServerError(refusal)
 
 
-async def generate(session: aiohttp.ClientSession, ids: list[int], new: int, temperature: float = 0.0) -> None:
-    sampling = {"max_new_tokens": new, "temperature": temperature, "ignore_eos": True, "sampling_seed": ids[-1]}
-    async with session.post("generate", json={"input_ids": ids, "sampling_params": sampling}) as reply:
+async def generate(
+    session: aiohttp.ClientSession, ids: list[int], new: int, temperature: float = 0.0
+) -> None:
+    sampling = {
+        "max_new_tokens": new,
+        "temperature": temperature,
+        "ignore_eos": True,
+        "sampling_seed": ids[-1],
+    }
+    async with session.post(
+        "generate", json={"input_ids": ids, "sampling_params": sampling}
+    ) as reply:
         if reply.status != 200:
             raise ServerError(f"/generate answered {reply.status}: {(await reply.text())[:300]}")
         made = (await reply.json()).get("meta_info", {}).get("completion_tokens")
@@ -70,9 +84,12 @@ async def generate(session: aiohttp.ClientSession, ids: list[int], new: int, tem
 
 
 async def speed(session: aiohttp.ClientSession, workload: Workload, vocab: int, seed: str) -> float:
-    rng, places = random.Random(seed), asyncio.Semaphore(workload.in_flight)
+    rng = random.Random(seed)
+    places = asyncio.Semaphore(workload.in_flight)
     prefix = rng.choices(range(2, vocab), k=workload.shared)
-    prompts = [prefix + rng.choices(range(2, vocab), k=workload.own) for _ in range(workload.requests)]
+    prompts = [
+        prefix + rng.choices(range(2, vocab), k=workload.own) for _ in range(workload.requests)
+    ]
     await flush(session)
     if prefix:
         await generate(session, prefix, 1)
@@ -83,28 +100,40 @@ async def speed(session: aiohttp.ClientSession, workload: Workload, vocab: int, 
 
     start = time.perf_counter()
     await asyncio.gather(*map(ask, prompts))
-    return workload.requests * (workload.own if workload.new == 1 else workload.new) / (time.perf_counter() - start)
+    return (
+        workload.requests
+        * (workload.own if workload.new == 1 else workload.new)
+        / (time.perf_counter() - start)
+    )
 
 
 async def measure(url: str, name: str, options: argparse.Namespace) -> float:
-    workload, connector = WORKLOADS[name].scaled(options.scale), aiohttp.TCPConnector(limit=0)
+    workload = WORKLOADS[name].scaled(options.scale)
+    connector = aiohttp.TCPConnector(limit=0)
     headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
     timeout = aiohttp.ClientTimeout(total=options.timeout)
-    async with aiohttp.ClientSession(url, connector=connector, headers=headers, timeout=timeout) as session:
+    async with aiohttp.ClientSession(
+        url, connector=connector, headers=headers, timeout=timeout
+    ) as session:
         await speed(session, workload, options.vocab, f"{name} warm-up")
         return await speed(session, workload, options.vocab, name)
 
 
 def table(results: Results) -> str:
     rows = [["tokens/s", *results], ["---"] + ["--:"] * len(results)]
-    rows += [[name, *(describe(results, label, name) for label in results)] for name in workloads_of(results)]
+    rows += [
+        [name, *(describe(results, label, name) for label in results)]
+        for name in workloads_of(results)
+    ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def server(argument: str) -> tuple[str, str]:
     label, _, url = argument.partition("=")
     if not (label and label.isprintable() and url.startswith(("http://", "https://"))):
-        raise argparse.ArgumentTypeError(f"{argument!r} is not NAME=URL, such as ours=http://127.0.0.1:30000")
+        raise argparse.ArgumentTypeError(
+            f"{argument!r} is not NAME=URL, such as ours=http://127.0.0.1:30000"
+        )
     return label, url.rstrip("/") + "/"
 
 
@@ -118,13 +147,30 @@ def record(path: Path, text: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("servers", type=server, nargs="*", metavar="NAME=URL", help="none: just show the --json file")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "servers",
+        type=server,
+        nargs="*",
+        metavar="NAME=URL",
+        help="none: just show the --json file",
+    )
     parser.add_argument("--json", type=Path, help="the results file to add to")
-    parser.add_argument("--baseline", help="the name that the others are compared with; default: the first")
+    parser.add_argument(
+        "--baseline", help="the name that the others are compared with; default: the first"
+    )
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--vocab", type=int, default=102400, help="token ids stay below this; default: DeepSeek-V2's")
-    parser.add_argument("--scale", type=float, default=1.0, help="shrinks every count and length, for a trial")
+    parser.add_argument(
+        "--vocab",
+        type=int,
+        default=102400,
+        help="token ids stay below this; default: DeepSeek-V2's",
+    )
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="shrinks every count and length, for a trial"
+    )
     parser.add_argument("--api-key")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for one request")
     options = parser.parse_args()
@@ -134,7 +180,8 @@ def main() -> None:
         parser.error("two servers have the same name")
     if options.json and options.servers:
         record(options.json, "")  # fail now, not after the first workload
-    results, failures = read_results([options.json] if options.json else []), []
+    results = read_results([options.json] if options.json else [])
+    failures = []
     for label, url in options.servers:
         for name in options.only:
             try:

@@ -1,8 +1,10 @@
 """Where a step's time goes on the GPU, kernel by kernel, for the shapes of the benchmark workloads.
 
-    python benchmark/profile_steps.py --model-path MODEL --load-format dummy --enable-deterministic-inference
+    python benchmark/profile_steps.py --model-path MODEL --load-format dummy \\
+        --enable-deterministic-inference
 
-A kernel is charged from the end of the one before it to its own end, so the rows add up to the whole step.
+A kernel is charged from the end of the one before it to its own end,
+so the rows add up to the whole step.
 """
 
 import argparse
@@ -14,17 +16,23 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
-from deepseek_det.engine.messages import Abort, Job
+from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
 from deepseek_det.logs import configure_logging
-from deepseek_det.server_args import add_arguments, from_namespace
+from deepseek_det.sampling.params import SamplingParams
+from deepseek_det.scheduler.request import Request
 
-# name: (requests, shared prefix, own tokens, temperature); prefill is timed on prompts, the others on decode steps
+# name: (requests, shared prefix, own tokens, temperature);
+# prefill is timed on prompts, the others on decode steps
 WORKLOADS = {
-    "single": (1, 0, 240, 0.0), "gsm8k": (64, 704, 120, 0.0), "rollout": (256, 0, 370, 1.0),
-    "long": (1, 16384, 100, 0.0), "prefill": (7, 0, 8192, 0.0),
-}  # fmt: skip
+    "single": (1, 0, 240, 0.0),
+    "gsm8k": (64, 704, 120, 0.0),
+    "rollout": (256, 0, 370, 1.0),
+    "long": (1, 16384, 100, 0.0),
+    "prefill": (7, 0, 8192, 0.0),
+}
 
 
 def run_steps(core: Core, steps: int) -> float:
@@ -47,41 +55,55 @@ def kernel_table(core: Core, steps: int, rows: int) -> list[str]:
     times: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     for before, event in itertools.pairwise(events):
-        name = f"{event.name[:36]} after {before.name[:20]}"  # the same kernel has several roles in a layer
+        # The same kernel has several roles in a layer.
+        name = f"{event.name[:36]} after {before.name[:20]}"
         times["idle"] += (idle := max(event.time_range.start - before.time_range.end, 0))
         times[name] += event.time_range.end - before.time_range.end - idle
         calls[name] += 1
     return [
-        f"  {total / steps:9.0f} us = {calls[name] / steps:4.0f} x {total / (calls[name] or steps):7.1f}  {name}"
+        f"  {total / steps:9.0f} us = {calls[name] / steps:4.0f} x "
+        f"{total / (calls[name] or steps):7.1f}  {name}"
         for name, total in times.most_common(rows)
     ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     add_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rows", type=int, default=18, help="of each table")
-    options, ids = parser.parse_args(), itertools.count()
+    options = parser.parse_args()
+    ids = itertools.count()
     configure_logging("info")
     core, ready = start_core(from_namespace(options))
     configure_logging("warning")
     for name in options.only:
         count, shared, own, temperature = WORKLOADS[name]
-        prefix, is_prefill = random.choices(range(ready.vocab_size), k=shared), name == "prefill"
+        prefix = random.choices(range(ready.vocab_size), k=shared)
+        is_prefill = name == "prefill"
         prompts = [prefix + random.choices(range(ready.vocab_size), k=own) for _ in range(count)]
-        jobs = [
-            Job(number, prompt, 1 if is_prefill else 500, temperature, seed=number)
+        requests = [
+            Request(
+                number,
+                prompt,
+                SamplingParams(
+                    max_new_tokens=1 if is_prefill else 500, temperature=temperature, seed=number
+                ),
+            )
             for prompt, number in zip(prompts, ids, strict=False)
         ]
-        core.step([*jobs])
+        core.step([*requests])
         run_steps(core, 1 if is_prefill else count * own // 8000 + 6)
         step = run_steps(core, 3 if is_prefill else 24)
         print(
-            f"{name}: {step:.3f} ms per step, {(own if is_prefill else count) / step * 1000:.0f} tokens/s", flush=True
+            f"{name}: {step:.3f} ms per step, "
+            f"{(own if is_prefill else count) / step * 1000:.0f} tokens/s",
+            flush=True,
         )
         print(*kernel_table(core, 2 if is_prefill else 6, options.rows), sep="\n", flush=True)
-        core.step([Abort([job.id for job in jobs])])
+        core.step([Abort([request.id for request in requests])])
         run_steps(core, 2)
 
 

@@ -1,7 +1,20 @@
-"""A deterministic inference server for DeepSeek models. The names below are the package's whole public API."""
+"""A deterministic inference server for DeepSeek models. These names are its whole public API."""
+
+from typing import TYPE_CHECKING, Any
 
 from .errors import EngineError, RequestError, StartupError
-from .offline import Engine
 from .version import __version__
 
+if TYPE_CHECKING:
+    from .frontend.engine import Engine
+
 __all__ = ["Engine", "EngineError", "RequestError", "StartupError", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    """The patches use this package's layers, and should not pay for its front end."""
+    if name != "Engine":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .frontend.engine import Engine
+
+    return Engine

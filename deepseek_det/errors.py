@@ -1,5 +1,8 @@
 class StartupError(ValueError):
-    """The flags, the checkpoint or the machine cannot give what was asked for. The message says which, and why."""
+    """The flags, the checkpoint or the machine cannot give what was asked for.
+
+    The message says which, and why.
+    """
 
 
 class RequestError(ValueError):

@@ -3,11 +3,10 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
+from .config.server_args import parse_args
 from .errors import EngineError, StartupError
 from .logs import configure_logging, one_line
-from .server_args import parse_args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -16,11 +15,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parse_args(argv)
         configure_logging(args.log_level)
         if args.node_rank > 0:
-            from .engine.ranks import follow
+            from .distributed.processes import run_worker_node
 
-            follow(replace(args, api_key=None))
+            run_worker_node(args.replace(api_key=None))
         else:
-            from .server.lifecycle import serve  # FastAPI is slow to import, and --help does without it
+            # FastAPI is slow to import, and --help does without it.
+            from .server.lifecycle import serve
 
             asyncio.run(serve(args))
     except (StartupError, EngineError) as error:

@@ -4,7 +4,9 @@ import logging
 
 
 def one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in text
+    )
 
 
 class _Formatter(logging.Formatter):

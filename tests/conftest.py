@@ -5,10 +5,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from deepseek_det.files import model_folder
+from deepseek_det.config.files import model_folder
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 
-settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers, and the servers that they start, share the cores
@@ -28,14 +30,21 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """checkpoint("v3", num_hidden_layers=2): the folder of a small random model. Do not write to it."""
+    """checkpoint("v3", num_hidden_layers=2): the folder of a small random model.
+
+    Do not write to it.
+    """
 
     @functools.cache
     def named(name):
         return write_checkpoint(tmp_path_factory.mktemp(name), CONFIGS[name])
 
     def make(name, **changes):
-        return write_checkpoint(tmp_path_factory.mktemp(name), CONFIGS[name] | changes) if changes else named(name)
+        return (
+            write_checkpoint(tmp_path_factory.mktemp(name), CONFIGS[name] | changes)
+            if changes
+            else named(name)
+        )
 
     return make
 

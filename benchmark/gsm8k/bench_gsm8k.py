@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from deepseek_det.jsonl import InputError, read_rows
-from deepseek_det.remote import Json, Remote, RemoteError, base_url
-from deepseek_det.test.test_deterministic import positive
+from deepseek_det.tools.arguments import positive
+from deepseek_det.tools.jsonl import InputError, read_records
+from deepseek_det.tools.remote import Json, Remote, RemoteError, base_url
 
 DATA_PATH = Path("test.jsonl")
 DATA_URL = (
@@ -33,7 +33,9 @@ class Problem(NamedTuple):
 
 
 def final_number(text: str) -> str | None:
-    """SGLang's rule, kept so that accuracies compare: the last run of digits, without its sign or decimal point."""
+    """SGLang's rule, kept so that accuracies compare:
+    the last run of digits, without its sign or decimal point.
+    """
     runs = re.findall(r"\d+", text.replace(",", ""))
     if not runs or not runs[-1].isascii():
         return None
@@ -56,10 +58,13 @@ def download(url: str, sha256: str, path: Path) -> None:
 
 def read_problems(path: Path) -> list[Problem]:
     problems = []
-    for row in read_rows(path):
+    for row in read_records(path):
         for key in Problem._fields:
             if not isinstance(row.value.get(key), str) or not row.value[key].strip():
-                raise row.error(f"{key!r} must be a string that is not empty; the row's keys are {list(row.value)}")
+                raise row.error(
+                    f"{key!r} must be a string that is not empty; "
+                    f"the row's keys are {list(row.value)}"
+                )
         if final_number(row.value["answer"]) is None:
             raise row.error("the answer has no final number")
         problems.append(Problem(row.value["question"], row.value["answer"]))
@@ -71,7 +76,10 @@ def read_problems(path: Path) -> list[Problem]:
 def ask_all(remote: Remote, prompts: list[str], sampling: Json, parallel: int) -> list[Json]:
     pool = ThreadPoolExecutor(parallel)
     try:
-        futures = [pool.submit(remote.generate, {"text": text, "sampling_params": sampling}) for text in prompts]
+        futures = [
+            pool.submit(remote.generate, {"text": text, "sampling_params": sampling})
+            for text in prompts
+        ]
         for future in tqdm(as_completed(futures), total=len(futures), unit="question"):
             future.result()  # stop at the first failure
         return [future.result()[0] for future in futures]
@@ -85,11 +93,20 @@ def benchmark(args: argparse.Namespace) -> None:
         download(DATA_URL, DATA_SHA256, DATA_PATH)
     problems = read_problems(args.data_path)
     if not 0 <= args.num_shots <= len(problems):
-        raise InputError(f"--num-shots {args.num_shots}: {args.data_path} has {len(problems)} questions")
-    shots = "".join(f"Question: {question}\nAnswer: {answer}\n\n" for question, answer in problems[: args.num_shots])
+        raise InputError(
+            f"--num-shots {args.num_shots}: {args.data_path} has {len(problems)} questions"
+        )
+    shots = "".join(
+        f"Question: {question}\nAnswer: {answer}\n\n"
+        for question, answer in problems[: args.num_shots]
+    )
     problems = problems[: args.num_questions]
     prompts = [f"{shots}Question: {problem.question}\nAnswer:" for problem in problems]
-    sampling = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature, "top_p": args.top_p}
+    sampling = {
+        "max_new_tokens": args.max_new_tokens,
+        "temperature": args.temperature,
+        "top_p": args.top_p,
+    }
 
     start = time.perf_counter()
     if shots:  # puts the shared prefix in the cache
@@ -99,8 +116,12 @@ def benchmark(args: argparse.Namespace) -> None:
 
     texts = [answer["text"] for answer in answers]
     numbers = [final_number(text) for text in texts]
-    correct = [number == final_number(problem.answer) for number, problem in zip(numbers, problems, strict=True)]
-    accuracy, tokens = sum(correct) / len(correct), sum(answer["meta_info"]["completion_tokens"] for answer in answers)
+    correct = [
+        number == final_number(problem.answer)
+        for number, problem in zip(numbers, problems, strict=True)
+    ]
+    accuracy = sum(correct) / len(correct)
+    tokens = sum(answer["meta_info"]["completion_tokens"] for answer in answers)
     digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:16]
     print(f"Accuracy: {accuracy:.3f}")
     print(f"Invalid: {numbers.count(None) / len(numbers):.3f}")
@@ -109,22 +130,37 @@ def benchmark(args: argparse.Namespace) -> None:
     print(f"Output digest: {digest}")
 
     result = {
-        "task": "gsm8k", "backend": args.backend, "latency": round(latency, 3), "accuracy": round(accuracy, 3),
+        "task": "gsm8k",
+        "backend": args.backend,
+        "latency": round(latency, 3),
+        "accuracy": round(accuracy, 3),
         "num_requests": len(problems),
         "other": {"num_questions": len(problems), "parallel": args.parallel, "digest": digest},
-    }  # fmt: skip
+    }
     with args.result_file.open("a") as file:
         print(json.dumps(result), file=file)
     if args.raw_result_file:
         with args.raw_result_file.open("w") as file:
-            for index, (prompt, text, right) in enumerate(zip(prompts, texts, correct, strict=True)):
-                print(json.dumps({"prompt_id": index, "prompt": prompt, "output": text, "correct": right}), file=file)
+            for index, (prompt, text, right) in enumerate(
+                zip(prompts, texts, correct, strict=True)
+            ):
+                print(
+                    json.dumps(
+                        {"prompt_id": index, "prompt": prompt, "output": text, "correct": right}
+                    ),
+                    file=file,
+                )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data-path", type=Path, default=DATA_PATH, help="rows of question and answer; test.jsonl is downloaded")
+    add(
+        "--data-path",
+        type=Path,
+        default=DATA_PATH,
+        help="rows of question and answer; test.jsonl is downloaded",
+    )
     add("--num-shots", type=int, default=5, help="the file's first rows, which are scored too")
     add("--num-questions", type=positive, default=200)
     add("--max-new-tokens", type=positive, default=512)

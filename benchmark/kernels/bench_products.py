@@ -1,8 +1,10 @@
-"""Our mm and bmm beside cuBLAS and SGLang's batch-invariant Triton kernels, at DeepSeek-V2-Lite's shapes in bfloat16.
+"""Our mm and bmm beside cuBLAS and SGLang's batch-invariant Triton kernels,
+at DeepSeek-V2-Lite's shapes in bfloat16.
 
     python benchmark/kernels/bench_products.py
 
-Operands have the server's strides. Calls run back to back in a CUDA graph, on weights that are not in L2.
+Operands have the server's strides.
+Calls run back to back in a CUDA graph, on weights that are not in L2.
 """
 
 import argparse
@@ -14,10 +16,15 @@ import torch
 from timing import cold_copies, microseconds, random
 from torch import Tensor
 
+from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import compiled_ahead
-from deepseek_det_kernels.matmul import matmul
 
-HIDDEN, PROJECTED, HEADS, NOPE, ROPE, RANK = 2048, 3648, 16, 128, 64, 512
+HIDDEN = 2048
+PROJECTED = 3648
+HEADS = 16
+NOPE = 128
+ROPE = 64
+RANK = 512
 ROWS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 Product = Callable[..., Tensor]  # (a, b, out=); it may return a new tensor instead of `out`
@@ -31,11 +38,16 @@ def cublas(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
 def sglang_product() -> Product | None:
     os.environ["SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM"] = "0"  # read on import
     try:
-        from sglang.srt.batch_invariant_ops.batch_invariant_ops import bmm_batch_invariant, matmul_persistent
+        from sglang.srt.batch_invariant_ops.batch_invariant_ops import (
+            bmm_batch_invariant,
+            matmul_persistent,
+        )
     except Exception as error:  # a broken install raises all kinds
         print(f"SGLang is left out, because it cannot be imported: {error!r}")
         return None
-    return lambda a, b, out: matmul_persistent(a, b) if a.dim() == 2 else bmm_batch_invariant(a, b, out=out)
+    return lambda a, b, out: (
+        matmul_persistent(a, b) if a.dim() == 2 else bmm_batch_invariant(a, b, out=out)
+    )
 
 
 def projection(rows: list[int]) -> Iterator[Case]:
@@ -47,14 +59,20 @@ def projection(rows: list[int]) -> Iterator[Case]:
 def into_latent(rows: list[int]) -> Iterator[Case]:
     weights = [kv_up[:, :NOPE] for kv_up in cold_copies(HEADS, 2 * NOPE, RANK)]
     for count in rows:
-        q_nope = random(count, PROJECTED)[:, : HEADS * (NOPE + ROPE)].unflatten(1, (HEADS, -1))[..., :NOPE]
+        q_nope = random(count, PROJECTED)[:, : HEADS * (NOPE + ROPE)].unflatten(1, (HEADS, -1))[
+            ..., :NOPE
+        ]
         yield q_nope.transpose(0, 1), weights, random(count, HEADS, RANK).transpose(0, 1)
 
 
 def out_of_latent(rows: list[int]) -> Iterator[Case]:
     weights = [kv_up[:, NOPE:].mT for kv_up in cold_copies(HEADS, 2 * NOPE, RANK)]
     for count in rows:
-        yield random(count, HEADS, RANK).transpose(0, 1), weights, random(count, HEADS, NOPE).transpose(0, 1)
+        yield (
+            random(count, HEADS, RANK).transpose(0, 1),
+            weights,
+            random(count, HEADS, NOPE).transpose(0, 1),
+        )
 
 
 SHAPES = {
@@ -69,12 +87,16 @@ def measure(name: str, product: Product, case: Case) -> float:
     expected = a.float() @ weights[0].float()
     error = (product(a, weights[0], out=out.zero_()) - expected).norm() / expected.norm()
     if not error < 0.01:
-        raise SystemExit(f"{name}: the product of {tuple(a.shape)} has a relative error of {error:.3g}")
+        raise SystemExit(
+            f"{name}: the product of {tuple(a.shape)} has a relative error of {error:.3g}"
+        )
     return microseconds([partial(product, a, weight, out=out) for weight in weights])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--rows", type=int, nargs="+", default=list(ROWS), help="the values of M")
     rows = parser.parse_args().rows
     if not torch.cuda.is_available():
@@ -94,7 +116,9 @@ def main() -> None:
     for title, cases in tables.items():
         for count, case in zip(rows, cases, strict=True):
             ours, *others = (measure(name, product, case) for name, product in products.items())
-            cells = [f"{time:.1f}" for time in (ours, *others)] + [f"{ours / time:.2f}" for time in others]
+            cells = [f"{time:.1f}" for time in (ours, *others)] + [
+                f"{ours / time:.2f}" for time in others
+            ]
             print(f"| {title} | {count} |", " | ".join(cells), "|", flush=True)
 
 

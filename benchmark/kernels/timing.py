@@ -1,4 +1,6 @@
-"""Time small GPU calls as the server runs them: back to back in a CUDA graph, on data that is not in L2."""
+"""Time small GPU calls as the server runs them:
+back to back in a CUDA graph, on data that is not in L2.
+"""
 
 import functools
 import statistics
@@ -6,14 +8,16 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-_last_graph: list[torch.cuda.CUDAGraph] = []  # kept for its memory pool, which spares the next one every allocation
+# Kept for its memory pool, which spares the next one every allocation.
+_last_graph: list[torch.cuda.CUDAGraph] = []
 _stream = functools.cache(torch.cuda.Stream)
 
 
 def microseconds(calls: Sequence[Callable[[], object]], repeats: int = 3) -> float:
     """The median time of one call. `calls` should do the same work on different tensors."""
     calls[0]()
-    graph, stream = torch.cuda.CUDAGraph(), _stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = _stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         graph.capture_begin(*(last.pool() for last in _last_graph))

@@ -18,55 +18,105 @@ import torch
 from timing import cold_copies, microseconds, random
 from triton.runtime.errors import OutOfResources
 
-from deepseek_det.attention.backend import Backend, offsets
+from deepseek_det.attention.backend import Backend
 from deepseek_det.attention.registry import backend_class
 from deepseek_det.attention.triton_backend import TritonBackend
-from deepseek_det.engine.transfer import Uploader
-from deepseek_det.models.config import AttentionConfig
-from deepseek_det_kernels import grouping, moe
-from deepseek_det_kernels.attention import AttentionTile
-from deepseek_det_kernels.attention_plan import Spans
+from deepseek_det.config.model_config import (
+    AttentionConfig,
+    GroupedAttentionConfig,
+    LatentAttentionConfig,
+)
+from deepseek_det_kernels.attention.plan import Spans, offsets
+from deepseek_det_kernels.attention.tiles import AttentionTile
 from deepseek_det_kernels.formats import Fp8Weight, Operands, Weight
-from deepseek_det_kernels.fp8 import fp8_linear
+from deepseek_det_kernels.gemm.fp8 import fp8_linear
+from deepseek_det_kernels.gemm.matmul import matmul
+from deepseek_det_kernels.gemm.tiles import Tile
 from deepseek_det_kernels.launch import compiled_ahead
-from deepseek_det_kernels.matmul import matmul
-from deepseek_det_kernels.tiles import Tile
+from deepseek_det_kernels.moe import grouping
+from deepseek_det_kernels.moe.experts import expert_linear
+from deepseek_det_kernels.transfer import Uploader
 
 Calls = list[Callable[[], object]]
 Cases = Iterator[tuple[str, dict[str, Calls]]]  # (case, {candidate: calls})
 
 GPU = torch.device("cuda", 0)
 PLAIN = [
-    (16, 32, 256, 4, 5), (16, 32, 256, 4, 8), (16, 32, 128, 4, 4), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3),
-    (32, 32, 256, 4, 5), (64, 16, 128, 4, 8), (64, 32, 128, 4, 8), (64, 64, 128, 4, 6), (64, 128, 64, 4, 4),
-    (64, 256, 64, 8, 5), (128, 256, 64, 8, 4),
-]  # fmt: skip
+    (16, 32, 256, 4, 5),
+    (16, 32, 256, 4, 8),
+    (16, 32, 128, 4, 4),
+    (16, 64, 128, 4, 4),
+    (16, 128, 128, 4, 3),
+    (32, 32, 256, 4, 5),
+    (64, 16, 128, 4, 8),
+    (64, 32, 128, 4, 8),
+    (64, 64, 128, 4, 6),
+    (64, 128, 64, 4, 4),
+    (64, 256, 64, 8, 5),
+    (128, 256, 64, 8, 4),
+]
 SWAPPED = [
-    (16, 64, 128, 4, 3), (16, 64, 128, 4, 5), (16, 64, 256, 4, 5), (16, 128, 128, 4, 3), (32, 64, 128, 4, 4),
-    (32, 64, 256, 4, 4), (32, 128, 128, 8, 5),
-]  # fmt: skip
-STREAMED = [
-    (16, 64, 128, 4, 4, 0), (16, 64, 256, 4, 3, 0), (32, 64, 128, 4, 4, 0), (64, 32, 128, 4, 8, 0),
-    (64, 32, 256, 4, 4, 0), (64, 64, 128, 4, 6, 0), (64, 128, 64, 4, 4, 0), (64, 128, 128, 4, 4, 0),
-    (128, 128, 64, 4, 3, 0), (128, 128, 64, 4, 6, 0), (128, 128, 64, 4, 5, 1), (128, 256, 64, 8, 4, 0),
-    (128, 256, 64, 8, 3, 1), (128, 256, 64, 8, 4, 1),
-]  # fmt: skip
+    (16, 64, 128, 4, 3),
+    (16, 64, 128, 4, 5),
+    (16, 64, 256, 4, 5),
+    (16, 128, 128, 4, 3),
+    (32, 64, 128, 4, 4),
+    (32, 64, 256, 4, 4),
+    (32, 128, 128, 8, 5),
+]
+TMA = [
+    (16, 64, 128, 4, 4, 0),
+    (16, 64, 256, 4, 3, 0),
+    (32, 64, 128, 4, 4, 0),
+    (64, 32, 128, 4, 8, 0),
+    (64, 32, 256, 4, 4, 0),
+    (64, 64, 128, 4, 6, 0),
+    (64, 128, 64, 4, 4, 0),
+    (64, 128, 128, 4, 4, 0),
+    (128, 128, 64, 4, 3, 0),
+    (128, 128, 64, 4, 6, 0),
+    (128, 128, 64, 4, 5, 1),
+    (128, 256, 64, 8, 4, 0),
+    (128, 256, 64, 8, 3, 1),
+    (128, 256, 64, 8, 4, 1),
+]
 TILES = [Tile(*tile) for tile in PLAIN] + [Tile(*tile, True) for tile in SWAPPED]
-TILES += [Tile(*tile[:5], False, True, tile[5]) for tile in STREAMED]
+TILES += [Tile(*tile[:5], False, True, tile[5]) for tile in TMA]
 FP8_TILES = [
     Tile(rows, columns, 128, warps, stages, swapped=rows < 64)
     for rows, columns, warps, stages in (
-        (16, 64, 4, 6), (16, 64, 4, 10), (16, 128, 4, 4), (32, 64, 4, 6), (64, 32, 4, 8), (64, 64, 4, 6),
-        (64, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 4),
+        (16, 64, 4, 6),
+        (16, 64, 4, 10),
+        (16, 128, 4, 4),
+        (32, 64, 4, 6),
+        (64, 32, 4, 8),
+        (64, 64, 4, 6),
+        (64, 128, 4, 3),
+        (64, 128, 4, 4),
+        (128, 128, 8, 4),
     )
-]  # fmt: skip
-MLA = AttentionConfig(16, 1, 64, 512, 0.11, nope_dim=128, expanded_value_dim=128)
-GQA = AttentionConfig(32, 8, 128, 128, 0.09)
+]
+MLA = LatentAttentionConfig(
+    heads=16,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+    scale=0.11,
+)
+GQA = GroupedAttentionConfig(heads=32, kv_heads=8, head_dim=128, scale=0.09)
 # (sequences, cached tokens, new tokens)
 STEPS = [
-    (1, 250, 1), (1, 4000, 1), (1, 16500, 1), (64, 840, 1), (256, 384, 1), (32, 16500, 1), (1, 0, 8192),
-    (1, 8192, 4096), (32, 0, 256),
-]  # fmt: skip
+    (1, 250, 1),
+    (1, 4000, 1),
+    (1, 16500, 1),
+    (64, 840, 1),
+    (256, 384, 1),
+    (32, 16500, 1),
+    (1, 0, 8192),
+    (1, 8192, 4096),
+    (32, 0, 256),
+]
 
 
 def _suited(tiles: list[Tile], rows: int) -> dict[str, Tile | None]:
@@ -75,29 +125,50 @@ def _suited(tiles: list[Tile], rows: int) -> dict[str, Tile | None]:
 
 
 def dense() -> Cases:
-    shapes = [(3648, 2048), (2048, 2048), (64, 2048), (102400, 2048), (6144, 4096), (24576, 4096), (4096, 12288)]
+    shapes = [
+        (3648, 2048),
+        (2048, 2048),
+        (64, 2048),
+        (102400, 2048),
+        (6144, 4096),
+        (24576, 4096),
+        (4096, 12288),
+    ]
     for shape in (*shapes, (16, 512, 128), (16, 128, 512)):
         weights = [weight.mT for weight in cold_copies(*shape)]
         for rows in (1, 16, 32, 64, 128, 256, 512, 1024, 8192)[: 6 if shape[0] > 20000 else None]:
-            x, some = random(*shape[:-2], rows, shape[-1]), weights[: 3 if rows > 1024 else None]
-            candidates: dict[str, Calls] = {"cuBLAS": [partial(torch.matmul, x, weight) for weight in some]}
+            x = random(*shape[:-2], rows, shape[-1])
+            some = weights[: 3 if rows > 1024 else None]
+            candidates: dict[str, Calls] = {
+                "cuBLAS": [partial(torch.matmul, x, weight) for weight in some]
+            }
             for name, tile in _suited(TILES, rows).items():
                 candidates[name] = [partial(matmul, x, weight, tile=tile) for weight in some]
             yield f"dense {shape} x {rows}", candidates
 
 
-def _expert_cases(label: str, up: Weight, down: Weight, top_k: int, shared: int, tiles: list[Tile]) -> Cases:
+def _expert_cases(
+    label: str, up: Weight, down: Weight, top_k: int, shared: int, tiles: list[Tile]
+) -> Cases:
     experts, hidden, width = down.shape
     for tokens in (1, 8, 64, 128, 256, 512, 1024, 2048, 4096, 8192):
         scores = torch.rand(8 if tokens <= 8 else 2, tokens, experts, device=GPU)
         scores[..., :shared] = 2
         groups = [grouping.group(ids.int(), experts) for ids in scores.topk(top_k + shared).indices]
         picks = tokens * (top_k + shared)
-        for weight, x, gate in ((up, random(tokens, hidden), True), (down, random(picks, width), False)):
-            yield f"{label} {'up' if gate else 'down'} x {tokens}", {
-                name: [partial(moe.expert_linear, x, weight, each, gate, tile=tile) for each in groups]
-                for name, tile in _suited(tiles, picks // experts).items()
-            }  # fmt: skip
+        for weight, x, gate in (
+            (up, random(tokens, hidden), True),
+            (down, random(picks, width), False),
+        ):
+            yield (
+                f"{label} {'up' if gate else 'down'} x {tokens}",
+                {
+                    name: [
+                        partial(expert_linear, x, weight, each, gate, tile=tile) for each in groups
+                    ]
+                    for name, tile in _suited(tiles, picks // experts).items()
+                },
+            )
 
 
 def experts() -> Cases:
@@ -107,44 +178,65 @@ def experts() -> Cases:
 
 def _random_fp8(*shape: int) -> Fp8Weight:
     values = torch.randint(0, 120, shape, dtype=torch.uint8, device=GPU).view(torch.float8_e4m3fn)
-    return Fp8Weight(values, torch.rand(*shape[:-2], -(-shape[-2] // 128), shape[-1] // 128, device=GPU))
+    return Fp8Weight(
+        values, torch.rand(*shape[:-2], -(-shape[-2] // 128), shape[-1] // 128, device=GPU)
+    )
 
 
 def fp8() -> Cases:
-    for shape, rows in itertools.product([(2112, 7168), (24576, 1536), (7168, 16384)], (1, 64, 256, 4096)):
-        x, weights = random(rows, shape[1]), [_random_fp8(*shape) for _ in range(6)]
-        yield f"fp8 {shape} x {rows}", {
-            name: [partial(fp8_linear, x, weight, tile=tile) for weight in weights]
-            for name, tile in _suited(FP8_TILES, rows).items()
-        }  # fmt: skip
-    yield from _expert_cases("fp8 experts", _random_fp8(257, 4096, 7168), _random_fp8(257, 7168, 2048), 8, 1, FP8_TILES)
+    for shape, rows in itertools.product(
+        [(2112, 7168), (24576, 1536), (7168, 16384)], (1, 64, 256, 4096)
+    ):
+        x = random(rows, shape[1])
+        weights = [_random_fp8(*shape) for _ in range(6)]
+        yield (
+            f"fp8 {shape} x {rows}",
+            {
+                name: [partial(fp8_linear, x, weight, tile=tile) for weight in weights]
+                for name, tile in _suited(FP8_TILES, rows).items()
+            },
+        )
+    yield from _expert_cases(
+        "fp8 experts", _random_fp8(257, 4096, 7168), _random_fp8(257, 7168, 2048), 8, 1, FP8_TILES
+    )
 
 
-def _attention_cases(label: str, shape: AttentionConfig, make: Callable[..., dict[str, Backend]]) -> Cases:
+def _attention_cases(
+    label: str, shape: AttentionConfig, make: Callable[..., dict[str, Backend]]
+) -> Cases:
     for count, cached, new in STEPS:
         width = -(-(cached + new) // 2048) * 2048
         table = torch.arange(count * width, dtype=torch.int32, device=GPU).view(count, width)
         counts = np.full(count, new)
         spans = Spans(offsets(counts)[:-1], counts, np.full(count, cached), np.arange(count))
-        q, q_rot = (random(count * new, shape.heads, dim) for dim in (shape.value_dim, shape.key_dim))
+        key_dim = shape.qk_rope_head_dim if shape.is_latent else shape.head_dim
+        q, q_rot = (random(count * new, shape.heads, dim) for dim in (shape.output_dim, key_dim))
         operands = []
         for _ in range(8 if count * new == 1 else 2):
-            v, k = random(count * width, shape.kv_heads, q.shape[2] + q_rot.shape[2]).split_with_sizes(
-                [q.shape[2], q_rot.shape[2]], 2
-            )
+            v, k = random(
+                count * width, shape.kv_heads, q.shape[2] + q_rot.shape[2]
+            ).split_with_sizes([q.shape[2], q_rot.shape[2]], 2)
             operands.append(
-                Operands(q, v, v, shape.scale, q_rot, k) if shape.is_latent else Operands(q, k, v, shape.scale)
+                Operands(q, v, v, shape.scale, q_rot, k)
+                if shape.is_latent
+                else Operands(q, k, v, shape.scale)
             )
         plans = {
-            name: backend.plan(spans, Uploader(GPU), new == 1) for name, backend in make(shape, table, new).items()
+            name: backend.plan(spans, Uploader(GPU), new == 1)
+            for name, backend in make(shape, table, new).items()
         }
-        yield f"{label} {count} x ({cached} + {new})", {
-            name: [partial(attend, each) for each in operands] for name, attend in plans.items()
-        }  # fmt: skip
+        yield (
+            f"{label} {count} x ({cached} + {new})",
+            {
+                name: [partial(plan.attend, each) for each in operands]
+                for name, plan in plans.items()
+            },
+        )
 
 
 def _triton_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> dict[str, Backend]:
-    decode, prefill = [(16, 32, 4, 3)], [(64, 32, 8, 5, 1)]
+    decode = [(16, 32, 4, 3)]
+    prefill = [(64, 32, 8, 5, 1)]
     if not shape.is_latent:
         decode = [(16, 64, 4, stages) for stages in (2, 3, 5)]
         prefill = [(128, 64, 8, 3, 1), (128, 64, 8, 5, 1), (64, 64, 4, 3, 3)]
@@ -160,7 +252,10 @@ def _triton_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) ->
 
 def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> dict[str, Backend]:
     fa3 = backend_class("fa3")
-    backends = {"committed": fa3(shape, table, torch.bfloat16, True), "free": fa3(shape, table, torch.bfloat16, False)}
+    backends = {
+        "committed": fa3(shape, table, torch.bfloat16, True),
+        "free": fa3(shape, table, torch.bfloat16, False),
+    }
     for length in (256, 512, 1024, 2048):
         variant = type("Variant", (fa3,), {"segment": length, "late": 2**30})
         backends[f"segments of {length}"] = variant(shape, table, torch.bfloat16, True)
@@ -179,11 +274,16 @@ def fa3() -> Cases:
 
 def main() -> None:
     families = {family.__name__: family for family in (dense, experts, fp8, attention, fa3)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("families", nargs="+", choices=families)
-    parser.add_argument("--compile-only", action="store_true", help="fill Triton's cache on all cores, and stop")
+    parser.add_argument(
+        "--compile-only", action="store_true", help="fill Triton's cache on all cores, and stop"
+    )
     parser.add_argument("--json", type=Path)
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     cases = itertools.chain.from_iterable(families[name]() for name in args.families)
     if args.compile_only:
         with compiled_ahead(GPU):

@@ -1,24 +1,33 @@
-"""What every attention backend provides, and the choice between the two forms of latent attention."""
+"""What every attention backend provides, and the choice between latent attention's two forms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.attention_plan import Spans
+from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import Operands
+from deepseek_det_kernels.transfer import Uploader
 
+from ..config.model_config import AttentionConfig, LatentAttentionConfig
 from ..layers.step import AttnForwardMethod
-from ..models.config import AttentionConfig
-
-Attend = Callable[[Operands], Tensor]
-Upload = Callable[..., list[Tensor]]  # numpy arrays in, their copies on the device out
 
 TABLE_ALIGNMENT = 2048  # a page table's width is a multiple of this
 MOST_EXPANDED = 2**29  # elements of expanded keys and values in one step
+
+
+class AttentionPlan(Protocol):
+    """One step's attention, for every layer to call."""
+
+    @property
+    def graph_key(self) -> Hashable:
+        """Of a plan made for a graph: with the token count, it decides every launch and address."""
+
+    def attend(self, operands: Operands) -> Tensor: ...
 
 
 @dataclass
@@ -29,36 +38,40 @@ class Backend(ABC):
     deterministic: bool
 
     @abstractmethod
-    def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
-        """Prepare one step's attention over the KV pool, for every layer to call.
+    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+        """Attention over the KV pool.
 
-        A `graphed` step has one token per span, and replays the calls of any earlier step whose uploads had the same
-        shapes. Those shapes must therefore decide every launch, and should take few distinct values.
+        A `graphed` step has one token per span. It replays the launches of any earlier step with
+        its graph key, so keys should take few distinct values.
         """
 
     @abstractmethod
-    def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
-        """The same for the MHA form, whose keys and values lie sequence after sequence, in the order of `spans`."""
+    def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
+        """For the MHA form, whose keys and values lie sequence after sequence, as `spans` do."""
 
     def fits_graph(self, spans: Spans) -> bool:
         """Whether the tokens, each as a span of its own, may be planned as `graphed`."""
         return True
 
     def method(self, spans: Spans) -> AttnForwardMethod:
-        """Normal mode takes the form with less arithmetic, which makes a token's bits depend on its neighbours."""
+        """Normal mode takes the form with less arithmetic, so a token's bits follow its batch."""
         shape = self.shape
-        if self.deterministic or not shape.is_latent or spans.counts.max() == 1:
+        has_choice = not self.deterministic and spans.counts.max() > 1
+        if not (has_choice and isinstance(shape, LatentAttentionConfig)):
             return AttnForwardMethod.MLA
-        expanded_dim, cached = shape.nope_dim + shape.expanded_value_dim, int(spans.positions.sum())
+        expanded_dim = shape.qk_nope_head_dim + shape.v_head_dim
+        cached = int(spans.positions.sum())
         pairs = float((spans.counts * (spans.positions + spans.counts / 2)).sum())
-        saves = pairs * (2 * shape.value_dim - expanded_dim) >= cached * shape.value_dim * expanded_dim
-        fits = (cached + int(spans.counts.sum())) * shape.heads * expanded_dim <= MOST_EXPANDED
-        return AttnForwardMethod.MHA if saves and fits else AttnForwardMethod.MLA
+        saved = pairs * (2 * shape.kv_lora_rank - expanded_dim)
+        spent = cached * shape.kv_lora_rank * expanded_dim
+        elements = (cached + int(spans.counts.sum())) * shape.heads * expanded_dim
+        if saved >= spent and elements <= MOST_EXPANDED:
+            return AttnForwardMethod.MHA
+        return AttnForwardMethod.MLA
 
 
-def offsets(counts: np.ndarray) -> np.ndarray:
-    """[0, c0, c0 + c1, ...]"""
-    return np.concatenate([[0], np.cumsum(counts)])
+def table_width(positions: int) -> int:
+    return -(-positions // TABLE_ALIGNMENT) * TABLE_ALIGNMENT
 
 
 def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
@@ -67,7 +80,7 @@ def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
 
 def concatenated(operands: Operands) -> tuple[Tensor, Tensor]:
     """Whole queries and keys, for kernels that take no separate rotary part."""
-    q, k = operands.q, operands.k
     if operands.q_rot is None or operands.k_rot is None:
-        return q, k
-    return torch.cat([q, operands.q_rot], 2), torch.cat([k, operands.k_rot.expand(-1, k.shape[1], -1)], 2)
+        return operands.q, operands.k
+    k_rot = operands.k_rot.expand(-1, operands.k.shape[1], -1)
+    return torch.cat([operands.q, operands.q_rot], 2), torch.cat([operands.k, k_rot], 2)

@@ -1,25 +1,48 @@
-"""`flashinfer`, for normal mode only: its plan splits a request's keys according to the whole batch."""
+"""`flashinfer`, for normal mode only: it splits a request's keys according to the whole batch."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.attention_plan import Spans
+from deepseek_det_kernels.attention.plan import Spans, offsets
 from deepseek_det_kernels.formats import Operands
+from deepseek_det_kernels.transfer import Uploader
 
+from ..config.model_config import AttentionConfig, LatentAttentionConfig
 from ..errors import StartupError
-from .backend import Attend, Backend, Upload, concatenated, offsets
+from .backend import AttentionPlan, Backend, concatenated
 
 try:
     import flashinfer
 except (ImportError, OSError) as error:
-    raise StartupError(f"--attention-backend flashinfer: it does not load ({error}); use triton") from error
+    raise StartupError(
+        f"--attention-backend flashinfer: it does not load ({error}); use triton"
+    ) from error
 
 WORKSPACE_BYTES = 384 * 2**20
+
+
+class _PagedPlan(NamedTuple):
+    wrapper: Any
+    graph_key: None = None
+
+    def attend(self, operands: Operands) -> Tensor:
+        if operands.q_rot is None:
+            return self.wrapper.run(operands.q, (operands.k[:, None], operands.v[:, None]))
+        return self.wrapper.run(operands.q, operands.q_rot, operands.v, operands.k_rot)
+
+
+class _ExpandedPlan(NamedTuple):
+    wrapper: Any
+    graph_key: None = None
+
+    def attend(self, operands: Operands) -> Tensor:
+        return self.wrapper.run(*concatenated(operands), operands.v.contiguous())
 
 
 def _on_host(array: np.ndarray) -> Tensor:
@@ -27,26 +50,24 @@ def _on_host(array: np.ndarray) -> Tensor:
 
 
 class FlashInferBackend(Backend):
-    @cached_property
-    def _workspace(self) -> Tensor:
-        return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=self.table.device)
+    def __init__(
+        self, shape: AttentionConfig, table: Tensor, dtype: torch.dtype, deterministic: bool
+    ) -> None:
+        super().__init__(shape, table, dtype, deterministic)
+        self._workspace = table.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+        self._graph_slots = table.new_zeros(table.numel())
+        self._wrappers: dict[Hashable, tuple[Any, torch.cuda.Event]] = {}
+        # A wrapper holds one plan, and a step may have two: the last layer's is apart.
+        self._turns = itertools.cycle(("first", "second"))
 
-    @cached_property
-    def _graph_slots(self) -> Tensor:
-        return self.table.new_zeros(self.table.numel())
-
-    @cached_property
-    def _wrappers(self) -> dict[int | str, tuple[Any, torch.cuda.Event]]:
-        return {}
-
-    def _planned(self, key: int | str, make: Callable[[], Any], *args: Any, **options: Any) -> Any:
+    def _planned(self, key: Hashable, make: Callable[[], Any], *args: Any, **options: Any) -> Any:
         if key not in self._wrappers:
             self._wrappers[key] = make(), torch.cuda.Event()
         wrapper, last_plan = self._wrappers[key]
-        last_plan.synchronize()  # a wrapper has one staging buffer, which the step in flight may not have read yet
-        wrapper.plan(
-            *args, causal=True, sm_scale=self.shape.scale, q_data_type=self.dtype, kv_data_type=self.dtype, **options
-        )
+        # A wrapper has one staging buffer, which the step in flight may not have read yet.
+        last_plan.synchronize()
+        types = {"q_data_type": self.dtype, "kv_data_type": self.dtype}
+        wrapper.plan(*args, causal=True, sm_scale=self.shape.scale, **types, **options)
         last_plan.record()
         return wrapper
 
@@ -54,38 +75,39 @@ class FlashInferBackend(Backend):
         """A graph's wrapper copies each plan into buffers of its own."""
         buffers: tuple[Tensor, ...] = ()
         if graph_size:
-            queries, keys, lengths = (self.table.new_zeros(graph_size + extra) for extra in (1, 1, 0))
+            queries = self.table.new_zeros(graph_size + 1)
+            keys = self.table.new_zeros(graph_size + 1)
+            lengths = self.table.new_zeros(graph_size)
             buffers = queries, keys, self._graph_slots, lengths
+        graphed = bool(graph_size)
         if self.shape.is_latent:
-            return flashinfer.mla.BatchMLAPagedAttentionWrapper(self._workspace, bool(graph_size), *buffers)
+            return flashinfer.mla.BatchMLAPagedAttentionWrapper(self._workspace, graphed, *buffers)
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-            self._workspace, "NHD", bool(graph_size), *buffers, backend="fa2"
+            self._workspace, "NHD", graphed, *buffers, backend="fa2"
         )
 
-    def plan(self, spans: Spans, upload: Upload, graphed: bool = False) -> Attend:
-        shape, lengths = self.shape, spans.positions + spans.counts
+    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+        shape = self.shape
+        lengths = spans.stops
         starts = offsets(lengths)
         rows, firsts, counts = upload(spans.table_rows, starts[:-1], lengths)
         owners = torch.repeat_interleave(counts, output_size=int(starts[-1]))
-        slots = self.table[rows[owners], torch.arange(len(owners), device=owners.device) - firsts[owners]]
-        layout, size = (_on_host(offsets(spans.counts)), _on_host(starts), slots), len(lengths) * graphed
-        if not shape.is_latent:
-            sizes = _on_host(np.ones_like(lengths)), shape.heads, shape.kv_heads, shape.key_dim
-            paged = self._planned(size, lambda: self._paged_wrapper(size), *layout, *sizes, page_size=1)
-            return lambda operands: paged.run(operands.q, (operands.k[:, None], operands.v[:, None]))
-        sizes = _on_host(lengths), shape.heads, shape.value_dim, shape.key_dim
-        latent = self._planned(size, lambda: self._paged_wrapper(size), *layout, *sizes, page_size=1)
-        return lambda operands: latent.run(operands.q, operands.q_rot, operands.v, operands.k_rot)
+        positions = torch.arange(len(owners), device=owners.device) - firsts[owners]
+        slots = self.table[rows[owners], positions]
+        layout = (_on_host(offsets(spans.counts)), _on_host(starts), slots)
+        if isinstance(shape, LatentAttentionConfig):
+            sizes = (_on_host(lengths), shape.heads, shape.kv_lora_rank, shape.qk_rope_head_dim)
+        else:
+            sizes = (_on_host(np.ones_like(lengths)), shape.heads, shape.kv_heads, shape.head_dim)
+        graph_size = len(lengths) if graphed else 0
+        key = graph_size or next(self._turns)
+        make = partial(self._paged_wrapper, graph_size)
+        return _PagedPlan(self._planned(key, make, *layout, *sizes, page_size=1))
 
-    def plan_expanded(self, spans: Spans, upload: Upload) -> Attend:
-        shape = self.shape
-        wrapper = self._planned(
-            "expanded", lambda: flashinfer.BatchPrefillWithRaggedKVCacheWrapper(self._workspace, "NHD"),
-            _on_host(offsets(spans.counts)), _on_host(offsets(spans.positions + spans.counts)),
-            shape.heads, shape.heads, shape.nope_dim + shape.key_dim, shape.expanded_value_dim,
-        )  # fmt: skip
-
-        def attend(operands: Operands) -> Tensor:
-            return wrapper.run(*concatenated(operands), operands.v.contiguous())
-
-        return attend
+    def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
+        shape = cast(LatentAttentionConfig, self.shape)
+        key = ("expanded", next(self._turns))
+        make = partial(flashinfer.BatchPrefillWithRaggedKVCacheWrapper, self._workspace, "NHD")
+        layout = (_on_host(offsets(spans.counts)), _on_host(offsets(spans.stops)))
+        sizes = (shape.heads, shape.heads, shape.qk_head_dim, shape.v_head_dim)
+        return _ExpandedPlan(self._planned(key, make, *layout, *sizes))

@@ -1,9 +1,10 @@
 """Backends by name. Each is imported only when chosen, since each needs its own library."""
 
+from ..config.server_args import BackendName
 from .backend import Backend
 
 
-def backend_class(name: str) -> type[Backend]:
+def backend_class(name: BackendName) -> type[Backend]:
     if name == "triton":
         from .triton_backend import TritonBackend
 
@@ -16,8 +17,6 @@ def backend_class(name: str) -> type[Backend]:
         from .flashinfer_backend import FlashInferBackend
 
         return FlashInferBackend
-    if name == "torch_native":
-        from .torch_backend import TorchBackend
+    from .torch_backend import TorchBackend
 
-        return TorchBackend
-    raise ValueError(f"unknown attention backend {name}")
+    return TorchBackend

@@ -1,1 +1,1 @@
-"""The loop that owns the model: scheduler, caches, runner and sampler. Token ids in, token ids out."""
+"""The loop that owns the model, its controls and its process. Token ids only; no HTTP."""

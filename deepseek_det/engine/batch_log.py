@@ -3,8 +3,8 @@
 import logging
 import time
 
-from .request import Batch
-from .scheduler import Scheduler
+from ..scheduler.batch import Batch
+from ..scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -13,26 +13,33 @@ class BatchLog:
     def __init__(self, decode_interval: int) -> None:
         self.decode_interval = decode_interval
         self.throughput = 0.0
-        self._steps, self._tokens, self._since = 0, 0, time.perf_counter()
+        self._steps = 0
+        self._tokens = 0
+        self._since = time.perf_counter()
 
     def note(self, batch: Batch, scheduler: Scheduler, graphed: bool) -> None:
-        cache, queued = scheduler.cache, len(scheduler.waiting)
-        used = cache.capacity - cache.available
-        if prefills := batch.chunks[batch.decodes :]:
+        used = scheduler.cache.capacity - scheduler.cache.available
+        usage = used / scheduler.cache.capacity
+        queued = len(scheduler.waiting)
+        prefills = batch.inputs.spans.counts[batch.decodes :]
+        if len(prefills):
+            cached = sum(len(prefix.slots) for prefix in batch.inputs.prefixes)
             logger.info(
-                "Prefill batch, #new-seq: %d, #new-token: %d, #cached-token: %d, token usage: %.2f, "
-                "#running-req: %d, #queue-req: %d",
-                len(prefills), sum(chunk.stop - chunk.start for chunk in prefills),
-                sum(len(cached) for _, cached in batch.prefixes), used / cache.capacity, batch.decodes, queued,
-            )  # fmt: skip
+                f"Prefill batch, #new-seq: {len(prefills)}, #new-token: {prefills.sum()}, "
+                f"#cached-token: {cached}, token usage: {usage:.2f}, "
+                f"#running-req: {batch.decodes}, #queue-req: {queued}"
+            )
         if not batch.decodes:
             return
-        self._steps, self._tokens = self._steps + 1, self._tokens + batch.decodes
+        self._steps += 1
+        self._tokens += batch.decodes
         if self._steps % self.decode_interval == 0:
             now = time.perf_counter()
-            self.throughput, self._tokens, self._since = self._tokens / (now - self._since), 0, now
+            self.throughput = self._tokens / (now - self._since)
+            self._tokens = 0
+            self._since = now
             logger.info(
-                "Decode batch, #running-req: %d, #token: %d, token usage: %.2f, cuda graph: %s, "
-                "gen throughput (token/s): %.2f, #queue-req: %d",
-                batch.decodes, used, used / cache.capacity, graphed, self.throughput, queued,
-            )  # fmt: skip
+                f"Decode batch, #running-req: {batch.decodes}, #token: {used}, "
+                f"token usage: {usage:.2f}, cuda graph: {graphed}, "
+                f"gen throughput (token/s): {self.throughput:.2f}, #queue-req: {queued}"
+            )

@@ -1,34 +1,37 @@
-"""The calls that change what the core serves with: pausing, new weights, and lending the KV pool's memory.
+"""The calls that change what the core serves with: pausing, new weights, and lending memory.
 
-They take effect in the order of arrival, among requests too. Each is a generator that yields while it waits for the
-requests before it; those after it are held meanwhile.
+They take effect in the order of arrival, among requests too. Each is a generator. It yields None
+while it waits for the requests before it, and those after it are held meanwhile.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from ..config.server_args import ResolvedArgs
 from ..errors import RequestError
-from .memory import new_runner, return_memory
-from .runner import Runner
-from .updates import Weights, listed
-from .warmup import capture_graphs
+from ..runner.memory import return_memory
+from ..runner.model_runner import ModelRunner
+from ..runner.warmup import capture_graphs
+from ..scheduler.request import OutputDelta
+from .pipeline import Pipeline
+from .weight_updates import WeightUpdater, listed
 
-if TYPE_CHECKING:
-    from .core import Core
-
-Waiting = Iterator[None]
+Waiting = Iterator[list[OutputDelta] | None]  # a list holds the requests that the control ended
 
 
 class Controls:
-    def __init__(self, core: "Core", weights: Weights) -> None:
-        self.core, self.weights = core, weights
+    def __init__(self, args: ResolvedArgs, pipeline: Pipeline, weights: WeightUpdater) -> None:
+        self.args = args
+        self.pipeline = pipeline
+        self.weights = weights
+        self.parallel = weights.model.parallel
         self.paused = False
 
     @property
     def admitting(self) -> bool:
-        return not (self.paused or self.core.runner is None or self.weights.missing)
+        return not (self.paused or self.pipeline.runner is None or self.weights.missing)
 
     @property
     def fault(self) -> str | None:
@@ -39,12 +42,12 @@ class Controls:
 
     def _drain(self, abort: bool = False) -> Waiting:
         if abort:
-            self.core.finish_all("abort")
-        while self.core.working:
-            yield
+            yield self.pipeline.finish_all("abort")
+        while self.pipeline.working:
+            yield None
 
     def _check_options(self, version: Any, **switches: Any) -> None:
-        with self.core.ranks.unanimous():
+        with self.parallel.unanimous():
             if not isinstance(version, str | None):
                 raise RequestError(f"weight_version must be a string, not {type(version).__name__}")
             for name, value in switches.items():
@@ -57,51 +60,62 @@ class Controls:
 
     def continue_generation(self) -> Waiting:
         if self.weights.missing:
-            raise RequestError(f"generation cannot continue: the weight update lacks {listed(self.weights.missing)}")
+            raise RequestError(
+                "generation cannot continue: the weight update lacks "
+                f"{listed(self.weights.missing)}"
+            )
         self.paused = False
         yield from ()
 
     def update_weights_from_disk(
-        self, model_path: str, load_format: str | None = None, weight_version: str | None = None,
+        self,
+        model_path: str,
+        load_format: str | None = None,
+        weight_version: str | None = None,
         abort_all_requests: bool = False,
-    ) -> Waiting:  # fmt: skip
+    ) -> Waiting:
         self._check_options(weight_version, abort_all_requests=abort_all_requests)
         checked = self.weights.from_disk(model_path, load_format)
-        must_wait = self.core.working
+        must_wait = self.pipeline.working
         yield from self._drain(abort_all_requests)
         if must_wait:  # the files may have changed meanwhile
             checked = self.weights.from_disk(model_path, load_format)
-        self.core.scheduler.cache.flush()
+        self.pipeline.scheduler.cache.flush()
         self.weights.copy(checked, weight_version)
         self.weights.path = model_path
 
     def update_weights_from_tensor(
-        self, named_tensors: Any, weight_version: str | None = None, abort_all_requests: bool = False,
+        self,
+        named_tensors: Any,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
         partial: bool = False,
-    ) -> Waiting:  # fmt: skip
+    ) -> Waiting:
         self._check_options(weight_version, abort_all_requests=abort_all_requests, partial=partial)
         checked = self.weights.from_tensors(named_tensors)
-        if not (self.paused or partial) and (absent := self.weights.model.weights.placements.keys() - checked.names):
+        absent = self.weights.model.weights.placements.keys() - checked.names
+        if absent and not (self.paused or partial):
             raise RequestError(
-                f"the update lacks {listed(absent)}; send buckets between pause_generation and continue_generation, "
+                f"the update lacks {listed(absent)}; "
+                "send buckets between pause_generation and continue_generation, "
                 "or pass partial=True to keep the other tensors as they are"
             )
         yield from self._drain(abort_all_requests)
-        self.core.scheduler.cache.flush()
+        self.pipeline.scheduler.cache.flush()
         self.weights.copy(checked, weight_version, keep_others=partial)
 
     def release_memory_occupation(self) -> Waiting:
         yield from self._drain()
-        self.core.scheduler.cache.flush()
-        self.core.runner = None
+        self.pipeline.scheduler.cache.flush()
+        self.pipeline.runner = None
         return_memory()
-        self.core.ranks.exchange(None)  # reply only when every rank's memory is free
+        self.parallel.barrier()  # reply only when every rank's memory is free
 
     def resume_memory_occupation(self) -> Waiting:
-        if self.core.runner is None:
+        if self.pipeline.runner is None:
             return_memory()
             try:
-                self.core.runner = self._new_runner()
+                self.pipeline.runner = self._new_runner()
             except RequestError as error:
                 refusal = str(error)
             else:
@@ -110,18 +124,19 @@ class Controls:
             raise RequestError(refusal)
         yield from ()
 
-    def _new_runner(self) -> Runner:
-        core, ranks = self.core, self.core.ranks
+    def _new_runner(self) -> ModelRunner:
         too_little = "too little memory is free for the KV pool; free some and resume again"
-        with ranks.unanimous():
+        with self.parallel.unanimous():
             try:
-                runner = new_runner(self.weights.model, core.args, core.scheduler.cache.capacity)
+                runner = ModelRunner(
+                    self.weights.model, self.args, self.pipeline.scheduler.cache.capacity
+                )
             except torch.OutOfMemoryError:
                 raise RequestError(too_little) from None
         try:
             capture_graphs(runner)
         except torch.OutOfMemoryError:
-            if ranks.shard.size > 1:  # the others may be waiting in a gather
+            if self.parallel.shard.size > 1:  # the others may be waiting in a gather
                 raise
             raise RequestError(too_little) from None
         return runner

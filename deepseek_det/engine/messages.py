@@ -1,42 +1,13 @@
-"""What the front end and the engine core say to each other. All of it is plain data that survives JSON."""
+"""What the front end and the core say to each other, and its form between processes."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-Entry = tuple[float, int]  # a log-prob and its token
-Score = tuple[float, int, list[Entry], list[Entry]]  # a position's log-prob and token, its top and its chosen tokens
-
-
-@dataclass
-class Job:
-    """One sample of one prompt, already validated."""
-
-    id: int
-    prompt: list[int]
-    max_new_tokens: int
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = -1
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    sample_index: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: list[tuple[int, float]] = field(default_factory=list)
-    min_new_tokens: int = 0
-    stop_token_ids: list[int] = field(default_factory=list)
-    return_logprob: bool = False
-    logprob_start: int = -1  # the prompt tokens after this position are scored; -1 for none
-    logprob_temperature: float | None = None
-    top_logprobs: int = 0
-    chosen_token_ids: list[int] = field(default_factory=list)
-    return_routed_experts: bool = False
-    incremental: bool = False  # an update for every token, not one at the end
-    # A claimed output of `max_new_tokens` tokens. Each draw is then made after the claimed tokens before it, not the
-    # drawn ones, all in one prefill; nothing stops it early.
-    replay: list[int] | None = None
+from ..config.server_args import ResolvedArgs
+from ..sampling.params import SamplingParams, TokenLogprobs
+from ..scheduler.request import OutputDelta, Request
 
 
 @dataclass
@@ -59,31 +30,15 @@ class Shutdown:
 
 
 @dataclass
-class Update:
-    """What is new about a job since its last update."""
-
-    id: int
-    token_ids: list[int] = field(default_factory=list)
-    output_scores: list[Score] = field(default_factory=list)
-    input_scores: list[Score] = field(default_factory=list)
-    routed_experts: list[int] = field(default_factory=list)  # flat [tokens, expert layers, top_k]
-    cached_tokens: int = 0
-    retractions: int = 0
-    weight_version: str = ""
-    finish: str | None = None  # "stop", "length", "abort" or "error"
-    error: str = ""
-
-
-@dataclass
 class Reply:
     id: int
     result: Any = None
     refusal: str | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Ready:
-    args: dict[str, Any]  # resolved
+    args: ResolvedArgs
     fingerprint: str
     fingerprint_parts: dict[str, Any]
     architecture: str
@@ -101,15 +56,50 @@ class Failed:
     reason: str
 
 
-Command = Job | Abort | Call | Shutdown
-Event = Update | Reply | Ready | Failed
-_KINDS = {kind.__name__: kind for kind in (Job, Abort, Call, Shutdown, Update, Reply, Ready, Failed)}
+Command = Request | Abort | Call | Shutdown
+Event = OutputDelta | Reply | Ready | Failed
+_KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
 
 
-def encode(messages: list[Any]) -> bytes:
+def _fields(message: Command | Event) -> dict[str, Any]:
+    if isinstance(message, Request):
+        sent = {name: value for name, value in vars(message).items() if name != "output"}
+        return sent | {"params": vars(message.params)}
+    if isinstance(message, Ready):
+        return vars(message) | {"args": dict(message.args)}
+    return vars(message)
+
+
+def _message(kind: type, fields: dict[str, Any]) -> Any:
+    if kind is Request:
+        fields["params"] = SamplingParams(**fields["params"])
+    elif kind is Ready:
+        fields["args"] = ResolvedArgs(**fields["args"])
+    elif kind is OutputDelta:
+        for name in ("input_logprobs", "output_logprobs"):
+            fields[name] = [TokenLogprobs(*entry) for entry in fields[name]]
+    return kind(**fields)
+
+
+def encode(messages: Sequence[Command | Event]) -> bytes:
     """One line. Python's JSON keeps every bit of a float."""
-    return json.dumps([(type(item).__name__, vars(item)) for item in messages], separators=(",", ":")).encode() + b"\n"
+    items = [(type(message).__name__, _fields(message)) for message in messages]
+    return json.dumps(items, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(line: bytes) -> list[Any]:
-    return [_KINDS[kind](**fields) for kind, fields in json.loads(line)]
+    return [_message(_KINDS[kind], fields) for kind, fields in json.loads(line or b"[]")]
+
+
+def _without_tensors(call: Call) -> Call:
+    plain = {
+        name: value if isinstance(value, str | int | float) else None
+        for name, value in call.arguments.items()
+    }
+    return replace(call, arguments=plain)
+
+
+def encode_for_ranks(commands: list[Command]) -> bytes:
+    """A call's tensors stay on rank 0 until they have been checked."""
+    plain = [_without_tensors(item) if isinstance(item, Call) else item for item in commands]
+    return encode(plain) if plain else b""

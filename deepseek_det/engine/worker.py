@@ -1,4 +1,6 @@
-"""Runs a core from start to stop, in a thread or, as `python -m deepseek_det.engine.worker FD`, in a process."""
+"""Runs a core from start to stop, in a thread or,
+as `python -m deepseek_det.engine.worker FD`, in a process.
+"""
 
 import json
 import logging
@@ -10,17 +12,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from ..config.server_args import ServerArgs
+from ..distributed.processes import calm_collector, ignore_signals
 from ..errors import EngineError, StartupError
 from ..logs import configure_logging
-from ..server_args import ServerArgs
 from .messages import Command, Event, Failed, Shutdown, decode, encode
-from .processes import calm_collector, ignore_signals
 
 logger = logging.getLogger("deepseek_det.engine.worker")
 
 Inbox = queue.SimpleQueue[list[Command]]
 
-IDLE_SECONDS = 1  # idle ranks take an empty step this often, so that no wait times out and a lost rank is noticed
+# Idle ranks take an empty step this often, so that no wait times out and a lost rank is noticed.
+IDLE_SECONDS = 1
 
 
 def _receive(inbox: Inbox, patience: float | None, wait: bool) -> list[Command]:
@@ -34,7 +37,8 @@ def _receive(inbox: Inbox, patience: float | None, wait: bool) -> list[Command]:
 
 
 def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
-    core = failure = None
+    core = None
+    failure = None
     try:
         from .startup import start_core  # imports torch, which an HTTP process never needs
 
@@ -54,9 +58,12 @@ def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) 
 
 
 def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
-    """True after a `Shutdown`. Any other ending is sent as `Failed`. Either way the model's memory is then free."""
+    """True after a `Shutdown`.
+
+    Any other ending is sent as `Failed`. Either way the model's memory is then free.
+    """
     stopped_cleanly = _serve(args, inbox, send)
-    from .memory import return_memory
+    from ..runner.memory import return_memory
 
     return_memory()
     return stopped_cleanly

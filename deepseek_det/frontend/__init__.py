@@ -1,1 +1,4 @@
-"""Between callers and the core: validation, text, and answers in SGLang's format. No tensors, no HTTP."""
+"""Between callers and the core: validation, text, and answers in SGLang's format.
+
+No tensors, no HTTP.
+"""

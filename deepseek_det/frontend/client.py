@@ -1,22 +1,28 @@
-"""The core as asyncio sees it. The HTTP server and the offline Engine are both thin layers over this."""
+"""The core as asyncio sees it.
+
+The HTTP server and the offline Engine are both thin layers over this.
+"""
 
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ..engine.messages import Abort, Call, Event, Failed, Ready, Reply, Update
+from ..config.files import model_folder
+from ..config.server_args import ServerArgs
+from ..engine.messages import Abort, Call, Event, Failed, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
-from ..files import model_folder
-from ..server_args import ServerArgs
+from ..scheduler.request import OutputDelta, Request
 from ..version import __version__
-from .answer import Answer
-from .links import Deliver, Link
-from .parsing import Parser, Question, is_batch
+from .ipc import Deliver, Link
+from .parsing import Parsed, Parser, is_batch
+from .protocol import OWN_NAMES, FieldNames
+from .request_output import RequestOutput
 from .tokenizer import Tokenizer
 
+START_CALL = 0  # `Ready` answers it
 INLINE_TEXT = 4096  # characters; a longer text, or a batch, is parsed on another thread
 
 
@@ -25,19 +31,27 @@ class QueueFull(RequestError):
 
 
 class Observer(Protocol):
-    def updating(self, answer: Answer, update: Update) -> None:
-        """Called before the answer takes the update."""
+    def receiving(self, output: RequestOutput, delta: OutputDelta) -> None:
+        """Called before the output takes the delta."""
 
-    def ended(self, answer: Answer) -> None:
+    def ended(self, output: RequestOutput) -> None:
         """It finished, or its caller left."""
 
 
 @dataclass
 class _Mailbox:
-    """The answers of one request that changed since it last looked. A slow reader only skips states."""
+    """The outputs of one call that changed since it last looked.
 
-    changed: dict[int, Answer] = field(default_factory=dict)
+    A slow reader only skips states.
+    """
+
+    changed: dict[int, RequestOutput] = field(default_factory=dict)
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Open(NamedTuple):
+    output: RequestOutput
+    mailbox: _Mailbox
 
 
 class Client:
@@ -47,7 +61,8 @@ class Client:
     parser: Parser
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
-        self.args, self._make_link = replace(args, api_key=None), make_link  # the core reports all that it is given
+        self.args = args.replace(api_key=None)  # the core reports all that it is given
+        self._make_link = make_link
         self.model_name = args.served_model_name or args.model_path
         self.observer: Observer | None = None
         self.tokenizer: Tokenizer | None = None
@@ -55,24 +70,25 @@ class Client:
         self.stopped = asyncio.Event()  # set once `failure` is
         self._link: Link | None = None
         self._ids = itertools.count(1)
-        self._open: dict[int, tuple[Answer, _Mailbox]] = {}
+        self._open: dict[int, _Open] = {}
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
     async def start(self) -> None:
-        loop, args = asyncio.get_running_loop(), self.args
+        loop = asyncio.get_running_loop()
+        args = self.args
 
         def deliver(events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._dispatch, events)
 
-        self._calls[0] = started = loop.create_future()
+        started = loop.create_future()
+        self._calls[START_CALL] = started
         self._link = self._make_link(args, deliver)
         try:
             self.ready = await started
             if not args.skip_tokenizer_init:
-                path, revision = (
-                    (args.tokenizer_path, None) if args.tokenizer_path else (args.model_path, args.revision)
-                )
+                path = args.tokenizer_path or args.model_path
+                revision = None if args.tokenizer_path else args.revision
                 self.tokenizer = Tokenizer(model_folder(path, revision))
         except BaseException as error:
             self.close()
@@ -83,7 +99,8 @@ class Client:
 
     def close(self) -> None:
         self._fail("the engine was shut down")
-        link, self._link = self._link, None
+        link = self._link
+        self._link = None
         if link:
             link.close()
 
@@ -94,34 +111,42 @@ class Client:
 
     def _dispatch(self, events: list[Event]) -> None:
         for event in events:
-            if isinstance(event, Update):
+            if isinstance(event, OutputDelta):
                 self._apply(event)
             elif isinstance(event, Failed):
                 self._fail(event.reason)
-            elif (call := self._calls.pop(event.id if isinstance(event, Reply) else 0, None)) and not call.done():
-                if isinstance(event, Reply) and event.refusal is not None:
-                    call.set_exception(RequestError(event.refusal))
-                else:
-                    call.set_result(event.result if isinstance(event, Reply) else event)
+            elif isinstance(event, Ready):
+                self._settle(Reply(START_CALL, event))
+            else:
+                self._settle(event)
 
-    def _apply(self, update: Update) -> None:
-        if update.id not in self._open:  # it met a stop string, or its caller left
+    def _settle(self, reply: Reply) -> None:
+        call = self._calls.pop(reply.id, None)
+        if call is None or call.done():
             return
-        answer, mailbox = self._open[update.id]
+        if reply.refusal is None:
+            call.set_result(reply.result)
+        else:
+            call.set_exception(RequestError(reply.refusal))
+
+    def _apply(self, delta: OutputDelta) -> None:
+        if delta.id not in self._open:  # it met a stop string, or its caller left
+            return
+        output, mailbox = self._open[delta.id]
         if self.observer:
-            self.observer.updating(answer, update)
-        answer.apply(update)
-        if answer.finish_reason:
-            self._end(update.id)
-            if not update.finish:
-                self._send(Abort([update.id]))
-        mailbox.changed[answer.index] = answer
+            self.observer.receiving(output, delta)
+        output.apply(delta)
+        if output.finish_reason:
+            self._end(delta.id)
+            if not delta.finish:
+                self._send(Abort([delta.id]))
+        mailbox.changed[output.index] = output
         mailbox.arrived.set()
 
-    def _end(self, job_id: int) -> None:
-        answer, _ = self._open.pop(job_id)
+    def _end(self, request_id: int) -> None:
+        output, _ = self._open.pop(request_id)
         if self.observer:
-            self.observer.ended(answer)
+            self.observer.ended(output)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -134,62 +159,81 @@ class Client:
         self._open.clear()
         self.stopped.set()
 
-    async def parse(self, body: Any, names: Mapping[str, str] | None = None) -> tuple[list[Question], bool]:
-        text, ids = (body.get("text"), body.get("input_ids")) if isinstance(body, dict) else (None, None)
-        if is_batch("text", text) or is_batch("input_ids", ids) or (isinstance(text, str) and len(text) > INLINE_TEXT):
+    async def parse(self, body: Mapping[str, Any], names: FieldNames = OWN_NAMES) -> Parsed:
+        text = body.get("text")
+        ids = body.get("input_ids")
+        is_long = isinstance(text, str) and len(text) > INLINE_TEXT
+        if is_long or is_batch("text", text) or is_batch("input_ids", ids):
             return await asyncio.to_thread(self.parser.parse, body, names)
         return self.parser.parse(body, names)
 
     @property
     def unfinished(self) -> int:
-        """The answers that are running or waiting."""
+        """The requests that are running or waiting."""
         return len(self._open)
 
     def check_room(self, count: int) -> None:
-        room = self.ready.args["max_running_requests"] + self.args.max_queued_requests - self.unfinished
+        room = (
+            self.ready.args.max_running_requests + self.args.max_queued_requests - self.unfinished
+        )
         if count > room:
-            raise QueueFull(f"the queue has room for {room} more requests, not {count}; see --max-queued-requests")
+            raise QueueFull(
+                f"the queue has room for {room} more requests, not {count}; "
+                "see --max-queued-requests"
+            )
 
-    async def answers(self, questions: list[Question]) -> AsyncGenerator[Answer, None]:
-        """Yield an answer whenever it has grown. Closing the generator aborts those that are unfinished."""
-        self.check_room(len(questions))
+    async def outputs(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
+        """Yield an output whenever it has grown.
+
+        Closing the generator aborts those that are unfinished.
+        """
+        self.check_room(len(requests))
         mailbox = _Mailbox()
-        questions = [replace(question, job=replace(question.job, id=next(self._ids))) for question in questions]
-        self._send(*(question.job for question in questions))
-        for index, question in enumerate(questions):
-            self._open[question.job.id] = Answer(question, index, self.ready, self.tokenizer), mailbox
-        unfinished = len(questions)
+        requests = [replace(request, id=next(self._ids)) for request in requests]
+        self._send(*requests)
+        for index, request in enumerate(requests):
+            self._open[request.id] = _Open(
+                RequestOutput(request, index, self.ready, self.tokenizer), mailbox
+            )
+        unfinished = len(requests)
         try:
             while unfinished:
                 if mailbox.changed:
-                    answer = mailbox.changed.pop(next(iter(mailbox.changed)))
-                    unfinished -= answer.finish_reason is not None
-                    yield answer
+                    output = mailbox.changed.pop(next(iter(mailbox.changed)))
+                    unfinished -= output.finish_reason is not None
+                    yield output
                 elif self.failure:
                     raise EngineError(self.failure)
                 else:
                     mailbox.arrived.clear()
                     await mailbox.arrived.wait()
         finally:
-            if left := [question.job.id for question in questions if question.job.id in self._open]:
-                for job_id in left:
-                    self._end(job_id)
+            if left := [request.id for request in requests if request.id in self._open]:
+                for request_id in left:
+                    self._end(request_id)
                 self._send(Abort(left))
 
-    async def events(self, questions: list[Question], is_list: bool) -> AsyncGenerator[dict[str, Any], None]:
+    async def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
         """A /generate stream."""
-        async with aclosing(self.answers(questions)) as answers:
-            async for answer in answers:
-                yield answer.as_dict() | ({"index": answer.index} if is_list else {})
+        async with aclosing(self.outputs(parsed.requests)) as outputs:
+            async for output in outputs:
+                yield output.as_dict() | ({"index": output.index} if parsed.is_list else {})
 
-    async def complete(self, questions: list[Question]) -> list[Answer]:
-        """The finished answers, in the questions' order."""
-        async with aclosing(self.answers(questions)) as answers:
-            return sorted([answer async for answer in answers if answer.finish_reason], key=lambda answer: answer.index)
+    async def complete(self, requests: list[Request]) -> list[RequestOutput]:
+        """The finished outputs, in the requests' order."""
+        async with aclosing(self.outputs(requests)) as outputs:
+            finished = [output async for output in outputs if output.finish_reason]
+        return sorted(finished, key=lambda output: output.index)
 
     def abort(self, rid_prefix: str = "") -> None:
         self._send(
-            Abort([key for key, (answer, _) in self._open.items() if answer.question.rid.startswith(rid_prefix)])
+            Abort(
+                [
+                    key
+                    for key, (output, _) in self._open.items()
+                    if output.request.output.rid.startswith(rid_prefix)
+                ]
+            )
         )
 
     async def call(self, name: str, **arguments: Any) -> Any:
@@ -227,7 +271,7 @@ class Client:
     async def server_info(self) -> dict[str, Any]:
         load = await self.call("load")
         return {
-            **self.ready.args,
+            **dict(self.ready.args),
             **self._identity(load),
             "max_total_num_tokens": self.ready.max_total_tokens,
             "max_req_input_len": self.parser.longest,

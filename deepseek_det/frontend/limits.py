@@ -1,4 +1,4 @@
-"""The most that one request may ask for. docs/api.md states each of them."""
+"""The most that one request may ask for. docs/reference/api.md states each of them."""
 
 BODY_BYTES = 2**27
 NESTING = 64  # lists and objects within one another

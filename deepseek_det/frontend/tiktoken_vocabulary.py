@@ -1,4 +1,7 @@
-"""Kimi's and Moonlight's `tiktoken.model`. What their tokenizer class adds to that file is spelled out here."""
+"""Kimi's and Moonlight's `tiktoken.model`.
+
+What their tokenizer class adds to that file is spelled out here.
+"""
 
 import base64
 import re
@@ -8,18 +11,25 @@ from typing import Any
 
 from ..errors import StartupError
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORDS = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+)
 PATTERN = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 RESERVED = 256  # ids after the file's last, some of which tokenizer_config.json names
-# tiktoken's regex overflows its stack on long runs. The models' own tokenizer cuts text at the same places.
-LONGEST_TEXT, LONGEST_RUN = 400_000, 25_000
+# tiktoken's regex overflows its stack on long runs.
+# The models' own tokenizer cuts text at the same places.
+LONGEST_TEXT = 400_000
+LONGEST_RUN = 25_000
 
 
 def _pieces(text: str) -> Iterator[str]:
     for offset in range(0, len(text), LONGEST_TEXT):
-        part, start = text[offset : offset + LONGEST_TEXT], 0
+        part = text[offset : offset + LONGEST_TEXT]
+        start = 0
         for run in re.finditer(r"\s+|\S+", part) if len(part) > LONGEST_RUN else ():
             for cut in range(run.start() + LONGEST_RUN, run.end(), LONGEST_RUN):
                 yield part[start:cut]
@@ -32,9 +42,15 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
         lines = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except (OSError, ValueError) as error:
-        raise StartupError(f"{path} must hold a base64 token and its rank on each line: {error}") from error
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
-        raise StartupError(f"{path} is truncated or damaged: it must have every byte, and ranks without gaps")
+        raise StartupError(
+            f"{path} must hold a base64 token and its rank on each line: {error}"
+        ) from error
+    if sorted(ranks.values()) != list(range(len(ranks))) or any(
+        bytes([byte]) not in ranks for byte in range(256)
+    ):
+        raise StartupError(
+            f"{path} is truncated or damaged: it must have every byte, and ranks without gaps"
+        )
     return ranks
 
 
@@ -43,12 +59,21 @@ class TiktokenVocabulary:
         import tiktoken
 
         ranks = _read_ranks(path)
-        added = {index: f"<|reserved_token_{index}|>" for index in range(len(ranks), len(ranks) + RESERVED)}
-        self._special, named = set(added), set()
+        added = {
+            index: f"<|reserved_token_{index}|>"
+            for index in range(len(ranks), len(ranks) + RESERVED)
+        }
+        self._special = set(added)
+        named = set()
         try:
             for key, token in config["added_tokens_decoder"].items():
-                if int(key) < len(ranks) or not (isinstance(token["content"], str) and token["content"]):
-                    raise ValueError(f"token {key} must have text, and an id beyond the file's {len(ranks)} tokens")
+                if int(key) < len(ranks) or not (
+                    isinstance(token["content"], str) and token["content"]
+                ):
+                    raise ValueError(
+                        f"token {key} must have text, and an id beyond the file's "
+                        f"{len(ranks)} tokens"
+                    )
                 added[int(key)] = token["content"]
                 named.add(int(key))
                 (self._special.add if token.get("special") else self._special.discard)(int(key))
@@ -57,9 +82,14 @@ class TiktokenVocabulary:
                 f"{path} needs a valid added_tokens_decoder in tokenizer_config.json: {error}"
             ) from error
         if len(ranks) not in named:
-            raise StartupError(f"{path} is truncated: it ends before the first token that tokenizer_config.json adds")
+            raise StartupError(
+                f"{path} is truncated: it ends before the first token that "
+                "tokenizer_config.json adds"
+            )
         self._added = {text: index for index, text in added.items()}
-        self._bytes = {rank: token for token, rank in ranks.items()} | {i: text.encode() for i, text in added.items()}
+        self._bytes = {rank: token for token, rank in ranks.items()} | {
+            i: text.encode() for i, text in added.items()
+        }
         self._encoding = tiktoken.Encoding(
             path.name, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=self._added
         )
@@ -68,7 +98,11 @@ class TiktokenVocabulary:
         return self._added.get(token)
 
     def encode(self, text: str) -> list[int]:
-        return [token for piece in _pieces(text) for token in self._encoding.encode(piece, allowed_special="all")]
+        return [
+            token
+            for piece in _pieces(text)
+            for token in self._encoding.encode(piece, allowed_special="all")
+        ]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         kept = (token for token in ids if not (skip_special_tokens and token in self._special))

@@ -1,1 +1,3 @@
-"""Each layer's arithmetic, written once over a set of ops. docs/numerics.md lists the rounding points."""
+"""Each layer's arithmetic, written once over a set of ops.
+docs/reference/numerics.md lists the rounding points.
+"""

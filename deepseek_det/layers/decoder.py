@@ -1,36 +1,79 @@
 """The pre-norm decoder that every family shares."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Mixture
+from deepseek_det_kernels.formats import Mixture, Routing
 
+from ..distributed.parallel import Parallel
+from .cache_spec import ROUTED_EXPERTS, BufferSpec, CacheSpec
 from .ops import Ops
 from .step import Step
 
 
-class Block(Protocol):
-    def forward(self, ops: Ops, step: Step, layer: int, x: Tensor) -> Tensor | Mixture: ...
+class Attention(Protocol):
+    def cache_spec(self, dtype: torch.dtype) -> CacheSpec: ...
+
+    def store(self, step: Step, x: Tensor) -> object:
+        """Fill the cache, as `forward` would, without attending."""
+
+    def forward(self, step: Step, x: Tensor) -> Tensor: ...
 
 
-class Attention(Block, Protocol):
-    def store(self, ops: Ops, step: Step, layer: int, x: Tensor) -> object: ...
+class Mlp(Protocol):
+    @property
+    def routing(self) -> Routing | None: ...
+
+    def forward(self, step: Step, x: Tensor) -> Tensor | Mixture: ...
 
 
-@dataclass(frozen=True)
+class HiddenState(NamedTuple):
+    """The residual stream [tokens, hidden]. An addend waits, so that the next norm can fuse it."""
+
+    residual: Tensor
+    pending: Tensor | Mixture | None = None
+
+    def normalized(self, ops: Ops, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The stream's norm, and the stream itself."""
+        if self.pending is None:
+            return ops.rms_norm(self.residual, weight, eps), self.residual
+        return ops.add_rms_norm(self.pending, self.residual, weight, eps)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
     attention_norm: Tensor
     attention: Attention
     mlp_norm: Tensor
-    mlp: Block
+    mlp: Mlp
+    norm_eps: float
+
+    def cache_spec(self, dtype: torch.dtype, routed_experts: bool = False) -> CacheSpec:
+        """Routed experts are kept by slot, so that a cached prefix still knows its own."""
+        spec = self.attention.cache_spec(dtype)
+        routing = self.mlp.routing
+        if routed_experts and routing:
+            return spec.with_buffer(BufferSpec(ROUTED_EXPERTS, 1, routing.top_k, torch.int16))
+        return spec
+
+    def forward(self, step: Step, state: HiddenState) -> HiddenState:
+        x, residual = state.normalized(step.ops, self.attention_norm, self.norm_eps)
+        if step.wanted is not None:  # the other rows only leave their keys
+            self.attention.store(step, x)
+            rows, step = step.wanted
+            x = x[rows]
+            residual = residual[rows]
+        state = HiddenState(residual, self.attention.forward(step, x))
+        x, residual = state.normalized(step.ops, self.mlp_norm, self.norm_eps)
+        return HiddenState(residual, self.mlp.forward(step, x))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     embedding: Tensor
     layers: tuple[DecoderLayer, ...]
@@ -38,25 +81,13 @@ class Decoder:
     head: Tensor
     norm_eps: float
 
-    def forward(
-        self, ops: Ops, step: Step, token_ids: Tensor, narrow: Callable[[], tuple[Step, Tensor]] | None = None
-    ) -> Tensor:
-        """The final hidden states [tokens, hidden].
+    def forward(self, steps: Sequence[Step], token_ids: Tensor) -> Tensor:
+        """The final hidden states [tokens, hidden]. `steps` has one for each layer."""
+        state = HiddenState(steps[0].parallel.gather(F.embedding(token_ids, self.embedding)))
+        for layer, step in zip(self.layers, steps, strict=True):
+            state = layer.forward(step, state)
+        hidden, _ = state.normalized(steps[-1].ops, self.norm, self.norm_eps)
+        return hidden
 
-        `narrow` gives the only rows that are wanted, and their step. The last layer then just stores the others' keys.
-        """
-        residual = ops.gather(F.embedding(token_ids, self.embedding))
-        x = ops.rms_norm(residual, self.layers[0].attention_norm, self.norm_eps)
-        next_norms = [*(layer.attention_norm for layer in self.layers[1:]), self.norm]
-        for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            if narrow and index == len(self.layers) - 1:
-                layer.attention.store(ops, step, index, x)
-                step, rows = narrow()
-                x, residual = x[rows], residual[rows]
-            attended = layer.attention.forward(ops, step, index, x)
-            x, residual = ops.add_rms_norm(attended, residual, layer.mlp_norm, self.norm_eps)
-            x, residual = ops.add_rms_norm(layer.mlp.forward(ops, step, index, x), residual, next_norm, self.norm_eps)
-        return x
-
-    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return ops.gather(ops.linear(hidden, self.head, out_dtype=torch.float32))
+    def logits(self, ops: Ops, parallel: Parallel, hidden: Tensor) -> Tensor:
+        return parallel.gather(ops.linear(hidden, self.head, out_dtype=torch.float32))

@@ -1,71 +1,76 @@
-"""The operations that layers are made of, and the one place where the determinism flag picks them."""
+"""The operations that layers are made of, and the one place where the determinism flag picks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Fp8Weight, Mixture, Normalizer, Weight
+from deepseek_det_kernels.formats import Fp8Weight, Normalizer, Weight
+
+from . import signatures
 
 
-def _whole(x: Tensor) -> Tensor:
-    return x
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ops:
-    """The kernel of the same name documents each one."""
+    """Arithmetic alone. The kernel of the same name documents each operation."""
 
-    matmul: Callable[..., Tensor]
+    matmul: signatures.Matmul
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
+    add_rms_norm: signatures.AddRmsNorm
     silu_mul: Callable[[Tensor], Tensor]
-    rope_and_cache: Callable[..., Tensor]
-    route: Callable[..., tuple[Tensor, Tensor]]
-    group: Callable[[Tensor, int], Any]
-    expert_linear: Callable[..., Tensor]
-    biased_expert_linear: Callable[..., Tensor]
+    rope_and_cache: signatures.RopeAndCache
+    route: signatures.Route
+    group: Callable[[Tensor, int], signatures.Groups]
+    expert_linear: signatures.ExpertLinear
+    biased_expert_linear: signatures.BiasedExpertLinear
     combine: Callable[[Tensor, Tensor], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
-    draw: Callable[..., Tensor]
-    fp8_linear: Callable[..., Tensor] | None = None
-    gather: Callable[[Tensor], Tensor] = _whole  # joins the ranks' columns of [tokens, columns], in rank order
+    draw: signatures.Draw
+    fp8_linear: signatures.Fp8Linear | None = None
     takes_mixtures: bool = False  # whether add_rms_norm can sum over experts too
 
-    def mix(self, outputs: Tensor, weights: Tensor) -> Tensor | Mixture:
-        """The sum over experts, left to the norm that follows unless ranks must gather it first."""
-        if self.takes_mixtures and self.gather is _whole:
-            return Mixture(outputs, weights)
-        return self.gather(self.combine(outputs, weights))
-
     def linear(
-        self, x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         if not isinstance(weight, Fp8Weight):
             return self.matmul(x, weight.T, bias, out_dtype=out_dtype)
         if self.fp8_linear is None or out_dtype is not None:
-            raise TypeError("this product cannot take an FP8 weight: it must be dequantized when it is loaded")
+            raise TypeError(
+                "this product cannot take an FP8 weight: it must be dequantized when it is loaded"
+            )
         return self.fp8_linear(x, weight, bias)
 
     def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """x [tokens, heads, depth] times each head's matrix [heads, depth, width], as [tokens, heads, width]."""
+        """x [tokens, heads, depth] times each head's matrix [heads,
+        depth, width], as [tokens, heads, width].
+        """
         out = x.new_empty(*x.shape[:2], matrices.shape[2])
         self.matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
 
 
 def _stock_matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     if a.dim() == 3:
         return torch.bmm(a, b, out=out)
     if out_dtype in (None, a.dtype):
         return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
-    product = torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())
+    product = (
+        torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())
+    )
     return product if bias is None else product + bias
 
 
@@ -73,7 +78,9 @@ def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
-def _stock_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _stock_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     total = x + residual
     return _stock_rms_norm(total, weight, eps), total
 
@@ -84,35 +91,77 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 
 
 def _triton_ops() -> Ops:
-    from deepseek_det_kernels import activation, biased_moe, fp8, matmul, moe, norm, rope, router, sampling, softmax
-    from deepseek_det_kernels.grouping import group
+    from deepseek_det_kernels import activation, norm
+    from deepseek_det_kernels.attention import rope
+    from deepseek_det_kernels.gemm import fp8, matmul
+    from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
+    from deepseek_det_kernels.sampling import gumbel, softmax
 
     return Ops(
-        matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
-        group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
-        fp8.fp8_linear, takes_mixtures=True,
-    )  # fmt: skip
+        matmul=matmul.matmul,
+        rms_norm=norm.rms_norm,
+        add_rms_norm=norm.add_rms_norm,
+        silu_mul=activation.silu_mul,
+        rope_and_cache=rope.rope_and_cache,
+        route=router.route,
+        group=grouping.group,
+        expert_linear=experts.expert_linear,
+        biased_expert_linear=biased_experts.biased_expert_linear,
+        combine=experts.combine,
+        normalizer=softmax.normalizer,
+        draw=gumbel.draw,
+        fp8_linear=fp8.fp8_linear,
+        takes_mixtures=True,
+    )
 
 
 def _cpu_ops() -> Ops:
-    from deepseek_det_kernels.cpu import activation, biased_moe, matmul, moe, norm, rope, router, sampling, softmax
+    from deepseek_det_kernels.cpu import (
+        activation,
+        biased_experts,
+        experts,
+        gumbel,
+        matmul,
+        norm,
+        rope,
+        router,
+        softmax,
+    )
 
     return Ops(
-        matmul.matmul, norm.rms_norm, norm.add_rms_norm, activation.silu_mul, rope.rope_and_cache, router.route,
-        moe.group, moe.expert_linear, biased_moe.biased_expert_linear, moe.combine, softmax.normalizer, sampling.draw,
-    )  # fmt: skip
+        matmul=matmul.matmul,
+        rms_norm=norm.rms_norm,
+        add_rms_norm=norm.add_rms_norm,
+        silu_mul=activation.silu_mul,
+        rope_and_cache=rope.rope_and_cache,
+        route=router.route,
+        group=experts.group,
+        expert_linear=experts.expert_linear,
+        biased_expert_linear=biased_experts.biased_expert_linear,
+        combine=experts.combine,
+        normalizer=softmax.normalizer,
+        draw=gumbel.draw,
+    )
 
 
 @cache  # the trainer and the torch overrides ask at every operation
 def pick_ops(device_type: str, deterministic: bool) -> Ops:
-    """Normal mode takes torch's operation wherever torch has a fast one, and shares the fused kernels."""
+    """Normal mode takes torch's operation wherever torch has a fast one,
+    and shares the fused kernels.
+    """
     if device_type == "cuda":
         return _triton_ops() if deterministic else replace(_triton_ops(), matmul=_stock_matmul)
     ops = _cpu_ops()
     if deterministic:
         return ops
+    from deepseek_det_kernels.cpu import biased_experts, experts
+
     return replace(
-        ops, matmul=_stock_matmul, rms_norm=_stock_rms_norm, add_rms_norm=_stock_add_rms_norm,
-        silu_mul=_stock_silu_mul, expert_linear=partial(ops.expert_linear, product=torch.mm),
-        biased_expert_linear=partial(ops.biased_expert_linear, product=_stock_matmul),
-    )  # fmt: skip
+        ops,
+        matmul=_stock_matmul,
+        rms_norm=_stock_rms_norm,
+        add_rms_norm=_stock_add_rms_norm,
+        silu_mul=_stock_silu_mul,
+        expert_linear=partial(experts.expert_linear, product=torch.mm),
+        biased_expert_linear=partial(biased_experts.biased_expert_linear, product=_stock_matmul),
+    )

@@ -1,1 +1,1 @@
-"""Model families, their configs and their checkpoints."""
+"""One short file for each family: its config's keys, and the layout of its weights."""

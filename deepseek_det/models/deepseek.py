@@ -1,87 +1,153 @@
 """DeepSeek V2 and V3."""
 
+from typing import Literal, cast
+
 from deepseek_det_kernels.formats import Routing
 
+from ..config.fields import Count, Fields, NonNegative, Positive, Size
+from ..config.model_config import ExpertsConfig, LatentAttentionConfig, ModelConfig
+from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
+from ..config.validation import Document
 from ..layers.attention import LatentAttention
 from ..layers.decoder import Decoder
+from ..weights.table import Piece, WeightTable
 from . import blocks
-from .config import AttentionConfig, ExpertsConfig, ModelConfig, model_config
-from .fields import Fields
-from .rope import read_rope, rope_section, yarn_magnitude
-from .weights import Piece, WeightTable
+from .keys import CommonKeys, model_config
+
+V3_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 
 
-def _read_attention(config: Fields) -> AttentionConfig:
-    for key in ("attention_bias", "mlp_bias"):
-        if config.flag(key):
-            raise config.refuse(key, "DeepSeek models with biases are not supported")
-    nope_dim, rope_dim = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim")
-    scale = (nope_dim + rope_dim) ** -0.5
+class _Keys(CommonKeys):
+    q_lora_rank: Count = 0
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Size = 1
+
+
+class _V3Keys(Document):
+    rope_interleave: bool = True
+
+
+class _ScoreScaling(Document):
+    mscale_all_dim: NonNegative = 0.0
+
+
+class _ExpertKeys(Document):
+    n_routed_experts: Size
+    n_shared_experts: Count = 0
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    norm_topk_prob: bool = False
+    routed_scaling_factor: Positive = 1.0
+
+
+class _GroupKeys(Document):
+    n_group: Size = 1
+    topk_group: Size = 1
+
+
+def _read_attention(config: Fields, keys: _Keys) -> LatentAttentionConfig:
+    for name in ("attention_bias", "mlp_bias"):
+        if getattr(keys, name):
+            raise config.refuse(name, "DeepSeek models with biases are not supported")
+    scale = (keys.qk_nope_head_dim + keys.qk_rope_head_dim) ** -0.5
     kind, rope = rope_section(config)
-    if kind != "default" and (weight := rope.number("mscale_all_dim", 0, allow_zero=True)):
-        scale *= yarn_magnitude(rope.number("factor"), weight) ** 2
-    return AttentionConfig(
-        config.integer("num_attention_heads"), 1, rope_dim, config.integer("kv_lora_rank"), scale,
-        nope_dim, config.integer("v_head_dim"), config.integer("q_lora_rank", 0, least=0),
-    )  # fmt: skip
-
-
-def _read_experts(config: Fields, is_v3: bool) -> ExpertsConfig | None:
-    first, period = config.integer("first_k_dense_replace", 0, least=0), config.integer("moe_layer_freq", 1)
-    layers = tuple(layer for layer in range(first, config.integer("num_hidden_layers")) if layer % period == 0)
-    if "n_routed_experts" not in config or not layers:
-        return None
-    count, top_k = config.integer("n_routed_experts"), config.integer("num_experts_per_tok")
-    method = config.choice(
-        "topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), "noaux_tc" if is_v3 else "greedy"
+    if kind != "default" and (weight := rope.read(_ScoreScaling).mscale_all_dim):
+        scale *= yarn_magnitude(rope.read(Scaling).factor, weight) ** 2
+    return LatentAttentionConfig(
+        heads=keys.num_attention_heads,
+        q_lora_rank=keys.q_lora_rank,
+        kv_lora_rank=keys.kv_lora_rank,
+        qk_nope_head_dim=keys.qk_nope_head_dim,
+        qk_rope_head_dim=keys.qk_rope_head_dim,
+        v_head_dim=keys.v_head_dim,
+        scale=scale,
     )
-    scoring = config.choice("scoring_func", ("softmax", "sigmoid"), "sigmoid" if is_v3 else "softmax")
-    groups, kept = (1, 1) if method == "greedy" else (config.integer("n_group", 1), config.integer("topk_group", 1))
-    scored_by_two = method == "noaux_tc"
-    if count % groups or count // groups < 1 + scored_by_two:
+
+
+def _read_experts(config: Fields, layers: tuple[int, ...], is_v3: bool) -> ExpertsConfig:
+    keys = config.with_defaults(**V3_DEFAULTS if is_v3 else {}).read(_ExpertKeys)
+    grouping = _GroupKeys() if keys.topk_method == "greedy" else config.read(_GroupKeys)
+    count = keys.n_routed_experts
+    top_k = keys.num_experts_per_tok
+    groups = grouping.n_group
+    kept = grouping.topk_group
+    has_choice_bias = keys.topk_method == "noaux_tc"
+    group_scored_by: Literal[1, 2] = 2 if has_choice_bias else 1
+    if count % groups or count // groups < group_scored_by:
         raise config.refuse("n_group", f"the {count} experts do not make that many equal groups")
     if kept > groups or top_k > kept * count // groups:
-        raise config.refuse("num_experts_per_tok", f"{kept} of {groups} groups of the {count} experts cannot give that")
-    normalize = config.flag("norm_topk_prob", is_v3) and top_k > 1
-    scale = 1.0 if normalize and not is_v3 else config.number("routed_scaling_factor", 1)
+        reason = f"{kept} of {groups} groups of the {count} experts cannot give that"
+        raise config.refuse("num_experts_per_tok", reason)
+    normalize = keys.norm_topk_prob and top_k > 1
     routing = Routing(
-        top_k, "sigmoid" if scoring == "sigmoid" else "softmax", groups, kept, 2 if scored_by_two else 1, normalize,
-        scale, config.integer("n_shared_experts", 0, least=0),
-    )  # fmt: skip
-    return ExpertsConfig(count, config.integer("moe_intermediate_size"), routing, layers, method == "noaux_tc")
+        top_k=top_k,
+        scoring=keys.scoring_func,
+        groups=groups,
+        kept_groups=kept,
+        group_scored_by=group_scored_by,
+        normalize=normalize,
+        scale=1.0 if normalize and not is_v3 else keys.routed_scaling_factor,
+        shared=keys.n_shared_experts,
+    )
+    return ExpertsConfig(
+        count=count,
+        width=keys.moe_intermediate_size,
+        routing=routing,
+        layers=layers,
+        choice_bias=has_choice_bias,
+    )
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:
-    is_v3, attention = architecture == "DeepseekV3ForCausalLM", _read_attention(config)
-    rope = read_rope(config, attention.key_dim, interleaved=not is_v3 or config.flag("rope_interleave", True))
-    return model_config(config, architecture, attention, rope, _read_experts(config, is_v3))
+    is_v3 = architecture == "DeepseekV3ForCausalLM"
+    keys = config.read(_Keys)
+    attention = _read_attention(config, keys)
+    interleaved = not is_v3 or config.read(_V3Keys).rope_interleave
+    rope = read_rope(config, keys.qk_rope_head_dim, interleaved)
+    later_layers = range(keys.first_k_dense_replace, keys.num_hidden_layers)
+    layers = tuple(layer for layer in later_layers if layer % keys.moe_layer_freq == 0)
+    experts = None
+    if layers and "n_routed_experts" in config:
+        experts = _read_experts(config, layers, is_v3)
+    return model_config(config, architecture, attention, rope, experts)
 
 
-def _latent_attention(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> LatentAttention:
-    shape, hidden, rank = config.attention, config.hidden_size, config.attention.value_dim
-    heads = len(table.shard.of(shape.heads, "attention heads"))
-    q_width, kv_width = (
-        shape.heads * (shape.nope_dim + shape.key_dim),
-        shape.heads * (shape.nope_dim + shape.expanded_value_dim),
-    )
-    q_norm = q_up = None
-    if shape.q_rank:
-        q_down = Piece(f"{prefix}.q_a_proj.weight", (shape.q_rank, hidden))
-        q_norm = table.vector(f"{prefix}.q_a_layernorm.weight", shape.q_rank)
-        q_up = table.matrix(blocks.projection(table, f"{prefix}.q_b_proj", q_width, shape.q_rank))
+def _latent_attention(
+    config: ModelConfig, table: WeightTable, prefix: str, layer: int
+) -> LatentAttention:
+    shape = cast(LatentAttentionConfig, config.attention)
+    hidden = config.hidden_size
+    own_heads = len(table.shard.of(shape.heads, "attention heads"))
+
+    def per_head(name: str, dim: int, depth: int) -> Piece:
+        return blocks.projection(table, f"{prefix}.{name}", shape.heads * dim, depth)
+
+    q_norm = None
+    q_up = None
+    if shape.q_lora_rank:
+        q_down = Piece(f"{prefix}.q_a_proj.weight", (shape.q_lora_rank, hidden))
+        q_norm = table.vector(f"{prefix}.q_a_layernorm.weight", shape.q_lora_rank)
+        q_up = table.matrix(per_head("q_b_proj", shape.qk_head_dim, shape.q_lora_rank))
     else:
-        q_down = blocks.projection(table, f"{prefix}.q_proj", q_width, hidden)
+        q_down = per_head("q_proj", shape.qk_head_dim, hidden)
+    kv_down = Piece(f"{prefix}.kv_a_proj_with_mqa.weight", (shape.query_dim, hidden))
+    kv_up = per_head("kv_b_proj", shape.qk_nope_head_dim + shape.v_head_dim, shape.kv_lora_rank)
+    output = blocks.projection(table, f"{prefix}.o_proj", hidden, shape.heads * shape.v_head_dim)
     return LatentAttention(
-        down=table.matrix(q_down, Piece(f"{prefix}.kv_a_proj_with_mqa.weight", (rank + shape.key_dim, hidden))),
+        down=table.matrix(q_down, kv_down),
         q_norm=q_norm,
         q_up=q_up,
-        kv_norm=table.vector(f"{prefix}.kv_a_layernorm.weight", rank),
-        kv_up=table.tensor(blocks.projection(table, f"{prefix}.kv_b_proj", kv_width, rank)).unflatten(0, (heads, -1)),
-        output=table.matrix(
-            blocks.projection(table, f"{prefix}.o_proj", hidden, shape.heads * shape.expanded_value_dim)
-        ),
-        nope_dim=shape.nope_dim,
-        rope_dim=shape.key_dim,
+        kv_norm=table.vector(f"{prefix}.kv_a_layernorm.weight", shape.kv_lora_rank),
+        kv_up=table.tensor(kv_up).unflatten(0, (own_heads, -1)),
+        output=table.matrix(output),
+        qk_nope_head_dim=shape.qk_nope_head_dim,
+        qk_rope_head_dim=shape.qk_rope_head_dim,
         scale=shape.scale,
     )
 

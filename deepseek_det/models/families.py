@@ -6,13 +6,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..config.fields import Fields
+from ..config.files import read_json
+from ..config.model_config import ModelConfig
 from ..errors import StartupError
-from ..files import read_json
 from ..layers.decoder import Decoder
+from ..weights.table import WeightTable
 from . import deepseek, gpt_oss, llama, qwen
-from .config import ModelConfig
-from .fields import Fields
-from .weights import WeightTable
+from .keys import StopIds
 
 FAMILIES: dict[str, ModuleType] = {
     "DeepseekV2ForCausalLM": deepseek,
@@ -27,7 +28,7 @@ FAMILIES: dict[str, ModuleType] = {
 
 def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     config = Fields(values)
-    names = config.get("architectures")
+    names = values.get("architectures")
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         raise config.refuse("architectures", "it must list the model's class")
     if names[0] == "DeepseekV32ForCausalLM" or "index_topk" in config:
@@ -40,7 +41,9 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     config = parse_config({**read_json(folder / "config.json"), **(overrides or {})})
     name = "generation_config.json"
-    more_stops = Fields(read_json(folder / name, optional=True), f"{name}: ").integers("eos_token_id")
+    more_stops = (
+        Fields(read_json(folder / name, optional=True), f"{name}: ").read(StopIds).eos_token_id
+    )
     return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
 
 

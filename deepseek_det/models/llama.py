@@ -1,16 +1,18 @@
 """Llama."""
 
+from ..config.fields import Fields
+from ..config.model_config import ModelConfig
+from ..config.rope import read_rope
 from ..layers.decoder import Decoder
+from ..weights.table import WeightTable
 from . import blocks
-from .config import ModelConfig, model_config, read_grouped_attention
-from .fields import Fields
-from .rope import read_rope
-from .weights import WeightTable
+from .keys import model_config, read_grouped_attention
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:
     attention = read_grouped_attention(config)
-    return model_config(config, architecture, attention, read_rope(config, attention.key_dim, interleaved=False))
+    rope = read_rope(config, attention.head_dim, interleaved=False)
+    return model_config(config, architecture, attention, rope)
 
 
 def build(config: ModelConfig, table: WeightTable) -> Decoder:

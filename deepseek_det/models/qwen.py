@@ -4,24 +4,55 @@ from dataclasses import replace
 
 from deepseek_det_kernels.formats import Routing
 
+from ..config.fields import Count, Fields, Ids, Size
+from ..config.model_config import ExpertsConfig, ModelConfig
+from ..config.rope import read_rope
+from ..config.validation import Document
 from ..layers.decoder import Decoder
+from ..weights.table import WeightTable
 from . import blocks
-from .config import ExpertsConfig, ModelConfig, model_config, read_expert_counts, read_grouped_attention, read_windows
-from .fields import Fields
-from .rope import read_rope
-from .weights import WeightTable
+from .keys import CommonKeys, model_config, read_expert_counts, read_grouped_attention, read_windows
+
+
+class _WindowKeys(Document):
+    use_sliding_window: bool = False
+
+
+class _FirstWindow(Document):
+    max_window_layers: Count = 28
+
+
+class _SparseLayers(CommonKeys):
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: Ids = []
+
+
+class _ExpertKeys(Document):
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = False
 
 
 def _read_experts(config: Fields) -> ExpertsConfig | None:
-    period, dense = config.integer("decoder_sparse_step", 1), config.integers("mlp_only_layers")
-    layers = tuple(
-        layer for layer in range(period - 1, config.integer("num_hidden_layers"), period) if layer not in dense
-    )
+    sparse = config.read(_SparseLayers)
+    period = sparse.decoder_sparse_step
+    candidates = range(period - 1, sparse.num_hidden_layers, period)
+    layers = tuple(layer for layer in candidates if layer not in sparse.mlp_only_layers)
     if not layers:
         return None
     count, top_k = read_expert_counts(config)
-    routing = Routing(top_k, normalize=config.flag("norm_topk_prob"))
-    return ExpertsConfig(count, config.integer("moe_intermediate_size"), routing, layers)
+    keys = config.read(_ExpertKeys)
+    routing = Routing(top_k, normalize=keys.norm_topk_prob)
+    width = keys.moe_intermediate_size
+    return ExpertsConfig(count=count, width=width, routing=routing, layers=layers)
+
+
+def _read_windows(config: Fields, has_experts: bool) -> tuple[int, ...]:
+    slides = config.read(_WindowKeys).use_sliding_window and "sliding_window" in config
+    first = 0 if has_experts else config.read(_FirstWindow).max_window_layers
+    windows = read_windows(config, lambda layer: slides and layer >= first)
+    if windows and not slides:
+        raise config.refuse("use_sliding_window", "layer_types has sliding layers")
+    return windows
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:
@@ -30,18 +61,14 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     has_experts = architecture == "Qwen3MoeForCausalLM"
     if architecture == "Qwen3ForCausalLM":
         config = config.with_defaults(head_dim=128)
-    attention = read_grouped_attention(config)
+    attention = replace(read_grouped_attention(config), windows=_read_windows(config, has_experts))
     if architecture == "Qwen2ForCausalLM":
         attention = replace(attention, qkv_bias=True, output_bias=False)
     else:
         attention = replace(attention, qk_norm=True)
-    slides = config.flag("use_sliding_window") and "sliding_window" in config
-    first = 0 if has_experts else config.integer("max_window_layers", 28, least=0)
-    attention = replace(attention, windows=read_windows(config, lambda layer: slides and layer >= first))
-    if attention.windows and not slides:
-        raise config.refuse("use_sliding_window", "layer_types has sliding layers")
-    rope = read_rope(config, attention.key_dim, interleaved=False)
-    return model_config(config, architecture, attention, rope, _read_experts(config) if has_experts else None)
+    rope = read_rope(config, attention.head_dim, interleaved=False)
+    experts = _read_experts(config) if has_experts else None
+    return model_config(config, architecture, attention, rope, experts)
 
 
 def build(config: ModelConfig, table: WeightTable) -> Decoder:

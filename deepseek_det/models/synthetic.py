@@ -1,4 +1,7 @@
-"""Small models with random weights, saved in the published format. The demo and the tests serve them."""
+"""Small models with random weights, saved in the published format.
+
+The demo and the tests serve them.
+"""
 
 import json
 from pathlib import Path
@@ -8,61 +11,132 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ..weights.loader import scales_shape
+from ..weights.sources import SCALES, RandomSource
+from ..weights.table import WeightTable
 from .families import build_decoder, parse_config
-from .loader import scales_shape
-from .sources import SCALES, RandomSource
-from .weights import WeightTable
 
-_YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 128, "beta_fast": 32, "beta_slow": 1}
+_YARN = {
+    "type": "yarn",
+    "factor": 40,
+    "original_max_position_embeddings": 128,
+    "beta_fast": 32,
+    "beta_slow": 1,
+}
 _COMMON = {
-    "vocab_size": 520, "hidden_size": 96, "intermediate_size": 176, "num_hidden_layers": 3, "hidden_act": "silu",
-    "max_position_embeddings": 5120, "rms_norm_eps": 1e-5, "rope_theta": 10000, "torch_dtype": "bfloat16",
-    "bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": False,
-}  # fmt: skip
+    "vocab_size": 520,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "hidden_act": "silu",
+    "max_position_embeddings": 5120,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "tie_word_embeddings": False,
+}
 _V2_LITE = _COMMON | {
-    "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "num_attention_heads": 4,
-    "num_key_value_heads": 4, "q_lora_rank": None, "kv_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 12,
-    "v_head_dim": 20, "first_k_dense_replace": 1, "moe_intermediate_size": 40, "n_routed_experts": 12,
-    "n_shared_experts": 2, "num_experts_per_tok": 3, "topk_method": "greedy", "n_group": 1, "topk_group": 1,
-    "scoring_func": "softmax", "norm_topk_prob": False, "routed_scaling_factor": 1.0,
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": None,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "topk_method": "greedy",
+    "n_group": 1,
+    "topk_group": 1,
+    "scoring_func": "softmax",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
     "rope_scaling": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
-}  # fmt: skip
+}
 _V2 = _V2_LITE | {
-    "q_lora_rank": 56, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2,
+    "q_lora_rank": 56,
+    "topk_method": "group_limited_greedy",
+    "n_group": 4,
+    "topk_group": 2,
     "routed_scaling_factor": 4.0,
-}  # fmt: skip
+}
 _V3 = _V2 | {
-    "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "n_shared_experts": 1,
-    "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.5,
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "n_shared_experts": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
-}  # fmt: skip
+}
 _GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 _GPT_OSS = _GROUPED | {
-    "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "attention_bias": True, "intermediate_size": 160,
-    "num_local_experts": 10, "num_experts_per_tok": 3, "sliding_window": 37, "swiglu_limit": 7.0, "rope_theta": 150000,
-    "rope_scaling": {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 128, "truncate": False},
-}  # fmt: skip
-_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "attention_bias": True,
+    "intermediate_size": 160,
+    "num_local_experts": 10,
+    "num_experts_per_tok": 3,
+    "sliding_window": 37,
+    "swiglu_limit": 7.0,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 40.0,
+        "original_max_position_embeddings": 128,
+        "truncate": False,
+    },
+}
+_FP8 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 
 # Hardly a size is a power of two, so that every mask is at work.
 CONFIGS: dict[str, dict[str, Any]] = {
     "v2-lite": _V2_LITE,
     "v2": _V2,
     "v3": _V3,
-    "v3-fp8": _V3 | {"hidden_size": 160, "moe_intermediate_size": 144, "q_lora_rank": 144, "quantization_config": _FP8},
+    "v3-fp8": _V3
+    | {
+        "hidden_size": 160,
+        "moe_intermediate_size": 144,
+        "q_lora_rank": 144,
+        "quantization_config": _FP8,
+    },
     "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
-    "qwen2": _GROUPED | {
-        "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "num_key_value_heads": 2,
-        "use_sliding_window": False, "sliding_window": 16, "max_window_layers": 1,
+    "qwen2": _GROUPED
+    | {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "num_key_value_heads": 2,
+        "use_sliding_window": False,
+        "sliding_window": 16,
+        "max_window_layers": 1,
     },
     "qwen3": _GROUPED | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"},
-    "qwen3-moe": _GROUPED | {
-        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 12,
-        "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True,
+    "qwen3-moe": _GROUPED
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "norm_topk_prob": True,
     },
     "gpt-oss": _GPT_OSS,
     "gpt-oss-mxfp4": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
-}  # fmt: skip
+}
 
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -70,20 +144,28 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
     tokens = ["<bos>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokens += [f"Ġw{index}" for index in range(len(tokens), vocab_size)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(tokens[:2])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "<bos>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-    settings = {"bos_token": "<bos>", "eos_token": "<eos>", "add_bos_token": True, "chat_template": template}
+    settings = {
+        "bos_token": "<bos>",
+        "eos_token": "<eos>",
+        "add_bos_token": True,
+        "chat_template": template,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     """Write the weights that `--load-format dummy` gives on a CPU, for the config `values`."""
     config = parse_config(values)
-    table, dtype = WeightTable(torch.float32, torch.device("meta")), getattr(torch, config.dtype)
+    table = WeightTable(torch.float32, torch.device("meta"))
+    dtype = getattr(torch, config.dtype)
     build_decoder(config, table)
-    source, tensors = RandomSource(torch.device("cpu"), fp8=config.is_fp8), {}
+    source = RandomSource(torch.device("cpu"), fp8=config.is_fp8)
+    tensors = {}
     for name, ((piece, _), *_) in table.placements.items():
         tensors[name] = source.read(name, piece.shape, ())
         if source.is_fp8(name):

@@ -8,7 +8,6 @@ from starlette.requests import Request
 
 from ..errors import RequestError
 from ..frontend import limits
-from ..frontend.values import Values
 
 
 def _nests_too_deep(value: Any) -> bool:
@@ -21,7 +20,7 @@ def _nests_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-async def read_body(request: Request, optional: bool = False) -> Values:
+async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
     """The content type is not looked at, since `curl -d` sends a form's."""
     too_large = HTTPException(413, f"the body may have at most {limits.BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
@@ -42,4 +41,4 @@ async def read_body(request: Request, optional: bool = False) -> Values:
         raise RequestError("the body must be a JSON object")
     if raw.count(b"[") + raw.count(b"{") > limits.NESTING and _nests_too_deep(body):
         raise too_deep
-    return Values(body)
+    return body

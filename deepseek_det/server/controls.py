@@ -11,28 +11,26 @@ from starlette.exceptions import HTTPException
 
 from ..errors import RequestError
 from ..frontend.client import Client
-from ..frontend.values import Values
-from . import schemas
+from ..frontend.protocol import Body
+from . import openapi
 from .bodies import read_body
+from .protocol import FlushQuery, PauseRequest, UpdateWeightsRequest
 from .replies import json_reply, while_connected
 
-LONGEST_NAME = 4096
-LONGEST_FLUSH_WAIT = 3600
 
-
-async def _read(request: Request, schema: schemas.Schema) -> Values:
+async def _read(request: Request) -> dict[str, Any]:
     if "origin" in request.headers:  # any page that a user opens may post to a server on loopback
-        raise HTTPException(403, "this route is not for web pages, and the request has an Origin header")
-    body = await read_body(request, optional=True)
-    body.allow_only(schema["properties"])
-    return body
+        raise HTTPException(
+            403, "this route is not for web pages, and the request has an Origin header"
+        )
+    return await read_body(request, optional=True)
 
 
 def _flush_timeout(request: Request) -> float:
     seconds: Any = request.query_params.get("timeout", 0)
     with suppress(ValueError):
         seconds = float(seconds)
-    return Values({"timeout": seconds}).number("timeout", 0, 0, LONGEST_FLUSH_WAIT)
+    return FlushQuery.read({"timeout": seconds}).timeout
 
 
 async def _flush(client: Client, deadline: float) -> None:
@@ -46,45 +44,51 @@ async def _flush(client: Client, deadline: float) -> None:
 
 
 def _weights_refused(error: RequestError) -> Response:
-    return json_reply({"success": False, "message": str(error), "error": {"message": str(error)}}, 400)
+    return json_reply(
+        {"success": False, "message": str(error), "error": {"message": str(error)}}, 400
+    )
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
-    waiting = schemas.asking(timeout=schemas.number(0, LONGEST_FLUSH_WAIT))
+    waiting = openapi.asking(FlushQuery)
 
     @app.get("/flush_cache", openapi_extra=waiting)
     @app.post("/flush_cache", openapi_extra=waiting)
     async def flush_cache(request: Request) -> Response:
-        """Forget every cached prefix. Refused if requests still run or wait after `timeout` seconds."""
-        await while_connected(request.receive, _flush(client, time.monotonic() + _flush_timeout(request)))
+        """Forget every cached prefix.
+
+        Refused if requests still run or wait after `timeout` seconds.
+        """
+        deadline = time.monotonic() + _flush_timeout(request)
+        await while_connected(request.receive, _flush(client, deadline))
         return PlainTextResponse("Cache flushed.\n")
 
-    @app.post("/update_weights_from_disk", openapi_extra=schemas.taking(schemas.UPDATE_WEIGHTS))
+    @app.post("/update_weights_from_disk", openapi_extra=openapi.taking(UpdateWeightsRequest))
     async def update_weights_from_disk(request: Request) -> Response:
         """Replace the weights with those of another checkpoint of the same model."""
         try:
-            body = await _read(request, schemas.UPDATE_WEIGHTS)
-            body.flag("flush_cache")  # the cache is flushed either way: old keys would spoil new answers
-            named = [key for key in ("load_format", "weight_version") if body.get(key) is not None]
-            texts = {key: body.text(key, LONGEST_NAME) for key in ("model_path", *named)}
-            if not texts["model_path"] or not texts["model_path"].isprintable():
-                raise body.refuse("model_path", "must be a folder or a Hugging Face repository")
-            await client.call("update_weights_from_disk", abort_all_requests=body.flag("abort_all_requests"), **texts)
+            body = UpdateWeightsRequest.read(await _read(request))
+            await client.call(
+                "update_weights_from_disk", **body.model_dump(exclude={"flush_cache"})
+            )
         except RequestError as error:
             return _weights_refused(error)
-        return json_reply({"success": True, "message": "The weights were updated.", "num_paused_requests": 0})
+        return json_reply(
+            {"success": True, "message": "The weights were updated.", "num_paused_requests": 0}
+        )
 
     @app.post("/update_weights_from_tensor")
     async def update_weights_from_tensor() -> Response:
         """Always refused."""
         why = "serialized_named_tensors is a pickle, which this server never loads"
-        return _weights_refused(RequestError(f"{why}; use /update_weights_from_disk, or deepseek_det.Engine"))
+        return _weights_refused(
+            RequestError(f"{why}; use /update_weights_from_disk, or deepseek_det.Engine")
+        )
 
-    @app.post("/pause_generation", openapi_extra=schemas.taking(schemas.PAUSE, required=False))
+    @app.post("/pause_generation", openapi_extra=openapi.taking(PauseRequest, required=False))
     async def pause_generation(request: Request) -> Response:
         """Hold requests back until /continue_generation."""
-        body = await _read(request, schemas.PAUSE)
-        if body.get("mode") is not None and body.choice("mode", ["abort"]):
+        if PauseRequest.read(await _read(request)).mode == "abort":
             client.abort()
         await client.call("pause_generation")
         return json_reply({"status": "ok", "message": "Generation is paused."})
@@ -92,10 +96,12 @@ def add_routes(app: FastAPI, client: Client) -> None:
     def add_plain(name: str, description: str) -> None:
         @app.post(f"/{name}", name=name, description=description)
         async def control(request: Request) -> Response:
-            await _read(request, schemas.fields())
+            Body.read(await _read(request))
             await client.call(name)
             return json_reply({"status": "ok"})
 
     add_plain("continue_generation", "Undo /pause_generation.")
-    add_plain("release_memory_occupation", "Free the KV pool, so that a trainer can use its memory.")
+    add_plain(
+        "release_memory_occupation", "Free the KV pool, so that a trainer can use its memory."
+    )
     add_plain("resume_memory_occupation", "Undo /release_memory_occupation.")

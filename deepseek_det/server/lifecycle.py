@@ -11,20 +11,23 @@ import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..config.server_args import ServerArgs
 from ..errors import EngineError, StartupError
 from ..frontend.chat import Chat, read_template_file
 from ..frontend.client import Client
-from ..frontend.links import ProcessLink
+from ..frontend.ipc import ProcessLink
 from ..logs import configure_logging
-from ..server_args import ServerArgs
 from .app import make_app
-from .gate import Gate
+from .authentication import Authentication
+from .replies import error_reply
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 120  # longer than clients and the router keep an idle connection, so they never reuse a dead one
+# Longer than clients and the router keep an idle connection, so they never reuse a dead one.
+KEEP_ALIVE_SECONDS = 120
 LAST_WRITES_SECONDS = 5
 
 
@@ -32,6 +35,26 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """`serve` handles them."""
         return nullcontext()
+
+
+class _Availability:
+    """Answers 503 while there is no app: before the engine is ready, and once the server stops."""
+
+    def __init__(self) -> None:
+        self._app: ASGIApp | None = None
+        self._why_closed = "the server is starting"
+
+    def open(self, app: ASGIApp) -> None:
+        self._app = app
+
+    def close(self, reason: str) -> None:
+        """Requests that are already in carry on."""
+        self._app = None
+        self._why_closed = reason
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app or error_reply(503, self._why_closed)
+        await app(scope, receive, send)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -42,17 +65,21 @@ def _listen(host: str, port: int) -> socket.socket:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else error
         raise StartupError(f"cannot listen on {host}:{port}: {reason}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply's body waits for its header's ACK
-    with suppress(ValueError, OSError):  # each waiting request holds a descriptor, and the usual 1,024 are few
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Or a reply's body waits for its header's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Each waiting request holds a descriptor, and the usual 1,024 are few.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
     return listener
 
 
-async def _run_engine(client: Client, gate: Gate, url: str) -> None:
+async def _run_engine(client: Client, availability: _Availability, url: str) -> None:
     """Ends only by raising, or by being cancelled."""
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
     await client.start()
-    gate.open(make_app(client, Chat(client.tokenizer, client.args, template)))
+    availability.open(make_app(client, Chat(client.tokenizer, client.args, template)))
     gc.freeze()  # spares start-up's objects every later collection
     logger.info("Listening on %s", url)
     logger.info("The server is fired up and ready to roll!")
@@ -70,7 +97,9 @@ async def _only_held_requests(client: Client) -> bool:
 
 
 async def _drain(client: Client, signalled: asyncio.Event) -> None:
-    logger.info("Stopping once %d requests have finished; a second signal stops at once", client.unfinished)
+    logger.info(
+        "Stopping once %d requests have finished; a second signal stops at once", client.unfinished
+    )
     deadline = time.monotonic() + client.args.shutdown_timeout
     signalled.clear()
     while True:
@@ -85,22 +114,39 @@ async def _drain(client: Client, signalled: asyncio.Event) -> None:
 
 
 async def serve(args: ServerArgs) -> None:
-    """Until SIGTERM or SIGINT. Raises StartupError or EngineError, after every waiting request has had its error."""
+    """Until SIGTERM or SIGINT. Raises StartupError or EngineError,
+    after every waiting request has had its error.
+    """
     listener = _listen(args.host, args.port)
-    url = f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{listener.getsockname()[1]}"
-    client, gate, signalled = Client(args, ProcessLink), Gate(args.api_key), asyncio.Event()
+    url = (
+        f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{listener.getsockname()[1]}"
+    )
+    client = Client(args, ProcessLink)
+    availability = _Availability()
+    signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     configure_logging("info" if args.log_level == "debug" else "error", "uvicorn")
     config = uvicorn.Config(
-        gate, lifespan="off", ws="none", log_config=None, access_log=args.log_level == "debug", backlog=BACKLOG,
-        proxy_headers=False, timeout_keep_alive=KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=LAST_WRITES_SECONDS,
-    )  # fmt: skip
+        Authentication(availability, args.api_key),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=args.log_level == "debug",
+        backlog=BACKLOG,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=LAST_WRITES_SECONDS,
+    )
     server = _Uvicorn(config)
-    http, engine = asyncio.create_task(server.serve([listener])), asyncio.create_task(_run_engine(client, gate, url))
+    http = asyncio.create_task(server.serve([listener]))
+    engine = asyncio.create_task(_run_engine(client, availability, url))
     try:
-        await asyncio.wait([http, engine, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED)
-        gate.close(client.failure or "the server is stopping")
+        await asyncio.wait(
+            [http, engine, asyncio.create_task(signalled.wait())],
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        availability.close(client.failure or "the server is stopping")
         if not engine.done():
             await _drain(client, signalled)
         if engine.done() or client.failure:

@@ -4,11 +4,18 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
 
-from ..engine.messages import Update
-from ..frontend.answer import Answer
 from ..frontend.client import Client
+from ..frontend.request_output import RequestOutput
+from ..scheduler.request import OutputDelta
 
 SECONDS = [float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 2, 5)]
 GAUGES = {
@@ -38,34 +45,47 @@ class Metrics:
     """A `Client`'s observer. Each sample of each prompt counts as a request."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._registry = client, CollectorRegistry()
-        self._prompt_tokens = self._cached_tokens = 0
+        self._client = client
+        self._registry = CollectorRegistry()
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
 
         def made(kind: Any, helps: dict[str, str], **options: Any) -> dict[str, Any]:
             options |= {"labelnames": ["model_name"], "registry": self._registry}
-            return {name: kind(f"sglang:{name}", helps[name], **options).labels(client.model_name) for name in helps}
+            return {
+                name: kind(f"sglang:{name}", helps[name], **options).labels(client.model_name)
+                for name in helps
+            }
 
-        self._series = made(Gauge, GAUGES) | made(Counter, COUNTERS) | made(Histogram, HISTOGRAMS, buckets=SECONDS)
+        self._series = (
+            made(Gauge, GAUGES)
+            | made(Counter, COUNTERS)
+            | made(Histogram, HISTOGRAMS, buckets=SECONDS)
+        )
 
-    def updating(self, answer: Answer, update: Update) -> None:
-        if answer.question.job.incremental and update.token_ids:  # any other job reports only once, at its end
-            name = "inter_token_latency_seconds" if answer.token_ids else "time_to_first_token_seconds"
-            self._series[name].observe(time.perf_counter() - answer.updated)
+    def receiving(self, output: RequestOutput, delta: OutputDelta) -> None:
+        # Any other request reports only once, at its end.
+        if output.request.incremental and delta.token_ids:
+            name = (
+                "inter_token_latency_seconds" if output.token_ids else "time_to_first_token_seconds"
+            )
+            self._series[name].observe(time.perf_counter() - output.last_heard)
 
-    def ended(self, answer: Answer) -> None:
-        series, prompt = self._series, len(answer.question.job.prompt)
+    def ended(self, output: RequestOutput) -> None:
+        series = self._series
+        prompt = len(output.request.prompt)
         self._prompt_tokens += prompt
-        self._cached_tokens += answer.last.cached_tokens
+        self._cached_tokens += output.last_delta.cached_tokens
         series["num_requests_total"].inc()
         series["prompt_tokens_total"].inc(prompt)
-        series["generation_tokens_total"].inc(len(answer.token_ids))
-        series["cached_tokens_total"].inc(answer.last.cached_tokens)
-        series["num_retracted_reqs"].inc(answer.last.retractions)
+        series["generation_tokens_total"].inc(len(output.token_ids))
+        series["cached_tokens_total"].inc(output.last_delta.cached_tokens)
+        series["num_retracted_reqs"].inc(output.last_delta.retractions)
         series["cache_hit_rate"].set(self._cached_tokens / self._prompt_tokens)
-        if answer.finish_reason is None or answer.finish_reason["type"] == "abort":
+        if output.finish_reason is None or output.finish_reason["type"] == "abort":
             series["num_aborted_requests_total"].inc()
         else:
-            series["e2e_request_latency_seconds"].observe(answer.updated - answer.started)
+            series["e2e_request_latency_seconds"].observe(output.last_heard - output.started)
 
     async def page(self) -> bytes:
         load = await self._client.call("load")

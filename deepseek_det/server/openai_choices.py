@@ -1,14 +1,17 @@
-"""One answer as an OpenAI choice. A whole reply is the first and only piece of a stream, so the two cannot differ."""
+"""One answer as an OpenAI choice.
+
+A whole reply is the first and only piece of a stream, so the two cannot differ.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.messages import Entry, Score
-from ..frontend.answer import Answer
 from ..frontend.detokenizer import INCOMPLETE, Detokenizer
 from ..frontend.reasoning import split_reasoning
+from ..frontend.request_output import RequestOutput
 from ..frontend.tokenizer import Tokenizer
+from ..sampling.params import TokenLogprobs
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-prob for a token that cannot be drawn
 
@@ -20,28 +23,34 @@ def _finite(logprob: float) -> float:
 class Choice:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._pieces = self._scores = 0  # sent so far
+        # Sent so far:
+        self._pieces = 0
+        self._scores = 0
 
-    def piece(self, answer: Answer, streamed: bool) -> dict[str, Any]:
+    def piece(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
         """What is new since the last call."""
-        scores, ending = answer.output_scores[self._scores :], answer.finish_reason or {}
+        scores = output.output_logprobs[self._scores :]
+        ending = output.finish_reason or {}
         piece = {
-            "index": answer.index,
-            **self._text(answer, streamed),
-            "logprobs": self._logprobs(answer, scores) if answer.question.job.return_logprob else None,
+            "index": output.index,
+            **self._text(output, streamed),
+            "logprobs": self._logprobs(output, scores)
+            if output.request.params.return_logprob
+            else None,
             "finish_reason": ending.get("type"),
             "matched_stop": ending.get("matched"),
         }
-        self._pieces, self._scores = self._pieces + 1, self._scores + len(scores)
-        return piece | {"seed": answer.question.job.seed} if ending else piece
+        self._pieces += 1
+        self._scores += len(scores)
+        return piece | {"seed": output.request.params.seed} if ending else piece
 
     def _token(self, token: int) -> str:
         return self._tokenizer.decode([token], False)
 
-    def _text(self, answer: Answer, streamed: bool) -> dict[str, Any]:
+    def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _logprobs(self, answer: Answer, scores: Sequence[Score]) -> dict[str, Any]:
+    def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -49,53 +58,87 @@ class TextChoice(Choice):
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, echo: str | None) -> None:
         """`echo` is the prompt's text, if it is to be repeated."""
         super().__init__(tokenizer)
-        self._echo, self._skip, self._sent = echo, skip_special_tokens, 0
+        self._echo = echo
+        self._skip = skip_special_tokens
+        self._sent = 0
         self._places = Detokenizer(tokenizer, (), skip_special_tokens, False)
 
-    def _text(self, answer: Answer, streamed: bool) -> dict[str, Any]:
-        text = answer.text
-        new, self._sent = text[self._sent :], len(text)
+    def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
+        text = output.text
+        new = text[self._sent :]
+        self._sent = len(text)
         return {"text": new if self._pieces else (self._echo or "") + new}
 
-    def _logprobs(self, answer: Answer, scores: Sequence[Score]) -> dict[str, Any]:
-        offsets = [len(self._echo or "") + self._places.place(score[1]) for score in scores]
+    def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
+        offsets = [len(self._echo or "") + self._places.place(score.token_id) for score in scores]
         rows = [self._row(score) for score in scores]
         if self._echo is not None and not self._pieces:
-            prompt, places = answer.question.job.prompt, Detokenizer(self._tokenizer, (), self._skip, False)
-            scored = prompt[: len(answer.input_scores) + 1]  # an abort may come before the whole prompt is scored
+            prompt = output.request.prompt
+            places = Detokenizer(self._tokenizer, (), self._skip, False)
+            # An abort may come before the whole prompt is scored.
+            scored = prompt[: len(output.input_logprobs) + 1]
             offsets[:0] = map(places.place, scored)
-            rows[:0] = [(self._token(prompt[0]), None, None), *map(self._row, answer.input_scores)]
+            rows[:0] = [
+                (self._token(prompt[0]), None, None),
+                *map(self._row, output.input_logprobs),
+            ]
         columns = ("tokens", "token_logprobs", "top_logprobs")
-        return {name: [row[i] for row in rows] for i, name in enumerate(columns)} | {"text_offset": offsets}
+        return {name: [row[i] for row in rows] for i, name in enumerate(columns)} | {
+            "text_offset": offsets
+        }
 
-    def _row(self, score: Score) -> tuple[str, float | None, dict[str, float] | None]:
+    def _row(self, score: TokenLogprobs) -> tuple[str, float | None, dict[str, float] | None]:
         logprob, token, top, _ = score
         table: dict[str, float] = {}
         for value, candidate in (*top, (logprob, token)):
-            table.setdefault(self._token(candidate), _finite(value))  # tokens may share a text; the likeliest keeps it
+            # Tokens may share a text; the likeliest keeps it.
+            table.setdefault(self._token(candidate), _finite(value))
         return self._token(token), _finite(logprob), table
 
 
 class ChatChoice(Choice):
     def __init__(self, tokenizer: Tokenizer, inside: bool | None, stream_reasoning: bool) -> None:
-        """`inside` tells whether the answer starts as reasoning; with None, reasoning is not split off."""
+        """`inside` tells whether the answer starts as reasoning;
+        with None, reasoning is not split off.
+        """
         super().__init__(tokenizer)
-        self._inside, self._stream_reasoning = inside, stream_reasoning
-        self._sent = 0, 0
+        self._inside = inside
+        self._stream_reasoning = stream_reasoning
+        self._reasoning_sent = 0
+        self._content_sent = 0
 
-    def _text(self, answer: Answer, streamed: bool) -> dict[str, Any]:
-        text, final = answer.text, answer.finish_reason is not None
-        reasoning, content = ("", text) if self._inside is None else split_reasoning(text, self._inside, final)
+    def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
+        text = output.text
+        final = output.finish_reason is not None
+        reasoning, content = (
+            ("", text) if self._inside is None else split_reasoning(text, self._inside, final)
+        )
         if not (self._stream_reasoning or content or final):
             reasoning = ""
-        new = {"content": content[self._sent[1] :], "reasoning_content": reasoning[self._sent[0] :] or None}
-        self._sent = len(reasoning), len(content)
-        return {"delta" if streamed else "message": new if self._pieces else {"role": "assistant", **new}}
+        new = {
+            "content": content[self._content_sent :],
+            "reasoning_content": reasoning[self._reasoning_sent :] or None,
+        }
+        self._reasoning_sent = len(reasoning)
+        self._content_sent = len(content)
+        return {
+            "delta" if streamed else "message": new
+            if self._pieces
+            else {"role": "assistant", **new}
+        }
 
-    def _logprobs(self, answer: Answer, scores: Sequence[Score]) -> dict[str, Any]:
-        rows = [self._entry(score[:2]) | {"top_logprobs": list(map(self._entry, score[2]))} for score in scores]
+    def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
+        rows = [
+            self._entry(score.logprob, score.token_id)
+            | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
+            for score in scores
+        ]
         return {"content": rows}
 
-    def _entry(self, entry: Entry) -> dict[str, Any]:
-        text = self._token(entry[1])
-        return {"token": text, "logprob": _finite(entry[0]), "bytes": None if INCOMPLETE in text else [*text.encode()]}
+    def _entry(self, logprob: float, token: int) -> dict[str, Any]:
+        text = self._token(token)
+        return {
+            "token": text,
+            "logprob": _finite(logprob),
+            "bytes": None if INCOMPLETE in text else [*text.encode()],
+        }

@@ -11,30 +11,33 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..errors import EngineError, RequestError
-from ..frontend.answer import Answer
 from ..frontend.client import QueueFull
+from ..frontend.request_output import RequestOutput
 
 T = TypeVar("T")
 
 
-class AnswerFailed(EngineError):
+class RequestFailed(EngineError):
     """The engine gave up on one request, and serves the others."""
 
 
-STATUSES = {QueueFull: 429, RequestError: 400, AnswerFailed: 500, EngineError: 503}  # a subclass before its base
+# A subclass before its base.
+STATUSES = {QueueFull: 429, RequestError: 400, RequestFailed: 500, EngineError: 503}
 
 
 def status_of(error: Exception) -> int:
     return next(status for kind, status in STATUSES.items() if isinstance(error, kind))
 
 
-def raise_if_failed(answer: Answer) -> None:
-    if answer.finish_reason and answer.finish_reason.get("status_code"):
-        raise AnswerFailed(answer.finish_reason["message"])
+def raise_if_failed(output: RequestOutput) -> None:
+    if output.finish_reason and output.finish_reason.get("status_code"):
+        raise RequestFailed(output.finish_reason["message"])
 
 
 def to_json(value: Any) -> str:
-    """ASCII, so that nothing in a text can end a line of a stream, by any reader's idea of a line."""
+    """ASCII, so that nothing in a text can end a line of a stream, by any reader's idea
+    of a line.
+    """
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
@@ -45,7 +48,8 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
 async def json_list_reply(items: Iterable[Any]) -> Response:
     """Made item by item on another thread, so that a huge reply stalls no other."""
     return Response(
-        f"[{await asyncio.to_thread(lambda: ','.join(map(to_json, items)))}]", media_type="application/json"
+        f"[{await asyncio.to_thread(lambda: ','.join(map(to_json, items)))}]",
+        media_type="application/json",
     )
 
 
@@ -59,13 +63,17 @@ def error_reply(status: int, message: str, headers: Mapping[str, str] | None = N
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Cancel `work`, and raise ClientDisconnect, if the caller leaves first. The body must have been read."""
+    """Cancel `work`, and raise ClientDisconnect, if the caller leaves first.
+
+    The body must have been read.
+    """
 
     async def leaving() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    task, watch = asyncio.create_task(work), asyncio.create_task(leaving())
+    task = asyncio.create_task(work)
+    watch = asyncio.create_task(leaving())
     try:
         await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -81,18 +89,24 @@ async def _frames(events: AsyncGenerator[Any, None]) -> AsyncGenerator[str, None
         async with aclosing(events):
             async for event in events:
                 yield f"data: {to_json(event)}\n\n"
-                await asyncio.sleep(0)  # a stream that always has an event ready must let the others run
+                # A stream that always has an event ready must let the others run.
+                await asyncio.sleep(0)
     except (RequestError, EngineError) as error:
         yield f"data: {to_json(_error(status_of(error), str(error)))}\n\n"
     yield "data: [DONE]\n\n"
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. The generator is closed as soon as the caller leaves, even while no event is due."""
+    """Server-sent events.
+
+    The generator is closed as soon as the caller leaves, even while no event is due.
+    """
 
     def __init__(self, events: AsyncGenerator[Any, None]) -> None:
         self._frames = _frames(events)
-        super().__init__(self._frames, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+        super().__init__(
+            self._frames, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write() -> None:

@@ -8,8 +8,8 @@ from fastapi import FastAPI, Request, Response
 
 from ..errors import EngineError
 from ..frontend.client import Client, QueueFull
-from ..frontend.values import Values
-from . import schemas
+from . import openapi
+from .protocol import LoadQuery
 from .replies import json_reply, raise_if_failed
 
 STUCK_SECONDS = 60  # a long prefill on a CPU, or a kernel's first compilation, takes tens of them
@@ -18,10 +18,13 @@ PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature
 
 
 class _Pulse:
-    """Tells whether the core still answers, without waiting for it: a look judges the last look's call."""
+    """Tells whether the core still answers, without waiting for it:
+    a look judges the last look's call.
+    """
 
     def __init__(self, client: Client) -> None:
-        self._client, self._asked = client, 0.0
+        self._client = client
+        self._asked = 0.0
         self._call: asyncio.Task[None] | None = None
 
     async def _ask(self) -> None:
@@ -32,19 +35,22 @@ class _Pulse:
         if self._client.failure:
             raise EngineError(self._client.failure)
         if self._call is None or self._call.done():
-            self._call, self._asked = asyncio.create_task(self._ask()), time.monotonic()
+            self._call = asyncio.create_task(self._ask())
+            self._asked = time.monotonic()
         elif time.monotonic() - self._asked > STUCK_SECONDS:
             raise EngineError(f"the engine has not answered for {STUCK_SECONDS} s")
 
 
 async def _probe(client: Client) -> None:
-    """The core answers calls between steps, so a busy one has shown itself well without a place in its queue."""
+    """The core answers calls between steps,
+    so a busy one has shown itself well without a place in its queue.
+    """
     load = await client.call("load")
     if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
     if not load["running"]:
         with suppress(QueueFull):
-            raise_if_failed(*await client.complete(client.parser.parse(PROBE)[0]))
+            raise_if_failed(*await client.complete(client.parser.parse(PROBE).requests))
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
@@ -52,7 +58,9 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/health")
     async def health() -> Response:
-        """200 at once, however long the queue; 503 while the engine starts, stops, is stuck or is dead."""
+        """200 at once, however long the queue;
+        503 while the engine starts, stops, is stuck or is dead.
+        """
         pulse.check()
         return Response()
 
@@ -62,15 +70,20 @@ def add_routes(app: FastAPI, client: Client) -> None:
         try:
             await asyncio.wait_for(_probe(client), PROBE_SECONDS)
         except (TimeoutError, EngineError) as error:
-            raise EngineError(str(error) or f"the engine generated nothing for {PROBE_SECONDS} s") from None
+            raise EngineError(
+                str(error) or f"the engine generated nothing for {PROBE_SECONDS} s"
+            ) from None
         return Response()
 
-    @app.get("/get_load", openapi_extra=schemas.asking(audit=schemas.BOOLEAN))
+    @app.get("/get_load", openapi_extra=openapi.asking(LoadQuery))
     async def get_load(request: Request) -> Response:
         """Requests and KV slots in use. With `audit`, an idle server also counts leaked slots."""
-        audit = Values(request.query_params).choice("audit", ("true", "false"), "false") == "true"
+        audit = LoadQuery.read({"audit": request.query_params.get("audit")}).audit == "true"
         load = await client.call("load", audit=audit)
-        counts = {"num_reqs": load["running"] + load["waiting"], "num_waiting_reqs": load["waiting"]}
+        counts = {
+            "num_reqs": load["running"] + load["waiting"],
+            "num_waiting_reqs": load["waiting"],
+        }
         return json_reply([{"dp_rank": 0, **counts, "num_tokens": load["used_tokens"], **load}])
 
     @app.get("/get_model_info")
@@ -82,5 +95,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/get_server_info")
     @app.get("/server_info")
     async def server_info() -> Response:
-        """Every flag as it was resolved, the limits that follow from them, and the fingerprint's parts."""
+        """Every flag as it was resolved, the limits that follow from them,
+        and the fingerprint's parts.
+        """
         return json_reply(await client.server_info())

@@ -1,1 +1,1 @@
-"""Checks that users run against a live server."""
+"""Entry points under SGLang's names."""

@@ -1,1 +1,4 @@
-"""Batch-invariant kernels: tensors in, tensors out. Internal to deepseek-det; `cpu` mirrors the Triton ones."""
+"""Batch-invariant kernels: tensors in, tensors out.
+
+Internal to deepseek-det; `cpu` mirrors the Triton ones.
+"""

@@ -11,9 +11,12 @@ BLOCK = 1024
 
 
 @triton.jit
-def _silu_mul_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, width: int, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+def _silu_mul_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, width: int, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     await_inputs(PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x_ptr + 2 * row * width + columns, mask=columns < width, other=0.0)
     up = tl.load(x_ptr + (2 * row + 1) * width + columns, mask=columns < width, other=0.0)
     tl.store(out_ptr + row * width + columns, gated(gate, up), mask=columns < width)
@@ -21,7 +24,10 @@ def _silu_mul_kernel(x_ptr: tl.tensor, out_ptr: tl.tensor, width: int, BLOCK: tl
 
 def silu_mul(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, for gate_up [tokens, 2 * width] with the gate first."""
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    launch(_silu_mul_kernel, (tokens, ceil_div(width, BLOCK)), gate_up.contiguous(), out, width, BLOCK)
+    launch(
+        _silu_mul_kernel, (tokens, ceil_div(width, BLOCK)), gate_up.contiguous(), out, width, BLOCK
+    )
     return out

@@ -12,15 +12,18 @@ FP8_MAX = 448.0
 
 @dataclass(frozen=True)
 class Fp8Weight:
-    """A matrix, or a stack of them, in e4m3: W[i, j] = values[i, j] * scales[i // block_rows, j // 128].
+    """A matrix, or a stack of them, in e4m3:
+    W[i, j] = values[i, j] * scales[i // block_rows, j // 128].
 
-    `block_rows` is under 128 when matrices were stacked or sharded off the checkpoint's grid; scales then repeat.
+    `block_rows` is under 128 when matrices were stacked or sharded off the checkpoint's grid;
+    scales then repeat.
     """
 
     values: Tensor
     scales: Tensor
     block_rows: int = FP8_BLOCK
-    power_of_two_scales: bool = False  # how the activations that meet this weight are scaled (ue8m0)
+    # How the activations that meet this weight are scaled (ue8m0).
+    power_of_two_scales: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -29,7 +32,9 @@ class Fp8Weight:
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         rows, columns = self.shape[-2:]
         scales = self.scales.repeat_interleave(self.block_rows, -2)[..., :rows, :]
-        return (self.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]).to(dtype)
+        return (self.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]).to(
+            dtype
+        )
 
 
 Weight = Tensor | Fp8Weight
@@ -46,7 +51,8 @@ class Routing:
     group_scored_by: Literal[1, 2] = 1  # the sum of this many of the group's best experts
     normalize: bool = False
     scale: float = 1.0
-    shared: int = 0  # experts that every token takes with weight 1; their ids follow the routed ones
+    # Experts that every token takes with weight 1; their ids follow the routed ones.
+    shared: int = 0
 
 
 class Mixture(NamedTuple):
@@ -61,7 +67,7 @@ class Rotary(NamedTuple):
     interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + rope_dim / 2)
 
 
-class Draws(NamedTuple):
+class DrawSettings(NamedTuple):
     """What decides each row's draw, besides its logits. All are [rows]."""
 
     scales: Tensor  # float32, 1 / temperature
@@ -72,7 +78,10 @@ class Draws(NamedTuple):
 
 
 class Cutoffs(NamedTuple):
-    """The last token that each row keeps, in the order (higher logit, then lower id). Both are [rows]."""
+    """The last token that each row keeps, in the order (higher logit, then lower id).
+
+    Both are [rows].
+    """
 
     logits: Tensor
     ids: Tensor
@@ -86,7 +95,10 @@ class Normalizer(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Scores are scale * (q . k + q_rot . k_rot). Queries are [tokens, heads, dim], the rest [slots, kv_heads, dim]."""
+    """Scores are scale * (q . k + q_rot . k_rot).
+
+    Queries are [tokens, heads, dim], the rest [slots, kv_heads, dim].
+    """
 
     q: Tensor
     k: Tensor

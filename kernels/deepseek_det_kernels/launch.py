@@ -1,4 +1,6 @@
-"""The one place where Triton kernels are launched, so that all share the options that protect the bits."""
+"""The one place where Triton kernels are launched,
+so that all share the options that protect the bits.
+"""
 
 import functools
 import os
@@ -54,11 +56,14 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Launch `kernel`, whose first argument is or describes a tensor, and which calls `await_inputs(PDL)`."""
+    """Launch `kernel`, whose first argument is or describes a tensor,
+    and which calls `await_inputs(PDL)`.
+    """
     if 0 in grid:
         return
     early_start = chip_of(getattr(args[0], "base", args[0]).device).capability >= 90
-    # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for another.
+    # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for
+    # another.
     options.update(enable_fp_fusion=False, PDL=early_start, launch_pdl=early_start)
     if recording := _recording.get():
         recording.take(Launch(kernel, args, options))
@@ -77,7 +82,10 @@ def _diverted(recording: Recording) -> Iterator[None]:
 
 @contextmanager
 def recorded(chip: Chip) -> Iterator[list[Launch]]:
-    """Collect the launches that `chip` would get, without running them. Their outputs stay unwritten."""
+    """Collect the launches that `chip` would get, without running them.
+
+    Their outputs stay unwritten.
+    """
     launches: list[Launch] = []
     with _diverted(Recording(chip, launches.append)):
         yield launches
@@ -85,12 +93,20 @@ def recorded(chip: Chip) -> Iterator[list[Launch]]:
 
 @contextmanager
 def compiled_ahead(device: torch.device) -> Iterator[set[object]]:
-    """Compile, on all cores, every kernel that the block would launch, and collect them. None of them runs."""
+    """Compile, on all cores, every kernel that the block would launch, and collect them.
+
+    None of them runs.
+    """
     kernels: set[object] = set()
     start = Recording(
-        _read_chip(device), lambda item: kernels.add(item.kernel.warmup(*item.args, grid=(1,), **item.options))
+        _read_chip(device),
+        lambda item: kernels.add(item.kernel.warmup(*item.args, grid=(1,), **item.options)),
     )
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool), _diverted(start):
+    with (
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
+        triton.AsyncCompileMode(pool),
+        _diverted(start),
+    ):
         yield kernels
 
 

@@ -1,4 +1,7 @@
-"""MXFP4 weights, as gpt-oss publishes them. The Triton kernel and its CPU mirror both take this record."""
+"""MXFP4 weights, as gpt-oss publishes them.
+
+The Triton kernel and its CPU mirror both take this record.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +15,9 @@ GATE_SLOPE = 1.702  # gpt-oss's gate is x * sigmoid(GATE_SLOPE * x)
 
 @dataclass(frozen=True)
 class Mxfp4Weight:
-    """A weight is a sign bit and a 3-bit index of `_MAGNITUDES`, times 2 ** (its run's scale - 127)."""
+    """A weight is a sign bit and a 3-bit index of `_MAGNITUDES`,
+    times 2 ** (its run's scale - 127).
+    """
 
     blocks: Tensor  # uint8 [..., rows, runs, RUN / 2]; the low half of a byte comes first
     scales: Tensor  # uint8 [..., rows, runs]
@@ -25,7 +30,9 @@ class Mxfp4Weight:
         return Mxfp4Weight(self.blocks[expert], self.scales[expert])
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        values = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], device=self.blocks.device)
+        values = torch.tensor(
+            [*_MAGNITUDES, *(-value for value in _MAGNITUDES)], device=self.blocks.device
+        )
         pairs = torch.cartesian_prod(values, values).flip(1)  # by byte
         factors = (self.scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
         runs = torch.embedding(pairs, self.blocks.int()).flatten(-2)

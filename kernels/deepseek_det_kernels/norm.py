@@ -1,7 +1,7 @@
 """RMSNorm, with or without a residual.
 
-Reduction order: one program per row sums its squares in float32 with `tree_sum`. The residual sum is rounded before
-it is normalized, so the fused form equals an addition followed by the plain one.
+Reduction order: one program per row sums its squares in float32 with `tree_sum`. The residual sum
+is rounded before it is normalized, so the fused form equals an addition followed by the plain one.
 """
 
 import triton
@@ -15,11 +15,21 @@ from .primitives import await_inputs, mixed, normalized, prefetch
 
 @triton.jit
 def _rms_norm_kernel(
-    x_ptr: tl.tensor, mix_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor,
-    sum_ptr: tl.tensor, x_row: int, eps: float, PICKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    x_ptr: tl.tensor,
+    mix_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
+    x_row: int,
+    eps: float,
+    PICKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     if PDL and row == 0:
         prefetch(weight_ptr + tl.arange(0, 1), WIDTH, (BLOCK + 63) // 64)
@@ -34,23 +44,49 @@ def _rms_norm_kernel(
     if residual_ptr is not None:
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(sum_ptr.dtype.element_ty)
         tl.store(sum_ptr + row * WIDTH + columns, x, mask=live)
-    tl.store(out_ptr + row * WIDTH + columns, normalized(x.to(tl.float32), weight, WIDTH, eps), mask=live)
+    tl.store(
+        out_ptr + row * WIDTH + columns, normalized(x.to(tl.float32), weight, WIDTH, eps), mask=live
+    )
 
 
 def _normalize(
-    x: Tensor | Mixture, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float, out: Tensor
+    x: Tensor | Mixture,
+    residual: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    out: Tensor,
 ) -> Tensor:
     width = out.shape[-1]
     if isinstance(x, Mixture):
-        rows, mix, (count, picks) = x.outputs.contiguous(), x.weights.contiguous(), x.weights.shape
+        rows = x.outputs.contiguous()
+        mix = x.weights.contiguous()
+        count, picks = x.weights.shape
     else:
-        rows, mix, picks = x.reshape(-1, width), None, 0
-        rows, count = rows if rows.stride(1) == 1 else rows.contiguous(), len(rows)
+        rows = x.reshape(-1, width)
+        mix = None
+        picks = 0
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        count = len(rows)
     block = power_of_two(width, 2)
     launch(
-        _rms_norm_kernel, (count,), rows, mix, residual, weight.contiguous(), out, total, rows.stride(0), eps, picks,
-        width, block, num_warps=min(max(block // 256, 1), 16), maxnreg=64,  # room to load all picks at once
-    )  # fmt: skip
+        _rms_norm_kernel,
+        (count,),
+        rows,
+        mix,
+        residual,
+        weight.contiguous(),
+        out,
+        total,
+        rows.stride(0),
+        eps,
+        picks,
+        # Room to load all picks at once.
+        width,
+        block,
+        num_warps=min(max(block // 256, 1), 16),
+        maxnreg=64,
+    )
     return out
 
 
@@ -58,7 +94,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _normalize(x, None, None, weight, eps, x.new_empty(x.shape))
 
 
-def add_rms_norm(x: Tensor | Mixture, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum. A mixture is summed first, with the bits of `moe.combine`."""
-    total, like = residual.new_empty(residual.shape), x.outputs if isinstance(x, Mixture) else x
-    return _normalize(x, residual.contiguous(), total, weight, eps, like.new_empty(residual.shape)), total
+def add_rms_norm(
+    x: Tensor | Mixture, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum.
+
+    A mixture is summed first, with the bits of `experts.combine`.
+    """
+    total = residual.new_empty(residual.shape)
+    like = x.outputs if isinstance(x, Mixture) else x
+    return _normalize(
+        x, residual.contiguous(), total, weight, eps, like.new_empty(residual.shape)
+    ), total

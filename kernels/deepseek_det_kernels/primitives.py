@@ -1,4 +1,7 @@
-"""Device functions that several kernels share. One definition each, so that fused and plain kernels agree."""
+"""Device functions that several kernels share.
+
+One definition each, so that fused and plain kernels agree.
+"""
 
 import triton
 import triton.language as tl
@@ -7,7 +10,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one get ready. No memory access may come first."""
+    """Wait for the kernel before this one, and let the next one get ready.
+
+    No memory access may come first.
+    """
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -15,28 +21,41 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(starts: tl.tensor, length: int, LINES: tl.constexpr) -> None:
-    """Ask L2 for the first LINES cache lines of rows of `length` elements. It reads no value, so it need not wait."""
-    offsets = tl.minimum(tl.arange(0, LINES) * (1024 // starts.dtype.element_ty.primitive_bitwidth), length - 1)
+    """Ask L2 for the first LINES cache lines of rows of `length` elements.
+
+    It reads no value, so it need not wait.
+    """
+    offsets = tl.minimum(
+        tl.arange(0, LINES) * (1024 // starts.dtype.element_ty.primitive_bitwidth), length - 1
+    )
     addresses = (starts[:, None] + offsets[None, :]).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.jit
 def tile_corner(
     index: tl.tensor, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and column. Tiles go down bands of 8, so that neighbours share operands in L2."""
+    """A tile's first row and column.
+
+    Tiles go down bands of 8, so that neighbours share operands in L2.
+    """
     band_size = 8 * tl.cdiv(width, BLOCK_N)
     top = index // band_size * 8
     band_height = tl.minimum(tl.cdiv(height, BLOCK_M) - top, 8)
-    return (top + index % band_size % band_height) * BLOCK_M, index % band_size // band_height * BLOCK_N
+    return (
+        top + index % band_size % band_height
+    ) * BLOCK_M, index % band_size // band_height * BLOCK_N
 
 
 @triton.jit
 def tree_sum(values: tl.tensor) -> tl.tensor:
     """Sum a vector by adding neighbours, level by level.
 
-    The order of `tl.sum` follows the register layout, which follows warps and alignment. A sum of two has no order.
+    The order of `tl.sum` follows the register layout, which follows warps and alignment.
+    A sum of two has no order.
     """
     for _ in tl.static_range(16):
         if values.shape[0] > 2:
@@ -59,13 +78,19 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mixed(
-    outputs_ptr: tl.tensor, weights_ptr: tl.tensor, token: tl.tensor, columns: tl.tensor, width: int,
+    outputs_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    token: tl.tensor,
+    columns: tl.tensor,
+    width: int,
     PICKS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """The sum of weight * output over a token's picks, in order and in float32, rounded once."""
     total = tl.zeros(columns.shape, tl.float32)
     for rank in tl.static_range(PICKS):
-        output = tl.load(outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0)
+        output = tl.load(
+            outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0
+        )
         total += output.to(tl.float32) * tl.load(weights_ptr + token * PICKS + rank)
     return total.to(outputs_ptr.dtype.element_ty)
 

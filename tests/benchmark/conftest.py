@@ -19,7 +19,8 @@ def run(monkeypatch, capsys):
         return capsys.readouterr().out
 
     logger = logging.getLogger("deepseek_det")
-    level, handlers = logger.level, list(logger.handlers)
+    level = logger.level
+    handlers = list(logger.handlers)
     yield run_script
     logger.setLevel(level)
     logger.handlers[:] = handlers

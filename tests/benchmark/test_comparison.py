@@ -24,7 +24,8 @@ def fake_server():
     async def flush(request):
         return web.Response()
 
-    app, loop = web.Application(), asyncio.new_event_loop()
+    app = web.Application()
+    loop = asyncio.new_event_loop()
     app.add_routes([web.post("/{kind}/generate", generate), web.post("/{kind}/flush_cache", flush)])
     runner = web.AppRunner(app)
     loop.run_until_complete(runner.setup())
@@ -39,14 +40,18 @@ def fake_server():
 
 
 def test_servers_get_the_same_work_and_runs_are_merged(run, fake_server, tmp_path):
-    (url, bodies), path = fake_server, tmp_path / "results.jsonl"
+    url, bodies = fake_server
+    path = tmp_path / "results.jsonl"
     path.write_text('{"label": "old", "single": 100, "mixed": "8/8"}')
     run("compare_servers.py", f"a={url}/a", "--json", path, "--only", "single", "long")
     output = run("compare_servers.py", f"b={url}/b", "--json", path, "--only", "single", "long")
     assert bodies[:6] == bodies[6:] and bodies[0] != bodies[1]
     assert [len(body["input_ids"]) for body in bodies[:6]] == [128, 128, 16384, 16392, 16384, 16392]
     speed = json.loads(path.read_text().splitlines()[-2])["single"]
-    assert "| tokens/s | old | a | b |" in output and f"({speed / 100:.2f}×) |\n| long | not run |" in output
+    assert (
+        "| tokens/s | old | a | b |" in output
+        and f"({speed / 100:.2f}×) |\n| long | not run |" in output
+    )
 
 
 def test_a_server_that_does_less_work_gets_no_figure(run, fake_server, capsys):
@@ -60,21 +65,38 @@ def test_a_server_that_does_less_work_gets_no_figure(run, fake_server, capsys):
 @pytest.mark.slow
 def test_every_workload_runs_on_a_real_server(run, checkpoint):
     with running_server(checkpoint("v2-lite"), "--api-key", "key") as server:
-        output = run("compare_servers.py", f"ours={server.url}", "--vocab", 520, "--scale", 0.02, "--api-key", "key")
+        output = run(
+            "compare_servers.py",
+            f"ours={server.url}",
+            "--vocab",
+            520,
+            "--scale",
+            0.02,
+            "--api-key",
+            "key",
+        )
     assert output.count(" tokens/s\n") == 5
 
 
 def test_bars_are_as_long_as_their_speeds(run, tmp_path):
-    rows = [{"label": "a<&", "single": 50, "long": 7}, {"label": "b", "single": 1}, {"label": "b", "single": 200}]
+    rows = [
+        {"label": "a<&", "single": 50, "long": 7},
+        {"label": "b", "single": 1},
+        {"label": "b", "single": 200},
+    ]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
     run("chart.py", tmp_path / "in", "--output", tmp_path / "out.svg", "--baseline", "b")
     chart = ElementTree.parse(tmp_path / "out.svg")
     *_, first, second, missing, only = (float(bar.get("width")) for bar in chart.iter(f"{SVG}rect"))
     assert first == 4 * second == only and missing == 0
-    assert {"a<&", "200", "50.0 (0.25×)", "not run"} <= {text.text for text in chart.iter(f"{SVG}text")}
+    assert {"a<&", "200", "50.0 (0.25×)", "not run"} <= {
+        text.text for text in chart.iter(f"{SVG}text")
+    }
 
 
-@pytest.mark.parametrize("line", [b"{", b"[]", b"\xff", b'{"single": 1}', b'{"label": "a", "single": NaN}'])
+@pytest.mark.parametrize(
+    "line", [b"{", b"[]", b"\xff", b'{"single": 1}', b'{"label": "a", "single": NaN}']
+)
 def test_a_bad_line_of_results_is_named(run, tmp_path, line):
     (tmp_path / "in").write_bytes(b"\n" + line)
     with pytest.raises(SystemExit, match="in, line 2: "):

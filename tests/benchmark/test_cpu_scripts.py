@@ -6,7 +6,9 @@ from tests.helpers import child_environment
 def test_the_scheduler_benchmark_keeps_its_batch_full(run, monkeypatch):
     for name in ("freeze", "set_threshold"):  # this process is not the script's own
         monkeypatch.setattr(gc, name, lambda *_: None)
-    output = run("bench_scheduler.py", "--running", 5, 20, "--waiting", 30, "--steps", 40, "--rounds", 3)
+    output = run(
+        "bench_scheduler.py", "--running", 5, 20, "--waiting", 30, "--steps", 40, "--rounds", 3
+    )
     assert "| 5 | 30 | 5 |" in output and "| 20 | 30 | 20 |" in output
 
 

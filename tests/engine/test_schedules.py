@@ -2,14 +2,13 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from deepseek_det.engine.messages import Job
 from deepseek_det.models.synthetic import CONFIGS
+from tests.helpers import changed, make_request
 
 from ..helpers import random_prompt
 from .driver import Bench, run
@@ -19,28 +18,51 @@ SETTINGS = [
     {"temperature": 1.0},
     {"temperature": 0.7, "top_p": 0.9, "top_logprobs": 3},
     {"temperature": 1.3, "top_k": 20, "min_p": 0.01, "logprob_start": 5},
-    {"temperature": 0.2, "frequency_penalty": 0.8, "repetition_penalty": 1.3, "chosen_token_ids": [3, 9]},
-    {"temperature": 1.0, "stop_token_ids": list(range(40)), "min_new_tokens": 4, "incremental": True},
+    {
+        "temperature": 0.2,
+        "frequency_penalty": 0.8,
+        "repetition_penalty": 1.3,
+        "chosen_token_ids": [3, 9],
+    },
+    {
+        "temperature": 1.0,
+        "stop_token_ids": list(range(40)),
+        "min_new_tokens": 4,
+        "incremental": True,
+    },
     {"logprob_start": 0, "logprob_temperature": 0.5, "logit_bias": [(7, 3.0)]},
 ]
 
 
-def mixed_jobs(stem_length, with_experts):
+def mixed_requests(stem_length, with_experts):
     """Prompts that share parts of two stems, and every kind of setting."""
-    draw, stems = random.Random(0), [random_prompt(stem_length, seed) for seed in range(2)]
+    draw = random.Random(0)
+    stems = [random_prompt(stem_length, seed) for seed in range(2)]
     return [
-        Job(
-            number, stems[number % 2][: draw.randint(6, stem_length)] + random_prompt(draw.randrange(3), number),
-            draw.choice([0, 1, 14, 20, 26]) if number > 3 else 24, seed=number % 3, return_logprob=True,
-            return_routed_experts=with_experts and number % 3 == 0, **SETTINGS[number % len(SETTINGS)],
+        make_request(
+            number,
+            stems[number % 2][: draw.randint(6, stem_length)]
+            + random_prompt(draw.randrange(3), number),
+            draw.choice([0, 1, 14, 20, 26]) if number > 3 else 24,
+            seed=number % 3,
+            return_logprob=True,
+            return_routed_experts=with_experts and number % 3 == 0,
+            **SETTINGS[number % len(SETTINGS)],
         )
         for number in range(9)
-    ]  # fmt: skip
+    ]
 
 
-def check_random_schedules(bench, jobs, examples):
-    alone, seen = {job.id: bench.alone(job) for job in jobs}, Counter()
-    longest = max(len(job.prompt) + job.max_new_tokens for job in jobs)
+def with_drafts(draw, request, answer):
+    """With none, perfect ones, useless ones, or ones that hold for a while."""
+    partly = answer[: draw.randrange(len(answer) + 1)] + [3, 4, 5]
+    return changed(request, drafts=draw.choice([None, None, None, answer, [2] * 30, partly]))
+
+
+def check_random_schedules(bench, requests, examples):
+    alone = {request.id: bench.alone(request) for request in requests}
+    seen = Counter()
+    longest = max(len(request.prompt) + request.params.max_new_tokens for request in requests)
 
     def check(seed):
         draw = random.Random(seed)
@@ -52,17 +74,32 @@ def check_random_schedules(bench, jobs, examples):
             disable_overlap_schedule=draw.random() < 0.3,
             disable_cuda_graph=bench.args.disable_cuda_graph or draw.random() < 0.3,
         )
-        order, arrivals = draw.sample(jobs, len(jobs)), [draw.randrange(12) for _ in jobs]
-        aborts = {job.id: step + draw.randrange(20) for job, step in zip(order[:2], arrivals, strict=False)}
-        for job_id, outcome in run(core, order, arrivals, aborts).items():
+        order = [
+            with_drafts(draw, request, alone[request.id].tokens)
+            for request in draw.sample(requests, len(requests))
+        ]
+        arrivals = [draw.randrange(12) for _ in requests]
+        aborts = {
+            request.id: step + draw.randrange(20)
+            for request, step in zip(order[:2], arrivals, strict=False)
+        }
+        for request_id, outcome in run(core, order, arrivals, aborts).items():
             if outcome.finish == "abort":
-                assert job_id in aborts
-                assert outcome.outputs == alone[job_id].outputs[: len(outcome.outputs)], "other bits"
+                assert request_id in aborts
+                assert outcome.outputs == alone[request_id].outputs[: len(outcome.outputs)], (
+                    "other bits"
+                )
             else:
-                assert outcome == alone[job_id], "other bits"
-            seen.update(hits=outcome.cached_tokens, preemptions=outcome.retractions, aborts=outcome.finish == "abort")
+                assert outcome == alone[request_id], "other bits"
+            seen.update(
+                hits=outcome.cached_tokens,
+                preemptions=outcome.retractions,
+                aborts=outcome.finish == "abort",
+            )
 
-    settings(max_examples=examples, phases=[Phase.generate], database=None)(given(st.integers())(check))()
+    settings(max_examples=examples, phases=[Phase.generate], database=None)(
+        given(st.integers())(check)
+    )()
     for seed in range(30):
         if not seen["preemptions"]:  # which few schedules of long prompts have
             check(seed)
@@ -73,56 +110,80 @@ def check_random_schedules(bench, jobs, examples):
 def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
     with_experts = name.startswith("v")
     bench = Bench(checkpoint(name), device, enable_return_routed_experts=with_experts)
-    check_random_schedules(bench, mixed_jobs(300 if device == "cuda" else 60, with_experts), 12 if name == "v3" else 4)
+    check_random_schedules(
+        bench,
+        mixed_requests(300 if device == "cuda" else 60, with_experts),
+        12 if name == "v3" else 4,
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_they_do_in_the_other_dtypes(checkpoint, device, dtype):
-    check_random_schedules(Bench(checkpoint("v2"), device, dtype=dtype), mixed_jobs(60, False), 4)
+    check_random_schedules(
+        Bench(checkpoint("v2"), device, dtype=dtype), mixed_requests(60, False), 4
+    )
 
 
 def test_normal_mode_fails_that_test(checkpoint, device):
     with pytest.raises(AssertionError, match="other bits"):
-        check_random_schedules(Bench(checkpoint("v2"), device, deterministic=False), mixed_jobs(60, False), 4)
+        check_random_schedules(
+            Bench(checkpoint("v2"), device, deterministic=False), mixed_requests(60, False), 4
+        )
 
 
 def test_every_chunk_size_and_cache_state_gives_the_same_bits(checkpoint, device):
     bench = Bench(checkpoint("v2-lite"), device)
-    job = Job(1, random_prompt(270), 4, temperature=1.0, return_logprob=True)
-    expected = bench.alone(job)
+    request = make_request(1, random_prompt(270), 4, temperature=1.0, return_logprob=True)
+    expected = bench.alone(request)
     for size in (7, 127, 128, 129, 256, 269):
-        assert run(bench.core(chunked_prefill_size=size), [job])[1] == expected
+        assert run(bench.core(chunked_prefill_size=size), [request])[1] == expected
     for cached in (1, 128, 257, 270):
         core = bench.core()
-        run(core, [Job(2, job.prompt[:cached], 0)])
-        outcome = run(core, [job])[1]
+        run(core, [make_request(2, request.prompt[:cached], 0)])
+        outcome = run(core, [request])[1]
         assert outcome == expected and outcome.cached_tokens == min(cached, 269)
 
 
 def test_one_prefill_rescores_and_replays_a_long_generation(checkpoint, device):
     bench = Bench(checkpoint("v3"), device)
-    job = Job(1, random_prompt(200), 70, temperature=0.7, top_p=0.9, presence_penalty=1.0, return_logprob=True)
-    generated = run(bench.core(), [job])[1]
-    assert bench.alone(replace(job, replay=generated.tokens)) == generated
+    request = make_request(
+        1,
+        random_prompt(200),
+        70,
+        temperature=0.7,
+        top_p=0.9,
+        presence_penalty=1.0,
+        return_logprob=True,
+    )
+    generated = run(bench.core(), [request])[1]
+    assert bench.alone(changed(request, drafts=generated.tokens)) == generated
 
-    plain = bench.alone(replace(job, logprob_temperature=0.7))
-    scoring = Job(2, job.prompt + plain.tokens, 0, return_logprob=True, logprob_start=199, logprob_temperature=0.7)
+    plain = bench.alone(changed(request, logprob_temperature=0.7))
+    scoring = make_request(
+        2,
+        request.prompt + plain.tokens,
+        0,
+        return_logprob=True,
+        logprob_start=199,
+        logprob_temperature=0.7,
+    )
     assert plain.tokens == generated.tokens
     assert bench.alone(scoring).inputs == plain.outputs
 
 
 def test_a_restart_gives_the_same_bits(checkpoint, device):
-    job = Job(1, random_prompt(30), 8, temperature=1.0, return_logprob=True)
+    request = make_request(1, random_prompt(30), 8, temperature=1.0, return_logprob=True)
     first, second = (Bench(checkpoint("v3"), device) for _ in range(2))
     assert first.ready.fingerprint == second.ready.fingerprint
-    assert first.alone(job) == second.alone(job)
+    assert first.alone(request) == second.alone(request)
 
 
 def test_a_nan_fails_its_own_request_and_spares_the_prefix_that_it_shares(checkpoint, device):
-    bench, prefix = Bench(checkpoint("v2-lite"), device), [token for token in random_prompt(41) if token != 5]
-    good = Job(2, [*prefix, 6], 3, return_logprob=True, logit_bias=[(5, -100.0)])
+    bench = Bench(checkpoint("v2-lite"), device)
+    prefix = [token for token in random_prompt(41) if token != 5]
+    good = make_request(2, [*prefix, 6], 3, return_logprob=True, logit_bias=[(5, -100.0)])
     expected = bench.alone(good)
     bench.model.decoder.embedding[5] = float("nan")
-    outcomes = run(bench.core(), [Job(1, [*prefix, 5, 7, 8], 3), good])
+    outcomes = run(bench.core(), [make_request(1, [*prefix, 5, 7, 8], 3), good])
     assert outcomes[1].finish == "error" and "not finite" in outcomes[1].error
     assert outcomes[2] == expected and outcomes[2].cached_tokens == len(prefix)

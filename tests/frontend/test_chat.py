@@ -4,10 +4,9 @@ import shutil
 import pytest
 
 from deepseek_det import RequestError, StartupError
-from deepseek_det.frontend.chat import Chat, read_template_file
+from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.frontend.chat import Chat, Conversation, read_template_file
 from deepseek_det.frontend.tokenizer import Tokenizer
-from deepseek_det.frontend.values import Values
-from deepseek_det.server_args import ServerArgs
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -18,42 +17,56 @@ def make_chat(checkpoint, tmp_path):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(checkpoint("v3") / name, tmp_path)
         for name, content in (files or {}).items():
-            (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+            (tmp_path / name).write_text(
+                content if isinstance(content, str) else json.dumps(content)
+            )
         return Chat(Tokenizer(tmp_path), ServerArgs(str(tmp_path), **flags))
 
     return make
 
 
 def rendered(chat, messages=HELLO, **fields):
-    return chat.prompt(Values({"messages": messages, **fields}), 10**6)[0]
+    return chat.prompt(Conversation.read({"messages": messages, **fields}), 10**6)[0]
 
 
 @pytest.mark.parametrize("continued", [False, True])
 def test_prompts_equal_those_of_transformers(smollm, continued):
     from transformers import AutoTokenizer
 
-    messages = [*HELLO, {"role": "assistant", "content": "Hello 🙂"}, {"role": "user", "content": "2 + 2?\n"}]
+    messages = [
+        *HELLO,
+        {"role": "assistant", "content": "Hello 🙂"},
+        {"role": "user", "content": "2 + 2?\n"},
+    ]
     messages += [{"role": "assistant", "content": "It is"}] * continued
-    body = Values({"messages": messages, "continue_final_message": continued})
+    body = Conversation.read({"messages": messages, "continue_final_message": continued})
     expected = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
         messages, add_generation_prompt=not continued, continue_final_message=continued
     )
-    assert Chat(Tokenizer(smollm), ServerArgs(str(smollm))).prompt(body, 10**6)[1] == expected["input_ids"]
+    assert (
+        Chat(Tokenizer(smollm), ServerArgs(str(smollm))).prompt(body, 10**6)[1]
+        == expected["input_ids"]
+    )
 
 
 def test_a_template_gets_one_bos_and_plain_messages(make_chat):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": None}]
-    text, ids = make_chat().prompt(Values({"messages": messages}), 100)
+    messages = [
+        {"role": "developer", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": None},
+    ]
+    text, ids = make_chat().prompt(Conversation.read({"messages": messages}), 100)
     assert text == "<bos>system: ab\nassistant: \nassistant:" and ids.count(0) == 1
 
 
 def test_the_jinja_file_wins_over_the_config_and_has_the_usual_extras(make_chat):
     source = (
-        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% "
+        "break %}{% endfor %}"
         "{{ eos_token }}{{ thinking }}"
     )
-    chat, messages = make_chat({"chat_template.jinja": source}), [{"role": "user", "content": "<é>"}, *HELLO]
+    chat = make_chat({"chat_template.jinja": source})
+    messages = [{"role": "user", "content": "<é>"}, *HELLO]
     assert (
         rendered(chat, messages, chat_template_kwargs={"thinking": True})
         == '{"role": "user", "content": "<é>"}<eos>True'
@@ -67,13 +80,20 @@ def test_the_default_of_several_named_templates_is_used(make_chat):
 
 def test_the_date_is_fixed_in_deterministic_mode_only(make_chat):
     files = {"chat_template.jinja": "{{ strftime_now('%Y-%m-%d') }}"}
-    assert rendered(make_chat(files, enable_deterministic_inference=True)) == "2025-01-01" != rendered(make_chat(files))
+    assert (
+        rendered(make_chat(files, enable_deterministic_inference=True))
+        == "2025-01-01"
+        != rendered(make_chat(files))
+    )
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{{ raise_exception('roles must\nalternate') }}", r"refused messages: roles must\\nalternate"),
+        (
+            "{{ raise_exception('roles must\nalternate') }}",
+            r"refused messages: roles must\\nalternate",
+        ),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages[0].content + 1 }}", "refused messages"),
@@ -93,10 +113,19 @@ def test_a_failing_or_unsafe_template_refuses_the_request(make_chat, source, mes
         ({"messages": [None]}, r"messages\[0\].role"),
         ({"messages": [*HELLO, {"role": "robot", "content": ""}]}, r"messages\[1\].role"),
         ({"messages": [{"role": "user"}]}, r"messages\[0\].content"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, r"messages\[0\].content has a lone surrogate"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, r"messages\[0\].content\[0\].type"),
+        (
+            {"messages": [{"role": "user", "content": "\ud800"}]},
+            r"messages\[0\].content has a lone surrogate",
+        ),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            r"messages\[0\].content\[0\].type",
+        ),
         ({"chat_template_kwargs": {"messages": HELLO}}, "chat_template_kwargs.messages"),
-        ({"chat_template_kwargs": {"add_generation_prompt": False}}, "chat_template_kwargs.add_generation_prompt"),
+        (
+            {"chat_template_kwargs": {"add_generation_prompt": False}},
+            "chat_template_kwargs.add_generation_prompt",
+        ),
     ],
 )
 def test_bad_messages_are_named(make_chat, fields, message):
@@ -105,7 +134,9 @@ def test_bad_messages_are_named(make_chat, fields, message):
 
 
 def test_sampling_defaults_come_from_the_generation_config(make_chat):
-    files = {"generation_config.json": {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "max_length": 20}}
+    files = {
+        "generation_config.json": {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "max_length": 20}
+    }
     assert make_chat(files).defaults == {"temperature": 0.6, "top_p": 0.95, "top_k": -1}
     assert make_chat(files, sampling_defaults="openai").defaults == {}
     with pytest.raises(StartupError, match="generation_config.json: temperature must be a number"):

@@ -1,5 +1,6 @@
 import contextlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +10,15 @@ from hypothesis import strategies as st
 from deepseek_det import RequestError
 from deepseek_det.engine.messages import decode, encode
 from deepseek_det.frontend import limits
-from deepseek_det.frontend.parsing import KEYS, SAMPLING_KEYS
+from deepseek_det.frontend.protocol import KEYS, SAMPLING_KEYS
 
 
 @pytest.fixture
-def jobs(make_parser):
-    return lambda body, **flags: [question.job for question in make_parser(**flags).parse(body)[0]]
+def parse(make_parser):
+    return lambda body, **flags: [
+        replace(request, output=replace(request.output, rid=""))
+        for request in make_parser(**flags).parse(body).requests
+    ]
 
 
 BAD_SAMPLING = {
@@ -29,7 +33,15 @@ BAD_SAMPLING = {
     "repetition_penalty": [0, 2.1],
     "sampling_seed": [2**63, -(2**63) - 1, 2.0**53, 1.5, "7", True],
     "n": [0, limits.SAMPLES + 1],
-    "stop": ["", [""], [None], 5, ["\ud800"], ["x"] * (limits.STOP_STRINGS + 1), "x" * (limits.STOP_LENGTH + 1)],
+    "stop": [
+        "",
+        [""],
+        [None],
+        5,
+        ["\ud800"],
+        ["x"] * (limits.STOP_STRINGS + 1),
+        "x" * (limits.STOP_LENGTH + 1),
+    ],
     "stop_token_ids": [[520], [-1], [None], 3, [2] * (limits.LISTED_IDS + 1)],
     "logit_bias": [{"520": 1}, {"-1": 1}, {"a": 1}, {"²": 1}, {"3": math.inf}, {"3": "1"}, [1]],
     "ignore_eos": [1, "true"],
@@ -39,7 +51,19 @@ BAD_SAMPLING = {
     "max_tokens": [8],
 }
 BAD_FIELDS = {
-    "input_ids": [[], [[]], [520], [-1], [1.0], [True], [None], [[2], 3], "23", [2] * 4096, [[2]] * 16385],
+    "input_ids": [
+        [],
+        [[]],
+        [520],
+        [-1],
+        [1.0],
+        [True],
+        [None],
+        [[2], 3],
+        "23",
+        [2] * 4096,
+        [[2]] * 16385,
+    ],
     "text": ["", [], [""], 5, ["a", None], "a\udfff", "a" * 4096, "a" * 10**6],
     "sampling_params": [5, "x", [{}]],
     "rid": [5, "x" * (limits.RID_LENGTH + 1), "\ud800"],
@@ -62,39 +86,69 @@ BAD_FIELDS = {
 
 
 @pytest.mark.parametrize("field", [*BAD_SAMPLING, *(f"/{name}" for name in BAD_FIELDS)])
-def test_a_bad_value_is_refused_by_name_in_one_short_line(jobs, field):
+def test_a_bad_value_is_refused_by_name_in_one_short_line(parse, field):
     name = field.lstrip("/")
     for value in BAD_SAMPLING.get(field) or BAD_FIELDS[name]:
         body = {"sampling_params": {name: value}} if field == name else {name: value}
         with pytest.raises(RequestError, match=name) as refusal:
-            jobs(body if name == "text" else {"input_ids": [2, 3]} | body)
-        assert str(refusal.value).isascii() and str(refusal.value).isprintable() and len(str(refusal.value)) < 400
+            parse(body if name == "text" else {"input_ids": [2, 3]} | body)
+        assert (
+            str(refusal.value).isascii()
+            and str(refusal.value).isprintable()
+            and len(str(refusal.value)) < 400
+        )
 
 
 @pytest.mark.parametrize("body", [None, [], "text", {}, {"text": "a", "input_ids": [2]}])
-def test_a_request_is_an_object_with_one_kind_of_prompt(jobs, body):
+def test_a_request_is_an_object_with_one_kind_of_prompt(parse, body):
     with pytest.raises(RequestError, match="JSON object|either text or input_ids"):
-        jobs(body)
+        parse(body)
 
 
-def test_fields_that_clients_spell_out_unused_change_nothing(jobs):
+def test_fields_that_clients_spell_out_unused_change_nothing(parse):
     unused = {
-        "model": None, "log_metrics": True, "return_hidden_states": False, "background": False, "no_logs": False,
-        "return_bytes": False, "return_entropy": False, "lora_path": [None], "image_data": None, "priority": 0,
-        "logprob_start_len": -1, "top_logprobs_num": 0, "rid": None, "unheard_of": None, "routing_key": "a",
-        "sampling_params": {"stop": [], "stop_token_ids": [], "stop_regex": [], "regex": None, "n": 1, "top_k": None},
-    }  # fmt: skip
-    assert jobs({"text": "hi"} | unused) == jobs({"text": "hi"})
+        "model": None,
+        "log_metrics": True,
+        "return_hidden_states": False,
+        "background": False,
+        "no_logs": False,
+        "return_bytes": False,
+        "return_entropy": False,
+        "lora_path": [None],
+        "image_data": None,
+        "priority": 0,
+        "logprob_start_len": -1,
+        "top_logprobs_num": 0,
+        "rid": None,
+        "unheard_of": None,
+        "routing_key": "a",
+        "sampling_params": {
+            "stop": [],
+            "stop_token_ids": [],
+            "stop_regex": [],
+            "regex": None,
+            "n": 1,
+            "top_k": None,
+        },
+    }
+    assert parse({"text": "hi"} | unused) == parse({"text": "hi"})
 
 
-def test_a_request_too_long_says_which_limit_it_met(jobs):
+def test_a_request_too_long_says_which_limit_it_met(parse):
     body = {"input_ids": [2] * 90, "sampling_params": {"max_new_tokens": 10}}
-    assert jobs(body, pool=100) and jobs(body, context_length=100)
-    with pytest.raises(RequestError, match="90 tokens and max_new_tokens is 10, but the KV pool is 99"):
-        jobs(body, pool=99)
+    assert parse(body, pool=100) and parse(body, context_length=100)
+    with pytest.raises(
+        RequestError, match="90 tokens and max_new_tokens is 10, but the KV pool is 99"
+    ):
+        parse(body, pool=99)
     with pytest.raises(RequestError, match="the context length is 99"):
-        jobs(body, context_length=99)
-    assert jobs(body | {"sampling_params": {"max_new_tokens": None}}, pool=99)[0].max_new_tokens == 9
+        parse(body, context_length=99)
+    assert (
+        parse(body | {"sampling_params": {"max_new_tokens": None}}, pool=99)[
+            0
+        ].params.max_new_tokens
+        == 9
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,23 +156,50 @@ def test_a_request_too_long_says_which_limit_it_met(jobs):
     [
         ({"input_ids": [[2]] * 5, "sampling_params": {"n": 4096}}, "answers"),
         ({"input_ids": [[2] * 3000] * 4, "sampling_params": {"n": 4096}}, "prompt tokens"),
-        ({"text": "a", "sampling_params": {"n": 4096}, "return_logprob": True, "top_logprobs_num": 500}, "log-probs"),
+        (
+            {
+                "text": "a",
+                "sampling_params": {"n": 4096},
+                "return_logprob": True,
+                "top_logprobs_num": 500,
+            },
+            "log-probs",
+        ),
     ],
 )
-def test_fields_in_range_may_not_multiply_past_a_limit(jobs, body, what):
+def test_fields_in_range_may_not_multiply_past_a_limit(parse, body, what):
     with pytest.raises(RequestError, match=f"n together .* {what}"):
-        jobs(body)
+        parse(body)
 
 
 def test_a_batch_takes_a_value_for_all_or_one_for_each(make_parser):
     body = {
-        "text": ["a", "bb"], "sampling_params": [{"n": 2, "top_k": 3}, None], "rid": "job", "return_logprob": True,
-        "top_logprobs_num": [1, 2], "token_ids_logprob": [None, [5]],
-    }  # fmt: skip
-    questions, is_list = make_parser().parse(body)
-    found = [(q.rid, q.job.sample_index, q.job.top_k, q.job.top_logprobs, q.job.chosen_token_ids) for q in questions]
-    assert is_list and found == [("job_0_0", 0, 3, 1, []), ("job_0_1", 1, 3, 1, []), ("job_1", 0, -1, 2, [5])]
-    with pytest.raises(RequestError, match="top_logprobs_num must have one entry for each of the 2"):
+        "text": ["a", "bb"],
+        "sampling_params": [{"n": 2, "top_k": 3}, None],
+        "rid": "job",
+        "return_logprob": True,
+        "top_logprobs_num": [1, 2],
+        "token_ids_logprob": [None, [5]],
+    }
+    requests, is_list, _ = make_parser().parse(body)
+    found = [
+        (
+            r.output.rid,
+            r.params.sample_index,
+            r.params.top_k,
+            r.params.top_logprobs,
+            r.params.chosen_token_ids,
+        )
+        for r in requests
+    ]
+    assert is_list and found == [
+        ("job_0_0", 0, 3, 1, []),
+        ("job_0_1", 1, 3, 1, []),
+        ("job_1", 0, -1, 2, [5]),
+    ]
+    with pytest.raises(
+        RequestError, match="top_logprobs_num must have one entry for each of the 2"
+    ):
         make_parser().parse(body | {"top_logprobs_num": [1]})
     with pytest.raises(RequestError, match="prompt 1: sampling_params.top_k"):
         make_parser().parse(body | {"sampling_params": [{}, {"top_k": 0}]})
@@ -127,38 +208,58 @@ def test_a_batch_takes_a_value_for_all_or_one_for_each(make_parser):
 def test_only_a_batch_or_several_samples_make_a_list(make_parser):
     bodies = [{"text": "a"}, {"input_ids": [2]}, {"text": ["a"]}, {"input_ids": [[2]]}]
     bodies.append({"text": "a", "sampling_params": {"n": 2}})
-    assert [make_parser().parse(body)[1] for body in bodies] == [False, False, True, True, True]
+    assert [make_parser().parse(body).is_list for body in bodies] == [
+        False,
+        False,
+        True,
+        True,
+        True,
+    ]
 
 
-def test_the_seed_is_42_only_in_deterministic_mode_without_fresh_seeds(jobs):
+def test_the_seed_is_42_only_in_deterministic_mode_without_fresh_seeds(parse):
     body = {"text": ["a", "a"]}
-    assert [job.seed for job in jobs(body)] == [42, 42]
+    assert [request.params.seed for request in parse(body)] == [42, 42]
     for flags in ({"fresh_seeds": True}, {"enable_deterministic_inference": False}):
-        assert len({job.seed for job in jobs(body, **flags)}) == 2
-        assert jobs(body | {"sampling_params": {"sampling_seed": 0}}, **flags)[0].seed == 0
+        assert len({request.params.seed for request in parse(body, **flags)}) == 2
+        assert parse(body | {"sampling_params": {"sampling_seed": 0}}, **flags)[0].params.seed == 0
 
 
-def test_without_a_tokenizer_only_ids_are_taken(jobs):
-    assert jobs({"input_ids": [2]}, tokenizer=None)
+def test_without_a_tokenizer_only_ids_are_taken(parse):
+    assert parse({"input_ids": [2]}, tokenizer=None)
     for body in ({"text": "a"}, {"input_ids": [2], "sampling_params": {"stop": "a"}}):
         with pytest.raises(RequestError, match="--skip-tokenizer-init"):
-            jobs(body, tokenizer=None)
+            parse(body, tokenizer=None)
 
 
-def test_numpy_numbers_become_plain_ones(jobs):
+def test_numpy_numbers_become_plain_ones(parse):
     body = {"input_ids": list(np.array([2, 3])), "sampling_params": {"sampling_seed": np.int64(5)}}
-    assert encode(jobs(body)) == encode(jobs({"input_ids": [2, 3], "sampling_params": {"sampling_seed": 5}}))
+    assert encode(parse(body)) == encode(
+        parse({"input_ids": [2, 3], "sampling_params": {"sampling_seed": 5}})
+    )
 
 
-def test_a_whole_number_may_be_written_with_a_point(jobs):
+def test_a_whole_number_may_be_written_with_a_point(parse):
     whole = {"max_new_tokens": 8, "n": 2, "sampling_seed": 7}
-    bodies = [{"text": "a", "sampling_params": {key: kind(whole[key]) for key in whole}} for kind in (int, float)]
-    assert encode(jobs(bodies[0])) == encode(jobs(bodies[1]))
+    bodies = [
+        {"text": "a", "sampling_params": {key: kind(whole[key]) for key in whole}}
+        for kind in (int, float)
+    ]
+    assert encode(parse(bodies[0])) == encode(parse(bodies[1]))
 
 
-SCALARS = st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.text(max_size=3)
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 9)
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=3)
+)
 JSON = st.recursive(
-    SCALARS, lambda x: st.lists(x, max_size=3) | st.dictionaries(st.text("12a", max_size=2), x), max_leaves=5
+    SCALARS,
+    lambda x: st.lists(x, max_size=3) | st.dictionaries(st.text("12a", max_size=2), x),
+    max_leaves=5,
 )
 
 
@@ -168,8 +269,15 @@ JSON = st.recursive(
     st.dictionaries(st.sampled_from(sorted(KEYS)), JSON, max_size=1),
     st.dictionaries(st.sampled_from(sorted(SAMPLING_KEYS)), JSON, max_size=2),
 )
-def test_any_json_is_refused_or_makes_jobs_that_can_be_sent(make_parser, prompt, fields, sampling):
+def test_any_json_is_refused_or_makes_requests_that_can_be_sent(
+    make_parser, prompt, fields, sampling
+):
     with contextlib.suppress(RequestError):
-        jobs = [q.job for q in make_parser().parse(prompt | {"sampling_params": sampling} | fields)[0]]
-        line = encode(jobs)
-        assert jobs and encode(decode(line)) == line and b"NaN" not in line and b"Infinity" not in line
+        requests = make_parser().parse(prompt | {"sampling_params": sampling} | fields).requests
+        line = encode(requests)
+        assert (
+            parse
+            and encode(decode(line)) == line
+            and b"NaN" not in line
+            and b"Infinity" not in line
+        )

@@ -12,9 +12,15 @@ from .digests import FOLDER, MODELS, breaks_the_promise, file_name, measure, rec
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.golden", description=__doc__)
-    parser.add_argument("backends", nargs="*", default=["torch_native"], help=f"of {', '.join(MODELS)}")
-    parser.add_argument("--folder", type=Path, default=FOLDER, help="where the files go; default: %(default)s")
-    parser.add_argument("--path", action="store_true", help="print each file's path, and compute nothing")
+    parser.add_argument(
+        "backends", nargs="*", default=["torch_native"], help=f"of {', '.join(MODELS)}"
+    )
+    parser.add_argument(
+        "--folder", type=Path, default=FOLDER, help="where the files go; default: %(default)s"
+    )
+    parser.add_argument(
+        "--path", action="store_true", help="print each file's path, and compute nothing"
+    )
     options = parser.parse_args()
     for backend in options.backends:
         if backend not in MODELS:
@@ -23,10 +29,16 @@ def main():
         print(path, flush=True)
         if options.path:
             continue
-        before, found = recorded(path), {name: measure(backend, name) for name in MODELS[backend]}
+        before = recorded(path)
+        found = {name: measure(backend, name) for name in MODELS[backend]}
         print(text := json.dumps(found, indent=2))
-        if moved := [name for name in found if breaks_the_promise(found[name], before.get(name, {}))]:
-            sys.exit(f"Not recorded: the bits of {', '.join(moved)} changed, so raise NUMERICS_VERSION first")
+        if moved := [
+            name for name in found if breaks_the_promise(found[name], before.get(name, {}))
+        ]:
+            sys.exit(
+                f"Not recorded: the bits of {', '.join(moved)} changed, "
+                "so raise NUMERICS_VERSION first"
+            )
         path.write_text(text + "\n")
 
 

@@ -21,21 +21,31 @@ CASES = [
 @pytest.mark.parametrize(("backend", "name"), CASES)
 def test_the_answers_are_the_recorded_ones(backend, name):
     try:
-        path, command = FOLDER / file_name(backend), f"python -m tests.golden {backend}"
+        path = FOLDER / file_name(backend)
+        command = f"python -m tests.golden {backend}"
     except StartupError as error:
         pytest.skip(str(error))
     if not path.exists():
         give_up = pytest.fail if backend == os.environ.get("REQUIRE_GOLDEN") else pytest.skip
-        give_up(f"this machine's fingerprint has no digests in {path.name}; `{command}` records them")
-    found, before = measure(backend, name), recorded(path).get(name, {})
-    assert not breaks_the_promise(found, before), f"the bits changed: raise NUMERICS_VERSION, then run `{command}`"
+        give_up(
+            f"this machine's fingerprint has no digests in {path.name}; `{command}` records them"
+        )
+    found = measure(backend, name)
+    before = recorded(path).get(name, {})
+    assert not breaks_the_promise(found, before), (
+        f"the bits changed: raise NUMERICS_VERSION, then run `{command}`"
+    )
     assert found == before, f"the fingerprint or the test's inputs changed: run `{command}`"
 
 
 def test_a_change_that_is_the_same_in_every_batch_is_seen(monkeypatch):
-    before, ops = measure("torch_native", "v3-float32"), pick_ops("cpu", deterministic=True)
+    before = measure("torch_native", "v3-float32")
+    ops = pick_ops("cpu", deterministic=True)
     reordered = replace(
-        ops, rms_norm=lambda x, weight, eps: ops.rms_norm(x.roll(1, -1), weight.roll(1), eps).roll(-1, -1)
+        ops,
+        rms_norm=lambda x, weight, eps: ops.rms_norm(x.roll(1, -1), weight.roll(1), eps).roll(
+            -1, -1
+        ),
     )
     monkeypatch.setattr(startup, "pick_ops", lambda *_: reordered)
     assert breaks_the_promise(measure("torch_native", "v3-float32"), before)

@@ -16,12 +16,17 @@ FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[\w.:]*\.b?f(16|32|64)")
 def compile_launches(launches, chip):
     """Yield each distinct kernel, specialised as a real launch would have it."""
     target = GPUTarget("cuda", chip.capability, 32)
-    backend, seen = make_backend(target), set()
+    backend = make_backend(target)
+    seen = set()
     for launch in launches:
         kernel = launch.kernel
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, specialization, options = bind(*launch.args, **launch.options)
         if (key := (kernel.cache_key, str(specialization), str(options))) not in seen:
             seen.add(key)
-            options, *source = kernel._pack_args(backend, launch.options, bound, specialization, options)
-            yield triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+            options, *source = kernel._pack_args(
+                backend, launch.options, bound, specialization, options
+            )
+            yield triton.compile(
+                ASTSource(kernel, *source), target=target, options=options.__dict__
+            )

@@ -1,4 +1,6 @@
-"""Kernel tests run on the CPU mirrors and on a GPU; with TRITON_INTERPRET=1, on Triton's interpreter instead."""
+"""Kernel tests run on the CPU mirrors and on a GPU;
+with TRITON_INTERPRET=1, on Triton's interpreter instead.
+"""
 
 import os
 
@@ -9,7 +11,11 @@ from deepseek_det.layers.ops import pick_ops
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-ACCELERATED = pytest.param("cpu", id="interpreter") if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)
+ACCELERATED = (
+    pytest.param("cpu", id="interpreter")
+    if INTERPRETED
+    else pytest.param("cuda", marks=pytest.mark.gpu)
+)
 
 if INTERPRETED:
     from triton.runtime import interpreter
@@ -33,6 +39,8 @@ def ops(device):
     return pick_ops("cuda" if INTERPRETED else device, deterministic=True)
 
 
-@pytest.fixture(params=[torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED), ids=str)
+@pytest.fixture(
+    params=[torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED), ids=str
+)
 def dtype(request):
     return request.param

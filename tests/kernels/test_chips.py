@@ -1,4 +1,6 @@
-"""Every kernel, in each configuration that published models reach, compiled for each supported chip."""
+"""Every kernel, in each configuration that published models reach,
+compiled for each supported chip.
+"""
 
 import functools
 import itertools
@@ -8,17 +10,30 @@ import pytest
 import torch
 
 from deepseek_det.attention.triton_backend import TritonBackend
-from deepseek_det.engine.transfer import Uploader
+from deepseek_det.config.model_config import (
+    GroupedAttentionConfig,
+    LatentAttentionConfig,
+)
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det.models.config import AttentionConfig
-from deepseek_det_kernels import merge
-from deepseek_det_kernels.attention_plan import Spans
-from deepseek_det_kernels.formats import Cutoffs, Draws, Fp8Weight, Mixture, Operands, Rotary, Routing
+from deepseek_det_kernels.attention import merge
+from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.formats import (
+    Cutoffs,
+    DrawSettings,
+    Fp8Weight,
+    Mixture,
+    Operands,
+    Rotary,
+    Routing,
+)
 from deepseek_det_kernels.launch import recorded
+from deepseek_det_kernels.transfer import Uploader
 
 from .compiling import CHIPS, FLOAT_ATOMIC, compile_launches
+from .test_attention import key_dim
 
-OPS, META = pick_ops("cuda", deterministic=True), torch.device("meta")
+OPS = pick_ops("cuda", deterministic=True)
+META = torch.device("meta")
 ROW_COUNTS = [2**power for power in range(14)]
 
 
@@ -31,7 +46,9 @@ def products(chip):
         scales = empty(*shape[:-2], shape[-2] // block_rows, shape[-1] // 128, dtype=torch.float32)
         return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales, block_rows)
 
-    makers = [empty, fp8, functools.partial(fp8, block_rows=16)] if chip.capability >= 89 else [empty]
+    makers = (
+        [empty, fp8, functools.partial(fp8, block_rows=16)] if chip.capability >= 89 else [empty]
+    )
     for rows, make in itertools.product(ROW_COUNTS, makers):
         for width in (128, 2048, 102400):
             OPS.linear(empty(rows, 2048), make(width, 2048))
@@ -42,33 +59,71 @@ def products(chip):
 
 
 def attention(chip):
-    mla = AttentionConfig(16, 1, 64, 512, 0.1, nope_dim=128, expanded_value_dim=128)
-    wide, gqa = AttentionConfig(**vars(mla) | {"heads": 128}), AttentionConfig(32, 8, 128, 128, 0.1)
+    mla = LatentAttentionConfig(
+        heads=16,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        scale=0.1,
+    )
+    wide = LatentAttentionConfig(**vars(mla) | {"heads": 128})
+    gqa = GroupedAttentionConfig(heads=32, kv_heads=8, head_dim=128, scale=0.1)
     spans = Spans(*np.array([[0, 1], [1, 99], [900, 0], [0, 1]]))
-    for shape, dtype in ((mla, torch.bfloat16), (wide, torch.bfloat16), (gqa, torch.bfloat16), (mla, torch.float32)):
+    for shape, dtype in (
+        (mla, torch.bfloat16),
+        (wide, torch.bfloat16),
+        (gqa, torch.bfloat16),
+        (mla, torch.float32),
+    ):
         backend = TritonBackend(shape, empty(2, 2048, dtype=torch.int32), dtype, deterministic=True)
-        q, q_rot = (empty(100, shape.heads, dim, dtype=dtype) for dim in (shape.value_dim, shape.key_dim))
-        v, k = (empty(999, shape.kv_heads, dim, dtype=dtype) for dim in (shape.value_dim, shape.key_dim))
+        q, q_rot = (
+            empty(100, shape.heads, dim, dtype=dtype) for dim in (shape.output_dim, key_dim(shape))
+        )
+        v, k = (
+            empty(999, shape.kv_heads, dim, dtype=dtype)
+            for dim in (shape.output_dim, key_dim(shape))
+        )
         operands = Operands(q, v, v, 0.1, q_rot, k) if shape.is_latent else Operands(q, k, v, 0.1)
-        backend.plan(spans, Uploader(META))(operands)
-    backend = TritonBackend(mla, empty(2, 2048, dtype=torch.int32), torch.bfloat16, deterministic=False)
+        backend.plan(spans, Uploader(META)).attend(operands)
+    backend = TritonBackend(
+        mla, empty(2, 2048, dtype=torch.int32), torch.bfloat16, deterministic=False
+    )
     q, k, v = (empty(100, 16, 128) for _ in range(3))
-    backend.plan_expanded(spans, Uploader(META))(Operands(q, k, v, 0.1, empty(100, 16, 64), empty(100, 1, 64)))
+    backend.plan_expanded(spans, Uploader(META)).attend(
+        Operands(q, k, v, 0.1, empty(100, 16, 64), empty(100, 1, 64))
+    )
 
 
 def rows(chip):
-    floats, integers = empty(4, dtype=torch.float32), empty(4, dtype=torch.int32)
-    logits, q, lse = empty(4, 102400, dtype=torch.float32), empty(4, 16, 512), empty(16, 4, dtype=torch.float32)
+    floats = empty(4, dtype=torch.float32)
+    integers = empty(4, dtype=torch.int32)
+    logits = empty(4, 102400, dtype=torch.float32)
+    q = empty(4, 16, 512)
+    lse = empty(16, 4, dtype=torch.float32)
     OPS.add_rms_norm(empty(4, 7168), empty(4, 7168), empty(7168), 1e-6)
-    OPS.add_rms_norm(Mixture(empty(36, 7168), empty(4, 9, dtype=torch.float32)), empty(4, 7168), empty(7168), 1e-6)
+    OPS.add_rms_norm(
+        Mixture(empty(36, 7168), empty(4, 9, dtype=torch.float32)),
+        empty(4, 7168),
+        empty(7168),
+        1e-6,
+    )
     OPS.silu_mul(empty(4, 4096))
     OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
-    OPS.route(empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1))
+    OPS.route(
+        empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1)
+    )
     OPS.normalizer(logits, floats)
-    OPS.draw(logits, Draws(floats, integers, integers.long(), integers, integers), Cutoffs(floats, integers))
-    rotary, k, v = Rotary(empty(9, 64, dtype=torch.float32), True), empty(4, 1, 64), empty(4, 1, 512)
+    OPS.draw(
+        logits,
+        DrawSettings(floats, integers, integers.long(), integers, integers),
+        Cutoffs(floats, integers),
+    )
+    rotary = Rotary(empty(9, 64, dtype=torch.float32), True)
+    k = empty(4, 1, 64)
+    v = empty(4, 1, 512)
     OPS.rope_and_cache(empty(4, 16, 64), k, v, rotary, integers, integers, k, v, empty(512), 1e-6)
-    merge.merge_segments((q, lse), (q, lse), integers, q)
+    merge.merge_segments(merge.Partial(q, lse), merge.Partial(q, lse), integers, q)
     merge.repeat_queries(q, empty(4, 16, 64), integers)
 
 
@@ -82,20 +137,27 @@ def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
     for kernel in compile_launches(launches, chip):
         assert kernel.metadata.shared <= chip.shared_memory, kernel.name
         assert not FLOAT_ATOMIC.search(kernel.asm["ptx"]), kernel.name
-        used = {name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in kernel.asm["ptx"]}
-        instructions["fp8" if ".e4m3." in kernel.asm["ptx"] or "f8f6f4" in kernel.asm["ptx"] else "16 bits"] |= used
+        used = {
+            name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in kernel.asm["ptx"]
+        }
+        instructions[
+            "fp8" if ".e4m3." in kernel.asm["ptx"] or "f8f6f4" in kernel.asm["ptx"] else "16 bits"
+        ] |= used
     # Only Hopper's two 16-bit instructions are known to round alike.
     assert len(instructions["fp8"]) <= 1
     assert len(instructions["16 bits"]) <= 1 or chip.capability == 90
 
 
 @pytest.mark.parametrize("hidden, width", [(2048, 1408), (2048, 768), (5120, 1536), (1000, 192)])
-def test_resident_experts_fit_and_copy_their_rows_asynchronously(hidden, width):
+def test_persistent_experts_fit_and_copy_their_rows_asynchronously(hidden, width):
     """The compiler gives that up without a word when it loses track of an alignment."""
     (hopper,) = (chip for chip in CHIPS if chip.capability == 90)
     with recorded(hopper) as launches:
         groups = OPS.group(empty(4096, 8, dtype=torch.int32), 66)
         OPS.expert_linear(empty(4096 * 8, width), empty(66, hidden, width), groups)
     *_, kernel = compile_launches(launches, hopper)
-    assert kernel.name == "_resident_expert_kernel" and kernel.metadata.shared <= hopper.shared_memory
+    assert (
+        kernel.name == "_persistent_expert_kernel"
+        and kernel.metadata.shared <= hopper.shared_memory
+    )
     assert "cp.async.cg" in kernel.asm["ptx"]

@@ -3,16 +3,18 @@
 import pytest
 import torch
 
-from deepseek_det_kernels import grouping, moe, tiles
 from deepseek_det_kernels.formats import Fp8Weight
-from deepseek_det_kernels.fp8 import fp8_linear, quantize
+from deepseek_det_kernels.gemm import tiles
+from deepseek_det_kernels.gemm.fp8 import fp8_linear, quantize
+from deepseek_det_kernels.moe import grouping
+from deepseek_det_kernels.moe.experts import expert_linear
 
 from ..helpers import assert_same_bits, relative_error
 
 pytestmark = pytest.mark.gpu
 
-# Rounding to e4m3's three bits of mantissa has a relative RMS error of at most 2^-3 / sqrt(12) = 0.036, and errors of
-# independent terms keep that ratio through a sum.
+# Rounding to e4m3's three bits of mantissa has a relative RMS error of at most 2^-3 / sqrt(12) =
+# 0.036, and errors of independent terms keep that ratio through a sum.
 QUANTIZATION_ERROR = 0.036
 EDGES = sorted({1, 2, 300, *(most + step for most, _ in tiles.FP8[:-1] for step in (-1, 0, 1))})
 
@@ -20,7 +22,10 @@ EDGES = sorted({1, 2, 300, *(most + step for most, _ in tiles.FP8[:-1] for step 
 def random_weight(*shape, power_of_two_scales=False, block_rows=128):
     torch.manual_seed(0)
     values = (64 * torch.randn(shape, device="cuda")).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scales = torch.rand(*shape[:-2], -(-shape[-2] // block_rows), -(-shape[-1] // 128), device="cuda") + 0.5
+    scales = (
+        torch.rand(*shape[:-2], -(-shape[-2] // block_rows), -(-shape[-1] // 128), device="cuda")
+        + 0.5
+    )
     return Fp8Weight(values, scales / 2048, block_rows, power_of_two_scales)
 
 
@@ -38,7 +43,8 @@ def test_short_last_blocks_are_close_to_the_dequantized_product(ue8m0):
     weight = random_weight(576, 1200, power_of_two_scales=ue8m0)
     x = torch.randn(33, 1200, device="cuda").half()
     x[0] = 0
-    found, plain = fp8_linear(x, weight), weight.dequantized(torch.float32).double()
+    found = fp8_linear(x, weight)
+    plain = weight.dequantized(torch.float32).double()
     assert relative_error(found, quantized_in_torch(x, ue8m0) @ plain.T) < 1e-3
     assert relative_error(found, x.double() @ plain.T) < QUANTIZATION_ERROR
 
@@ -52,15 +58,19 @@ def test_a_neighbour_with_large_activations_changes_no_scale():
 
 @pytest.mark.parametrize("block_rows", [128, 64, 16])
 def test_a_row_has_the_same_bits_across_the_tile_tables_edges(block_rows):
-    weight, x = random_weight(576, 2048, block_rows=block_rows), torch.randn(3000, 2048, device="cuda").bfloat16()
+    weight = random_weight(576, 2048, block_rows=block_rows)
+    x = torch.randn(3000, 2048, device="cuda").bfloat16()
     whole = fp8_linear(x, weight)
     for rows in EDGES:
         assert_same_bits(fp8_linear(x[-rows:], weight), whole[-rows:])
 
 
 def test_experts_have_the_same_bits_as_dense_layers_at_every_size():
-    weight, x = random_weight(2, 512, 1024), torch.randn(700, 1024, device="cuda").bfloat16()
+    weight = random_weight(2, 512, 1024)
+    x = torch.randn(700, 1024, device="cuda").bfloat16()
     ids = torch.tensor([[1, 0]], dtype=torch.int32, device="cuda").repeat(700, 1)
     dense = fp8_linear(x, Fp8Weight(weight.values[1], weight.scales[1]))
     for rows in EDGES:
-        assert_same_bits(moe.expert_linear(x[:rows], weight, grouping.group(ids[:rows], 2))[::2], dense[:rows])
+        assert_same_bits(
+            expert_linear(x[:rows], weight, grouping.group(ids[:rows], 2))[::2], dense[:rows]
+        )

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels import tiles
+from deepseek_det_kernels.gemm import tiles
+from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import chip_of
-from deepseek_det_kernels.matmul import matmul
 
 from ..helpers import assert_same_bits, relative_error, same_bits
 from .conftest import TOLERANCE
@@ -13,7 +13,9 @@ ROW_COUNTS = (1, 2, 16, 17, 64, 65, 300)
 
 
 def operands(rows, columns, depth, dtype, device):
-    return torch.randn(rows, depth, device=device).to(dtype), torch.randn(columns, depth, device=device).to(dtype)
+    return torch.randn(rows, depth, device=device).to(dtype), torch.randn(
+        columns, depth, device=device
+    ).to(dtype)
 
 
 @pytest.mark.parametrize("shape", [(1, 48, 256), (70, 37, 100)])
@@ -23,7 +25,10 @@ def test_linear_is_close_to_float64(ops, device, dtype, shape):
     reference = x.double() @ weight.double().T
     assert relative_error(ops.linear(x, weight, bias), reference + bias) < TOLERANCE[dtype]
     # Neither TF32 nor a rounding on the way to a float32 result.
-    assert relative_error(ops.linear(x, weight, out_dtype=torch.float32), reference) < TOLERANCE[torch.float32]
+    assert (
+        relative_error(ops.linear(x, weight, out_dtype=torch.float32), reference)
+        < TOLERANCE[torch.float32]
+    )
 
 
 def test_strided_bmm_is_close_to_float64_and_writes_only_its_output(ops, device, dtype):
@@ -68,14 +73,21 @@ def test_the_stock_matmul_fails_that_test(device):
 
 def test_sharded_columns_and_heads_have_the_same_bits_as_the_whole(ops, device, dtype):
     x, weight = operands(19, 704, 1536, dtype, device)
-    assert_same_bits(torch.cat([ops.linear(x, part) for part in weight.split([16, 48, 640])], 1), ops.linear(x, weight))
-    heads, matrices = x.view(19, 12, 128), weight.view(12, 128, 704)
-    assert_same_bits(ops.head_product(heads[:, 5:6], matrices[5:6]), ops.head_product(heads, matrices)[:, 5:6])
+    assert_same_bits(
+        torch.cat([ops.linear(x, part) for part in weight.split([16, 48, 640])], 1),
+        ops.linear(x, weight),
+    )
+    heads = x.view(19, 12, 128)
+    matrices = weight.view(12, 128, 704)
+    assert_same_bits(
+        ops.head_product(heads[:, 5:6], matrices[5:6]), ops.head_product(heads, matrices)[:, 5:6]
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
 def test_the_number_of_cpu_threads_leaves_the_same_bits(threads):
-    ops, before = pick_ops("cpu", deterministic=True), torch.get_num_threads()
+    ops = pick_ops("cpu", deterministic=True)
+    before = torch.get_num_threads()
     x, weight = operands(20, 576, 7168, torch.float32, "cpu")
     expected = ops.linear(x, weight)
     torch.set_num_threads(threads)
@@ -91,7 +103,7 @@ def test_every_tile_gives_the_same_bits():
     x, weight = operands(150, 320, 1424, torch.bfloat16, "cuda")
     results = [
         matmul(x, weight.T, out_dtype=torch.float32, tile=tiles.fitted(tile, 2, chip_of(x.device)))
-        for tile in (*tiles.DENSE, *(tile._replace(streamed=False) for _, tile in tiles.EXPERTS))
+        for tile in (*tiles.DENSE, *(tile._replace(tma=False) for _, tile in tiles.EXPERTS))
     ]
     unaligned = torch.nn.functional.pad(x, (1, 0))[:, 1:]  # which the copy engine cannot feed
     results += [
@@ -106,6 +118,12 @@ def test_every_tile_gives_the_same_bits():
 def test_rows_beyond_two_billion_elements_are_right():
     x, weight = operands(21500, 102400, 64, torch.bfloat16, "cuda")
     ops = pick_ops("cuda", deterministic=True)
-    logits, scales = ops.linear(x, weight), torch.ones(len(x), device="cuda")
-    assert relative_error(logits[-3:], x[-3:].double() @ weight.double().T) < TOLERANCE[torch.bfloat16]
-    assert relative_error(sum(ops.normalizer(logits, scales))[-3:], logits[-3:].double().logsumexp(1)) < 1e-6
+    logits = ops.linear(x, weight)
+    scales = torch.ones(len(x), device="cuda")
+    assert (
+        relative_error(logits[-3:], x[-3:].double() @ weight.double().T) < TOLERANCE[torch.bfloat16]
+    )
+    assert (
+        relative_error(sum(ops.normalizer(logits, scales))[-3:], logits[-3:].double().logsumexp(1))
+        < 1e-6
+    )

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels import tiles
 from deepseek_det_kernels.formats import Mixture, Routing
+from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import chip_of
 
 from ..helpers import assert_same_bits, relative_error
@@ -18,39 +18,56 @@ ROUTERS = {
 
 
 def route_one(logits, bias, routing):
-    scores = (logits.double().softmax(0) if routing.scoring == "softmax" else logits.double().sigmoid()).tolist()
+    scores = (
+        logits.double().softmax(0) if routing.scoring == "softmax" else logits.double().sigmoid()
+    ).tolist()
     choice = [score + shift for score, shift in zip(scores, bias.tolist(), strict=True)]
     size = len(scores) // routing.groups
     groups = [range(start, start + size) for start in range(0, len(scores), size)]
-    groups.sort(key=lambda group: -sum(sorted(choice[expert] for expert in group)[-routing.group_scored_by :]))
+    groups.sort(
+        key=lambda group: (
+            -sum(sorted(choice[expert] for expert in group)[-routing.group_scored_by :])
+        )
+    )
     ids = sorted(
-        sorted(expert for group in groups[: routing.kept_groups] for expert in group), key=lambda e: -choice[e]
+        sorted(expert for group in groups[: routing.kept_groups] for expert in group),
+        key=lambda e: -choice[e],
     )
     ids = ids[: routing.top_k]
     total = sum(scores[expert] for expert in ids) if routing.normalize else 1
     weights = [scores[expert] / total * routing.scale for expert in ids]
-    return weights + [1] * routing.shared, ids + list(range(len(scores), len(scores) + routing.shared))
+    return weights + [1] * routing.shared, ids + list(
+        range(len(scores), len(scores) + routing.shared)
+    )
 
 
 @pytest.mark.parametrize("name", ROUTERS)
 def test_routing_is_close_to_float64_and_ties_go_to_lower_ids(ops, device, name):
     experts, routing = ROUTERS[name]
-    logits, bias = torch.randn(9, experts, device=device), torch.zeros(experts, device=device)
-    logits[0], logits[1] = 0, logits[1].round()
+    logits = torch.randn(9, experts, device=device)
+    bias = torch.zeros(experts, device=device)
+    logits[1] = logits[1].round()
+    logits[0] = 0
     logits[2, :2] = torch.tensor([9.0, 9.001])  # one number in bfloat16
     if name == "noaux_tc":
         bias = torch.randint(-1, 1, (experts,), device=device) * 0.37
     weights, ids = ops.route(logits, bias if name == "noaux_tc" else None, routing)
-    expected_weights, expected_ids = zip(*(route_one(row, bias, routing) for row in logits), strict=True)
+    expected_weights, expected_ids = zip(
+        *(route_one(row, bias, routing) for row in logits), strict=True
+    )
     assert ids.tolist() == list(expected_ids)
     assert relative_error(weights, torch.tensor(expected_weights)) < 1e-6
-    assert_same_bits(ops.route(logits[5:6], bias if name == "noaux_tc" else None, routing)[0], weights[5:6])
+    assert_same_bits(
+        ops.route(logits[5:6], bias if name == "noaux_tc" else None, routing)[0], weights[5:6]
+    )
 
 
 @pytest.mark.parametrize("name", ROUTERS)
 def test_nan_logits_still_close_on_distinct_valid_experts(ops, device, name):
     experts, routing = ROUTERS[name]
-    (ids,) = ops.route(torch.full((1, experts), torch.nan, device=device), None, routing)[1].tolist()
+    (ids,) = ops.route(torch.full((1, experts), torch.nan, device=device), None, routing)[
+        1
+    ].tolist()
     assert len(set(ids)) == len(ids) and set(ids) <= set(range(experts + routing.shared))
 
 
@@ -59,7 +76,8 @@ class Experts:
         self.x = torch.randn(tokens, hidden, device=device).to(dtype)
         self.gate_up = (torch.randn(7, 2 * width, hidden, device=device) * hidden**-0.5).to(dtype)
         self.down = (torch.randn(7, hidden, width, device=device) * width**-0.5).to(dtype)
-        self.ids = torch.rand(tokens, 6, device=device).argsort(1)[:, :3].int()  # expert 6 gets no token
+        # Expert 6 gets no token.
+        self.ids = torch.rand(tokens, 6, device=device).argsort(1)[:, :3].int()
         self.weights = torch.rand(tokens, 3, device=device)
 
     def run(self, ops, tokens, **options):
@@ -69,7 +87,9 @@ class Experts:
         return ops.combine(outputs, self.weights[-tokens:].clone()), inner
 
     def expected(self):
-        gate, up = torch.einsum("td,tkwd->tkw", self.x.double(), self.gate_up.double()[self.ids]).chunk(2, 2)
+        gate, up = torch.einsum(
+            "td,tkwd->tkw", self.x.double(), self.gate_up.double()[self.ids]
+        ).chunk(2, 2)
         outputs = torch.einsum("tkw,tkdw->tkd", F.silu(gate) * up, self.down.double()[self.ids])
         return (outputs * self.weights[..., None]).sum(1)
 
@@ -82,27 +102,42 @@ def test_experts_are_close_to_float64(ops, device, dtype, tokens):
 
 @pytest.mark.parametrize("device", [ACCELERATED])
 @pytest.mark.parametrize("tokens", [1, 2, 300])
-def test_resident_programs_are_close_to_float64(ops, device, tokens):
-    """Widths that end inside a tile, and blocks that are full, nearly empty, and fewer than the programs."""
-    case, tile = Experts(tokens, 320, 192, torch.float16, device), tiles.EXPERTS[-1][1]
+def test_persistent_programs_are_close_to_float64(ops, device, tokens):
+    """Widths that end inside a tile, and blocks that are full,
+    nearly empty, and fewer than the programs.
+    """
+    case = Experts(tokens, 320, 192, torch.float16, device)
+    tile = tiles.EXPERTS[-1][1]
     if device == "cuda":
         tile = tiles.fitted(tile, 2, chip_of(case.x.device))
-    assert relative_error(case.run(ops, tokens, tile=tile)[0], case.expected()) < TOLERANCE[torch.float16]
+    assert (
+        relative_error(case.run(ops, tokens, tile=tile)[0], case.expected())
+        < TOLERANCE[torch.float16]
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hidden, width", [(64, 64), (576, 192)])
 def test_every_expert_tile_gives_the_same_bits(hidden, width):
-    """So many tokens that a resident program walks several tiles."""
-    case, ops = Experts(9000, hidden, width, torch.bfloat16, "cuda"), pick_ops("cuda", deterministic=True)
-    first, *others = (case.run(ops, 9000, tile=tiles.fitted(t, 2, chip_of(case.x.device))) for _, t in tiles.EXPERTS)
+    """So many tokens that a persistent program walks several tiles."""
+    case = Experts(9000, hidden, width, torch.bfloat16, "cuda")
+    ops = pick_ops("cuda", deterministic=True)
+    first, *others = (
+        case.run(ops, 9000, tile=tiles.fitted(t, 2, chip_of(case.x.device)))
+        for _, t in tiles.EXPERTS
+    )
     for result in others:
-        assert_same_bits(torch.cat([part.flatten() for part in result]), torch.cat([part.flatten() for part in first]))
+        assert_same_bits(
+            torch.cat([part.flatten() for part in result]),
+            torch.cat([part.flatten() for part in first]),
+        )
 
 
 @pytest.mark.parametrize("device", [ACCELERATED])
 def test_a_sum_left_to_the_norm_closes_with_the_same_bits(ops, device, dtype):
-    outputs, residual, weight = (torch.randn(rows, 600, device=device).to(dtype) for rows in (15, 5, 1))
+    outputs, residual, weight = (
+        torch.randn(rows, 600, device=device).to(dtype) for rows in (15, 5, 1)
+    )
     weights = torch.rand(5, 3, device=device)
     fused, apart = (
         ops.add_rms_norm(x, residual, weight[0], 1e-6)
@@ -117,4 +152,6 @@ def test_a_token_has_the_same_bits_in_any_batch_and_as_in_a_dense_layer(ops, dev
     for tokens in (1, 2, 32, 33, 100, 200):
         assert_same_bits(case.run(ops, tokens)[0], whole[-tokens:])
     tokens, ranks = (case.ids == 2).nonzero().T
-    assert_same_bits(ops.silu_mul(ops.linear(case.x[tokens], case.gate_up[2])), inner[3 * tokens + ranks])
+    assert_same_bits(
+        ops.silu_mul(ops.linear(case.x[tokens], case.gate_up[2])), inner[3 * tokens + ranks]
+    )

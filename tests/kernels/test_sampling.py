@@ -4,11 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from deepseek_det_kernels import sampling
-from deepseek_det_kernels.cpu.sampling import gumbel, philox
-from deepseek_det_kernels.formats import Cutoffs, Draws
+from deepseek_det_kernels.cpu.gumbel import gumbel, philox
+from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+from deepseek_det_kernels.sampling import gumbel as kernel
 
-EXTREME_BITS = np.array([0, 1, 255, 2**27 - 1, 2**27 + 999, 2**31, 2**32 - 2**12, 2**32 - 1], np.uint32)
+EXTREME_BITS = np.array(
+    [0, 1, 255, 2**27 - 1, 2**27 + 999, 2**31, 2**32 - 2**12, 2**32 - 1], np.uint32
+)
 
 
 def draws(rows, device, seed=7, scale=1.0, greedy=0, index=0):
@@ -16,15 +18,23 @@ def draws(rows, device, seed=7, scale=1.0, greedy=0, index=0):
         return torch.full((rows,), value, dtype=dtype, device=device)
 
     positions = torch.arange(rows, dtype=torch.int32, device=device)
-    return Draws(
-        column(scale, torch.float32), column(greedy, torch.int32), column(seed, torch.int64), positions,
+    return DrawSettings(
+        column(scale, torch.float32),
+        column(greedy, torch.int32),
+        column(seed, torch.int64),
+        positions,
         column(index, torch.int32),
-    )  # fmt: skip
+    )
 
 
 def test_philox_gives_its_published_answers():
     # The known-answer vectors of Random123, by the generator's authors.
-    assert philox(0, np.array([0]), 0, 0).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert philox(0, np.array([0]), 0, 0).tolist() == [
+        0x6627E8D5,
+        0xE169C58D,
+        0xBC57AC4C,
+        0x9B00DBD8,
+    ]
     words = philox(0x299F31D0A4093822, np.array([0x243F6A88]), 0x85A308D3, 0x13198A2E, 0x03707344)
     assert words.tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
@@ -32,19 +42,26 @@ def test_philox_gives_its_published_answers():
 @pytest.mark.parametrize("seed", [0, -5, 2**63 - 1])
 def test_draws_are_close_enough_to_float64_to_pick_the_same_tokens(ops, device, seed):
     logits = torch.randn(12, 5003)
-    uniforms = np.stack([philox(seed, np.arange(1251), row, 3)[:5003] + 0.5 for row in range(12)]) / 2**32
+    uniforms = (
+        np.stack([philox(seed, np.arange(1251), row, 3)[:5003] + 0.5 for row in range(12)]) / 2**32
+    )
     expected = (logits.double().numpy() * 0.5 - np.log(-np.log(1 - uniforms))).argmax(1)
-    assert ops.draw(logits.to(device), draws(12, device, seed, 0.5, index=3)).tolist() == expected.tolist()
+    assert (
+        ops.draw(logits.to(device), draws(12, device, seed, 0.5, index=3)).tolist()
+        == expected.tolist()
+    )
 
 
 @triton.jit
 def _noise_kernel(bits_ptr, out_ptr):
-    tl.store(out_ptr + tl.arange(0, 8), sampling.gumbel(tl.load(bits_ptr + tl.arange(0, 8)).to(tl.uint32)))
+    tl.store(
+        out_ptr + tl.arange(0, 8), kernel.gumbel(tl.load(bits_ptr + tl.arange(0, 8)).to(tl.uint32))
+    )
 
 
 def test_noise_is_finite_and_close_at_the_extremes(ops, device):
     noise = gumbel(EXTREME_BITS).to(device)
-    if ops.draw is sampling.draw:
+    if ops.draw is kernel.draw:
         _noise_kernel[(1,)](torch.from_numpy(EXTREME_BITS.astype(np.int64)).to(device), noise)
     expected = -np.log(-np.log(1 - (EXTREME_BITS + 0.5) / 2**32))
     assert noise.isfinite().all()
@@ -54,17 +71,26 @@ def test_noise_is_finite_and_close_at_the_extremes(ops, device):
 
 def test_ties_cutoffs_and_broken_rows_close_as_documented(ops, device):
     logits = torch.zeros(5, 4500, device=device)
-    logits[0, [4400, 70]], logits[1, 3000], logits[2, 9], logits[3] = 2, torch.nan, torch.inf, -torch.inf
+    logits[0, [4400, 70]] = 2
+    logits[1, 3000] = torch.nan
+    logits[2, 9] = torch.inf
+    logits[3] = -torch.inf
     logits[4, :4499] = -torch.inf
     assert ops.draw(logits, draws(5, device, greedy=1)).tolist() == [70, -1, -1, -1, 4499]
     assert ops.draw(logits, draws(5, device)).tolist()[1:] == [-1, -1, -1, 4499]
-    cutoffs = Cutoffs(torch.zeros(24, device=device), torch.ones(24, dtype=torch.int32, device=device))
-    assert set(ops.draw(logits[:1].repeat(24, 1), draws(24, device, scale=0.01), cutoffs).tolist()) == {0, 1, 70, 4400}
+    cutoffs = Cutoffs(
+        torch.zeros(24, device=device), torch.ones(24, dtype=torch.int32, device=device)
+    )
+    assert set(
+        ops.draw(logits[:1].repeat(24, 1), draws(24, device, scale=0.01), cutoffs).tolist()
+    ) == {0, 1, 70, 4400}
 
 
 def test_frequencies_match_probabilities_with_a_long_tail(ops, device):
     probabilities = torch.cat([torch.tensor([0.6, 0.25, 0.1]), torch.full((2000,), 0.05 / 2000)])
     tokens = ops.draw(probabilities.log().repeat(4000, 1).to(device), draws(4000, device))
-    counts, expected = tokens.clamp(max=3).bincount().cpu(), 4000 * torch.tensor([0.6, 0.25, 0.1, 0.05])
-    assert ((counts - expected) ** 2 / expected).sum() < 16.3  # chi-squared, 3 degrees of freedom, p = 0.001
+    counts = tokens.clamp(max=3).bincount().cpu()
+    expected = 4000 * torch.tensor([0.6, 0.25, 0.1, 0.05])
+    # chi-squared, 3 degrees of freedom, p = 0.001.
+    assert ((counts - expected) ** 2 / expected).sum() < 16.3
     assert len(tokens[tokens >= 3].unique()) > 150

@@ -6,19 +6,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from deepseek_det.engine.model import Model
-from deepseek_det.engine.runner import Runner
+from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det.models.families import build_decoder, read_config
-from deepseek_det.models.loader import check_weights, load_weights
-from deepseek_det.models.sources import SafetensorsSource
-from deepseek_det.models.weights import WeightTable
-from deepseek_det.server_args import ServerArgs
-from deepseek_det_kernels.attention_plan import Spans
+from deepseek_det.models.model import Model
+from deepseek_det.runner.model_runner import ModelRunner
+from deepseek_det.scheduler.batch import ModelInputs
+from deepseek_det.weights.loader import check_weights, load_weights
+from deepseek_det.weights.sources import SafetensorsSource
+from deepseek_det.weights.table import WeightTable
+from deepseek_det_kernels.attention.plan import Spans
+
+from ..helpers import resolved_args
 
 
-def load(folder, device="cpu", dtype=torch.float32, source=None, keep_fp8=False, context=None, **options):
-    config, source = read_config(folder), source or SafetensorsSource(folder)
+def load(
+    folder, device="cpu", dtype=torch.float32, source=None, keep_fp8=False, context=None, **options
+):
+    config = read_config(folder)
+    source = source or SafetensorsSource(folder)
     table = WeightTable(dtype, torch.device(device), **options)
     if keep_fp8:
         table.stays_fp8 = source.is_fp8
@@ -27,7 +33,10 @@ def load(folder, device="cpu", dtype=torch.float32, source=None, keep_fp8=False,
     load_weights(table, source, progress=False)
     context = context or config.max_positions
     rotary = config.rope.for_context(context).rotary(context, table.device)
-    return Model(config, table, decoder, pick_ops(device, deterministic=True), rotary)
+    ops = pick_ops(device, deterministic=True)
+    return Model(
+        config=config, weights=table, decoder=decoder, ops=ops, parallel=Parallel(), rotary=rotary
+    )
 
 
 @torch.no_grad()
@@ -36,10 +45,11 @@ def logits(model, token_ids, cuts=(), deterministic=True):
     device = model.device.type
     if not deterministic:
         model = replace(model, ops=pick_ops(device, deterministic=False))
-    backend = "triton" if device == "cuda" else "torch_native"
-    args = ServerArgs("unused", device=device, attention_backend=backend, enable_deterministic_inference=deterministic)
-    runner, rows = Runner(model, args, len(token_ids), sequences=1, graphs=False), []
+    args = resolved_args(device=device, enable_deterministic_inference=deterministic)
+    runner = ModelRunner(model, args, len(token_ids))
+    rows = []
     for start, stop in itertools.pairwise([0, *cuts, len(token_ids)]):
-        spans = Spans(*np.array([[0], [stop - start], [start], [1]]))
-        rows.append(runner.forward(spans, np.array(token_ids[start:stop]), np.arange(start, stop) + 1)[0].clone())
-    return model.decoder.logits(model.ops, torch.cat(rows)).cpu()
+        slots = np.arange(start, stop) + 1
+        inputs = ModelInputs(Spans.single(start, stop, 1), np.array(token_ids[start:stop]), slots)
+        rows.append(runner.forward(runner.prepare(inputs)).clone())
+    return model.logits(torch.cat(rows)).cpu()

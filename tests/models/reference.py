@@ -1,4 +1,6 @@
-"""The oracle: transformers in float32, on weights that are dequantized here and not by the product."""
+"""The oracle: transformers in float32, on weights that are dequantized here and not by
+the product.
+"""
 
 import json
 
@@ -7,16 +9,26 @@ from safetensors.torch import load_file
 
 
 def dequantize_mxfp4(blocks, scales):
-    """By the format's definition: a sign, two exponent bits and one mantissa bit. Float64 [..., rows, depth]."""
+    """By the format's definition: a sign, two exponent bits and one mantissa bit.
+
+    Float64 [..., rows, depth].
+    """
     codes = torch.stack([blocks % 16, blocks // 16], -1).flatten(-2).long()
-    sign, exponent, mantissa = 1 - 2 * (codes // 8), codes // 2 % 4, (codes % 2).double() / 2
+    sign = 1 - 2 * (codes // 8)
+    exponent = codes // 2 % 4
+    mantissa = (codes % 2).double() / 2
     magnitude = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2**exponent / 2)
-    powers = torch.tensor([2.0 ** (scale - 127) for scale in range(256)], dtype=torch.float64, device=scales.device)
+    powers = torch.tensor(
+        [2.0 ** (scale - 127) for scale in range(256)], dtype=torch.float64, device=scales.device
+    )
     return (sign * magnitude * powers[scales.long()][..., None]).flatten(-2)
 
 
 def dequantize_fp8(values, scales):
-    return values.float() * torch.kron(scales, torch.ones(128, 128))[: values.shape[0], : values.shape[1]]
+    return (
+        values.float()
+        * torch.kron(scales, torch.ones(128, 128))[: values.shape[0], : values.shape[1]]
+    )
 
 
 def plain_tensors(folder):
@@ -27,7 +39,9 @@ def plain_tensors(folder):
             tensors[matrix] = dequantize_fp8(tensors[matrix], tensors.pop(name))
         elif name.endswith("_blocks"):
             matrix = name.removesuffix("_blocks")
-            tensors[matrix] = dequantize_mxfp4(tensors.pop(name), tensors.pop(f"{matrix}_scales")).mT.contiguous()
+            tensors[matrix] = dequantize_mxfp4(
+                tensors.pop(name), tensors.pop(f"{matrix}_scales")
+            ).mT.contiguous()
     return {name: tensor.float() for name, tensor in tensors.items()}
 
 
@@ -35,13 +49,22 @@ def reference_model(folder):
     import transformers
 
     values = json.loads((folder / "config.json").read_text())
-    values = {key: value for key, value in values.items() if key not in ("quantization_config", "model_type")}
+    values = {
+        key: value
+        for key, value in values.items()
+        if key not in ("quantization_config", "model_type")
+    }
     kind = getattr(transformers, values["architectures"][0])
     model, report = kind.from_pretrained(
-        None, config=kind.config_class.from_dict(values), state_dict=plain_tensors(folder), dtype=torch.float32,
-        experts_implementation="eager", output_loading_info=True,
-    )  # fmt: skip
-    assert not any(report.values()), report  # so our files have the published names and shapes, and no others
+        None,
+        config=kind.config_class.from_dict(values),
+        state_dict=plain_tensors(folder),
+        dtype=torch.float32,
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    # So our files have the published names and shapes, and no others.
+    assert not any(report.values()), report
     return model
 
 

@@ -15,9 +15,11 @@ from .reference import reference_logits, reference_model
 PROMPT = random_prompt(150)
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 640}
 LONGROPE = {
-    "rope_type": "longrope", "original_max_position_embeddings": 640,
-    "short_factor": [1 + index / 20 for index in range(12)], "long_factor": [1.0 + index for index in range(12)],
-}  # fmt: skip
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 640,
+    "short_factor": [1 + index / 20 for index in range(12)],
+    "long_factor": [1.0 + index for index in range(12)],
+}
 ROPES = {
     "default": None,
     "linear": {"rope_type": "linear", "factor": 4.0},
@@ -25,26 +27,44 @@ ROPES = {
     "yarn-untruncated": YARN | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0},
     "yarn-attention-factor": YARN | {"attention_factor": 1.5},
     "llama3": {
-        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
         "original_max_position_embeddings": 640,
     },
     "longrope": LONGROPE,
-}  # fmt: skip
+}
 VARIANTS = {
     "latent norms ignore rms_norm_eps": ("v3", {"rms_norm_eps": 0.1}),
     "Llama's RoPE pairs in V3": ("v3", {"rope_interleave": False}),
-    "unequal YaRN weights": ("v2", {"rope_scaling": CONFIGS["v2"]["rope_scaling"] | {"mscale": 1.3}}),
+    "unequal YaRN weights": (
+        "v2",
+        {"rope_scaling": CONFIGS["v2"]["rope_scaling"] | {"mscale": 1.3}},
+    ),
     "Moonlight": ("v3", {"q_lora_rank": None, "rope_scaling": None, "n_group": 1, "topk_group": 1}),
-    "Kimi-K2": ("v3", {"model_type": "kimi_k2", "rope_scaling": CONFIGS["v3"]["rope_scaling"] | {"beta_fast": 1}}),
+    "Kimi-K2": (
+        "v3",
+        {"model_type": "kimi_k2", "rope_scaling": CONFIGS["v3"]["rope_scaling"] | {"beta_fast": 1}},
+    ),
     "Llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "Qwen2 with windows": ("qwen2", {"use_sliding_window": True}),
     "Qwen3 with biases": ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.1}),
     "Qwen3 in FP8": ("qwen3", {"quantization_config": CONFIGS["v3-fp8"]["quantization_config"]}),
-    "Qwen3-MoE with sparse steps": ("qwen3-moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
-    "Qwen3-MoE with a dense layer": ("qwen3-moe", {"mlp_only_layers": [1], "num_experts_per_tok": 1}),
+    "Qwen3-MoE with sparse steps": (
+        "qwen3-moe",
+        {"decoder_sparse_step": 2, "norm_topk_prob": False},
+    ),
+    "Qwen3-MoE with a dense layer": (
+        "qwen3-moe",
+        {"mlp_only_layers": [1], "num_experts_per_tok": 1},
+    ),
     "Qwen3-MoE with windows": ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 20}),
-    "gpt-oss with layer types": ("gpt-oss", {"layer_types": ["full_attention", *["sliding_attention"] * 2]}),
-}  # fmt: skip
+    "gpt-oss with layer types": (
+        "gpt-oss",
+        {"layer_types": ["full_attention", *["sliding_attention"] * 2]},
+    ),
+}
 
 
 @functools.cache
@@ -59,7 +79,12 @@ def errors_by_token(found, expected):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_float32_logits_are_within_1e_4_of_transformers(checkpoint, device, name):
     folder = checkpoint(name)
-    assert errors_by_token(logits(load(folder, device), PROMPT, cuts=[149]), expected_for(folder)).max() < 1e-4
+    assert (
+        errors_by_token(
+            logits(load(folder, device), PROMPT, cuts=[149]), expected_for(folder)
+        ).max()
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["v2-lite", "v3", "qwen3-moe", "gpt-oss-mxfp4"])
@@ -79,7 +104,10 @@ def test_bfloat16_logits_are_close_to_transformers(checkpoint, device, name):
 
 @pytest.mark.gpu
 def test_weights_kept_in_fp8_are_close_to_dequantized_ones(checkpoint):
-    """Each product's input is rounded to 4 significant bits. Emulated on a CPU, that costs this model 3.4%."""
+    """Each product's input is rounded to 4 significant bits.
+
+    Emulated on a CPU, that costs this model 3.4%.
+    """
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8")
     folder = checkpoint("v3-fp8")
@@ -88,8 +116,15 @@ def test_weights_kept_in_fp8_are_close_to_dequantized_ones(checkpoint):
 
 
 def test_smollm2_is_within_1e_4_of_transformers(smollm, device):
-    prompt = Tokenizer(smollm).encode("Natalia sold 48 clips in April, and half as many in May.\nIn all she sold")
-    assert errors_by_token(logits(load(smollm, device), prompt), reference_logits(smollm, prompt)).max() < 1e-4
+    prompt = Tokenizer(smollm).encode(
+        "Natalia sold 48 clips in April, and half as many in May.\nIn all she sold"
+    )
+    assert (
+        errors_by_token(
+            logits(load(smollm, device), prompt), reference_logits(smollm, prompt)
+        ).max()
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -101,14 +136,23 @@ def test_each_option_means_what_it_does_in_transformers(checkpoint, variant):
 
 @pytest.mark.parametrize("kind", ROPES)
 def test_each_rope_type_is_close_beyond_position_2048(checkpoint, kind):
-    folder = checkpoint("llama", num_hidden_layers=1, num_attention_heads=4, rope_scaling=ROPES[kind])
+    folder = checkpoint(
+        "llama", num_hidden_layers=1, num_attention_heads=4, rope_scaling=ROPES[kind]
+    )
     prompt = random_prompt(2200)
-    assert relative_error(logits(load(folder), prompt)[2048:], reference_logits(folder, prompt)[2048:]) < 1e-4
+    assert (
+        relative_error(logits(load(folder), prompt)[2048:], reference_logits(folder, prompt)[2048:])
+        < 1e-4
+    )
 
 
 def test_latent_attention_is_close_beyond_position_2048(checkpoint):
-    folder, prompt = checkpoint("v3", num_hidden_layers=1), random_prompt(2200)
-    assert relative_error(logits(load(folder), prompt)[2048:], reference_logits(folder, prompt)[2048:]) < 1e-4
+    folder = checkpoint("v3", num_hidden_layers=1)
+    prompt = random_prompt(2200)
+    assert (
+        relative_error(logits(load(folder), prompt)[2048:], reference_logits(folder, prompt)[2048:])
+        < 1e-4
+    )
 
 
 def test_the_context_length_and_not_the_prompt_picks_longropes_factors(checkpoint):
@@ -117,10 +161,13 @@ def test_the_context_length_and_not_the_prompt_picks_longropes_factors(checkpoin
     assert relative_error(logits(load(folder, context=641), PROMPT), expected_for(folder)) > 1e-2
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if "quantization_config" not in CONFIGS[name]])
+@pytest.mark.parametrize(
+    "name", [name for name in CONFIGS if "quantization_config" not in CONFIGS[name]]
+)
 def test_a_checkpoint_that_transformers_saved_gives_the_same_logits(checkpoint, tmp_path, name):
     reference_model(checkpoint(name)).save_pretrained(tmp_path, max_shard_size="1MB")
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
-    saved, published = load(tmp_path), load(checkpoint(name))
+    saved = load(tmp_path)
+    published = load(checkpoint(name))
     assert saved.config == published.config  # so the fingerprint is the same too
     assert torch.equal(logits(saved, PROMPT[:40]), logits(published, PROMPT[:40]))

@@ -1,4 +1,6 @@
-"""One of two FSDP ranks, checked against an unsharded model: python -m tests.patches.fsdp_rank FOLDER FILE RANK"""
+"""One of two FSDP ranks, checked against an unsharded model:
+python -m tests.patches.fsdp_rank FOLDER FILE RANK
+"""
 
 import sys
 from datetime import timedelta
@@ -17,7 +19,9 @@ from .trainers import gradients, load, made_up, rescored
 
 
 def check(folder, rank, mesh, dtype, patch_first):
-    batches, whole, model = [made_up(9, 30), made_up(17)], load(folder).train(), load(folder).train()
+    batches = [made_up(9, 30), made_up(17)]
+    whole = load(folder).train()
+    model = load(folder).train()
     patch_model(whole, dtype=dtype)
     if patch_first:
         patch_model(model, dtype=dtype)
@@ -29,9 +33,14 @@ def check(folder, rank, mesh, dtype, patch_first):
 
     each = [gradients(whole, batch) for batch in batches]
     for name, shard in gradients(model, batches[rank]).items():
-        assert relative_error(shard.full_tensor(), (each[0][name] + each[1][name]) / 2) < 4 * torch.finfo(dtype).eps
+        assert (
+            relative_error(shard.full_tensor(), (each[0][name] + each[1][name]) / 2)
+            < 4 * torch.finfo(dtype).eps
+        )
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
-    whole.load_state_dict({name: value.full_tensor() for name, value in model.named_parameters()}, strict=False)
+    whole.load_state_dict(
+        {name: value.full_tensor() for name, value in model.named_parameters()}, strict=False
+    )
     assert_same_bits(rescored(model, batches[rank]), rescored(whole, batches[rank]))
 
 

@@ -5,16 +5,20 @@ import torch.nn.functional as F
 from deepseek_det_patches import batch_invariant, disable_batch_invariant, enable_batch_invariant
 from tests.helpers import assert_same_bits, relative_error, same_bits
 
-DEPTH, WIDTH = 1100, 72
+DEPTH = 1100
+WIDTH = 72
 
-# Each maps rows x [rows, DEPTH], a matrix w [DEPTH, WIDTH] and a vector b [WIDTH] to a result with a row per row.
+# Each maps rows x [rows, DEPTH], a matrix w [DEPTH,
+# WIDTH] and a vector b [WIDTH] to a result with a row per row.
 OPERATIONS = {
     "mm": lambda x, w, b: x @ w,
     "strided": lambda x, w, b: (w.T[::2, 1:] @ x.T[1:]).T,
     "mv": lambda x, w, b: x @ w[:, 0],
     "dot": lambda x, w, b: torch.stack([row @ w[:, 0] for row in x]),
     "bmm": lambda x, w, b: torch.bmm(x[:, None], w.expand(len(x), -1, -1)),
-    "einsum": lambda x, w, b: torch.einsum("thd,hdw->thw", x.unflatten(1, (2, -1)), w.unflatten(0, (2, -1))),
+    "einsum": lambda x, w, b: torch.einsum(
+        "thd,hdw->thw", x.unflatten(1, (2, -1)), w.unflatten(0, (2, -1))
+    ),
     "linear": lambda x, w, b: F.linear(x, w.T, b),
     "linear of a slice": lambda x, w, b: F.linear(x[:, None].repeat(1, 3, 1)[:, 1:2], w.T, b),
     "addmm": lambda x, w, b: torch.addmm(x[:, :WIDTH], x, w, beta=0.3, alpha=-1.7),
@@ -30,7 +34,8 @@ OPERATIONS = {
     "plain rms_norm": lambda x, w, b: F.rms_norm(x.unflatten(1, (2, -1)), (2, DEPTH // 2)),
 }
 
-ON_A_GPU = ("mm", "einsum", "linear of a slice", "baddbmm", "log_softmax", "mean", "rms_norm")  # each compiles kernels
+# Each compiles kernels.
+ON_A_GPU = ("mm", "einsum", "linear of a slice", "baddbmm", "log_softmax", "mean", "rms_norm")
 EACH_OPERATION = pytest.mark.parametrize(
     ("name", "device"),
     [
@@ -43,12 +48,18 @@ EACH_OPERATION = pytest.mark.parametrize(
 def operands(device, dtype=torch.float32, rows=37):
     generator = torch.Generator().manual_seed(0)
     shapes = ((rows, DEPTH), (DEPTH, WIDTH), (WIDTH,))
-    return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+    return [
+        torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+        for shape in shapes
+    ]
 
 
 def is_invariant(operation, x, w, b):
     whole = operation(x, w, b)
-    return all(same_bits(operation(x[rows], w, b), whole[rows]) for rows in (slice(1), slice(5, 8), slice(-1, None)))
+    return all(
+        same_bits(operation(x[rows], w, b), whole[rows])
+        for rows in (slice(1), slice(5, 8), slice(-1, None))
+    )
 
 
 @EACH_OPERATION
@@ -67,9 +78,14 @@ def test_results_and_gradients_are_close_to_float64(name, device):
     def run(inputs):
         out = OPERATIONS[name](*inputs)
         weights = torch.linspace(-1, 2, out.numel()).to(out).view(out.shape)
-        return out, *(grad for grad in torch.autograd.grad(out, inputs, weights, allow_unused=True) if grad is not None)
+        return out, *(
+            grad
+            for grad in torch.autograd.grad(out, inputs, weights, allow_unused=True)
+            if grad is not None
+        )
 
-    expected, inputs = run(operands("cpu", torch.float64)), operands(device)
+    expected = run(operands("cpu", torch.float64))
+    inputs = operands(device)
     with batch_invariant():
         found = run(inputs)
         with torch.inference_mode():
@@ -81,9 +97,15 @@ def test_results_and_gradients_are_close_to_float64(name, device):
 def test_out_may_be_strided_empty_or_an_input(device):
     x, w, b = operands(device)
     calls = [
-        (torch.mm, x, w), (torch.bmm, x[None], w[None]), (torch.addmm, b, x, w), (torch.baddbmm, b, x[None], w[None]),
-        (torch.matmul, x, w), (torch.mv, x, w[:, 0]), (torch.mean, x, 1), (torch.log_softmax, x, 1),
-    ]  # fmt: skip
+        (torch.mm, x, w),
+        (torch.bmm, x[None], w[None]),
+        (torch.addmm, b, x, w),
+        (torch.baddbmm, b, x[None], w[None]),
+        (torch.matmul, x, w),
+        (torch.mv, x, w[:, 0]),
+        (torch.mean, x, 1),
+        (torch.log_softmax, x, 1),
+    ]
     with batch_invariant():
         for function, *args in calls:
             expected = function(*args)
@@ -95,19 +117,28 @@ def test_out_may_be_strided_empty_or_an_input(device):
 
 
 EDGES = [
-    lambda new: new(0, 4) @ new(4, 3), lambda new: new(2, 0) @ new(0, 3), lambda new: new(2, 4) @ new(4, 0),
-    lambda new: new(0, 2, 4) @ new(0, 4, 3), lambda new: new(0) @ new(0),
+    lambda new: new(0, 4) @ new(4, 3),
+    lambda new: new(2, 0) @ new(0, 3),
+    lambda new: new(2, 4) @ new(4, 0),
+    lambda new: new(0, 2, 4) @ new(0, 4, 3),
+    lambda new: new(0) @ new(0),
     lambda new: torch.addmm(new(3), new(2, 0), new(0, 3), beta=2),
     lambda new: F.linear(new(2, 0, 4), new(3, 4), new(3)),
     lambda new: F.linear(new(4), new(3, 4), new(3)).relu_(),
     lambda new: torch.addmm(new(2, 3) * torch.nan, new(2, 4), new(4, 3), beta=0),
-    lambda new: new(0, 3).log_softmax(1), lambda new: new(3, 0).log_softmax(1), lambda new: new(()).log_softmax(0),
+    lambda new: new(0, 3).log_softmax(1),
+    lambda new: new(3, 0).log_softmax(1),
+    lambda new: new(()).log_softmax(0),
     lambda new: new(2, 3).half().log_softmax(1, dtype=torch.float32),
-    lambda new: new(3, 0).mean(1), lambda new: new(0, 3).mean(1), lambda new: new(()).mean(),
+    lambda new: new(3, 0).mean(1),
+    lambda new: new(0, 3).mean(1),
+    lambda new: new(()).mean(),
     lambda new: new(2, 3).mean(),
-    lambda new: new(2, 3).double().mean(0), lambda new: new(2, 3).long().mean(1, dtype=torch.float32),
-    lambda new: F.rms_norm(new(0, 4), (4,)), lambda new: F.rms_norm(new(2, 4).bfloat16() / 1024, (4,)),
-]  # fmt: skip
+    lambda new: new(2, 3).double().mean(0),
+    lambda new: new(2, 3).long().mean(1, dtype=torch.float32),
+    lambda new: F.rms_norm(new(0, 4), (4,)),
+    lambda new: F.rms_norm(new(2, 4).bfloat16() / 1024, (4,)),
+]
 
 
 @pytest.mark.parametrize("edge", EDGES)
@@ -140,9 +171,12 @@ def test_autocast_and_integer_products_still_work():
 def test_what_cannot_be_invariant_raises(device):
     x = torch.ones(2, 2, device=device)
     calls = [
-        lambda: x.double() @ x.double(), lambda: x.cfloat() @ x.cfloat(), lambda: x.double().log_softmax(1),
-        lambda: F.rms_norm(x.double(), (2,)), lambda: torch.addbmm(x, x[None], x[None]),
-    ]  # fmt: skip
+        lambda: x.double() @ x.double(),
+        lambda: x.cfloat() @ x.cfloat(),
+        lambda: x.double().log_softmax(1),
+        lambda: F.rms_norm(x.double(), (2,)),
+        lambda: torch.addbmm(x, x[None], x[None]),
+    ]
     with batch_invariant():
         for call in calls:
             with pytest.raises(NotImplementedError, match="cannot be made batch-invariant"):

@@ -42,18 +42,23 @@ def test_undoing_restores_the_models_own_bits(model):
 
 
 def test_parameters_and_saved_files_are_unchanged(model, tmp_path):
-    parameters, names = list(map(id, model.parameters())), list(model.state_dict())
+    parameters = list(map(id, model.parameters()))
+    names = list(model.state_dict())
     model.save_pretrained(tmp_path / "before")
     patch_model(model)
     model(IDS)
     model.save_pretrained(tmp_path / "after")
     assert (list(map(id, model.parameters())), list(model.state_dict())) == (parameters, names)
-    before, after = ({path.name: path.read_bytes() for path in (tmp_path / x).iterdir()} for x in ("before", "after"))
+    before, after = (
+        {path.name: path.read_bytes() for path in (tmp_path / x).iterdir()}
+        for x in ("before", "after")
+    )
     assert "model.safetensors" in before and before == after
 
 
 def test_a_deep_copy_is_patched_on_its_own(patched):
-    expected, twin = patched(IDS).logits, copy.deepcopy(patched)
+    expected = patched(IDS).logits
+    twin = copy.deepcopy(patched)
     assert_same_bits(twin(IDS).logits, expected)
     twin.model.layers[0].input_layernorm.weight.data.mul_(2)
     assert not same_bits(twin(IDS).logits, expected)
@@ -66,7 +71,9 @@ def test_the_usual_inputs_and_outputs_work(model):
     expected = model(IDS, **options)
     patch_model(model)
     with torch.inference_mode():
-        last = model(inputs_embeds=model.get_input_embeddings()(IDS), logits_to_keep=2, return_dict=False)[0]
+        last = model(
+            inputs_embeds=model.get_input_embeddings()(IDS), logits_to_keep=2, return_dict=False
+        )[0]
     found = model(IDS, **options)
     found.loss.backward()
     assert_same_bits(last, found.logits[:, -2:])
@@ -76,7 +83,8 @@ def test_the_usual_inputs_and_outputs_work(model):
 
 def test_padding_may_be_anywhere_and_numbered_either_way(patched):
     ids = torch.tensor([[0, 0, 5, 6, 7, 0], [5, 0, 0, 6, 7, 0], [0] * 6])
-    mask, expected = ids > 0, patched(torch.tensor([[5, 6, 7]])).logits[0]
+    mask = ids > 0
+    expected = patched(torch.tensor([[5, 6, 7]])).logits[0]
     for position_ids in (None, (mask.cumsum(1) - 1).clamp(min=0)):
         assert_same_bits(patched(ids, mask, position_ids).logits[mask], expected.repeat(2, 1))
     assert_same_bits(patched(ids[:1], mask[:1], torch.arange(6)[None]).logits[mask[:1]], expected)
@@ -89,9 +97,14 @@ def test_generate_has_the_bits_of_one_whole_pass(checkpoint, name, device):
     inputs, _ = batched([random_prompt(length) for length in (3, 34, 50)], "left", device)
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     out = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
-    whole = model(out.sequences, nn.functional.pad(inputs["attention_mask"], (0, 6), value=1)).logits
+    whole = model(
+        out.sequences, nn.functional.pad(inputs["attention_mask"], (0, 6), value=1)
+    ).logits
     assert_same_bits(torch.stack(out.logits, 1), whole[:, -7:-1])
-    beams = [model.generate(**inputs, **options, num_beams=2, use_cache=cached) for cached in (True, False)]
+    beams = [
+        model.generate(**inputs, **options, num_beams=2, use_cache=cached)
+        for cached in (True, False)
+    ]
     assert torch.equal(*beams)
 
 
@@ -126,11 +139,14 @@ def test_a_cache_that_cannot_be_continued_is_refused(patched, checkpoint):
     with pytest.raises(ValueError, match="DynamicCache"):
         patched(IDS, past_key_values=transformers.StaticCache(patched.config, 32))
     with pytest.raises(ValueError, match="must continue"):
-        patched(IDS, position_ids=torch.arange(12)[None], past_key_values=patched(IDS).past_key_values)
+        patched(
+            IDS, position_ids=torch.arange(12)[None], past_key_values=patched(IDS).past_key_values
+        )
     sliding = load(checkpoint("gpt-oss"))
     patch_model(sliding)
     inputs, _ = batched([random_prompt(45), random_prompt(50)], "right")
-    cache, mask = sliding(**inputs).past_key_values, nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+    cache = sliding(**inputs).past_key_values
+    mask = nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
     with pytest.raises(ValueError, match="padding on the left"):
         sliding(IDS[:, :2].T, mask, past_key_values=cache)
 
@@ -147,7 +163,9 @@ def add_adapter(model):
 
 
 def store_as_fp8(model):
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.to(torch.float8_e4m3fn), requires_grad=False)
+    model.lm_head.weight = nn.Parameter(
+        model.lm_head.weight.to(torch.float8_e4m3fn), requires_grad=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,7 +174,10 @@ def store_as_fp8(model):
         (add_adapter, "layers.2.self_attn.o_proj .* merge them"),
         (lambda model: nn.utils.parametrizations.weight_norm(model.lm_head), "lm_head"),
         (store_as_fp8, "quantized weights"),
-        (lambda model: setattr(model.config, "quantization_config", {"quant_method": "fp8"}), "quantized weights"),
+        (
+            lambda model: setattr(model.config, "quantization_config", {"quant_method": "fp8"}),
+            "quantized weights",
+        ),
         (lambda model: setattr(model.config, "attention_dropout", 0.1), "attention_dropout"),
         (lambda model: setattr(model.config, "moe_layer_freq", 2), "layers.1.mlp"),
         (lambda model: model.model.layers.pop(2), "has 2 layers"),
@@ -176,7 +197,9 @@ def test_a_refused_model_is_left_untouched(model, spoil, cause):
 
 def test_other_models_backends_and_versions_are_refused(model, monkeypatch):
     for other in (model.model, nn.Linear(2, 2)):
-        with pytest.raises(StartupError, match="is not supported; pass one of .*DeepseekV3ForCausalLM"):
+        with pytest.raises(
+            StartupError, match="is not supported; pass one of .*DeepseekV3ForCausalLM"
+        ):
             patch_model(other)
     with pytest.raises(StartupError, match="fa3: it needs a GPU"):
         patch_model(model, "fa3")

@@ -20,10 +20,17 @@ def test_the_rl_example_learns_with_no_gap(monkeypatch, capsys, device):
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
-def test_the_benchmark_finds_equal_bits_and_outlives_a_failed_part(checkpoint, monkeypatch, capsys, load_format):
-    flags = "--device cpu --backends torch_native fa3 --layers 2 --samples 9 --new-tokens 3 --batch 2 --length 16"
+def test_the_benchmark_finds_equal_bits_and_outlives_a_failed_part(
+    checkpoint, monkeypatch, capsys, load_format
+):
+    flags = (
+        "--device cpu --backends torch_native fa3 --layers 2 --samples 9 --new-tokens 3 "
+        "--batch 2 --length 16"
+    )
     flags += f" --repeats 1 --load-format {load_format}"
-    assert run("benchmark/bench_trainer.py", monkeypatch, checkpoint("v2-lite"), *flags.split()) == 1
+    assert (
+        run("benchmark/bench_trainer.py", monkeypatch, checkpoint("v2-lite"), *flags.split()) == 1
+    )
     output = capsys.readouterr().out
     assert output.count(": 0 of 27 differ") == 8 and "x the unpatched model" in output
     assert "torch_native" not in output.partition("FAILED")[2]

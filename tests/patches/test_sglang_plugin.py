@@ -12,11 +12,11 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from deepseek_det import EngineError, StartupError
-from deepseek_det.hardware import Hardware
+from deepseek_det.config.hardware import Hardware
+from deepseek_det.config.resolution import resolve
+from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.models.families import parse_config
 from deepseek_det.models.synthetic import CONFIGS
-from deepseek_det.resolution import resolve
-from deepseek_det.server_args import ServerArgs
 from deepseek_det_patches.sglang_plugin import flags, install, register
 from deepseek_det_patches.sglang_plugin.hooks import Hooks
 
@@ -32,7 +32,8 @@ class Registry:
     """Like SGLang's, it keeps quiet about a hook that it does not apply."""
 
     def __init__(self):
-        self.waiting, self.skipped = {}, set()
+        self.waiting = {}
+        self.skipped = set()
 
     def register(self, target, hook, kind):
         self.waiting[target] = hook
@@ -42,7 +43,9 @@ class Registry:
             target, hook = self.waiting.popitem()
             owner, _, name = target.rpartition(".")
             if name not in self.skipped:
-                setattr(pkgutil.resolve_name(owner), name, partial(hook, pkgutil.resolve_name(target)))
+                setattr(
+                    pkgutil.resolve_name(owner), name, partial(hook, pkgutil.resolve_name(target))
+                )
 
 
 @pytest.fixture
@@ -61,10 +64,16 @@ def sglang(monkeypatch):
     def own_default(args):
         args.attention_backend = args.attention_backend or "trtllm_mla"
 
-    server_args = SimpleNamespace(_handle_model_specific_adjustments=own_default, check_server_args=lambda args: None)
+    server_args = SimpleNamespace(
+        _handle_model_specific_adjustments=own_default, check_server_args=lambda args: None
+    )
     registry = Registry()
     module("sglang.version", __version__="0.5.12.post1")
-    module("sglang.srt.plugins.hook_registry", HookRegistry=registry, HookType=SimpleNamespace(AROUND="around"))
+    module(
+        "sglang.srt.plugins.hook_registry",
+        HookRegistry=registry,
+        HookType=SimpleNamespace(AROUND="around"),
+    )
     module("sglang.srt.server_args", ServerArgs=server_args)
     module(f"sglang.srt.{install.INVARIANT}", enable_batch_invariant_mode=lambda: None)
     monkeypatch.setattr(flags, "gpu_capability", lambda: 100)
@@ -79,7 +88,9 @@ def default_backend(sglang):
 
 
 def test_the_declared_entry_point_replaces_sglangs_default_backend(sglang):
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["sglang.srt.plugins"]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
+        "sglang.srt.plugins"
+    ]
     assert default_backend(sglang) == "trtllm_mla"
     EntryPoint("deepseek_det", declared["deepseek_det"], "sglang.srt.plugins").load()()
     assert default_backend(sglang) == "triton"
@@ -99,7 +110,10 @@ def test_it_imports_no_torch_while_off_and_never_transformers():
         "import deepseek_det_patches.sglang_plugin.install; print('transformers' in sys.modules)"
     )
     environment = child_environment() | {"DEEPSEEK_DET_SGLANG": ""}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"False", b"False"]
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [
+        b"False",
+        b"False",
+    ]
 
 
 def assert_stops(message):
@@ -130,7 +144,8 @@ def test_a_hook_that_sglang_skips_stops_the_process(sglang):
 
 def test_a_hook_that_sglang_goes_around_is_an_error(sglang):
     sglang.module("sglang.srt.kernels", mm=lambda: "theirs")
-    kernels, hooks = sys.modules["sglang.srt.kernels"], Hooks()
+    kernels = sys.modules["sglang.srt.kernels"]
+    hooks = Hooks()
     stale = kernels.mm
     hooks.add({"kernels.mm": lambda original: "ours"})
     hooks.confirm("kernels.mm", kernels.mm)
@@ -152,11 +167,18 @@ def test_the_backend_rule_is_the_servers(capability, backend):
             return choose()
         return "refused"
 
-    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    sizes = {
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
     model = parse_config(CONFIGS["v3"] | sizes)
     hardware = Hardware(capability, 80 * 2**30, dict.fromkeys(("triton", "fa3", "flashinfer"), "1"))
     args = ServerArgs("model", enable_deterministic_inference=True, attention_backend=backend)
-    ours = outcome(lambda: flags.attention_backend(sglang_flags(attention_backend=backend), capability))
+    ours = outcome(
+        lambda: flags.attention_backend(sglang_flags(attention_backend=backend), capability)
+    )
     assert ours == outcome(lambda: resolve(args, model, hardware)[0].attention_backend)
 
 
@@ -164,8 +186,14 @@ def test_the_backend_rule_is_the_servers(capability, backend):
     ("changes", "message"),
     [
         ({"enable_deterministic_inference": False}, "add --enable-deterministic-inference"),
-        ({"decode_attention_backend": "flashinfer"}, "--decode-attention-backend flashinfer: FlashInfer splits"),
-        ({"attention_backend": "fa3", "prefill_attention_backend": "triton"}, "the same attention backend"),
+        (
+            {"decode_attention_backend": "flashinfer"},
+            "--decode-attention-backend flashinfer: FlashInfer splits",
+        ),
+        (
+            {"attention_backend": "fa3", "prefill_attention_backend": "triton"},
+            "the same attention backend",
+        ),
         ({"attention_backend": "fa4"}, "only fa3 and triton"),
         ({"device": "cpu"}, "--device cpu"),
         ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm is refused"),
@@ -178,7 +206,8 @@ def test_a_flag_that_would_break_the_promises_is_refused_by_name(changes, messag
 
 
 def test_a_method_other_than_mla_is_an_error(sglang):
-    mla, mha = SimpleNamespace(name="MLA"), SimpleNamespace(name="MHA_ONE_SHOT")
+    mla = SimpleNamespace(name="MLA")
+    mha = SimpleNamespace(name="MHA_ONE_SHOT")
     rules = {"fa3": lambda layer, batch: mla, "triton": lambda layer, batch: mla}
     module, _, name = install.METHODS.rpartition(".")
     sglang.module(f"sglang.srt.{module}", **{name: SimpleNamespace(get_handler=rules.get)})

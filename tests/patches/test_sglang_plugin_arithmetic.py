@@ -40,39 +40,56 @@ def assert_steady_and_close(compute, reference, x, error=4e-3):
 
 
 def test_mm_takes_a_transposed_weight_a_bias_and_a_wider_result(arithmetic, device):
-    x, weight, bias = random(device, 40, 256), random(device, 64, 256), random(device, 64)
+    x = random(device, 40, 256)
+    weight = random(device, 64, 256)
+    bias = random(device, 64)
     wide = weight.double().T
-    assert_steady_and_close(lambda x: arithmetic.mm(None, x, weight.T, bias=bias), lambda x: x @ wide + bias, x)
     assert_steady_and_close(
-        lambda x: arithmetic.mm_to_dtype(None, x, weight.T, torch.float32), lambda x: x @ wide, x, 1e-5
+        lambda x: arithmetic.mm(None, x, weight.T, bias=bias), lambda x: x @ wide + bias, x
+    )
+    assert_steady_and_close(
+        lambda x: arithmetic.mm_to_dtype(None, x, weight.T, torch.float32),
+        lambda x: x @ wide,
+        x,
+        1e-5,
     )
 
 
 def test_bmm_writes_through_the_views_of_the_absorb_products(arithmetic, device):
-    q, weights = random(device, 40, 4, 192), random(device, 4, 64, 128).mT
+    q = random(device, 40, 4, 192)
+    weights = random(device, 4, 64, 128).mT
 
     def absorb(q):
         out = q.new_empty(len(q), 4, 64)
         arithmetic.bmm(None, q[..., :128].transpose(0, 1), weights, out=out.transpose(0, 1))
         return out
 
-    assert_steady_and_close(absorb, lambda q: torch.einsum("thd,hdc->thc", q[..., :128], weights.double()), q)
+    assert_steady_and_close(
+        absorb, lambda q: torch.einsum("thd,hdc->thc", q[..., :128], weights.double()), q
+    )
 
 
 @pytest.mark.parametrize("dim", [-1, 1])
 def test_log_softmax_covers_any_dimension_and_several_slabs(arithmetic, device, dim):
     x = random(device, SLAB_ROWS // 8, 9, 50).float()
-    assert_steady_and_close(lambda x: arithmetic.log_softmax(None, x, dim), lambda x: x.log_softmax(dim), x, 1e-6)
+    assert_steady_and_close(
+        lambda x: arithmetic.log_softmax(None, x, dim), lambda x: x.log_softmax(dim), x, 1e-6
+    )
 
 
 def test_the_norm_with_a_residual_is_an_addition_and_then_the_plain_norm(arithmetic, device):
     x, residual, addend = (random(device, 5, 576)[:, :512] for _ in range(3))
-    options = dict.fromkeys(("cast_x_before_out_mul", "fp32_residual", "override_orig_dtype", "variance_size_override"))
+    options = dict.fromkeys(
+        ("cast_x_before_out_mul", "fp32_residual", "override_orig_dtype", "variance_size_override")
+    )
     layer = SimpleNamespace(weight=random(device, 512), variance_epsilon=1e-6, **options)
     normed, total = arithmetic.layer_add_rms_norm(None, layer, x, residual, addend)
     assert_same_bits(total, x + (residual + addend))
     assert_same_bits(normed, arithmetic.rms_norm(None, total, layer.weight))
-    assert relative_error(normed, torch.rms_norm(total.double(), [512], layer.weight.double(), 1e-6)) < 4e-3
+    assert (
+        relative_error(normed, torch.rms_norm(total.double(), [512], layer.weight.double(), 1e-6))
+        < 4e-3
+    )
     layer.fp32_residual = True
     assert arithmetic.layer_add_rms_norm(lambda *_: "SGLang's", layer, x, residual) == "SGLang's"
 
@@ -80,55 +97,85 @@ def test_the_norm_with_a_residual_is_an_addition_and_then_the_plain_norm(arithme
 def test_the_router_picks_the_likeliest_experts(arithmetic, device):
     logits = torch.randn(9, 64, device=device)
     weights, ids = arithmetic.softmax_router(
-        None, gating_output=logits, topk=6, renormalize=False, num_expert_group=1, topk_group=1,
-        num_fused_shared_experts=0, routed_scaling_factor=16.0, apply_routed_scaling_factor_on_output=False,
-    )  # fmt: skip
+        None,
+        gating_output=logits,
+        topk=6,
+        renormalize=False,
+        num_expert_group=1,
+        topk_group=1,
+        num_fused_shared_experts=0,
+        routed_scaling_factor=16.0,
+        apply_routed_scaling_factor_on_output=False,
+    )
     expected = logits.double().softmax(-1).topk(6)
-    assert torch.equal(ids, expected.indices.int()) and relative_error(weights, expected.values) < 1e-6
+    assert (
+        torch.equal(ids, expected.indices.int()) and relative_error(weights, expected.values) < 1e-6
+    )
 
 
 def sample(logits, settings, seeds, top=0, ignores_temperature=False):
     """One step of 0.5.12's sampler: the tokens, and the record that takes the log-probs."""
     temperatures, top_ks, top_ps, min_ps = torch.tensor(settings, device=logits.device).float().T
     info = SimpleNamespace(
-        temperatures=temperatures[:, None], top_ks=top_ks.int(), top_ps=top_ps, min_ps=min_ps,
-        sampling_seed=torch.tensor(seeds, device=logits.device), is_all_greedy=all(top_ks == 1),
-        need_top_k_sampling=any(top_ks != EVERY), need_top_p_sampling=any(top_ps < 1), need_min_p_sampling=any(min_ps),
-    )  # fmt: skip
+        temperatures=temperatures[:, None],
+        top_ks=top_ks.int(),
+        top_ps=top_ps,
+        min_ps=min_ps,
+        sampling_seed=torch.tensor(seeds, device=logits.device),
+        is_all_greedy=all(top_ks == 1),
+        need_top_k_sampling=any(top_ks != EVERY),
+        need_top_p_sampling=any(top_ps < 1),
+        need_min_p_sampling=any(min_ps),
+    )
     sampler = SimpleNamespace(
         _preprocess_logits=lambda logits, _: logits,
         _sync_token_ids_across_tp=lambda *_: None,
-        _attach_logprobs_to_output=lambda output, logprobs, *_: setattr(output, "logprobs", logprobs),
+        _attach_logprobs_to_output=lambda output, logprobs, *_: setattr(
+            output, "logprobs", logprobs
+        ),
     )
-    output, ops = SimpleNamespace(next_token_logits=logits), pick_ops(logits.device.type, deterministic=True)
+    output = SimpleNamespace(next_token_logits=logits)
+    ops = pick_ops(logits.device.type, deterministic=True)
     forward = Sampling(ops, ignores_temperature).forward_0_5
     positions = torch.full_like(info.sampling_seed, 7)
-    return forward(None, sampler, output, info, True, [top] * len(logits), [None] * len(logits), positions), output
+    return forward(
+        None, sampler, output, info, True, [top] * len(logits), [None] * len(logits), positions
+    ), output
 
 
 def test_a_row_gets_the_same_token_and_log_probs_whatever_its_neighbours_settings(device):
     torch.manual_seed(0)
     settings = SETTINGS * 4
-    logits, seeds = random(device, len(settings), 520).float(), list(range(len(settings)))
+    logits = random(device, len(settings), 520).float()
+    seeds = list(range(len(settings)))
     tokens, together = sample(logits, settings, seeds, top=20)
     for row, own in enumerate(settings):
         token, alone = sample(logits[row, None], [own], [row], top=3)
         assert token == tokens[row]
         assert_same_bits(alone.logprobs[0], together.logprobs[row])
-        assert torch.equal(alone.next_token_top_logprobs_idx[0], together.next_token_top_logprobs_idx[row][:3])
-        assert relative_error(alone.logprobs[0], (logits[row].double() / own[0]).log_softmax(0)) < 1e-6
+        assert torch.equal(
+            alone.next_token_top_logprobs_idx[0], together.next_token_top_logprobs_idx[row][:3]
+        )
+        assert (
+            relative_error(alone.logprobs[0], (logits[row].double() / own[0]).log_softmax(0)) < 1e-6
+        )
     plain = sample(logits, settings, seeds, ignores_temperature=True)[1]
     assert relative_error(plain.logprobs, logits.double().log_softmax(1)) < 1e-6
 
 
 @pytest.mark.parametrize(
-    ("setting", "kept"), [((1, 1, 1, 0), 1), ((0.7, EVERY, 1, 0), 4), ((1, 3, 1, 0), 3), ((1, EVERY, 0.6, 0.1), 2)]
+    ("setting", "kept"),
+    [((1, 1, 1, 0), 1), ((0.7, EVERY, 1, 0), 4), ((1, 3, 1, 0), 3), ((1, EVERY, 0.6, 0.1), 2)],
 )
 def test_draws_follow_the_filtered_distribution(device, setting, kept):
-    logits, count = torch.tensor([0.4, 0.3, 0.2, 0.1], device=device).log(), 1000
+    logits = torch.tensor([0.4, 0.3, 0.2, 0.1], device=device).log()
+    count = 1000
     tokens, _ = sample(logits.repeat(count, 1), [setting] * count, list(range(count)))
     shares = tokens.bincount() / count
-    assert len(shares) == kept and (shares - (logits[:kept] / setting[0]).softmax(0)).abs().max() < 0.05
+    assert (
+        len(shares) == kept
+        and (shares - (logits[:kept] / setting[0]).softmax(0)).abs().max() < 0.05
+    )
 
 
 def test_a_row_of_nan_gets_a_valid_token_and_spoils_no_other(device):
@@ -139,10 +186,14 @@ def test_a_row_of_nan_gets_a_valid_token_and_spoils_no_other(device):
 
 @pytest.mark.parametrize("delayed", [0, 1])
 def test_penalties_count_the_same_tokens_however_late_they_reach_the_host(delayed):
-    prompt, output, counted = [1, 2, 3], [10, 11, 12, 13], []
+    prompt = [1, 2, 3]
+    output = [10, 11, 12, 13]
+    counted = []
     for step in range(len(output)):
         request = SimpleNamespace(
-            origin_input_ids=prompt, output_ids=output[: step + 1 - delayed], kv_committed_len=len(prompt) + step
+            origin_input_ids=prompt,
+            output_ids=output[: step + 1 - delayed],
+            kv_committed_len=len(prompt) + step,
         )
         penalizers = SimpleNamespace(batch=SimpleNamespace(enable_overlap=True, reqs=[request]))
         newest = torch.tensor((prompt + request.output_ids)[-1:])

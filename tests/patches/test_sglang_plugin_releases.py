@@ -1,7 +1,8 @@
 """The plugin inside SGLang's releases from PyPI, as far as they run on a CPU.
 
-Each release needs a process of its own, so the test runs this file as a program. Besides the GPU's generation, only
-what SGLang defines for GPUs alone is stood in for. Attention, graphs and the scheduler do not run.
+Each release needs a process of its own, so the test runs this file as a program. Besides the GPU's
+generation, only what SGLang defines for GPUs alone is stood in for. Attention, graphs and the
+scheduler do not run.
 """
 
 import importlib
@@ -30,24 +31,62 @@ RELEASES = {
     "1.0.1": ["transformers==5.19.0", "meteorjson", "blake3", "xxhash"],
 }
 IMPORTED = [
-    "pybase64", "msgspec", "orjson", "pyzmq", "setproctitle", "partial-json-parser", "gguf", "loguru", "dill", "einops",
-    "compressed-tensors==0.15.0.1", "apache-tvm-ffi", "sentencepiece", "pillow", "python-multipart", "jsonschema",
-    "referencing", "rpds-py", "jsonschema-specifications", "uvloop", "requests",
-]  # fmt: skip
+    "pybase64",
+    "msgspec",
+    "orjson",
+    "pyzmq",
+    "setproctitle",
+    "partial-json-parser",
+    "gguf",
+    "loguru",
+    "dill",
+    "einops",
+    "compressed-tensors==0.15.0.1",
+    "apache-tvm-ffi",
+    "sentencepiece",
+    "pillow",
+    "python-multipart",
+    "jsonschema",
+    "referencing",
+    "rpds-py",
+    "jsonschema-specifications",
+    "uvloop",
+    "requests",
+]
 
 
 @pytest.fixture(scope="module", params=RELEASES)
 def environment(request, tmp_path_factory):
-    site, minor = tmp_path_factory.mktemp("sglang"), int(torch.__version__.split(".")[1])
-    wanted = [f"sglang=={request.param}", f"torchvision==0.{minor + 15}.*", *RELEASES[request.param], *IMPORTED]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", site]
+    site = tmp_path_factory.mktemp("sglang")
+    minor = int(torch.__version__.split(".")[1])
+    wanted = [
+        f"sglang=={request.param}",
+        f"torchvision==0.{minor + 15}.*",
+        *RELEASES[request.param],
+        *IMPORTED,
+    ]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        site,
+    ]
     subprocess.run([*pip, *wanted], check=True)
     plugin = site / "plugin-0.dist-info"  # so that the project need not be installed
     plugin.mkdir()
     (plugin / "METADATA").write_text("Name: deepseek-det\nVersion: 0\n")
     entry_point = "deepseek_det = deepseek_det_patches.sglang_plugin:register"
     (plugin / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry_point}\n")
-    environment = child_environment() | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    environment = child_environment() | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
     return environment | {"PYTHONPATH": f"{site}{os.pathsep}{environment['PYTHONPATH']}"}
 
 
@@ -58,7 +97,9 @@ def run(environment, folder, switch, *arguments):
 
 
 @pytest.mark.parametrize(("switch", "steady"), [("1", True), ("0", False)])
-def test_answers_ignore_their_neighbours_with_the_plugin_only(environment, checkpoint, switch, steady):
+def test_answers_ignore_their_neighbours_with_the_plugin_only(
+    environment, checkpoint, switch, steady
+):
     process = run(environment, checkpoint("v3"), switch)
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout.splitlines()[-1]) == {"steady": steady}
@@ -76,9 +117,15 @@ def test_a_hook_that_fails_ends_the_process(environment, checkpoint):
 def resolved_flags(folder, is_old, **changes):
     """SGLang's flags for V3 on Blackwell, and the record that holds their resolved values."""
     module = lookup("server_args")
-    given = {"model_path": folder, "device": "cuda", "enable_deterministic_inference": True} | changes
+    given = {
+        "model_path": folder,
+        "device": "cuda",
+        "enable_deterministic_inference": True,
+    } | changes
     if is_old:
-        with mock.patch.multiple(module, is_sm100_supported=lambda: True, get_device_memory_capacity=lambda _: 180_000):
+        with mock.patch.multiple(
+            module, is_sm100_supported=lambda: True, get_device_memory_capacity=lambda _: 180_000
+        ):
             args = module.ServerArgs(**given)
         return args, args
     args = module.ServerArgs(**given)
@@ -102,19 +149,27 @@ def check_flags(folder, is_old, is_on):
 
 @torch.no_grad()
 def check_layers(is_old):
-    ops, x, weight = pick_ops("cpu", True), torch.randn(40, 512).bfloat16(), torch.randn(64, 512).bfloat16()
+    ops = pick_ops("cpu", True)
+    x = torch.randn(40, 512).bfloat16()
+    weight = torch.randn(64, 512).bfloat16()
     router = lookup("models.deepseek_v2.MoEGate.forward")
     with mock.patch.object(lookup("models.deepseek_v2"), "_is_cuda", True):
         logits = router(SimpleNamespace(weight=weight), x)
     assert_same_bits(logits, ops.linear(x, weight, out_dtype=logits.dtype))
     bias = weight[0, :64]
-    assert_same_bits(torch.nn.functional.linear(x[None], weight, bias)[0], ops.linear(x, weight, bias))
+    assert_same_bits(
+        torch.nn.functional.linear(x[None], weight, bias)[0], ops.linear(x, weight, bias)
+    )
     norm = lookup("layers.layernorm.RMSNorm")(512).bfloat16()
-    assert_same_bits(norm.forward_cuda(x, x.flip(0))[0], ops.add_rms_norm(x, x.flip(0), norm.weight, 1e-6)[0])
+    assert_same_bits(
+        norm.forward_cuda(x, x.flip(0))[0], ops.add_rms_norm(x, x.flip(0), norm.weight, 1e-6)[0]
+    )
     if is_old:
         topk = lookup("layers.moe.topk")
         scores = torch.randn(40, 64)
-        config = topk.TopKConfig(6, use_grouped_topk=True, topk_group=3, num_expert_group=8, renormalize=False)
+        config = topk.TopKConfig(
+            6, use_grouped_topk=True, topk_group=3, num_expert_group=8, renormalize=False
+        )
         picked = topk.select_experts(x, scores, config)
         weights, ids = topk.grouped_topk.__wrapped__(x, scores, 6, False, 8, 3)
         assert torch.equal(picked.topk_ids.sort().values, ids.sort().values)
@@ -124,8 +179,11 @@ def check_layers(is_old):
 def check_old_penalties():
     """A request's second step, once its second token has reached the host early."""
     request = mock.Mock(origin_input_ids=[1, 2], output_ids=[3, 4], kv_committed_len=3)
-    request.sampling_params = lookup("sampling.sampling_params.SamplingParams")(frequency_penalty=0.5)
-    batch, logits = mock.Mock(reqs=[request], device="cpu", enable_overlap=True), torch.zeros(1, 5)
+    request.sampling_params = lookup("sampling.sampling_params.SamplingParams")(
+        frequency_penalty=0.5
+    )
+    batch = mock.Mock(reqs=[request], device="cpu", enable_overlap=True)
+    logits = torch.zeros(1, 5)
     library = lookup("sampling.penaltylib")
     penalizers = library.BatchedPenalizerOrchestrator(5, batch, {library.BatchedFrequencyPenalizer})
     penalizers.cumulate_output_tokens(torch.tensor([4]))
@@ -134,22 +192,39 @@ def check_old_penalties():
 
 
 def sampled(logits, settings, is_old, **more):
-    """Each row's token, log-prob, top tokens and chosen log-probs from SGLang's Sampler, and its whole output."""
-    module, count = lookup("sampling.sampling_batch_info"), len(settings)
+    """Each row's token, log-prob, top tokens and chosen log-probs from SGLang's Sampler,
+    and its whole output.
+    """
+    module = lookup("sampling.sampling_batch_info")
+    count = len(settings)
     temperatures, top_ks, top_ps, min_ps = torch.tensor(settings).float().T
-    rows = {"temperatures": temperatures[:, None], "top_ks": top_ks.int(), "top_ps": top_ps, "min_ps": min_ps}
+    rows = {
+        "temperatures": temperatures[:, None],
+        "top_ks": top_ks.int(),
+        "top_ps": top_ps,
+        "min_ps": min_ps,
+    }
     rows |= {"vocab_size": logits.shape[1], "device": "cpu", **more}
-    seeds, top_p, min_p = torch.full((count,), 42), any(top_ps < 1), any(min_ps)
+    seeds = torch.full((count,), 42)
+    top_p = any(top_ps < 1)
+    min_p = any(min_ps)
     if is_old:
         info = module.SamplingBatchInfo(
-            **rows, sampling_seed=seeds, is_all_greedy=all(top_ks == 1), need_top_k_sampling=any(top_ks != EVERY),
-            need_top_p_sampling=top_p, need_min_p_sampling=min_p,
-        )  # fmt: skip
+            **rows,
+            sampling_seed=seeds,
+            is_all_greedy=all(top_ks == 1),
+            need_top_k_sampling=any(top_ks != EVERY),
+            need_top_p_sampling=top_p,
+            need_min_p_sampling=min_p,
+        )
     else:
-        low, high = int(top_ks.min()), int(top_ks.max())
+        low = int(top_ks.min())
+        high = int(top_ks.max())
         facts = module.SamplingFacts.from_top_ks(low, high, need_top_p=top_p, need_min_p=min_p)
         info = module.SamplingBatchInfo(**rows, sampling_seeds=seeds, facts=facts)
-    output = lookup("layers.logits_processor.LogitsProcessorOutput")(next_token_logits=logits.clone())
+    output = lookup("layers.logits_processor.LogitsProcessorOutput")(
+        next_token_logits=logits.clone()
+    )
     stand_in = "get_tp_group" if is_old else "get_parallel"
     with mock.patch.object(lookup("layers.sampler"), stand_in):
         sampler = lookup("layers.sampler.create_sampler")()
@@ -160,14 +235,19 @@ def sampled(logits, settings, is_old, **more):
 
 
 def is_steady(is_old, is_on):
-    # Stock SGLang draws with a GPU kernel, so there only the greedy rows and the log-probs are real.
+    # Stock SGLang draws with a GPU kernel,
+    # so there only the greedy rows and the log-probs are real.
     if not is_on:
-        lookup("layers.sampler").multinomial_with_seed = lambda logprobs, *_, **__: logprobs.argmax(1, keepdim=True)
+        lookup("layers.sampler").multinomial_with_seed = lambda logprobs, *_, **__: logprobs.argmax(
+            1, keepdim=True
+        )
     settings = (SETTINGS if is_on else [SETTINGS[0], (0.7, EVERY, 1, 0), (0.7, 1, 1, 0)]) * 4
     logits = torch.randn(len(settings), 520).bfloat16().float()
     alone = [sampled(logits[row, None], [own], is_old)[0][0] for row, own in enumerate(settings)]
     if is_on and not is_old:
-        answers, output = sampled(logits, settings, is_old, sampling_mask_batch_indices=torch.tensor([0, 3]))
+        answers, output = sampled(
+            logits, settings, is_old, sampling_mask_batch_indices=torch.tensor([0, 3])
+        )
         mask = output.sampling_mask_output
         assert answers == alone and mask.lengths.tolist() == [1, 5] and not mask.statuses.any()
         assert set(mask.token_ids[1, :5].tolist()) == set(logits[3].topk(5).indices.tolist())
@@ -176,26 +256,36 @@ def is_steady(is_old, is_on):
 
 def main(folder, broken=False):
     torch.manual_seed(0)
-    vision = torch.library.Library("torchvision", "FRAGMENT")  # PyPI's build has no operators for a CPU torch
+    # PyPI's build has no operators for a CPU torch.
+    vision = torch.library.Library("torchvision", "FRAGMENT")
     for name in ("nms", "qnms"):
         vision.define(f"{name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
     sys.modules |= {"IPython": mock.MagicMock(), "IPython.display": mock.MagicMock()}
-    sys.modules["soundfile"] = mock.MagicMock(__spec__=importlib.util.spec_from_loader("soundfile", None))
+    sys.modules["soundfile"] = mock.MagicMock(
+        __spec__=importlib.util.spec_from_loader("soundfile", None)
+    )
     flags.gpu_capability = lambda: 100
-    is_old, is_on = importlib.import_module("sglang").__version__ < "1", os.environ["DEEPSEEK_DET_SGLANG"] == "1"
+    is_old = importlib.import_module("sglang").__version__ < "1"
+    is_on = os.environ["DEEPSEEK_DET_SGLANG"] == "1"
     if broken:
-        lookup("plugins.hook_registry.HookRegistry")._apply_target = mock.Mock(side_effect=RuntimeError)
+        lookup("plugins.hook_registry.HookRegistry")._apply_target = mock.Mock(
+            side_effect=RuntimeError
+        )
     lookup("plugins.load_plugins")()
 
     args = check_flags(folder, is_old, is_on)
     if is_old:
         lookup("server_args.set_global_server_args_for_scheduler")(args)
         lookup("models.deepseek_v2").dsv3_fused_a_gemm = lambda a, b: None
-        lookup("layers.moe.moe_runner.triton_utils.fused_moe").moe_sum_reduce = lambda x, out, scale: None
+        lookup("layers.moe.moe_runner.triton_utils.fused_moe").moe_sum_reduce = (
+            lambda x, out, scale: None
+        )
     else:
         lookup("runtime_context.publish")(args, role="scheduler")
     if is_on:
-        lookup("batch_invariant_ops.batch_invariant_ops").get_dispatch_device_backend = lambda: "CPU"
+        lookup("batch_invariant_ops.batch_invariant_ops").get_dispatch_device_backend = lambda: (
+            "CPU"
+        )
         for _ in range(2):  # a second model in one process turns the mode on again
             lookup("batch_invariant_ops.enable_batch_invariant_mode")()
         check_layers(is_old)

@@ -7,22 +7,32 @@ from tests.helpers import assert_same_bits, same_bits, small_engine
 
 from .trainers import FAMILIES, load, rescored, sample, sampled
 
-CASES = [(name, "bfloat16") for name in FAMILIES] + [("v2-lite", "float32"), ("v3", "float32"), ("llama", "float16")]
+CASES = [(name, "bfloat16") for name in FAMILIES] + [
+    ("v2-lite", "float32"),
+    ("v3", "float32"),
+    ("llama", "float16"),
+]
 
 
 def assert_equal_in_every_batch(engine, model, **sizes):
     for temperature, styles in ((1.0, ("left", "packed")), (0.7, ("right",))):
         rollouts = sample(engine, temperature, **sizes)
         for style in styles:
-            assert_same_bits(rescored(model.train(), rollouts, style, temperature), sampled(rollouts))
+            assert_same_bits(
+                rescored(model.train(), rollouts, style, temperature), sampled(rollouts)
+            )
     with torch.no_grad():
-        alone = torch.cat([rescored(model.eval(), [rollout], temperature=0.7) for rollout in rollouts])
+        alone = torch.cat(
+            [rescored(model.eval(), [rollout], temperature=0.7) for rollout in rollouts]
+        )
     assert_same_bits(alone, sampled(rollouts))
     return rollouts
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_the_trainer_has_the_samplers_bits_before_and_after_an_update(checkpoint, name, dtype, device):
+def test_the_trainer_has_the_samplers_bits_before_and_after_an_update(
+    checkpoint, name, dtype, device
+):
     if device == "cuda" and (name, dtype) not in (("v3", "bfloat16"), ("gpt-oss", "bfloat16")):
         pytest.skip("two families cover every kernel")
     model = load(checkpoint(name), getattr(torch, dtype), device)
@@ -61,17 +71,21 @@ def served(checkpoint):
 
 
 def test_float32_master_weights_match_a_bfloat16_server(checkpoint, served):
-    (engine, rollouts), model = served, load(checkpoint("v2-lite"))
+    engine, rollouts = served
+    model = load(checkpoint("v2-lite"))
     assert patch_model(model, dtype=torch.bfloat16).fingerprint == engine.fingerprint
     with torch.autocast("cpu"):
         found = rescored(model, rollouts)
         found.sum().backward()
     assert_same_bits(found, sampled(rollouts))
-    assert all(value.grad.dtype == torch.float32 and value.grad.any() for value in model.parameters())
+    assert all(
+        value.grad.dtype == torch.float32 and value.grad.any() for value in model.parameters()
+    )
 
 
 def test_batch_invariant_mode_moves_neither_side(checkpoint, served):
-    rollouts, model = served[1], load(checkpoint("v2-lite"), torch.bfloat16)
+    rollouts = served[1]
+    model = load(checkpoint("v2-lite"), torch.bfloat16)
     with batch_invariant(), small_engine(checkpoint("v2-lite")) as engine, patch_model(model):
         assert_same_bits(sampled(sample(engine)), sampled(rollouts))
         found = rescored(model, rollouts)
@@ -82,13 +96,22 @@ def test_batch_invariant_mode_moves_neither_side(checkpoint, served):
 def test_the_fingerprint_tells_of_another_dtype(checkpoint, served):
     patch = patch_model(load(checkpoint("v2-lite")))
     assert patch.fingerprint != served[0].fingerprint
-    assert (patch.fingerprint_parts["dtype"], patch.attention_backend) == ("float32", "torch_native")
+    assert (patch.fingerprint_parts["dtype"], patch.attention_backend) == (
+        "float32",
+        "torch_native",
+    )
 
 
 @pytest.mark.parametrize("context_length", [100, 5120])
 def test_the_context_length_picks_longropes_factors(checkpoint, context_length):
-    factors = {"short_factor": [1.0] * 12, "long_factor": [3.0] * 12, "original_max_position_embeddings": 128}
-    folder = checkpoint("llama", rope_scaling={"rope_type": "longrope", **factors}, tie_word_embeddings=True)
+    factors = {
+        "short_factor": [1.0] * 12,
+        "long_factor": [3.0] * 12,
+        "original_max_position_embeddings": 128,
+    }
+    folder = checkpoint(
+        "llama", rope_scaling={"rope_type": "longrope", **factors}, tie_word_embeddings=True
+    )
     model = load(folder, torch.bfloat16)
     with small_engine(folder, context_length=context_length) as engine:
         assert patch_model(model, context_length=context_length).fingerprint == engine.fingerprint
@@ -103,8 +126,18 @@ def test_each_backend_matches_across_its_segments(tmp_path, backend):
         pytest.importorskip("sgl_kernel")
         if torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("fa3 needs Hopper")
-    heads = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    sizes = {"hidden_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16, "num_hidden_layers": 2}
+    heads = {
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    sizes = {
+        "hidden_size": 256,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "num_hidden_layers": 2,
+    }
     folder = write_checkpoint(tmp_path, CONFIGS["v2-lite"] | heads | sizes)
     model = load(folder, torch.bfloat16, "cuda")
     with small_engine(folder, "cuda", attention_backend=backend, disable_cuda_graph=True) as engine:

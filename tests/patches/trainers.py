@@ -19,7 +19,9 @@ class Rollout(NamedTuple):
 
 def load(folder, dtype=torch.float32, device="cpu", **options):
     # transformers' grouped experts need aligned sizes, which the small models lack.
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager", **options)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", **options
+    )
     return model.to(device)
 
 
@@ -29,24 +31,36 @@ def sample(engine, temperature=1.0, lengths=(1, 21, 140), new_tokens=6):
     results = engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True)
     scored = [result["meta_info"]["output_token_logprobs"] for result in results]
     return [
-        Rollout(prompt + [entry[1] for entry in entries], torch.tensor([entry[0] for entry in entries]))
+        Rollout(
+            prompt + [entry[1] for entry in entries], torch.tensor([entry[0] for entry in entries])
+        )
         for prompt, entries in zip(prompts, scored, strict=True)
     ]
 
 
 def batched(sequences, style, device="cpu"):
     """The model's inputs, and where each sequence ends in them, as (row, column)."""
-    lengths, width = [len(tokens) for tokens in sequences], max(map(len, sequences))
+    lengths = [len(tokens) for tokens in sequences]
+    width = max(map(len, sequences))
     if style == "packed":
-        inputs = {"input_ids": [sum(sequences, [])], "position_ids": [[at for n in lengths for at in range(n)]]}
+        inputs = {
+            "input_ids": [sum(sequences, [])],
+            "position_ids": [[at for n in lengths for at in range(n)]],
+        }
         ends = [(0, sum(lengths[: index + 1])) for index in range(len(lengths))]
     else:
         lefts = [width - length if style == "left" else 0 for length in lengths]
 
         def padded(rows):
-            return [[0] * left + row + [0] * (width - left - len(row)) for left, row in zip(lefts, rows, strict=True)]
+            return [
+                [0] * left + row + [0] * (width - left - len(row))
+                for left, row in zip(lefts, rows, strict=True)
+            ]
 
-        inputs = {"input_ids": padded(sequences), "attention_mask": padded([[1] * length for length in lengths])}
+        inputs = {
+            "input_ids": padded(sequences),
+            "attention_mask": padded([[1] * length for length in lengths]),
+        }
         ends = list(enumerate(map(sum, zip(lefts, lengths, strict=True))))
     return {name: torch.tensor(value, device=device) for name, value in inputs.items()}, ends
 
@@ -54,9 +68,13 @@ def batched(sequences, style, device="cpu"):
 def rescored(model, rollouts, style="right", temperature=1.0, **options):
     """The trainer's log-probs of the answers, end to end."""
     inputs, ends = batched([rollout.tokens for rollout in rollouts], style, model.device)
-    logprobs = token_logprobs(model(**inputs, **options).logits[:, :-1], inputs["input_ids"][:, 1:], temperature)
+    logprobs = token_logprobs(
+        model(**inputs, **options).logits[:, :-1], inputs["input_ids"][:, 1:], temperature
+    )
     answers = zip(ends, rollouts, strict=True)
-    return torch.cat([logprobs[row, end - 1 - len(own.logprobs) : end - 1] for (row, end), own in answers]).cpu()
+    return torch.cat(
+        [logprobs[row, end - 1 - len(own.logprobs) : end - 1] for (row, end), own in answers]
+    ).cpu()
 
 
 def sampled(rollouts):

@@ -93,9 +93,9 @@ def console_script():
 
 def _parser_of(start):
     """The parser whose help `start` prints."""
-    with mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as printed:
-        with contextlib.suppress(SystemExit):
-            start()
+    printing = mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True)
+    with printing as printed, contextlib.suppress(SystemExit):
+        start()
     return printed.call_args.args[0]
 
 
@@ -109,7 +109,9 @@ def _flags(program, parser):
 
 def _run_as_main(run, target, *arguments):
     paths = [str(Path(target).parent), *sys.path]
-    with mock.patch.multiple(sys, argv=[str(target), *arguments], path=paths):
+    # pytest's import hook would claim test_deterministic.py, and runpy cannot use that hook.
+    finders = [finder for finder in sys.meta_path if "_pytest" not in type(finder).__module__]
+    with mock.patch.multiple(sys, argv=[str(target), *arguments], path=paths, meta_path=finders):
         run(str(target), run_name="__main__")
 
 
@@ -157,7 +159,9 @@ def routes(api):
         for method, operation in methods.items():
             route = f"{method.upper()} {path}"
             yield f"route {route}"
-            yield from (f"request {route} ?{item['name']}" for item in operation.get("parameters", []))
+            yield from (
+                f"request {route} ?{item['name']}" for item in operation.get("parameters", [])
+            )
             content = operation.get("requestBody", {}).get("content", {})
             for name in _schema_fields(content.get("application/json", {}).get("schema", {})):
                 yield f"request {route} {name}"
@@ -186,14 +190,20 @@ def replies(api, folder):
         reply = api.call(path, body)
         streamed = bool(body and body.get("stream"))
         kind = "event" if streamed else f"reply {reply.status}"
-        yield from (f"{kind} {path} {key}" for key in _keys(reply.events if streamed else reply.json))
+        yield from (
+            f"{kind} {path} {key}" for key in _keys(reply.events if streamed else reply.json)
+        )
     for line in api.call("/metrics").raw.decode().splitlines():
         if line.startswith("# TYPE sglang:"):
             yield f"metric {line.removeprefix('# TYPE ')}"
     with Engine(folder, device="cpu", enable_return_routed_experts=True) as engine:
         options = {key: value for key, value in GENERATE.items() if key != "text"}
-        yield from (f"reply Engine.generate {key}" for key in _keys(engine.generate("ab", **options)))
-        yield from (f"reply Engine.get_server_info {key}" for key in _keys(engine.get_server_info()))
+        yield from (
+            f"reply Engine.generate {key}" for key in _keys(engine.generate("ab", **options))
+        )
+        yield from (
+            f"reply Engine.get_server_info {key}" for key in _keys(engine.get_server_info())
+        )
 
 
 def _status(*argv):

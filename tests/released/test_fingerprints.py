@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from deepseek_det import fingerprint as module
-from deepseek_det.fingerprint import fingerprint, fingerprint_parts
-from deepseek_det.hardware import Hardware
+from deepseek_det.config import fingerprint as module
+from deepseek_det.config.fingerprint import fingerprint, fingerprint_parts
+from deepseek_det.config.hardware import Hardware
+from deepseek_det.config.resolution import resolve
+from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.models.families import parse_config
 from deepseek_det.models.synthetic import CONFIGS
-from deepseek_det.resolution import resolve
-from deepseek_det.server_args import ServerArgs
 
 from ..models.shapes import V2_LITE, V3
 
@@ -28,7 +28,8 @@ MODELS = {name: CONFIGS[name] for name in RELEASED.split()} | {
     "V3, ue8m0": V3 | {"quantization_config": UE8M0},
     "V3, dense, in halves": V3 | {"num_hidden_layers": 2, "rope_interleave": False},
     "V3, mscale": V3 | {"rope_scaling": V3["rope_scaling"] | {"mscale_all_dim": 0}},
-    "llama, biased, tied": LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama, biased, tied": LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama, linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}},
     "llama, llama3": LLAMA | {"rope_scaling": LLAMA3},
     "llama, longrope": LLAMA | {"rope_scaling": LONGROPE},

@@ -10,7 +10,8 @@ from tests.helpers import Server
 
 DETERMINISTIC = "--enable-deterministic-inference"
 KEY = "sk-test-6f1d2c"
-THINK_END, POISON = 519, 518
+THINK_END = 519
+POISON = 518
 ENDLESS = {
     "input_ids": [2],
     "sampling_params": {"max_new_tokens": None, "ignore_eos": True, "logit_bias": {"300": 1e3}},
@@ -77,7 +78,10 @@ class Api:
     def generate(self, prompt, sampling=None, **fields):
         key = "text" if isinstance(prompt[0], str) else "input_ids"
         sampling = {"max_new_tokens": 8} | (sampling or {})
-        return self.ok("/generate", {key: prompt, "sampling_params": sampling, "return_logprob": True, **fields})
+        return self.ok(
+            "/generate",
+            {key: prompt, "sampling_params": sampling, "return_logprob": True, **fields},
+        )
 
     def wait_for_requests(self, count):
         wait_until(lambda: self.ok("/get_load")[0]["num_reqs"] == count)

@@ -30,7 +30,12 @@ def model(checkpoint):
 
 @pytest.fixture(scope="package")
 def server(model):
-    flags = ["--enable-return-routed-experts", "--enable-metrics", "--reasoning-parser", "deepseek-r1"]
+    flags = [
+        "--enable-return-routed-experts",
+        "--enable-metrics",
+        "--reasoning-parser",
+        "deepseek-r1",
+    ]
     with running_server(model, DETERMINISTIC, "--served-model-name", "org/tiny", *flags) as server:
         yield server
 
@@ -45,7 +50,9 @@ def api(server):
 
 @pytest.fixture(scope="package")
 def strict_server(model, tmp_path_factory):
-    """It has a key, a small pool, a short queue and a template from a file, and one token's embedding is NaN."""
+    """It has a key, a small pool, a short queue and a template from a file,
+    and one token's embedding is NaN.
+    """
     folder = shutil.copytree(model, tmp_path_factory.mktemp("strict") / "model")
     tensors = load_file(model / "model.safetensors")
     tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].index_fill(

@@ -7,16 +7,21 @@ import sys
 import pytest
 
 from deepseek_det import StartupError
+from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.frontend import limits
 from deepseek_det.logs import configure_logging
-from deepseek_det.server_args import ServerArgs
 from tests.helpers import random_prompt, running_server
 
 from .calls import DETERMINISTIC, ENDLESS, KEY, POISON, Api, finish, lasting
 
 
 def nested(levels):
-    return b'{"text": "a", "sampling_params": {"max_new_tokens": 0}, "user": ' + b"[" * levels + b"]" * levels + b"}"
+    return (
+        b'{"text": "a", "sampling_params": {"max_new_tokens": 0}, "user": '
+        + b"[" * levels
+        + b"]" * levels
+        + b"}"
+    )
 
 
 BAD_REQUESTS = [
@@ -48,9 +53,13 @@ BAD_REQUESTS = [
 
 
 def test_bad_requests_are_named_and_leave_a_neighbours_bits_alone(api):
-    body = {"input_ids": random_prompt(30), "sampling_params": {"max_new_tokens": 100, "ignore_eos": True}}
+    body = {
+        "input_ids": random_prompt(30),
+        "sampling_params": {"max_new_tokens": 100, "ignore_eos": True},
+    }
     body["return_logprob"] = True
-    alone, neighbour = api.ok("/generate", body), api.begin("/generate", body)
+    alone = api.ok("/generate", body)
+    neighbour = api.begin("/generate", body)
     for path, bad, named in BAD_REQUESTS:
         reply = api.call(path, bad)
         assert reply.status == 400 and named in reply.message, (path, reply.raw)
@@ -65,7 +74,10 @@ def test_json_is_read_in_any_encoding_and_up_to_the_nesting_limit(api):
 
 
 def test_unknown_routes_and_methods_get_the_same_shape_of_error(api):
-    assert [api.call(path).json["error"]["code"] for path in ("/nowhere", "/generate")] == [404, 405]
+    assert [api.call(path).json["error"]["code"] for path in ("/nowhere", "/generate")] == [
+        404,
+        405,
+    ]
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_read_or_as_it_arrives(api):
@@ -81,7 +93,11 @@ def test_a_caller_that_leaves_in_mid_body_leaves_no_trace(api):
 
 def test_a_request_larger_than_the_pool_is_refused(strict):
     reply = strict.call("/generate", {"input_ids": [2] * 3900})
-    assert reply.status == 400 and "input_ids has 3900 tokens" in reply.message and "KV pool is 4000" in reply.message
+    assert (
+        reply.status == 400
+        and "input_ids has 3900 tokens" in reply.message
+        and "KV pool is 4000" in reply.message
+    )
 
 
 def test_a_full_queue_refuses_at_once_and_recovers(strict):
@@ -100,8 +116,12 @@ def test_a_full_queue_refuses_at_once_and_recovers(strict):
 
 def test_nan_logits_fail_that_request_alone(strict):
     sampling = {"logit_bias": {str(POISON): -1e3}}
-    alone, (failed, neighbour) = strict.generate([5, 6], sampling), strict.generate([[5, POISON], [5, 6]], sampling)
-    assert lasting(neighbour) == lasting(alone) and failed["meta_info"]["finish_reason"]["status_code"] == 500
+    alone = strict.generate([5, 6], sampling)
+    failed, neighbour = strict.generate([[5, POISON], [5, 6]], sampling)
+    assert (
+        lasting(neighbour) == lasting(alone)
+        and failed["meta_info"]["finish_reason"]["status_code"] == 500
+    )
     reply = strict.call("/generate", {"input_ids": [POISON]})
     assert reply.status == 500 and "not finite" in reply.message
 
@@ -109,11 +129,20 @@ def test_nan_logits_fail_that_request_alone(strict):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
 @pytest.mark.parametrize("paused", [False, True])
-def test_a_caller_that_leaves_frees_its_requests_whether_they_run_or_wait(api, path, stream, paused):
-    bodies = {"/generate": ENDLESS, "/v1/completions": {"prompt": "a", "max_tokens": 5000, "ignore_eos": True}}
+def test_a_caller_that_leaves_frees_its_requests_whether_they_run_or_wait(
+    api, path, stream, paused
+):
+    bodies = {
+        "/generate": ENDLESS,
+        "/v1/completions": {"prompt": "a", "max_tokens": 5000, "ignore_eos": True},
+    }
 
     def aborted():
-        line = next(line for line in api.call("/metrics").raw.splitlines() if line.startswith(b"sglang:num_aborted"))
+        line = next(
+            line
+            for line in api.call("/metrics").raw.splitlines()
+            if line.startswith(b"sglang:num_aborted")
+        )
         return float(line.split()[-1])
 
     before = aborted()
@@ -128,8 +157,13 @@ def test_a_caller_that_leaves_frees_its_requests_whether_they_run_or_wait(api, p
 
 
 def test_a_reader_that_stalls_holds_up_no_one_and_loses_nothing(api):
-    body = {"text": "a", "sampling_params": {"max_new_tokens": 150, "ignore_eos": True}, "return_logprob": True}
-    body["top_logprobs_num"] = 500  # cumulative events of 150 tokens would come to 160 MB, far over any socket buffer
+    body = {
+        "text": "a",
+        "sampling_params": {"max_new_tokens": 150, "ignore_eos": True},
+        "return_logprob": True,
+    }
+    # Cumulative events of 150 tokens would come to 160 MB, far over any socket buffer.
+    body["top_logprobs_num"] = 500
     stalled = api.begin("/generate", body | {"stream": True})
     stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**18)
     expected = api.ok("/generate", body)
@@ -142,7 +176,12 @@ def test_with_a_key_every_route_but_health_needs_it(strict):
     paths = strict.ok("/openapi.json")["paths"]
     routes = [(path, method.upper()) for path in paths for method in paths[path]]
     for key in (None, KEY[:-1], KEY + "x", "é"):
-        for path, method in [*routes, ("/openapi.json", "GET"), ("/metrics", "GET"), ("/health/", "GET")]:
+        for path, method in [
+            *routes,
+            ("/openapi.json", "GET"),
+            ("/metrics", "GET"),
+            ("/health/", "GET"),
+        ]:
             expected = 200 if path in ("/health", "/health_generate") else 401
             assert Api(strict.server, key).call(path, None, method).status == expected, path
     assert strict.call("/v1/models", headers={"Authorization": f"Basic {KEY}"}).status == 401
@@ -153,8 +192,15 @@ def test_the_key_is_shown_nowhere(strict):
     import psutil
 
     children = psutil.Process(strict.server.process.pid).children(recursive=True)
-    shown = [strict.ok("/server_info"), strict.ok("/model_info"), strict.server.log, ServerArgs("m", api_key=KEY)]
-    assert children and KEY not in repr(shown + [(child.cmdline(), child.environ()) for child in children])
+    shown = [
+        strict.ok("/server_info"),
+        strict.ok("/model_info"),
+        strict.server.log,
+        ServerArgs("m", api_key=KEY),
+    ]
+    assert children and KEY not in repr(
+        shown + [(child.cmdline(), child.environ()) for child in children]
+    )
 
 
 def test_an_empty_key_is_not_taken_for_no_key():
@@ -165,7 +211,11 @@ def test_an_empty_key_is_not_taken_for_no_key():
 def test_the_server_listens_on_loopback_only(server):
     import psutil
 
-    listening = [item for item in psutil.Process(server.process.pid).net_connections() if item.status == "LISTEN"]
+    listening = [
+        item
+        for item in psutil.Process(server.process.pid).net_connections()
+        if item.status == "LISTEN"
+    ]
     assert [tuple(item.laddr) for item in listening] == [("127.0.0.1", server.port)]
 
 
@@ -174,14 +224,20 @@ FORGERY = "x\n\ndata: [DONE]\r\n\u2028data: {}\x85\x1b[2K[2030-01-01 00:00:00] f
 
 def test_text_cannot_forge_an_event_or_a_log_line(api, server):
     body = {"prompt": FORGERY, "echo": True, "max_tokens": 0, "stream": True, "rid": FORGERY}
-    assert [(e["id"], e["choices"][0]["text"]) for e in api.call("/v1/completions", body).events] == [
-        (FORGERY, FORGERY)
-    ]
-    api.ok("/update_weights_from_disk", {"model_path": api.ok("/model_info")["model_path"], "weight_version": FORGERY})
+    assert [
+        (e["id"], e["choices"][0]["text"]) for e in api.call("/v1/completions", body).events
+    ] == [(FORGERY, FORGERY)]
     api.ok(
-        "/update_weights_from_disk", {"model_path": api.ok("/model_info")["model_path"], "weight_version": "default"}
+        "/update_weights_from_disk",
+        {"model_path": api.ok("/model_info")["model_path"], "weight_version": FORGERY},
     )
-    assert "\x1b[2K" not in server.log and not any(line.startswith("data:") for line in server.log.splitlines())
+    api.ok(
+        "/update_weights_from_disk",
+        {"model_path": api.ok("/model_info")["model_path"], "weight_version": "default"},
+    )
+    assert "\x1b[2K" not in server.log and not any(
+        line.startswith("data:") for line in server.log.splitlines()
+    )
 
 
 def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypatch):
@@ -198,13 +254,31 @@ def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypa
 def test_schemathesis_finds_no_server_error(model, tmp_path, examples):
     pytest.importorskip("schemathesis")
     # A short context keeps valid requests short. A pause would hold all later ones.
-    with running_server(model, DETERMINISTIC, "--context-length", 160, "--max-queued-requests", 0) as server:
+    with running_server(
+        model, DETERMINISTIC, "--context-length", 160, "--max-queued-requests", 0
+    ) as server:
         command = [
-            sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "0",
-            "--checks", "not_a_server_error", "--max-examples", str(examples), "--request-timeout", "120",
-            "--phases", "examples,fuzzing" if examples < 100 else "examples,coverage,fuzzing", "--no-color",
-            "--exclude-path-regex", "pause_generation|release_memory", "--suppress-health-check", "all",
-        ]  # fmt: skip
+            sys.executable,
+            "-m",
+            "schemathesis.cli",
+            "run",
+            f"{server.url}/openapi.json",
+            "--seed",
+            "0",
+            "--checks",
+            "not_a_server_error",
+            "--max-examples",
+            str(examples),
+            "--request-timeout",
+            "120",
+            "--phases",
+            "examples,fuzzing" if examples < 100 else "examples,coverage,fuzzing",
+            "--no-color",
+            "--exclude-path-regex",
+            "pause_generation|release_memory",
+            "--suppress-health-check",
+            "all",
+        ]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(run.stdout)
         assert run.returncode == 0 and "passed" in run.stdout, run.stderr

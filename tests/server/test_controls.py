@@ -12,15 +12,34 @@ PROMPT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 8}, "ret
 
 def test_new_weights_answer_as_a_fresh_engine_and_show_their_version(api, model, tmp_path):
     newer = shutil.copytree(model, tmp_path / "newer")
-    save_file({name: -x for name, x in load_file(model / "model.safetensors").items()}, newer / "model.safetensors")
+    save_file(
+        {name: -x for name, x in load_file(model / "model.safetensors").items()},
+        newer / "model.safetensors",
+    )
     before = api.ok("/generate", PROMPT)
-    assert api.ok("/update_weights_from_disk", {"model_path": str(newer), "weight_version": "7"})["success"]
-    after, about, flags = api.ok("/generate", PROMPT), api.ok("/model_info"), api.ok("/server_info")
-    api.ok("/update_weights_from_disk", {"model_path": str(model), "weight_version": "default", "flush_cache": False})
-    assert after["meta_info"]["weight_version"] == about["weight_version"] == flags["weight_version"] == "7"
+    assert api.ok("/update_weights_from_disk", {"model_path": str(newer), "weight_version": "7"})[
+        "success"
+    ]
+    after = api.ok("/generate", PROMPT)
+    about = api.ok("/model_info")
+    flags = api.ok("/server_info")
+    api.ok(
+        "/update_weights_from_disk",
+        {"model_path": str(model), "weight_version": "default", "flush_cache": False},
+    )
+    assert (
+        after["meta_info"]["weight_version"]
+        == about["weight_version"]
+        == flags["weight_version"]
+        == "7"
+    )
     assert about["model_path"] == str(newer)
     with small_engine(newer) as engine:
-        assert scored_output(engine.generate(**PROMPT)) == scored_output(after) != scored_output(before)
+        assert (
+            scored_output(engine.generate(**PROMPT))
+            == scored_output(after)
+            != scored_output(before)
+        )
     assert scored_output(api.ok("/generate", PROMPT)) == scored_output(before)
 
 
@@ -30,25 +49,42 @@ def test_a_refused_update_says_why_and_changes_nothing(api, tmp_path):
         ("/update_weights_from_disk", {"model_path": str(tmp_path / "absent")}, "absent"),
         ("/update_weights_from_disk", {"model_path": "/" + "a" * 300}, "aaa"),
         ("/update_weights_from_disk", {"model_path": "~no-such-user/model"}, "no-such-user"),
-        ("/update_weights_from_disk", {"model_path": before["model_path"], "load_format": "pt"}, "load_format"),
-        ("/update_weights_from_disk", {"model_path": before["model_path"], "keep_pause": True}, "keep_pause"),
+        (
+            "/update_weights_from_disk",
+            {"model_path": before["model_path"], "load_format": "pt"},
+            "load_format",
+        ),
+        (
+            "/update_weights_from_disk",
+            {"model_path": before["model_path"], "keep_pause": True},
+            "keep_pause",
+        ),
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["AAAA"]}, "pickle"),
     ):
         reply = api.call(path, body)
-        assert (reply.status, reply.json.get("success")) == (400, False) and why in reply.json["message"], reply.raw
+        assert (reply.status, reply.json.get("success")) == (400, False) and why in reply.json[
+            "message"
+        ], reply.raw
     assert api.ok("/model_info") == before
 
 
 @pytest.mark.parametrize(
     ("hold", "undo"),
-    [("/pause_generation", "/continue_generation"), ("/release_memory_occupation", "/resume_memory_occupation")],
+    [
+        ("/pause_generation", "/continue_generation"),
+        ("/release_memory_occupation", "/resume_memory_occupation"),
+    ],
 )
 def test_requests_wait_while_the_engine_is_held_and_keep_their_bits(api, hold, undo):
     before = api.ok("/generate", PROMPT)
     api.ok(hold, b"")
     waiting = api.begin("/generate", PROMPT)
     api.wait_for_requests(1)
-    seen = api.ok("/get_load")[0]["num_waiting_reqs"], api.call("/health").status, api.call("/health_generate").status
+    seen = (
+        api.ok("/get_load")[0]["num_waiting_reqs"],
+        api.call("/health").status,
+        api.call("/health_generate").status,
+    )
     api.ok(undo, {})
     assert seen == (1, 200, 503) and scored_output(finish(waiting).json) == scored_output(before)
 

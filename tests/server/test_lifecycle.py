@@ -23,7 +23,19 @@ psutil = pytest.importorskip("psutil")
 
 def command(folder, *flags):
     return list(
-        map(str, [sys.executable, "-m", "deepseek_det.launch_server", "--model", folder, "--device", "cpu", *flags])
+        map(
+            str,
+            [
+                sys.executable,
+                "-m",
+                "deepseek_det.launch_server",
+                "--model",
+                folder,
+                "--device",
+                "cpu",
+                *flags,
+            ],
+        )
     )
 
 
@@ -49,10 +61,15 @@ def are_gone(processes):
 
 def test_sigterm_lets_requests_finish_refuses_new_ones_and_leaves_no_child(model):
     with running_server(model, DETERMINISTIC, "--skip-tokenizer-init") as server:
-        api, (engine,) = Api(server), children(server)
+        api = Api(server)
+        (engine,) = children(server)
         assert "--skip-tokenizer-init" in api.call("/v1/completions", {"prompt": [2]}).message
         engine.suspend()  # so that the request outlasts the checks
-        body = {"input_ids": [2], "sampling_params": {"max_new_tokens": 20, "ignore_eos": True}, "stream": True}
+        body = {
+            "input_ids": [2],
+            "sampling_params": {"max_new_tokens": 20, "ignore_eos": True},
+            "stream": True,
+        }
         running = api.begin("/generate", body)
         running.sock.recv(1, socket.MSG_PEEK)  # its headers show that it is in
         os.killpg(server.process.pid, signal.SIGTERM)  # as a service manager does
@@ -65,11 +82,18 @@ def test_sigterm_lets_requests_finish_refuses_new_ones_and_leaves_no_child(model
 
 
 @pytest.mark.parametrize(
-    "reason", ["timeout", *(pytest.param(name, marks=pytest.mark.slow) for name in ("second signal", "pause"))]
+    "reason",
+    [
+        "timeout",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("second signal", "pause")),
+    ],
 )
 def test_a_drain_that_cannot_finish_ends_with_errors(model, reason):
-    with running_server(model, "--shutdown-timeout", 0.2 if reason == "timeout" else 1000) as server:
-        api, started = Api(server), children(server)
+    with running_server(
+        model, "--shutdown-timeout", 0.2 if reason == "timeout" else 1000
+    ) as server:
+        api = Api(server)
+        started = children(server)
         if reason == "pause":
             api.ok("/pause_generation", {})
         running = api.begin("/generate", ENDLESS)
@@ -85,14 +109,19 @@ def test_a_drain_that_cannot_finish_ends_with_errors(model, reason):
 def test_if_the_engine_dies_requests_get_errors_and_the_server_exits(model):
     with running_server(model) as server:
         api = Api(server)
-        whole, stream = api.begin("/generate", ENDLESS), api.begin("/generate", ENDLESS | {"stream": True})
+        whole = api.begin("/generate", ENDLESS)
+        stream = api.begin("/generate", ENDLESS | {"stream": True})
         api.wait_for_requests(2)
         children(server)[0].kill()
         reply = finish(whole)
-        assert reply.status == 503 and "engine process ended" in reply.message and health(api) != 200
+        assert (
+            reply.status == 503 and "engine process ended" in reply.message and health(api) != 200
+        )
         assert finish(stream).events[-1]["error"]["code"] == 503
         assert server.process.wait(60) == 1 and "Traceback" not in server.log
-        assert server.log.splitlines()[-1].startswith("error: the engine process ended with status -9 (killed")
+        assert server.log.splitlines()[-1].startswith(
+            "error: the engine process ended with status -9 (killed"
+        )
 
 
 @pytest.mark.slow
@@ -104,10 +133,13 @@ def test_the_engine_does_not_outlive_a_killed_server(model):
 
 
 def test_a_starting_server_answers_503_and_can_be_stopped(model, tmp_path):
-    folder, port = shutil.copytree(model, tmp_path / "model"), free_port()
+    folder = shutil.copytree(model, tmp_path / "model")
+    port = free_port()
     (folder / "config.json").unlink()
     os.mkfifo(folder / "config.json")  # reading it never ends, like a very slow load
-    with subprocess.Popen(command(folder, "--port", port), env=child_environment(), start_new_session=True) as process:
+    with subprocess.Popen(
+        command(folder, "--port", port), env=child_environment(), start_new_session=True
+    ) as process:
         try:
             api = Api(Server(process, port, None))
             assert wait_until(lambda: health(api)) == 503
@@ -151,7 +183,8 @@ def test_a_port_in_use_is_one_line(model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert (
-            last_words(model, "--port", port) == f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n"
+            last_words(model, "--port", port)
+            == f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n"
         )
 
 
@@ -163,4 +196,6 @@ def test_a_truncated_checkpoint_is_one_line(model, tmp_path):
 
 def test_too_little_memory_is_one_line(model):
     huge = '{"vocab_size": 1000000000, "hidden_size": 131072}'
-    assert "too little memory" in last_words(model, "--load-format", "dummy", "--json-model-override-args", huge)
+    assert "too little memory" in last_words(
+        model, "--load-format", "dummy", "--json-model-override-args", huge
+    )

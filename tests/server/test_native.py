@@ -5,20 +5,33 @@ from array import array
 
 import pytest
 
-from deepseek_det.frontend.parsing import KEYS, SAMPLING_KEYS
+from deepseek_det.frontend.protocol import KEYS, SAMPLING_KEYS
 from tests.helpers import child_environment, random_prompt, scored_output, small_engine
 
 from .calls import ENDLESS, finish, lasting, wait_until
 
 EVERY_SETTING = {
-    "max_new_tokens": 12, "min_new_tokens": 4, "temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.01,
-    "frequency_penalty": 0.5, "presence_penalty": 0.3, "repetition_penalty": 1.2, "logit_bias": {"1": 9, "300": 2.5},
-    "sampling_seed": -(2**63), "n": 2,
-}  # fmt: skip
+    "max_new_tokens": 12,
+    "min_new_tokens": 4,
+    "temperature": 0.8,
+    "top_k": 50,
+    "top_p": 0.9,
+    "min_p": 0.01,
+    "frequency_penalty": 0.5,
+    "presence_penalty": 0.3,
+    "repetition_penalty": 1.2,
+    "logit_bias": {"1": 9, "300": 2.5},
+    "sampling_seed": -(2**63),
+    "n": 2,
+}
 EVERY_REPORT = {
-    "return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 7],
-    "return_text_in_logprobs": True, "return_routed_experts": True,
-}  # fmt: skip
+    "return_logprob": True,
+    "logprob_start_len": 1,
+    "top_logprobs_num": 3,
+    "token_ids_logprob": [1, 7],
+    "return_text_in_logprobs": True,
+    "return_routed_experts": True,
+}
 
 
 def test_http_gives_the_bits_of_the_offline_engine(api, model):
@@ -33,13 +46,21 @@ def test_http_gives_the_bits_of_the_offline_engine(api, model):
 
 
 def test_a_stream_grows_to_the_unstreamed_answer(api):
-    body = {"text": ["a", "bc"], "sampling_params": {"max_new_tokens": 40, "n": 2, "temperature": 3}, **EVERY_REPORT}
-    whole, events = api.ok("/generate", body), api.call("/generate", body | {"stream": True}, "PUT").events
+    body = {
+        "text": ["a", "bc"],
+        "sampling_params": {"max_new_tokens": 40, "n": 2, "temperature": 3},
+        **EVERY_REPORT,
+    }
+    whole = api.ok("/generate", body)
+    events = api.call("/generate", body | {"stream": True}, "PUT").events
     assert any("\ufffd" in result["text"] for result in whole)
     for index, expected in enumerate(whole):
         *earlier, last = (event for event in events if event["index"] == index)
         assert lasting(last) == lasting(expected)
-        assert all(expected["text"].startswith(e["text"]) and not e["meta_info"]["finish_reason"] for e in earlier)
+        assert all(
+            expected["text"].startswith(e["text"]) and not e["meta_info"]["finish_reason"]
+            for e in earlier
+        )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -47,7 +68,10 @@ def test_a_stop_string_across_tokens_cuts_the_text_and_ends_the_job(api, stream)
     sampling = {"max_new_tokens": 16, "logit_bias": {str(token): 50 for token in range(300, 400)}}
     text = api.generate("a", sampling)["text"]
     stop = text[22:33]
-    body = {"text": "a", "sampling_params": sampling | {"stop": ["never", stop], "max_new_tokens": None}}
+    body = {
+        "text": "a",
+        "sampling_params": sampling | {"stop": ["never", stop], "max_new_tokens": None},
+    }
     reply = api.call("/generate", body | {"stream": stream})
     last = reply.events[-1] if stream else reply.json
     assert (last["text"], len(last["output_ids"])) == (text[:22], 7)
@@ -76,36 +100,43 @@ def test_a_flush_is_refused_while_requests_run_unless_it_may_wait(api):
 
 
 def test_abort_matches_by_prefix_and_returns_what_was_drawn(api):
-    doomed = [api.begin("/generate", ENDLESS | {"rid": "job-1", "stream": True})]
-    doomed.append(api.begin("/generate", ENDLESS | {"rid": "job-2"}))
+    doomed = [api.begin("/generate", ENDLESS | {"rid": "request-1", "stream": True})]
+    doomed.append(api.begin("/generate", ENDLESS | {"rid": "request-2"}))
     spared = api.begin("/generate", ENDLESS | {"rid": "other"})
     api.wait_for_requests(3)
     wait_until(lambda: api.ok("/get_load")[0]["num_tokens"] > 20)
     assert api.call("/abort_request", {"rid": ""}).status == 400
-    assert api.call("/abort_request", {"rid": "job"}).status == 200
+    assert api.call("/abort_request", {"rid": "request"}).status == 200
     for result in (finish(doomed[0]).events[-1], finish(doomed[1]).json):
-        assert result["meta_info"]["finish_reason"]["type"] == "abort" and set(result["output_ids"]) == {300}
+        assert result["meta_info"]["finish_reason"]["type"] == "abort" and set(
+            result["output_ids"]
+        ) == {300}
     assert api.ok("/get_load")[0]["num_reqs"] == 1
     api.call("/abort_request", {"abort_all": True})
     assert finish(spared).json["meta_info"]["finish_reason"]["type"] == "abort"
 
 
 def test_tokenize_and_detokenize_undo_each_other(api):
-    one, many = (
-        api.ok("/tokenize", {"prompt": "é!"}),
-        api.ok("/tokenize", {"prompt": ["é!", ""], "add_special_tokens": False}),
-    )
+    one = api.ok("/tokenize", {"prompt": "é!"})
+    many = api.ok("/tokenize", {"prompt": ["é!", ""], "add_special_tokens": False})
     assert (one["count"], one["max_model_len"], many["count"]) == (4, 5120, [3, 0])
-    assert api.ok("/detokenize", {"tokens": one["tokens"], "skip_special_tokens": False}) == {"text": "<bos>é!"}
+    assert api.ok("/detokenize", {"tokens": one["tokens"], "skip_special_tokens": False}) == {
+        "text": "<bos>é!"
+    }
     assert api.ok("/detokenize", {"tokens": many["tokens"]}) == {"text": ["é!", ""]}
 
 
 def test_the_routes_that_the_router_polls_have_what_it_reads(api, model):
-    about, flags = api.ok("/model_info"), api.ok("/server_info")
+    about = api.ok("/model_info")
+    flags = api.ok("/server_info")
     assert (about, flags) == (api.ok("/get_model_info"), api.ok("/get_server_info"))
     assert (about["model_path"], about["architectures"]) == (str(model), ["DeepseekV3ForCausalLM"])
     assert about["served_model_name"] == flags["served_model_name"] == "org/tiny"
-    assert (flags["attention_backend"], flags["max_req_input_len"], len(flags["internal_states"])) == (
+    assert (
+        flags["attention_backend"],
+        flags["max_req_input_len"],
+        len(flags["internal_states"]),
+    ) == (
         "torch_native",
         5120,
         1,
@@ -123,7 +154,8 @@ def test_metrics_count_tokens_requests_and_aborts(api):
         assert {sample.labels["model_name"] for sample in samples} == {"org/tiny"}
         return {sample.name.removeprefix("sglang:"): sample.value for sample in samples}
 
-    before, body = read(), {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "ignore_eos": True}}
+    before = read()
+    body = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 4, "ignore_eos": True}}
     api.call("/generate", body | {"stream": True})
     api.call("/generate", body)
     abandoned = api.begin("/generate", ENDLESS)
@@ -131,18 +163,30 @@ def test_metrics_count_tokens_requests_and_aborts(api):
     abandoned.close()
     api.wait_until_idle()
     expected = {
-        "num_requests_total": 3, "num_aborted_requests_total": 1, "prompt_tokens_total": 7,
-        "generation_tokens_total": 8, "e2e_request_latency_seconds_count": 2, "time_to_first_token_seconds_count": 1,
-        "inter_token_latency_seconds_count": 3, "num_running_reqs": 0,
-    }  # fmt: skip
+        "num_requests_total": 3,
+        "num_aborted_requests_total": 1,
+        "prompt_tokens_total": 7,
+        "generation_tokens_total": 8,
+        "e2e_request_latency_seconds_count": 2,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_latency_seconds_count": 3,
+        "num_running_reqs": 0,
+    }
     after = read()
-    assert {name: after[name] - before[name] for name in expected} == expected and after["cache_hit_rate"] > 0
+    assert {name: after[name] - before[name] for name in expected} == expected and after[
+        "cache_hit_rate"
+    ] > 0
 
 
 def test_the_spec_describes_the_fields_that_the_parser_takes(api):
-    body = api.ok("/openapi.json")["paths"]["/generate"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    body = api.ok("/openapi.json")["paths"]["/generate"]["post"]["requestBody"]["content"][
+        "application/json"
+    ]["schema"]
     assert set(body["properties"]) == KEYS
-    assert set(body["properties"]["sampling_params"]["anyOf"][0]["anyOf"][0]["properties"]) == SAMPLING_KEYS
+    assert (
+        set(body["properties"]["sampling_params"]["anyOf"][0]["anyOf"][0]["properties"])
+        == SAMPLING_KEYS
+    )
 
 
 def test_the_http_process_does_without_torch(server):
@@ -156,5 +200,8 @@ def test_the_http_process_does_without_torch(server):
 
 
 def test_the_offline_engine_does_without_the_http_libraries():
-    code = "import deepseek_det, sys; sys.exit(sorted({'fastapi', 'pydantic', 'uvicorn'} & set(sys.modules)) or 0)"
+    code = (
+        "import deepseek_det, sys; sys.exit(sorted({'fastapi', 'aiohttp', "
+        "'uvicorn'} & set(sys.modules)) or 0)"
+    )
     subprocess.run([sys.executable, "-c", code], env=child_environment(), check=True)

@@ -9,7 +9,8 @@ from .calls import KEY, POISON, THINK_END
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # its word for /v1/completions
 
-HELLO, HELLO_TEXT = [{"role": "user", "content": "hi"}], "user: hi\nassistant:"
+HELLO = [{"role": "user", "content": "hi"}]
+HELLO_TEXT = "user: hi\nassistant:"
 PLAIN = {"separate_reasoning": False}
 
 
@@ -20,7 +21,9 @@ def client(api):
 
 
 def test_the_model_is_listed_under_its_served_name(client):
-    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("org/tiny", 5120)]
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [
+        ("org/tiny", 5120)
+    ]
     assert client.models.retrieve("org/tiny").id == "org/tiny"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("another")
@@ -28,40 +31,66 @@ def test_the_model_is_listed_under_its_served_name(client):
 
 @pytest.mark.parametrize("seed", [None, 0, -5, 2**63 - 1])
 def test_a_seed_means_the_same_on_every_route(api, client, seed):
-    shared = {"temperature": 1.5, "top_p": 0.9, "n": 2, "frequency_penalty": 0.5, "logit_bias": {"300": 3}}
+    shared = {
+        "temperature": 1.5,
+        "top_p": 0.9,
+        "n": 2,
+        "frequency_penalty": 0.5,
+        "logit_bias": {"300": 3},
+    }
     extra = {"top_k": 100, "repetition_penalty": 1.1}
     native = api.generate(HELLO_TEXT, shared | extra | {"sampling_seed": seed, "min_new_tokens": 3})
     common = {"model": "org/tiny", "max_tokens": 8, "seed": seed, **shared}
-    text = client.completions.create(prompt=HELLO_TEXT, logprobs=0, extra_body=extra | {"min_tokens": 3}, **common)
+    text = client.completions.create(
+        prompt=HELLO_TEXT, logprobs=0, extra_body=extra | {"min_tokens": 3}, **common
+    )
     chat = client.chat.completions.create(
         messages=HELLO, logprobs=True, extra_body=extra | PLAIN | {"min_tokens": 3}, **common
     )
     expected = [
-        (r["text"], [logprob for logprob, _ in scored_output(r)], r["meta_info"]["sampling_seed"]) for r in native
+        (r["text"], [logprob for logprob, _ in scored_output(r)], r["meta_info"]["sampling_seed"])
+        for r in native
     ]
     assert [(c.text, c.logprobs.token_logprobs, c.seed) for c in text.choices] == expected
-    assert [(c.message.content, [e.logprob for e in c.logprobs.content], c.seed) for c in chat.choices] == expected
+    assert [
+        (c.message.content, [e.logprob for e in c.logprobs.content], c.seed) for c in chat.choices
+    ] == expected
     assert expected[0] != expected[1]
-    assert text.system_fingerprint == chat.system_fingerprint == api.ok("/model_info")["fingerprint"]
+    assert (
+        text.system_fingerprint == chat.system_fingerprint == api.ok("/model_info")["fingerprint"]
+    )
     tokens = sum(len(result["output_ids"]) for result in native)
     for usage in (text.usage, chat.usage):
-        assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (20, tokens, 20 + tokens)
+        assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
+            20,
+            tokens,
+            20 + tokens,
+        )
 
 
 def test_chats_follow_the_models_defaults_and_completions_do_not(api, client):
-    chat = client.chat.completions.create(model="m", messages=HELLO, max_completion_tokens=16, extra_body=PLAIN)
+    chat = client.chat.completions.create(
+        model="m", messages=HELLO, max_completion_tokens=16, extra_body=PLAIN
+    )
     text = client.completions.create(model="m", prompt=HELLO_TEXT)
     by_model, plain = (
-        api.generate(HELLO_TEXT, {"max_new_tokens": 16} | s) for s in ({"temperature": 0.6, "top_p": 0.95}, {})
+        api.generate(HELLO_TEXT, {"max_new_tokens": 16} | s)
+        for s in ({"temperature": 0.6, "top_p": 0.95}, {})
     )
-    assert chat.choices[0].message.content == by_model["text"] != plain["text"] == text.choices[0].text
+    assert (
+        chat.choices[0].message.content == by_model["text"] != plain["text"] == text.choices[0].text
+    )
 
 
 def test_a_chat_without_a_limit_runs_until_it_stops(client):
     reply = client.chat.completions.create(
         model="m", messages=HELLO, logit_bias={"1": 100}, extra_body={"min_tokens": 130}
     )
-    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason, reply.choices[0].matched_stop) == (
+    assert (
+        reply.usage.completion_tokens,
+        reply.choices[0].finish_reason,
+        reply.choices[0].matched_stop,
+    ) == (
         131,
         "stop",
         1,
@@ -75,34 +104,53 @@ def test_echo_scores_the_prompt(api, client, max_tokens):
         model="m", prompt=prompts, max_tokens=max_tokens, echo=True, logprobs=2, temperature=0
     )
     native = api.generate(
-        prompts, {"max_new_tokens": max_tokens, "temperature": 0}, logprob_start_len=0, top_logprobs_num=2
+        prompts,
+        {"max_new_tokens": max_tokens, "temperature": 0},
+        logprob_start_len=0,
+        top_logprobs_num=2,
     )
     for choice, prompt, result in zip(reply.choices, prompts, native, strict=True):
-        meta, found = result["meta_info"], choice.logprobs
+        meta = result["meta_info"]
+        found = choice.logprobs
         assert choice.text == "".join(f" w{token}" for token in prompt) + result["text"]
         assert found.token_logprobs == [
             entry[0] for entry in meta["input_token_logprobs"] + meta["output_token_logprobs"]
         ]
-        best = [top and top[0][0] for top in meta["input_top_logprobs"] + meta["output_top_logprobs"]]
+        best = [
+            top and top[0][0] for top in meta["input_top_logprobs"] + meta["output_top_logprobs"]
+        ]
         assert [top and max(top.values()) for top in found.top_logprobs] == best
         for token, offset in zip(found.tokens, found.text_offset, strict=True):
             assert choice.text.startswith(token, offset) or "\ufffd" in token
 
 
-def test_streamed_completions_add_up_to_the_whole_across_split_characters_and_stop_strings(api, client):
+def test_streamed_completions_add_up_to_the_whole_across_split_characters_and_stop_strings(
+    api, client
+):
     pieces = api.ok("/tokenize", {"prompt": "éü中x", "add_special_tokens": False})["tokens"]
     request = {
-        "model": "m", "prompt": ["a", "é"], "max_tokens": 24, "n": 4, "temperature": 20, "echo": True, "logprobs": 1,
-        "logit_bias": {str(token): 400 for token in pieces}, "stop": ["xx", "éx", "ü\ufffdx"],
-    }  # fmt: skip
+        "model": "m",
+        "prompt": ["a", "é"],
+        "max_tokens": 24,
+        "n": 4,
+        "temperature": 20,
+        "echo": True,
+        "logprobs": 1,
+        "logit_bias": {str(token): 400 for token in pieces},
+        "stop": ["xx", "éx", "ü\ufffdx"],
+    }
     whole = client.completions.create(**request)
-    *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    *chunks, last = client.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
     assert {choice.finish_reason for choice in whole.choices} == {"stop", "length"}
     assert any(set(choice.text[1:]) & set("éü中") for choice in whole.choices)
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(piece.text for piece in own) == choice.text
-        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [
+            choice.finish_reason
+        ]
         for name, column in choice.logprobs:
             assert [item for piece in own for item in getattr(piece.logprobs, name)] == column
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
@@ -112,14 +160,25 @@ def test_streamed_completions_add_up_to_the_whole_across_split_characters_and_st
 @pytest.mark.parametrize("stream_reasoning", [True, False])
 def test_reasoning_is_split_off_whole_and_streamed(client, stream_reasoning):
     request = {
-        "model": "m", "messages": HELLO, "max_tokens": 16, "n": 6, "temperature": 3, "logprobs": True,
-        "top_logprobs": 2, "logit_bias": {str(THINK_END): 12},
-    }  # fmt: skip
-    raw, whole = client.chat.completions.create(**request, extra_body=PLAIN), client.chat.completions.create(**request)
+        "model": "m",
+        "messages": HELLO,
+        "max_tokens": 16,
+        "n": 6,
+        "temperature": 3,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "logit_bias": {str(THINK_END): 12},
+    }
+    raw = client.chat.completions.create(**request, extra_body=PLAIN)
+    whole = client.chat.completions.create(**request)
     chunks = list(
-        client.chat.completions.create(**request, stream=True, extra_body={"stream_reasoning": stream_reasoning})
+        client.chat.completions.create(
+            **request, stream=True, extra_body={"stream_reasoning": stream_reasoning}
+        )
     )
-    assert any(choice.message.reasoning_content and choice.message.content for choice in whole.choices)
+    assert any(
+        choice.message.reasoning_content and choice.message.content for choice in whole.choices
+    )
     for plain, choice in zip(raw.choices, whole.choices, strict=True):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         thoughts = [piece.delta.reasoning_content for piece in own if piece.delta.reasoning_content]
@@ -130,7 +189,9 @@ def test_reasoning_is_split_off_whole_and_streamed(client, stream_reasoning):
         )
         assert stream_reasoning or len(thoughts) <= 1
         assert [piece.delta.role for piece in own] == ["assistant"] + [None] * (len(own) - 1)
-        assert [entry for piece in own for entry in piece.logprobs.content] == choice.logprobs.content
+        assert [
+            entry for piece in own for entry in piece.logprobs.content
+        ] == choice.logprobs.content
         assert all(len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
 
 
@@ -146,12 +207,25 @@ def test_the_packages_own_stream_helper_rebuilds_the_reply(client):
 
 def test_what_the_router_and_other_clients_add_is_tolerated(api):
     added = {
-        "separate_reasoning": True, "stream_reasoning": True, "continue_final_message": False, "logprobs": False,
-        "return_hidden_states": False, "no_stop_trim": False, "skip_special_tokens": True, "tools": [], "user": "me",
-        "tool_choice": "auto", "response_format": {"type": "text"}, "stop": None, "store": False,
-    }  # fmt: skip
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "continue_final_message": False,
+        "logprobs": False,
+        "return_hidden_states": False,
+        "no_stop_trim": False,
+        "skip_special_tokens": True,
+        "tools": [],
+        "user": "me",
+        "tool_choice": "auto",
+        "response_format": {"type": "text"},
+        "stop": None,
+        "store": False,
+    }
     body = {"messages": HELLO, "max_tokens": 4}
-    assert api.ok("/v1/chat/completions", body | added)["choices"] == api.ok("/v1/chat/completions", body)["choices"]
+    assert (
+        api.ok("/v1/chat/completions", body | added)["choices"]
+        == api.ok("/v1/chat/completions", body)["choices"]
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -162,18 +236,33 @@ def test_what_the_router_and_other_clients_add_is_tolerated(api):
             (route, field, value)
             for route in ("completions", "chat/completions")
             for field, value in [
-                ("seed", 2**63), ("max_tokens", -1), ("max_tokens", 5120), ("min_tokens", 9), ("n", 0), ("top_p", 0),
-                ("logit_bias", {"9999": 1}), ("response_format", {"type": "json_object"}), ("regex", "a+"),
-                ("stream_options", {"include_usage": 1}), ("model", 5), ("logprobs", "yes"),
+                ("seed", 2**63),
+                ("max_tokens", -1),
+                ("max_tokens", 5120),
+                ("min_tokens", 9),
+                ("n", 0),
+                ("top_p", 0),
+                ("logit_bias", {"9999": 1}),
+                ("response_format", {"type": "json_object"}),
+                ("regex", "a+"),
+                ("stream_options", {"include_usage": 1}),
+                ("model", 5),
+                ("logprobs", "yes"),
             ]
         ],
-        ("completions", "prompt", None), ("completions", "prompt", [520]), ("completions", "prompt", ["a", 2]),
-        ("completions", "prompt", ""), ("completions", "suffix", "end"), ("completions", "best_of", 3),
-        ("chat/completions", "tools", [{"type": "function"}]), ("chat/completions", "tool_choice", "required"),
-        ("chat/completions", "top_logprobs", 2), ("chat/completions", "max_completion_tokens", 1.5),
+        ("completions", "prompt", None),
+        ("completions", "prompt", [520]),
+        ("completions", "prompt", ["a", 2]),
+        ("completions", "prompt", ""),
+        ("completions", "suffix", "end"),
+        ("completions", "best_of", 3),
+        ("chat/completions", "tools", [{"type": "function"}]),
+        ("chat/completions", "tool_choice", "required"),
+        ("chat/completions", "top_logprobs", 2),
+        ("chat/completions", "max_completion_tokens", 1.5),
         ("chat/completions", "messages", [{"role": "user", "content": "a" * 5120}]),
     ],
-)  # fmt: skip
+)
 def test_a_refusal_names_the_field_as_the_user_spelled_it(api, route, field, value, stream):
     body = {"prompt": "a"} if route == "completions" else {"messages": HELLO}
     reply = api.call(f"/v1/{route}", body | {"max_tokens": 4, "stream": stream, field: value})
@@ -193,6 +282,6 @@ def test_errors_reach_the_package_as_its_own_kinds(strict):
 
 
 def test_the_chat_template_flag_replaces_the_models(strict):
-    assert strict.ok("/v1/chat/completions", {"messages": HELLO, "max_tokens": 0})["usage"]["prompt_tokens"] == len(
-        "hi"
-    )
+    assert strict.ok("/v1/chat/completions", {"messages": HELLO, "max_tokens": 0})["usage"][
+        "prompt_tokens"
+    ] == len("hi")

@@ -1,4 +1,7 @@
-"""Many mixed requests over HTTP, against a tiny pool. A tenth are aborted, and a tenth are invalid."""
+"""Many mixed requests over HTTP, against a tiny pool.
+
+A tenth are aborted, and a tenth are invalid.
+"""
 
 import asyncio
 import json
@@ -16,7 +19,16 @@ from .test_bad_input import BAD_REQUESTS
 psutil = pytest.importorskip("psutil")
 
 IN_FLIGHT = 32
-FLAGS = ("--max-total-tokens", 144, "--chunked-prefill-size", 48, "--dtype", "float32", "--log-level", "warning")
+FLAGS = (
+    "--max-total-tokens",
+    144,
+    "--chunked-prefill-size",
+    48,
+    "--dtype",
+    "float32",
+    "--log-level",
+    "warning",
+)
 SETTINGS = (
     {"temperature": 0},
     {"temperature": 1.3, "n": 2},
@@ -28,39 +40,65 @@ SETTINGS = (
 
 def make_case(number):
     draw = random.Random(number)
-    prompt = random_prompt(24, seed=number % 3)[: draw.randrange(25)] + random_prompt(draw.randrange(1, 12), number)
-    settings, count = draw.choice(SETTINGS), draw.choice([0, 1, 3, 6, 12, 24])
+    prompt = random_prompt(24, seed=number % 3)[: draw.randrange(25)] + random_prompt(
+        draw.randrange(1, 12), number
+    )
+    settings = draw.choice(SETTINGS)
+    count = draw.choice([0, 1, 3, 6, 12, 24])
     if number == 0:  # its samples outgrow the pool, so preemption does not depend on timing
-        settings, count = {"n": 8, "ignore_eos": True}, 24
+        settings = {"n": 8, "ignore_eos": True}
+        count = 24
     if number % 4 == 1:
-        return "/v1/completions", {"prompt": prompt, "max_tokens": count, "seed": number, "logprobs": 1, **settings}
+        return "/v1/completions", {
+            "prompt": prompt,
+            "max_tokens": count,
+            "seed": number,
+            "logprobs": 1,
+            **settings,
+        }
     if number % 4 == 2:
         messages = [{"role": "user", "content": f"case {number}"}]
         chat = {"messages": messages, "max_tokens": count, "seed": number, "logprobs": True}
         return "/v1/chat/completions", chat | settings
     sampling = settings | {"max_new_tokens": count, "sampling_seed": number}
-    scoring = {"return_logprob": True, "logprob_start_len": draw.choice([-1, -1, 0]), "top_logprobs_num": number % 3}
+    scoring = {
+        "return_logprob": True,
+        "logprob_start_len": draw.choice([-1, -1, 0]),
+        "top_logprobs_num": number % 3,
+    }
     return "/generate", {"input_ids": prompt, "sampling_params": sampling, **scoring}
 
 
 def outcome(path, raw, stream):
     """For each sample, the same form from a stream as from a whole reply."""
-    items = [json.loads(event[6:]) for event in raw.split(b"\n\n")[:-2]] if stream else [json.loads(raw)]
+    items = (
+        [json.loads(event[6:]) for event in raw.split(b"\n\n")[:-2]]
+        if stream
+        else [json.loads(raw)]
+    )
     if path == "/generate":
         results = items[0] if isinstance(items[0], list) else items
         return {result["meta_info"]["sample_index"]: lasting(result) for result in results}
     samples = {}
     for choice in (choice for item in items for choice in item["choices"]):
         sample = samples.setdefault(choice["index"], {"text": "", "output_token_logprobs": []})
-        sample["text"] += choice["text"] if "text" in choice else choice["delta" if stream else "message"]["content"]
-        sample["output_token_logprobs"] += choice["logprobs"]["token_logprobs" if "text" in choice else "content"]
+        sample["text"] += (
+            choice["text"]
+            if "text" in choice
+            else choice["delta" if stream else "message"]["content"]
+        )
+        sample["output_token_logprobs"] += choice["logprobs"][
+            "token_logprobs" if "text" in choice else "content"
+        ]
         sample["finish_reason"] = {"type": choice["finish_reason"]}
     return samples
 
 
 class Soak:
     def __init__(self, api, distinct):
-        self.api, self.cases, self.seen = api, [make_case(number) for number in range(distinct)], Counter()
+        self.api = api
+        self.cases = [make_case(number) for number in range(distinct)]
+        self.seen = Counter()
         self.alone = []
         for path, body in self.cases:
             assert api.call("/flush_cache").status == 200
@@ -70,13 +108,18 @@ class Soak:
         draw = random.Random(f"request {number}")
         if number % 10 == 0:
             path, body, named = draw.choice([case for case in BAD_REQUESTS if case[1] is not None])
-            async with session.post(path, data=json.dumps(body) if isinstance(body, dict) else body) as reply:
+            async with session.post(
+                path, data=json.dumps(body) if isinstance(body, dict) else body
+            ) as reply:
                 assert reply.status == 400 and named in (await reply.json())["error"]["message"]
             return "invalid"
-        case, aborting = draw.randrange(len(self.cases)), number % 10 == 5
-        while aborting and len(self.alone[case][0]["output_token_logprobs"]) < 6:  # or it would end before the abort
+        case = draw.randrange(len(self.cases))
+        aborting = number % 10 == 5
+        # Or it would end before the abort.
+        while aborting and len(self.alone[case][0]["output_token_logprobs"]) < 6:
             case = draw.randrange(len(self.cases))
-        (path, body), stream = self.cases[case], aborting or draw.random() < 0.3
+        path, body = self.cases[case]
+        stream = aborting or draw.random() < 0.3
         async with session.post(path, json=body | {"stream": stream, "rid": f"{number}:"}) as reply:
             assert reply.status == 200
             raw = await reply.content.readany() if aborting and draw.random() < 0.7 else b""
@@ -88,10 +131,17 @@ class Soak:
             raw += await reply.read()
         self.seen["preempted"] += b'"num_retractions":1' in raw
         self.seen["cache hits"] += b'"cached_tokens":0' not in raw and b'"cached_tokens"' in raw
-        found, expected = outcome(path, raw, stream), dict(self.alone[case])
-        cut = [index for index in found if aborting and found[index]["finish_reason"]["type"] == "abort"]
+        found = outcome(path, raw, stream)
+        expected = dict(self.alone[case])
+        cut = [
+            index
+            for index in found
+            if aborting and found[index]["finish_reason"]["type"] == "abort"
+        ]
         for index in cut:
-            scores, whole = (samples.pop(index)["output_token_logprobs"] for samples in (found, expected))
+            scores, whole = (
+                samples.pop(index)["output_token_logprobs"] for samples in (found, expected)
+            )
             if scores != whole[: len(scores)]:
                 return "different"
         return "different" if found != expected else "aborted" if cut else "equal"
@@ -117,7 +167,8 @@ def resident_megabytes(server):
 
 
 @pytest.mark.parametrize(
-    ("count", "distinct"), [(240, 24), pytest.param(10_000, 300, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+    ("count", "distinct"),
+    [(240, 24), pytest.param(10_000, 300, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
 )
 def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, count, distinct):
     with running_server(model, DETERMINISTIC, *FLAGS) as server:
@@ -125,7 +176,8 @@ def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, count, distin
         soak.run(range(count // 4))
         early = resident_megabytes(server)
         soak.run(range(count // 4, count))
-        late, seen = resident_megabytes(server), soak.seen
+        late = resident_megabytes(server)
+        seen = soak.seen
         print(dict(seen), "MB resident:", early, late)
         assert not seen["different"] and "Traceback" not in server.log
     assert seen["equal"] >= 0.8 * count and seen["invalid"] == count // 10

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from deepseek_det.cli import main
+from deepseek_det.tools.cli import main
 from tests.helpers import running_server
 
 SMALL = ("--max-total-tokens", 16384, "--chunked-prefill-size", 96)
@@ -38,7 +38,10 @@ def write_rows(path, rows):
 
 @contextlib.contextmanager
 def stub_server(respond):
-    """The URL of a loopback server. `respond(route, body, headers)` gives a status, and bytes or a JSON value."""
+    """The URL of a loopback server.
+
+    `respond(route, body, headers)` gives a status, and bytes or a JSON value.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from deepseek_det import remote
-from deepseek_det.remote import Remote, RemoteError, base_url
-from deepseek_det.samples import Sample
-from deepseek_det.test.modes import MODES
-from deepseek_det.test.prompts import long_text
+from deepseek_det.tools import remote
+from deepseek_det.tools.checker.modes import MODES
+from deepseek_det.tools.checker.prompts import long_text
+from deepseek_det.tools.remote import Remote, RemoteError, base_url
+from deepseek_det.tools.samples import Sample
 from tests.helpers import child_environment, running_server
 from tests.tools.conftest import DETERMINISTIC, SMALL, stub_server
 
@@ -31,7 +31,10 @@ def normal_server(checkpoint):
 
 
 def relay(server, change=lambda body, answers: None, flush=200):
-    """The server as SGLang would present it, with no fingerprint and the old routes. `change` may edit its answers."""
+    """The server as SGLang would present it, with no fingerprint and the old routes.
+
+    `change` may edit its answers.
+    """
 
     def respond(route, body, headers):
         if route == "/generate":
@@ -39,8 +42,14 @@ def relay(server, change=lambda body, answers: None, flush=200):
             change(body, answers)
             return 200, answers if isinstance(body["sampling_params"], list) else answers[0]
         if route == "/flush_cache":
-            return flush, b"Cache flushed." if flush == 200 and Remote(server.url).flush_cache() else b"busy"
-        return (200, {"model_path": "model", "weight_version": "default"}) if route == "/get_model_info" else (404, {})
+            return flush, b"Cache flushed." if flush == 200 and Remote(
+                server.url
+            ).flush_cache() else b"busy"
+        return (
+            (200, {"model_path": "model", "weight_version": "default"})
+            if route == "/get_model_info"
+            else (404, {})
+        )
 
     return stub_server(respond)
 
@@ -52,7 +61,9 @@ def raise_last_bit(answer, position):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_deterministic_server_passes(command, server, mode):
-    status, output = command("check", "--host", "127.0.0.1", "--port", server.port, "--test-mode", mode, *QUICK)
+    status, output = command(
+        "check", "--host", "127.0.0.1", "--port", server.port, "--test-mode", mode, *QUICK
+    )
     line, times = VERDICTS[mode]
     assert (status, output.count(line)) == (0, times), output
 
@@ -67,10 +78,14 @@ def test_a_normal_server_fails_and_the_first_difference_is_named(command, normal
 
 @pytest.mark.parametrize("mode", ["single", "p_vs_d"])
 @pytest.mark.parametrize(
-    "flags", [["--stream"], ["--separate-requests"], ["--temperature", 0.7, "--frequency-penalty", 1]], ids=str
+    "flags",
+    [["--stream"], ["--separate-requests"], ["--temperature", 0.7, "--frequency-penalty", 1]],
+    ids=str,
 )
 def test_every_way_of_asking_passes(command, server, mode, flags):
-    status, output = command("check", server.url, "--test-mode", mode, *QUICK, "--return-logprob", *flags)
+    status, output = command(
+        "check", server.url, "--test-mode", mode, *QUICK, "--return-logprob", *flags
+    )
     assert status == 0 and VERDICTS[mode][0] in output, output
 
 
@@ -84,19 +99,32 @@ def test_a_server_with_only_sglangs_interface_can_be_checked(command, server, mo
 
 
 def test_one_bit_in_one_row_of_one_batch_is_found(command, server):
-    with relay(server, lambda body, answers: len(answers) == 3 and raise_last_bit(answers[2], 4)) as url:
+    with relay(
+        server, lambda body, answers: len(answers) == 3 and raise_last_bit(answers[2], 4)
+    ) as url:
         status, output = command("check", url, *QUICK)
-    assert status == 1 and "Unique samples: 1" in output and "Some logprobs differ across batch sizes!" in output
-    assert "1 of 9 comparisons" in output and "alone and then as row 2 of a batch of 3: token 4 has log-prob" in output
+    assert (
+        status == 1
+        and "Unique samples: 1" in output
+        and "Some logprobs differ across batch sizes!" in output
+    )
+    assert (
+        "1 of 9 comparisons" in output
+        and "alone and then as row 2 of a batch of 3: token 4 has log-prob" in output
+    )
 
 
 def test_a_check_that_would_prove_nothing_does_not_pass(command, server, monkeypatch):
     status, output = command("check", server.url, *QUICK, "--n-trials", 1)
     assert status == 2 and "nothing was compared" in output
-    with relay(server, lambda body, answers: answers[0]["meta_info"].update(cached_tokens=0)) as url:
+    with relay(
+        server, lambda body, answers: answers[0]["meta_info"].update(cached_tokens=0)
+    ) as url:
         status, output = command("check", url, "--test-mode", "radix_cache", *QUICK)
     assert status == 2 and "no token was reused" in output
-    with relay(server, lambda body, answers: answers[0]["meta_info"].pop("output_token_logprobs")) as url:
+    with relay(
+        server, lambda body, answers: answers[0]["meta_info"].pop("output_token_logprobs")
+    ) as url:
         status, output = command("check", url, *QUICK)
     assert status == 2 and "5 tokens came with 0 log-probs" in output
     monkeypatch.setattr(remote, "FLUSH_SECONDS", 0.05)
@@ -116,17 +144,32 @@ def test_a_refusal_or_a_missing_server_is_one_line(command, server):
 
 
 def test_the_module_runs_without_torch(server):
-    arguments = ["-X", "importtime", "-m", "deepseek_det.test.test_deterministic", server.url, *map(str, QUICK)]
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=child_environment())
+    arguments = [
+        "-X",
+        "importtime",
+        "-m",
+        "deepseek_det.test.test_deterministic",
+        server.url,
+        *map(str, QUICK),
+    ]
+    result = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=child_environment()
+    )
     assert result.returncode == 0 and "Unique samples: 1" in result.stdout
-    assert re.search(r"\| +argparse$", result.stderr, re.M) and not re.search(r"\| +torch$", result.stderr, re.M)
+    assert re.search(r"\| +argparse$", result.stderr, re.M) and not re.search(
+        r"\| +torch$", result.stderr, re.M
+    )
 
 
 @pytest.mark.slow
 def test_a_server_with_a_key_and_no_tokenizer_can_be_checked(command, checkpoint):
-    with running_server(checkpoint("v3"), *DETERMINISTIC, "--skip-tokenizer-init", "--api-key", "k") as keyed:
+    with running_server(
+        checkpoint("v3"), *DETERMINISTIC, "--skip-tokenizer-init", "--api-key", "k"
+    ) as keyed:
         assert "answered 401" in command("check", keyed.url, *QUICK)[1]
-        assert command("check", keyed.url, "--api-key", "k", "--test-mode", "prefix", *QUICK)[0] == 0
+        assert (
+            command("check", keyed.url, "--api-key", "k", "--test-mode", "prefix", *QUICK)[0] == 0
+        )
 
 
 def test_replicas_agree_whatever_their_scheduling(command, server, checkpoint):
@@ -136,24 +179,46 @@ def test_replicas_agree_whatever_their_scheduling(command, server, checkpoint):
     assert status == 0 and f"Replica {other.url} agrees with {server.url}" in output
 
 
-def test_a_replica_with_another_fingerprint_is_named_with_the_part_that_differs(command, server, normal_server):
-    status, output = command("check", server.url, server.url, normal_server.url, *QUICK, "--n-trials", 1)
-    assert status == 1 and f"Replica {server.url} agrees" in output and f"Replica {normal_server.url} DIFFERS" in output
+def test_a_replica_with_another_fingerprint_is_named_with_the_part_that_differs(
+    command, server, normal_server
+):
+    status, output = command(
+        "check", server.url, server.url, normal_server.url, *QUICK, "--n-trials", 1
+    )
+    assert (
+        status == 1
+        and f"Replica {server.url} agrees" in output
+        and f"Replica {normal_server.url} DIFFERS" in output
+    )
     assert "deterministic: True, then False" in output
 
 
 def test_a_replica_that_repeats_itself_with_other_bits_is_named(command, server):
-    with relay(server) as first, relay(server, lambda _, answers: [raise_last_bit(a, 2) for a in answers]) as second:
+    with (
+        relay(server) as first,
+        relay(server, lambda _, answers: [raise_last_bit(a, 2) for a in answers]) as second,
+    ):
         status, output = command("check", first, second, *QUICK)
     assert status == 1 and output.count("PASSED") == 2
     assert f"Replica {second} DIFFERS from {first}\n  the prompt: token 2 has log-prob" in output
 
 
 def test_samples_are_compared_by_bits():
-    assert Sample.of([(0.0, 5)]).difference(Sample.of([(-0.0, 5)])) == "token 0 has log-prob 0.0, then -0.0"
-    assert Sample.of([(math.nan, 5), (None, 6)]).difference(Sample.of([(math.nan, 5), (None, 6)])) is None
-    assert Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5), (-2, 7)])) == "token 1 is id 6, then id 7"
-    assert Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5)])) == "it has 2 tokens, then 1"
+    assert (
+        Sample.of([(0.0, 5)]).difference(Sample.of([(-0.0, 5)]))
+        == "token 0 has log-prob 0.0, then -0.0"
+    )
+    assert (
+        Sample.of([(math.nan, 5), (None, 6)]).difference(Sample.of([(math.nan, 5), (None, 6)]))
+        is None
+    )
+    assert (
+        Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5), (-2, 7)]))
+        == "token 1 is id 6, then id 7"
+    )
+    assert (
+        Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5)])) == "it has 2 tokens, then 1"
+    )
 
 
 def test_the_prompts_are_prefixes_of_one_text():

@@ -5,9 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepseek_det.jsonl import InputError, read_rows
+from deepseek_det.tools.jsonl import InputError, read_records
 
-ROWS = [{"text": "naïve 确定性 🙂"}, {"text": "a\u2028b\x85c\r\n\ufeff, ]", "n": [1, {"x": None}]}, {"text": ""}]
+ROWS = [
+    {"text": "naïve 确定性 🙂"},
+    {"text": "a\u2028b\x85c\r\n\ufeff, ]", "n": [1, {"x": None}]},
+    {"text": ""},
+]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 CLEAN = "\n".join(LINES) + "\n"
 SAVED = {
@@ -36,7 +40,7 @@ def read(tmp_path_factory):
 
     def rows(data):
         path.write_bytes(data)
-        return list(read_rows(path))
+        return list(read_records(path))
 
     return rows
 
@@ -73,7 +77,10 @@ def test_a_bad_row_is_named_by_its_line(read, data, message):
         read(data)
 
 
-@given(st.lists(st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False))), st.sampled_from(["\n", "\r\n"]))
+@given(
+    st.lists(st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False))),
+    st.sampled_from(["\n", "\r\n"]),
+)
 def test_any_rows_come_back_unchanged(read, rows, ending):
     text = "".join(json.dumps(row, ensure_ascii=False) + ending for row in rows)
     for encoding in ("utf-8", "utf-16"):

@@ -1,4 +1,7 @@
-"""Replicas behind the real sglang-router. It is installed from PyPI, unless SGLANG_ROUTER_PYTHON already has it."""
+"""Replicas behind the real sglang-router.
+
+It is installed from PyPI, unless SGLANG_ROUTER_PYTHON already has it.
+"""
 
 import contextlib
 import os
@@ -11,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from deepseek_det.remote import Remote, RemoteError
-from deepseek_det.test.probe import output_sample
-from deepseek_det.test.prompts import SETTINGS, long_text
+from deepseek_det.tools.checker.probe import output_sample
+from deepseek_det.tools.checker.prompts import SETTINGS, long_text
+from deepseek_det.tools.remote import Remote, RemoteError
 from tests.helpers import free_port, python_with, running_server
 from tests.tools.conftest import DETERMINISTIC
 
@@ -22,7 +25,8 @@ pytestmark = pytest.mark.slow
 BODIES = [
     {
         "text": long_text(20 + 7 * index),
-        "sampling_params": settings | {"sampling_seed": index, "max_new_tokens": 24, "ignore_eos": True},
+        "sampling_params": settings
+        | {"sampling_seed": index, "max_new_tokens": 24, "ignore_eos": True},
         "return_logprob": True,
     }
     for index, settings in enumerate(4 * list(SETTINGS.values()))
@@ -50,10 +54,23 @@ def wait_until(condition):
 def running_router(python, workers, *flags):
     port = free_port()
     command = [
-        python, "-m", "sglang_router.launch_router", "--worker-urls", *(worker.url for worker in workers),
-        "--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(),
-        "--log-level", "error", *flags,
-    ]  # fmt: skip
+        python,
+        "-m",
+        "sglang_router.launch_router",
+        "--worker-urls",
+        *(worker.url for worker in workers),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+        "--log-level",
+        "error",
+        *flags,
+    ]
 
     def has_every_worker():
         assert process.poll() is None
@@ -69,7 +86,17 @@ def running_router(python, workers, *flags):
 
 
 def test_the_checker_passes_through_the_router(command, router_python, server, checkpoint):
-    quick = ("--separate-requests", "--n-trials", 4, "--max-new-tokens", 5, "--prefix-lengths", 1, 31, 100)
+    quick = (
+        "--separate-requests",
+        "--n-trials",
+        4,
+        "--max-new-tokens",
+        5,
+        "--prefix-lengths",
+        1,
+        31,
+        100,
+    )
     with running_server(checkpoint("v3"), *DETERMINISTIC) as second:
         with running_router(router_python, [server, second], "--policy", "round_robin") as router:
             for mode in ("single", "prefix", "mixed", "p_vs_d"):
@@ -103,15 +130,23 @@ def test_the_router_drops_and_refuses_what_the_docs_say(router_python, server):
     dropped = plain | {"logprob_temperature": 2.0, "return_routed_experts": True}
     dropped["sampling_params"] = plain["sampling_params"] | {"logit_bias": {"300": 100}}
     with running_router(router_python, [server]) as router:
-        assert output_sample(router.generate(dropped)[0]) == output_sample(Remote(server.url).generate(plain)[0])
-        assert status({"text": ["a", "b"]}) == status({"text": "a", "sampling_params": {"sampling_seed": -1}}) == 422
+        assert output_sample(router.generate(dropped)[0]) == output_sample(
+            Remote(server.url).generate(plain)[0]
+        )
+        assert (
+            status({"text": ["a", "b"]})
+            == status({"text": "a", "sampling_params": {"sampling_seed": -1}})
+            == 422
+        )
         for route in ("abort_request", "update_weights_from_disk"):
             with pytest.raises(OSError, match="404"):
                 urllib.request.urlopen(f"{router.url}/{route}", b"{}")
 
 
 @pytest.mark.parametrize("router_retries", [True, False])
-def test_answers_keep_their_bits_when_a_worker_is_killed(router_python, server, checkpoint, router_retries):
+def test_answers_keep_their_bits_when_a_worker_is_killed(
+    router_python, server, checkpoint, router_retries
+):
     expected = [output_sample(Remote(server.url).generate(body)[0]) for body in BODIES]
 
     def ask(body):
@@ -129,7 +164,8 @@ def test_answers_keep_their_bits_when_a_worker_is_killed(router_python, server, 
 
         def is_midway():
             load = Remote(doomed.url).info("server_info")["internal_states"][0]
-            return "Decode batch" in doomed.log and load["waiting"]  # it has answered some, and holds others
+            # It has answered some, and holds others.
+            return "Decode batch" in doomed.log and load["waiting"]
 
         wait_until(is_midway)
         os.killpg(doomed.process.pid, signal.SIGKILL)

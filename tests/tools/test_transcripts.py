@@ -12,23 +12,33 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from deepseek_det.cli import main
-from deepseek_det.engine.runner import Runner
-from deepseek_det.remote import Remote
-from deepseek_det.transcripts.format import read_transcript
-from deepseek_det.transcripts.setup import weights_digest
+from deepseek_det.runner.model_runner import ModelRunner
+from deepseek_det.tools.cli import main
+from deepseek_det.tools.remote import Remote
+from deepseek_det.tools.transcripts.format import read_transcript
+from deepseek_det.tools.transcripts.setup import weights_digest
 from tests.helpers import child_environment, random_prompt
 from tests.tools.conftest import write_rows
 
 CPU = ("--device", "cpu", "--max-total-tokens", 4096)
-STOP_ID, EOS = 300, 1
+STOP_ID = 300
+EOS = 1
 SETTINGS = {
     "greedy": {"temperature": 0},
     "filters": {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.02, "sampling_seed": 7},
-    "penalties": {"frequency_penalty": 1.5, "presence_penalty": 0.5, "repetition_penalty": 1.3, "top_k": 3},
+    "penalties": {
+        "frequency_penalty": 1.5,
+        "presence_penalty": 0.5,
+        "repetition_penalty": 1.3,
+        "top_k": 3,
+    },
     "samples": {"n": 3, "temperature": 1.3},
     "eos": {"logit_bias": {str(EOS): 100}, "min_new_tokens": 5},
-    "stop id": {"logit_bias": {str(STOP_ID): 100}, "min_new_tokens": 3, "stop_token_ids": [STOP_ID]},
+    "stop id": {
+        "logit_bias": {str(STOP_ID): 100},
+        "min_new_tokens": 3,
+        "stop_token_ids": [STOP_ID],
+    },
     "stop string": {"logit_bias": {str(STOP_ID): 100}, "stop": " w300 w300 w3"},
     "nothing": {"max_new_tokens": 0},
 }
@@ -70,25 +80,51 @@ def test_a_transcript_holds_the_servers_answers(transcript, server):
         assert record.get("labels", {}).get("id") == row.get("id")
         for ours, theirs in zip(record["answers"], served, strict=True):
             assert (ours["text"], ours["output_ids"]) == (theirs["text"], theirs["output_ids"])
-            assert ours["logprobs"] == [entry[0] for entry in theirs["meta_info"]["output_token_logprobs"]]
-    endings = [records[LINE[name] - 2]["answers"][0]["finish_reason"] for name in ("eos", "stop id", "stop string")]
+            assert ours["logprobs"] == [
+                entry[0] for entry in theirs["meta_info"]["output_token_logprobs"]
+            ]
+    endings = [
+        records[LINE[name] - 2]["answers"][0]["finish_reason"]
+        for name in ("eos", "stop id", "stop string")
+    ]
     assert [ending["matched"] for ending in endings] == [EOS, STOP_ID, " w300 w300 w3"]
 
 
 def test_a_transcript_verifies_without_a_decode_step(command, transcript, monkeypatch):
-    batches, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, batch: batches.append(batch) or launch(self, batch))
+    batches = []
+    sample = ModelRunner.sample
+
+    def noting(self, batch, hidden):
+        batches.append(batch)
+        return sample(self, batch, hidden)
+
+    monkeypatch.setattr(ModelRunner, "sample", noting)
     status, output = command("verify", transcript)
     assert status == 0 and "VERIFIED: 11 answers" in output
-    assert sum(len(batch.chunks) for batch in batches) == 11 and not any(batch.decodes for batch in batches)
+    assert sum(len(batch.admissions) for batch in batches) == 11
+    assert not any(batch.decodes for batch in batches)
 
 
-def test_scheduling_changes_neither_the_file_nor_the_verdict(command, checkpoint, prompts, tmp_path, device):
+def test_scheduling_changes_neither_the_file_nor_the_verdict(
+    command, checkpoint, prompts, tmp_path, device
+):
     tight = ("--chunked-prefill-size", 23, "--max-total-tokens", 190, "--max-running-requests", 3)
-    roomy = ("--chunked-prefill-size", 2048, "--max-total-tokens", 4096, "--max-running-requests", 32)
+    roomy = (
+        "--chunked-prefill-size",
+        2048,
+        "--max-total-tokens",
+        4096,
+        "--max-running-requests",
+        32,
+    )
     model = ("--model-path", checkpoint("v3"), "--device", device)
     for name, flags in (("tight", (*tight, "--max-queued-requests", 0)), ("roomy", roomy)):
-        assert command("run", prompts, "-o", tmp_path / name, *model, *flags, "--mem-fraction-static", 0.99)[0] == 0
+        assert (
+            command(
+                "run", prompts, "-o", tmp_path / name, *model, *flags, "--mem-fraction-static", 0.99
+            )[0]
+            == 0
+        )
     assert (tmp_path / "tight").read_bytes() == (tmp_path / "roomy").read_bytes()
     status, output = command("verify", tmp_path / "roomy", *tight, "--mem-fraction-static", 0.99)
     assert status == 0, output
@@ -103,7 +139,9 @@ def put(key, index, change):
 
 def cut(count, **changes):
     def edit(answer):
-        answer.update(output_ids=answer["output_ids"][:count], logprobs=answer["logprobs"][:count], **changes)
+        answer.update(
+            output_ids=answer["output_ids"][:count], logprobs=answer["logprobs"][:count], **changes
+        )
 
     return edit
 
@@ -120,10 +158,18 @@ FORGERIES = [
     ("greedy", put("output_ids", 3, lambda token: 10**30), "token 3 is altered"),
     ("greedy", put("output_ids", 3, lambda token: -1), "token 3 is altered"),
     ("samples", put("output_ids", 2, lambda token: token ^ 1), "token 2 is altered"),
-    ("filters", put("logprobs", 4, lambda value: math.nextafter(value, 0)), "the log-prob of token 4 is altered"),
+    (
+        "filters",
+        put("logprobs", 4, lambda value: math.nextafter(value, 0)),
+        "the log-prob of token 4 is altered",
+    ),
     ("filters", put("logprobs", 0, lambda value: None), "the log-prob of token 0 is altered"),
     ("filters", lambda answer: answer["logprobs"].pop(), "there are 11 log-probs for 12 tokens"),
-    ("greedy", cut(9, finish_reason={"type": "length", "length": 9}), "the answer is cut short: token 9"),
+    (
+        "greedy",
+        cut(9, finish_reason={"type": "length", "length": 9}),
+        "the answer is cut short: token 9",
+    ),
     ("greedy", cut(9, finish_reason={"type": "abort"}), "the answer is cut short: token 9"),
     ("greedy", cut(0), "the answer is cut short: token 0"),
     ("eos", cut(5), "the answer is cut short: token 5, id 1"),
@@ -133,20 +179,39 @@ FORGERIES = [
     ("stop id", extend, "the answer is extended: it ends after 4"),
     ("stop string", extend, "the answer is extended: it ends after 3"),
     ("nothing", extend, "the answer is extended: it ends after 0"),
-    ("greedy", lambda answer: answer.update(text=answer["text"][:3] + "\n!"), "the text is altered at character 3"),
-    ("stop string", lambda answer: answer.update(text=" w300"), "the text is altered at character 0"),
+    (
+        "greedy",
+        lambda answer: answer.update(text=answer["text"][:3] + "\n!"),
+        "the text is altered at character 3",
+    ),
+    (
+        "stop string",
+        lambda answer: answer.update(text=" w300"),
+        "the text is altered at character 0",
+    ),
     ("greedy", lambda answer: answer.pop("text"), "the text is missing"),
-    ("eos", lambda answer: answer.update(finish_reason={"type": "length"}), "finish_reason is altered"),
+    (
+        "eos",
+        lambda answer: answer.update(finish_reason={"type": "length"}),
+        "finish_reason is altered",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("case", "forge", "message"), FORGERIES, ids=[f"{a}: {c}" for a, _, c in FORGERIES])
-def test_an_altered_answer_is_named_and_the_others_stand(command, transcript, tmp_path, case, forge, message):
-    lines, line = lines_of(transcript), LINE[case]
+@pytest.mark.parametrize(
+    ("case", "forge", "message"), FORGERIES, ids=[f"{a}: {c}" for a, _, c in FORGERIES]
+)
+def test_an_altered_answer_is_named_and_the_others_stand(
+    command, transcript, tmp_path, case, forge, message
+):
+    lines = lines_of(transcript)
+    line = LINE[case]
     forge(lines[line - 1]["answers"][-1])
     status, output = command("verify", write_rows(tmp_path / "forged.jsonl", lines))
     assert status == 1 and "FAILED: 10 of 11 answers are right" in output
-    assert f"line {line}, request {line - 2}{', sample 2' * (case == 'samples')}: {message}" in output
+    assert (
+        f"line {line}, request {line - 2}{', sample 2' * (case == 'samples')}: {message}" in output
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,16 +219,44 @@ def test_an_altered_answer_is_named_and_the_others_stand(command, transcript, tm
     [
         (lambda lines: lines.pop(), 1, "has 8 requests, but its header says 9"),
         (lambda lines: lines.pop(3), 1, "line 4: request 3 stands where request 2 should"),
-        (lambda lines: lines[4]["answers"].pop(), 1, "there are 2 answers, but the request asks for 3"),
+        (
+            lambda lines: lines[4]["answers"].pop(),
+            1,
+            "there are 2 answers, but the request asks for 3",
+        ),
         (lambda lines: lines[4]["answers"].reverse(), 1, "line 5, request 3, sample 0: token"),
-        (lambda lines: lines[1]["request"].update(text="other"), 1, "prompt_ids are not the tokens"),
-        (lambda lines: lines[2]["request"]["sampling_params"].update(sampling_seed=8), 1, "request 1: token"),
-        (lambda lines: lines[1]["request"]["sampling_params"].update(sampling_seed=8), 1, "a request is altered"),
-        (lambda lines: lines[2]["request"]["sampling_params"].update(top_p=2), 2, "line 3: sampling_params.top_p"),
-        (lambda lines: lines[2]["answers"][0].update(output_ids=["7"]), 2, "line 3: each item of output_ids"),
-        (lambda lines: lines[2]["answers"][0].update(logprobs=[10**400]), 2, "line 3: a log-prob is too large"),
+        (
+            lambda lines: lines[1]["request"].update(text="other"),
+            1,
+            "prompt_ids are not the tokens",
+        ),
+        (
+            lambda lines: lines[2]["request"]["sampling_params"].update(sampling_seed=8),
+            1,
+            "request 1: token",
+        ),
+        (
+            lambda lines: lines[1]["request"]["sampling_params"].update(sampling_seed=8),
+            1,
+            "a request is altered",
+        ),
+        (
+            lambda lines: lines[2]["request"]["sampling_params"].update(top_p=2),
+            2,
+            "line 3: sampling_params.top_p",
+        ),
+        (
+            lambda lines: lines[2]["answers"][0].update(output_ids=["7"]),
+            2,
+            "line 3: answers[0].output_ids[0] must be an integer",
+        ),
+        (
+            lambda lines: lines[2]["answers"][0].update(logprobs=[10**400]),
+            2,
+            "line 3: answers[0].logprobs[0] must be a number",
+        ),
         (lambda lines: lines[0].update(version=2), 2, "version 2, and this release reads 1"),
-        (lambda lines: lines[0]["flags"].update(dtype=[]), 2, "--dtype must be"),
+        (lambda lines: lines[0]["flags"].update(dtype=[]), 2, "--dtype []: it must be one of"),
         (lambda lines: lines.pop(0), 2, "line 1: this is not the header of a transcript"),
         (lambda lines: lines.clear(), 2, "is empty"),
     ],
@@ -177,9 +270,13 @@ def test_an_altered_file_does_not_verify(command, transcript, tmp_path, forge, s
 
 
 def test_a_transcript_that_another_tool_saved_still_verifies(command, transcript, tmp_path):
-    whole_as_integer = {"parse_float": lambda text: int(float(text)) if text == "0.0" else float(text)}
+    whole_as_integer = {
+        "parse_float": lambda text: int(float(text)) if text == "0.0" else float(text)
+    }
     lines = [json.loads(line, **whole_as_integer) for line in transcript.read_text().splitlines()]
-    (saved := tmp_path / "saved.json").write_text(json.dumps(lines, sort_keys=True, indent=2), "utf-16", newline="\r\n")
+    (saved := tmp_path / "saved.json").write_text(
+        json.dumps(lines, sort_keys=True, indent=2), "utf-16", newline="\r\n"
+    )
     assert command("verify", saved)[0] == 0
 
 
@@ -187,29 +284,43 @@ def test_another_setup_is_told_from_a_wrong_answer(command, transcript, checkpoi
     def mismatch(*flags):
         status, output = command("verify", transcript, *flags)
         assert status == 3 and "NOT CHECKED" in output and "altered" not in output
-        return [line.partition(":")[0] for line in output.splitlines() if line.startswith(("different", "  "))]
+        return [
+            line.partition(":")[0]
+            for line in output.splitlines()
+            if line.startswith(("different", "  "))
+        ]
 
     assert mismatch("--dtype", "float32") == ["different fingerprint", "  dtype"]
     copy = shutil.copytree(checkpoint("v3"), tmp_path / "copy")
     assert command("verify", transcript, "--model-path", copy)[0] == 0
-    (copy / "tokenizer.json").write_text((copy / "tokenizer.json").read_text().replace("w400", "x400"))
+    (copy / "tokenizer.json").write_text(
+        (copy / "tokenizer.json").read_text().replace("w400", "x400")
+    )
     assert mismatch("--tokenizer-path", copy) == ["different tokenizer"]
     tensors = load_file(checkpoint("v3") / "model.safetensors")
     tensors["model.norm.weight"].view(torch.int16)[5] ^= 1
     save_file(tensors, copy / "model.safetensors")
-    assert mismatch("--model-path", copy, "--tokenizer-path", checkpoint("v3")) == ["different weights"]
+    assert mismatch("--model-path", copy, "--tokenizer-path", checkpoint("v3")) == [
+        "different weights"
+    ]
 
 
 def test_a_transcript_cannot_swap_the_weights_of_a_model_that_the_verifier_names(
     command, run, prompts, checkpoint, tmp_path
 ):
-    assert run(prompts, "--load-format", "dummy")[0] == 0 and command("verify", tmp_path / "out.jsonl")[0] == 0
+    assert (
+        run(prompts, "--load-format", "dummy")[0] == 0
+        and command("verify", tmp_path / "out.jsonl")[0] == 0
+    )
     status, output = command("verify", tmp_path / "out.jsonl", "--model-path", checkpoint("v3"))
     assert status == 3 and "different weights: dummy in the transcript" in output
 
 
 def test_the_weights_digest_follows_the_tensors_and_not_the_files(tmp_path):
-    tensors = {"b": torch.arange(6.0).reshape(2, 3).bfloat16(), "a": torch.ones(2).to(torch.float8_e4m3fn)}
+    tensors = {
+        "b": torch.arange(6.0).reshape(2, 3).bfloat16(),
+        "a": torch.ones(2).to(torch.float8_e4m3fn),
+    }
 
     def digest(**files):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
@@ -229,9 +340,19 @@ def test_the_weights_digest_follows_the_tensors_and_not_the_files(tmp_path):
 
 
 def test_a_run_resumes_from_a_cut_at_any_byte(run, prompts, transcript, tmp_path):
-    whole, output = transcript.read_bytes(), tmp_path / "out.jsonl"
+    whole = transcript.read_bytes()
+    output = tmp_path / "out.jsonl"
     header = whole.index(b"\n") + 1
-    for size in (0, 30, header - 1, header, header + 1, len(whole) // 2, len(whole) - 1, len(whole)):
+    for size in (
+        0,
+        30,
+        header - 1,
+        header,
+        header + 1,
+        len(whole) // 2,
+        len(whole) - 1,
+        len(whole),
+    ):
         output.write_bytes(whole[:size])
         status, printed = run(prompts)
         assert status == 0 and output.read_bytes() == whole
@@ -239,12 +360,30 @@ def test_a_run_resumes_from_a_cut_at_any_byte(run, prompts, transcript, tmp_path
         assert (f"{kept} were already there" in printed) == (kept > 0)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_killed_run_resumes_to_the_same_file(run, checkpoint, tmp_path, ending):
-    rows = [{"prompt": f"Row {index}", "sampling_params": {"max_new_tokens": 16}} for index in range(24)]
-    prompts, output = write_rows(tmp_path / "prompts.jsonl", rows), tmp_path / "out.jsonl"
-    arguments = ["run", prompts, "-o", output, "--model-path", checkpoint("v3"), *CPU, "--max-running-requests", 1]
-    with subprocess.Popen([sys.executable, "-m", "deepseek_det", *map(str, arguments)], env=child_environment()) as job:
+    rows = [
+        {"prompt": f"Record {index}", "sampling_params": {"max_new_tokens": 16}}
+        for index in range(24)
+    ]
+    prompts = write_rows(tmp_path / "prompts.jsonl", rows)
+    output = tmp_path / "out.jsonl"
+    arguments = [
+        "run",
+        prompts,
+        "-o",
+        output,
+        "--model-path",
+        checkpoint("v3"),
+        *CPU,
+        "--max-running-requests",
+        1,
+    ]
+    with subprocess.Popen(
+        [sys.executable, "-m", "deepseek_det", *map(str, arguments)], env=child_environment()
+    ) as job:
         while job.poll() is None and not (output.exists() and output.read_bytes().count(b"\n") > 2):
             time.sleep(0.01)
         job.send_signal(ending)
@@ -254,7 +393,8 @@ def test_a_killed_run_resumes_to_the_same_file(run, checkpoint, tmp_path, ending
 
 
 def test_a_file_from_another_run_is_refused_and_left_alone(run, prompts, transcript, tmp_path):
-    whole, output = transcript.read_bytes(), tmp_path / "out.jsonl"
+    whole = transcript.read_bytes()
+    output = tmp_path / "out.jsonl"
     lines = whole.splitlines(keepends=True)
     for content, flags, message in (
         (whole[:-9], ("--dtype", "float32"), "different fingerprint"),
@@ -282,13 +422,20 @@ def test_a_file_from_another_run_is_refused_and_left_alone(run, prompts, transcr
         ({"text": "a", "Temperature": 0}, "'Temperature' would have no effect here"),
         ({"text": "a", "samplingParams": {}}, "'samplingParams' would have no effect here"),
         ({"text": "a", "top_logprobs_num": 2}, "'top_logprobs_num' is not supported"),
-        ({"text": "a", "sampling_params": {"temperature": "hot"}}, "sampling_params.temperature must be"),
+        (
+            {"text": "a", "sampling_params": {"temperature": "hot"}},
+            "sampling_params.temperature must be",
+        ),
     ],
     ids=str,
 )
 def test_a_bad_prompt_is_named_by_line_before_anything_is_written(run, tmp_path, row, message):
     status, output = run(write_rows(tmp_path / "prompts.jsonl", [{"text": "fine"}, row]))
-    assert status == 2 and f"prompts.jsonl, line 2: {message}" in output and not (tmp_path / "out.jsonl").exists()
+    assert (
+        status == 2
+        and f"prompts.jsonl, line 2: {message}" in output
+        and not (tmp_path / "out.jsonl").exists()
+    )
 
 
 def test_a_data_set_is_run_by_naming_its_key_and_the_defaults(run, tmp_path):
@@ -297,40 +444,72 @@ def test_a_data_set_is_run_by_naming_its_key_and_the_defaults(run, tmp_path):
         {"question": "Two?", "sampling_params": {"max_new_tokens": 3}},
     ]
     (prompts := tmp_path / "set.json").write_text(json.dumps(rows), "utf-16")
-    assert run(prompts, "--prompt-key", "question", "--sampling-params", '{"max_new_tokens": 2}')[0] == 0
+    assert (
+        run(prompts, "--prompt-key", "question", "--sampling-params", '{"max_new_tokens": 2}')[0]
+        == 0
+    )
     _, first, second = lines_of(tmp_path / "out.jsonl")
-    assert first["request"] == {"text": "One?", "sampling_params": {"max_new_tokens": 2, "sampling_seed": 42}}
+    assert first["request"] == {
+        "text": "One?",
+        "sampling_params": {"max_new_tokens": 2, "sampling_seed": 42},
+    }
     assert first["labels"] == {"answer": "1"} and len(second["answers"][0]["output_ids"]) == 3
 
 
-def test_an_answer_with_nan_logits_is_recorded_and_loses_no_other(command, run, checkpoint, tmp_path):
+def test_an_answer_with_nan_logits_is_recorded_and_loses_no_other(
+    command, run, checkpoint, tmp_path
+):
     broken = shutil.copytree(checkpoint("v3"), tmp_path / "broken")
     tensors = load_file(checkpoint("v3") / "model.safetensors")
     tensors["model.embed_tokens.weight"][STOP_ID] = math.nan
     save_file(tensors, broken / "model.safetensors")
     rows = [
-        {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 4, "logit_bias": {str(STOP_ID): bias}}}
+        {
+            "input_ids": [5, 6],
+            "sampling_params": {"max_new_tokens": 4, "logit_bias": {str(STOP_ID): bias}},
+        }
         for bias in (100, -100)
     ]
-    status, output = run(write_rows(tmp_path / "prompts.jsonl", rows), "--model-path", broken, "--skip-tokenizer-init")
+    status, output = run(
+        write_rows(tmp_path / "prompts.jsonl", rows),
+        "--model-path",
+        broken,
+        "--skip-tokenizer-init",
+    )
     assert status == 1 and "not finite: 1" in output
     answers = [record["answers"][0] for record in lines_of(tmp_path / "out.jsonl")[1:]]
-    assert [(len(a["output_ids"]), a["finish_reason"]["type"]) for a in answers] == [(1, "abort"), (4, "length")]
+    assert [(len(a["output_ids"]), a["finish_reason"]["type"]) for a in answers] == [
+        (1, "abort"),
+        (4, "length"),
+    ]
     assert command("verify", tmp_path / "out.jsonl")[0] == 0
 
 
 def test_format_version_1_is_still_read(command, checkpoint, transcript, tmp_path):
     header, rows = read_transcript(VERSION_1)
-    assert header.requests == len(rows) == 9 and rows[4].value["answers"][0]["output_ids"][-1] == EOS
+    assert (
+        header.requests == len(rows) == 9 and rows[4].value["answers"][0]["output_ids"][-1] == EOS
+    )
     current, _ = read_transcript(transcript)
-    assert (header.setup.tokenizer, header.requests_digest) == (current.setup.tokenizer, current.requests_digest)
+    assert (header.setup.tokenizer, header.requests_digest) == (
+        current.setup.tokenizer,
+        current.requests_digest,
+    )
     # Its bits are one processor's and one torch's. Anywhere else, the verdict must say so.
     status, output = command("verify", VERSION_1, "--model-path", checkpoint("v3"))
     assert status == (0 if header.setup == current.setup else 3), output
     # With this machine's setup and answers put into the old lines, it verifies anywhere.
-    old, new = lines_of(VERSION_1), lines_of(transcript)
+    old = lines_of(VERSION_1)
+    new = lines_of(transcript)
     old[0] |= vars(current.setup)
     for old_record, new_record in zip(old[1:], new[1:], strict=True):
-        for old_answer, new_answer in zip(old_record["answers"], new_record["answers"], strict=True):
+        for old_answer, new_answer in zip(
+            old_record["answers"], new_record["answers"], strict=True
+        ):
             old_answer.update({key: new_answer[key] for key in old_answer})
-    assert command("verify", write_rows(tmp_path / "moved.jsonl", old), "--model-path", checkpoint("v3"))[0] == 0
+    assert (
+        command(
+            "verify", write_rows(tmp_path / "moved.jsonl", old), "--model-path", checkpoint("v3")
+        )[0]
+        == 0
+    )

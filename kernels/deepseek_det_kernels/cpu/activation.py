@@ -1,4 +1,6 @@
-"""The gated activation, spelled with `exp`: torch's `silu` rounds a vector's tail differently from its body."""
+"""The gated activation, spelled with `exp`:
+torch's `silu` rounds a vector's tail differently from its body.
+"""
 
 import torch
 from torch import Tensor

@@ -1,8 +1,9 @@
 """Paged causal attention.
 
-Reduction order, in float32: a row's scores lose their maximum over all its keys. Weights and weighted values are summed
-within blocks of 64 keys from position 0, and the blocks are added from left to right, starting from zero. Products are
-tiles of exactly 4 rows by one block. A key that a row cannot see adds a zero.
+Reduction order, in float32: a row's scores lose their maximum over all its keys. Weights and
+weighted values are summed within blocks of 64 keys from position 0, and the blocks are added from
+left to right, starting from zero. Products are tiles of exactly 4 rows by one block. A key that a
+row cannot see adds a zero.
 """
 
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..attention_plan import Spans
+from ..attention.plan import Spans
 from ..formats import Operands
 from .attention_tiles import Shape, Slab, gathers
 from .library import require_true_float32
@@ -27,8 +28,12 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _picked(cache: Tensor, slots: Tensor) -> Tensor:
-    """[slots, kv_heads, dim] at slots [blocks, tiles, KEYS], as [blocks, tiles, kv_heads, KEYS, dim]."""
-    return cache.index_select(0, slots.view(-1)).view(*slots.shape, *cache.shape[1:]).transpose(2, 3)
+    """[slots, kv_heads, dim] at slots [blocks, tiles, KEYS],
+    as [blocks, tiles, kv_heads, KEYS, dim].
+    """
+    return (
+        cache.index_select(0, slots.view(-1)).view(*slots.shape, *cache.shape[1:]).transpose(2, 3)
+    )
 
 
 def _keys_and_values(operands: Operands, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +45,10 @@ def _keys_and_values(operands: Operands, slots: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _products(a: Tensor, b: Tensor) -> Tensor | Iterable[Tensor]:
-    """Each block's a @ b, for [blocks, tiles, heads, ., .]. One b may serve all tiles, if there is one head."""
+    """Each block's a @ b, for [blocks, tiles, heads, ., .].
+
+    One b may serve all tiles, if there is one head.
+    """
     if a.shape[1] == b.shape[1]:
         return steady_bmm(a.flatten(0, 2), b.flatten(0, 2)).view(*a.shape[:-1], -1)
     if a.shape[1] < a.shape[0]:  # whichever takes fewer calls
@@ -49,18 +57,28 @@ def _products(a: Tensor, b: Tensor) -> Tensor | Iterable[Tensor]:
     return (steady_bmm(x, y)[:, None] for x, y in pairs)
 
 
-def _attend_slab(operands: Operands, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, slab: Slab) -> Tensor:
+def _attend_slab(
+    operands: Operands, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, slab: Slab
+) -> Tensor:
     """[tiles, heads, ROWS, v_dim] for those `rows` of q."""
-    window, tiles = operands.window, q.index_select(0, rows.flatten()).view(*rows.shape, -1)
+    window = operands.window
+    tiles = q.index_select(0, rows.flatten()).view(*rows.shape, -1)
     scores = _products(tiles.expand(k.shape[0], -1, -1, -1, -1), k.mT)
-    scores = (scores if isinstance(scores, Tensor) else torch.stack(list(scores))).mul_(operands.scale)
+    scores = (scores if isinstance(scores, Tensor) else torch.stack(list(scores))).mul_(
+        operands.scale
+    )
     keys = slab.keys[slab.open_blocks :, :, None, None]
-    unseen = (keys > slab.positions) | (keys <= slab.positions - window) if window else keys > slab.positions
+    unseen = (
+        (keys > slab.positions) | (keys <= slab.positions - window)
+        if window
+        else keys > slab.positions
+    )
     edge = scores[slab.open_blocks :].masked_fill_(unseen, -torch.inf)
     peak = scores.amax(0).amax(3, keepdim=True)
     weights = scores.sub_(peak).clamp_(min=LEAST_SCORE).exp_()
     edge.masked_fill_(unseen, 0)
-    total, values = torch.zeros_like(peak), q.new_zeros(*rows.shape, v.shape[-1])
+    total = torch.zeros_like(peak)
+    values = q.new_zeros(*rows.shape, v.shape[-1])
     for block_total, block_values in zip(row_sum(weights), _products(weights, v), strict=True):
         total += block_total
         values += block_values
@@ -73,7 +91,8 @@ def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
     """[tokens, heads, v_dim] for the tokens of `spans`, which cover the batch."""
     require_true_float32()
     q = operands.q if operands.q_rot is None else torch.cat([operands.q, operands.q_rot], -1)
-    (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, operands.v.shape
+    tokens, heads, dim = q.shape
+    _, kv_heads, v_dim = operands.v.shape
     q = _aligned(q).flatten(0, 1)
     out = q.new_empty(tokens * heads, v_dim + -v_dim % 4)
     for cells, slabs in gathers(spans, Shape(heads // kv_heads, kv_heads, dim, operands.window)):
@@ -81,7 +100,13 @@ def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
         for blocks, slab in slabs:
             parts: Iterable[tuple[Tensor, Tensor, Tensor]] = [(k[blocks], v[blocks], slab.rows)]
             if k.shape[1] < slab.rows.shape[0]:  # shared keys, head by head
-                parts = zip(k[blocks].split(1, 2), v[blocks].split(1, 2), slab.rows.split(1, 1), strict=True)
+                parts = zip(
+                    k[blocks].split(1, 2), v[blocks].split(1, 2), slab.rows.split(1, 1), strict=True
+                )
             for own_k, own_v, rows in parts:
-                out.index_copy_(0, rows.flatten(), _attend_slab(operands, q, own_k, own_v, rows, slab).flatten(0, 2))
+                out.index_copy_(
+                    0,
+                    rows.flatten(),
+                    _attend_slab(operands, q, own_k, own_v, rows, slab).flatten(0, 2),
+                )
     return out.view(tokens, heads, -1)[..., :v_dim].to(operands.q.dtype).contiguous()

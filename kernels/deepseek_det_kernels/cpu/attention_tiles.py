@@ -1,4 +1,4 @@
-"""Cut a step's attention into slabs of tiles for `attention.py`. Any cut gives the same bits.
+"""Cut a step's attention into slabs of tiles for `paged.py`. Any cut gives the same bits.
 
 A row is a (token, head) pair. A tile is `ROWS` rows of one sequence that share a key head.
 """
@@ -11,12 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention_plan import Spans
+from ..attention.plan import Spans
 
-ROWS, KEYS = 4, 64  # part of the numerics
+# Part of the numerics.
+ROWS = 4
+KEYS = 64
 SLAB = 2**20  # elements of gathered keys, or of scores, at a time
-WORTH_SHARING = 1024  # from this many tiles times their width, a span gathers its keys once for all of them
-WORTH_A_CALL = 2560  # unless that, times its blocks of keys, is less than this: short prompts do better side by side
+# From this many tiles times their width, a span gathers its keys once for all of them.
+WORTH_SHARING = 1024
+# Unless that, times its blocks of keys, is less than this: short prompts do better side by side.
+WORTH_A_CALL = 2560
 
 
 class Shape(NamedTuple):
@@ -34,7 +38,9 @@ class Slab(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """Slabs, and the page table's cells that hold their keys: each tile's own, or one set that they share."""
+    """Slabs, and the page table's cells that hold their keys:
+    each tile's own, or one set that they share.
+    """
 
     cells: tuple[Tensor, Tensor]  # broadcast to [blocks, tiles or 1, KEYS]
     slabs: list[tuple[slice, Slab]]  # each with the blocks that it reads
@@ -49,7 +55,10 @@ def _last_positions(tiles: Spans, group: int) -> np.ndarray:
 
 
 def _keys(first_blocks: np.ndarray, blocks: int) -> Tensor:
-    return torch.arange(blocks * KEYS).view(blocks, 1, KEYS) + torch.from_numpy(first_blocks * KEYS)[:, None]
+    return (
+        torch.arange(blocks * KEYS).view(blocks, 1, KEYS)
+        + torch.from_numpy(first_blocks * KEYS)[:, None]
+    )
 
 
 def _slab(tiles: Spans, keys: Tensor, shape: Shape) -> Slab:
@@ -64,7 +73,9 @@ def _slab(tiles: Spans, keys: Tensor, shape: Shape) -> Slab:
 
 def _cells(runs: Spans, keys: Tensor, group: int) -> tuple[Tensor, Tensor]:
     """Keys beyond a run's last are not written yet, so that one stands in for them."""
-    table_rows, last = (torch.from_numpy(x)[:, None] for x in (runs.table_rows, _last_positions(runs, group)))
+    table_rows, last = (
+        torch.from_numpy(x)[:, None] for x in (runs.table_rows, _last_positions(runs, group))
+    )
     return table_rows, torch.minimum(keys, last)
 
 
@@ -76,15 +87,21 @@ def _with_own_keys(tiles: Spans, shape: Shape) -> Iterator[Gather]:
     while len(order):
         most = blocks[order[0]]
         some = order[: max(SLAB // (most * KEYS * kv_heads * dim), 1)]
-        some = some[blocks[some] * 2 >= most]  # a slab computes as many blocks as its longest tile needs
-        part, keys, order = tiles.take(some), _keys(firsts[some], most), order[len(some) :]
+        # A slab computes as many blocks as its longest tile needs.
+        some = some[blocks[some] * 2 >= most]
+        part = tiles.take(some)
+        keys = _keys(firsts[some], most)
+        order = order[len(some) :]
         yield Gather(_cells(part, keys, group), [(slice(None), _slab(part, keys, shape))])
 
 
 def _with_shared_keys(span: Spans, shape: Shape) -> Gather:
-    (group, _, dim, window), tiles = shape, span.cut(ROWS)
-    firsts, stops = _first_blocks(tiles, group, window), _last_positions(tiles, group) // KEYS + 1
-    keys, slabs = _keys(firsts[:1], stops[-1] - firsts[0]), []
+    group, _, dim, window = shape
+    tiles = span.cut(ROWS)
+    firsts = _first_blocks(tiles, group, window)
+    stops = _last_positions(tiles, group) // KEYS + 1
+    keys = _keys(firsts[:1], stops[-1] - firsts[0])
+    slabs = []
     size = max(min(SLAB // (ROWS * max(len(keys) * KEYS, dim)), KEYS * group), 1)
     for start in range(0, len(firsts), size):
         part = slice(start, start + size)
@@ -96,10 +113,16 @@ def _with_shared_keys(span: Spans, shape: Shape) -> Gather:
 @functools.lru_cache(4)
 def _gathers(fields: bytes, shape: Shape) -> list[Gather]:
     tokens, counts, positions, table_rows = np.frombuffer(fields, np.int64).reshape(4, -1)
-    spans = Spans(tokens * shape.group, counts * shape.group, positions * shape.group, table_rows.copy())  # of rows
-    work, blocks = spans.counts // ROWS * shape.dim, _last_positions(spans, shape.group) // KEYS + 1
+    # Of rows.
+    spans = Spans(
+        tokens * shape.group, counts * shape.group, positions * shape.group, table_rows.copy()
+    )
+    work = spans.counts // ROWS * shape.dim
+    blocks = _last_positions(spans, shape.group) // KEYS + 1
     is_long = (work >= WORTH_SHARING) & (work * blocks >= WORTH_A_CALL)
-    shared = (_with_shared_keys(spans.take(slice(at, at + 1)), shape) for at in np.flatnonzero(is_long))
+    shared = (
+        _with_shared_keys(spans.take(slice(at, at + 1)), shape) for at in np.flatnonzero(is_long)
+    )
     return [*shared, *_with_own_keys(spans.take(~is_long).cut(ROWS), shape)]
 
 

@@ -1,4 +1,6 @@
-"""Which library multiplies on this CPU. The choice moves the bits, so it is part of the fingerprint."""
+"""Which library multiplies on this CPU.
+The choice moves the bits, so it is part of the fingerprint.
+"""
 
 import functools
 import os
@@ -19,7 +21,10 @@ def _has(feature: str) -> bool:
 
 @functools.cache
 def library() -> Library:
-    """oneDNN's AVX2 and AVX-512 kernels cut K by its length alone. Its others, AMX's too, follow the whole shape."""
+    """oneDNN's AVX2 and AVX-512 kernels cut K by its length alone.
+
+    Its others, AMX's too, follow the whole shape.
+    """
     cap = next(filter(None, map(os.environ.get, ONEDNN_CAPS)), "").upper()
     if not (torch.backends.mkldnn.is_available() and _has("avx2")) or cap in ("SSE41", "AVX"):
         return "BLAS"

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Taken at import: a program that routes torch's bmm to these kernels must not send them back to themselves.
+# Taken at import: a program that routes torch's bmm to these kernels must not send them back to
+# themselves.
 _STOCK_BMM = torch.library.get_kernel("aten::bmm", "CPU")
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -20,13 +21,18 @@ def tree_sum(x: Tensor) -> Tensor:
 
 
 def row_sum(x: Tensor) -> Tensor:
-    """The same in fewer calls. torch sums a dense row by its length alone, unless it is very short or very long."""
+    """The same in fewer calls. torch sums a dense row by its length alone,
+    unless it is very short or very long.
+    """
     return x.contiguous().sum(-1, keepdim=True) if 64 <= x.shape[-1] <= 16384 else tree_sum(x)
 
 
 def steady_bmm(a: Tensor, b: Tensor) -> Tensor:
-    """bmm in which every thread has a whole product to itself: given fewer, the BLAS splits them along K."""
-    count, enough = a.shape[0], max(torch.get_num_threads(), 2)
+    """bmm in which every thread has a whole product to itself:
+    given fewer, the BLAS splits them along K.
+    """
+    count = a.shape[0]
+    enough = max(torch.get_num_threads(), 2)
     if count >= enough:
         return _STOCK_BMM.call_boxed(_CPU_KEYS, a, b)
     return _STOCK_BMM.call_boxed(_CPU_KEYS, _lengthened(a, enough), _lengthened(b, enough))[:count]

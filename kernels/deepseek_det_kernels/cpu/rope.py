@@ -1,4 +1,7 @@
-"""RoPE and the write to the KV cache. As in the Triton kernel, a bad value is stored as zeros with a NaN key."""
+"""RoPE and the write to the KV cache.
+
+As in the Triton kernel, a bad value is stored as zeros with a NaN key.
+"""
 
 import math
 
@@ -18,14 +21,24 @@ def rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
 
 
 def rope_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, rotary: Rotary, positions: Tensor, slots: Tensor, k_cache: Tensor,
-    v_cache: Tensor, v_norm: Tensor | None = None, eps: float = 0.0,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotary: Rotary,
+    positions: Tensor,
+    slots: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    v_norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
     if v_norm is not None:
         v = rms_norm(v, v_norm, eps)
     q, k = rotate(torch.cat([q, k], 1), rotary, positions).split([q.shape[1], k.shape[1]], 1)
     if not math.isfinite(v.sum()):  # quick, and wrong only on the safe side
         spoiled = ~v.isfinite()
-        k, v = k.masked_fill(spoiled.any(-1, keepdim=True), torch.nan), v.masked_fill(spoiled, 0)
-    k_cache[slots], v_cache[slots] = k, v
+        k = k.masked_fill(spoiled.any(-1, keepdim=True), torch.nan)
+        v = v.masked_fill(spoiled, 0)
+    k_cache[slots] = k
+    v_cache[slots] = v
     return q

@@ -1,4 +1,7 @@
-"""Choose each token's experts. Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id."""
+"""Choose each token's experts.
+
+Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""The normalizer of a log-softmax. Reduction order: exp(x - the row's peak) is summed by `tree_sum`."""
+"""The normalizer of a log-softmax.
+
+Reduction order: exp(x - the row's peak) is summed by `tree_sum`.
+"""
 
 from torch import Tensor
 

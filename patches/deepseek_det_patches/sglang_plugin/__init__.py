@@ -1,7 +1,8 @@
-"""Our kernels and sampler inside SGLang's deterministic mode. docs/sglang.md says what that promises.
+"""Our kernels and sampler inside SGLang's deterministic mode.
+docs/reference/sglang-plugin.md says what that promises.
 
-SGLang imports this module whether or not the plugin is on, and carries on if the import fails. So nothing that could
-be missing is imported before `register` can stop the process.
+SGLang imports this module whether or not the plugin is on, and carries on if the import fails.
+So nothing that could be missing is imported before `register` can stop the process.
 """
 
 import os

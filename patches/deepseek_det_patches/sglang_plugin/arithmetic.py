@@ -1,4 +1,6 @@
-"""Our ops behind SGLang's signatures. Each method is a hook: its first argument is the function that it replaces.
+"""Our ops behind SGLang's signatures.
+
+Each method is a hook: its first argument is the function that it replaces.
 
 SGLang captures these in CUDA graphs, so none may read a tensor on the host or upload one.
 """
@@ -10,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepseek_det.layers.logprobs import logprobs_at
 from deepseek_det.layers.ops import Ops
+from deepseek_det.sampling.logprobs import logprobs_at
 from deepseek_det_kernels.formats import Routing
 
 from .hooks import Hook
@@ -39,7 +41,12 @@ class Arithmetic:
     ops: Ops
 
     def mm(
-        self, _: Hook, a: Tensor, b: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        _: Hook,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         return self.ops.matmul(a, b, bias, out_dtype=out_dtype)
 
@@ -60,12 +67,26 @@ class Arithmetic:
         return self.ops.rms_norm(input, weight, eps)
 
     def layer_add_rms_norm(
-        self, original: Hook, layer: Any, x: Tensor, residual: Tensor | None = None,
-        post_residual_addition: Tensor | None = None, *args: Any, **kwargs: Any,
-    ) -> Any:  # fmt: skip
-        """A method of SGLang's RMSNorm. Layers that ask for other rounding points keep SGLang's arithmetic."""
+        self,
+        original: Hook,
+        layer: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        post_residual_addition: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A method of SGLang's RMSNorm.
+
+        Layers that ask for other rounding points keep SGLang's arithmetic.
+        """
         is_special = layer.cast_x_before_out_mul or layer.fp32_residual or layer.override_orig_dtype
-        if residual is None or residual.dtype != x.dtype or is_special or layer.variance_size_override:
+        if (
+            residual is None
+            or residual.dtype != x.dtype
+            or is_special
+            or layer.variance_size_override
+        ):
             return original(layer, x, residual, post_residual_addition, *args, **kwargs)
         if post_residual_addition is not None:
             residual = residual + post_residual_addition.to(residual.dtype)
@@ -73,11 +94,15 @@ class Arithmetic:
 
     def softmax_router(self, original: Hook, **call: Any) -> tuple[Tensor, Tensor]:
         """DeepSeek-V2's choice of experts, which SGLang 0.5.12 leaves to torch.compile."""
-        if call["num_fused_shared_experts"]:  # their ids and weights follow a convention of SGLang's
+        # Their ids and weights follow a convention of SGLang's.
+        if call["num_fused_shared_experts"]:
             return uncompiled(original, **call)
         is_scaled = call["renormalize"] and call["apply_routed_scaling_factor_on_output"]
         routing = Routing(
-            call["topk"], groups=call["num_expert_group"], kept_groups=call["topk_group"],
-            normalize=call["renormalize"], scale=call["routed_scaling_factor"] if is_scaled else 1.0,
-        )  # fmt: skip
+            call["topk"],
+            groups=call["num_expert_group"],
+            kept_groups=call["topk_group"],
+            normalize=call["renormalize"],
+            scale=call["routed_scaling_factor"] if is_scaled else 1.0,
+        )
         return self.ops.route(call["gating_output"].float(), None, routing)

@@ -1,11 +1,13 @@
-"""The server's backend rule for SGLang's flags, and the flags under which the plugin's promises cannot hold."""
+"""The server's backend rule for SGLang's flags,
+and the flags under which the plugin's promises cannot hold.
+"""
 
 from typing import Any
 
 import torch
 
+from deepseek_det.config.server_args import option
 from deepseek_det.errors import StartupError
-from deepseek_det.server_args import option
 
 BACKEND_FLAGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 COMPILES = "torch.compile would put its own kernels in place of the batch-invariant ones"
@@ -19,7 +21,9 @@ REFUSED = {
     "enable_torch_compile": COMPILES,
     "enforce_piecewise_cuda_graph": COMPILES,
     "enable_nvidia_megakernel": OWN_KERNELS,
-    "enable_mixed_chunk": "load would decide whether a token takes the prefill or the decode kernel",
+    "enable_mixed_chunk": (
+        "load would decide whether a token takes the prefill or the decode kernel"
+    ),
     "rl_on_policy_target": "it selects another trainer's norms and log-probs",
 }
 
@@ -37,7 +41,10 @@ def gpu_capability() -> int:
 
 def _obstacle(backend: str, capability: int) -> str | None:
     if backend == "flashinfer":
-        return "FlashInfer splits a request's keys according to the whole batch; use fa3 on Hopper, or triton"
+        return (
+            "FlashInfer splits a request's keys according to the whole batch; use fa3 on Hopper, "
+            "or triton"
+        )
     if backend == "fa3" and capability != 90:
         return f"it runs on Hopper (SM90) only, and this GPU is SM{capability}; use triton"
     return None if backend in ("fa3", "triton") else "only fa3 and triton are supported"

@@ -14,7 +14,9 @@ def lookup(target: str) -> Any:
     try:
         return pkgutil.resolve_name(f"sglang.srt.{target}")
     except (ImportError, AttributeError) as error:
-        raise StartupError(f"deepseek-det needs sglang.srt.{target}, and this SGLang lacks it: {error}") from error
+        raise StartupError(
+            f"deepseek-det needs sglang.srt.{target}, and this SGLang lacks it: {error}"
+        ) from error
 
 
 class Hooks:
@@ -28,12 +30,15 @@ class Hooks:
 
         before = {target: lookup(target) for target in hooks}
         for target, hook in hooks.items():
-            HookRegistry.register(f"sglang.srt.{target}", self._noted(target, hook), HookType.AROUND)
+            HookRegistry.register(
+                f"sglang.srt.{target}", self._noted(target, hook), HookType.AROUND
+            )
         HookRegistry.apply_hooks()
         for target, original in before.items():
             if lookup(target) is original:
                 raise StartupError(
-                    f"deepseek-det's hook on sglang.srt.{target} did not take effect: SGLang has logged why, "
+                    f"deepseek-det's hook on sglang.srt.{target} did not take effect: "
+                    "SGLang has logged why, "
                     "or another plugin hooked it first"
                 )
 
@@ -42,7 +47,9 @@ class Hooks:
         self._reached.discard(target)
         call()
         if target not in self._reached:
-            raise StartupError(f"deepseek-det's hook on sglang.srt.{target} is in place, but SGLang goes around it")
+            raise StartupError(
+                f"deepseek-det's hook on sglang.srt.{target} is in place, but SGLang goes around it"
+            )
 
     def _noted(self, target: str, hook: Hook) -> Hook:
         def noted(*args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """Which of SGLang's functions get which hook, and the checks that they took effect.
 
-The flags are hooked at once, in every process. The model's hooks wait until SGLang turns on its batch-invariant mode,
-after it has chosen a GPU and loaded the weights and before it captures graphs: some of their modules touch the GPU
-when they are imported.
+The flags are hooked at once, in every process. The model's hooks wait until SGLang turns on its
+batch-invariant mode, after it has chosen a GPU and loaded the weights and before it captures
+graphs: some of their modules touch the GPU when they are imported.
 """
 
 import logging
@@ -37,7 +37,8 @@ class Plugin(ABC):
     add_rms_norm: str  # the method that RMSNorm calls when it is given a residual
 
     def __init__(self) -> None:
-        self.hooks, self.is_in_model = Hooks(), False
+        self.hooks = Hooks()
+        self.is_in_model = False
 
     @abstractmethod
     def read_flags(self, server_args: Any) -> Any:
@@ -52,11 +53,13 @@ class Plugin(ABC):
         """The model's hooks that differ between releases."""
 
     def install(self) -> None:
-        self.hooks.add({
-            self.model_defaults: self._choose_backend,
-            "server_args.ServerArgs.check_server_args": self._check_flags,
-            f"{INVARIANT}.enable_batch_invariant_mode": self._enter_model,
-        })  # fmt: skip
+        self.hooks.add(
+            {
+                self.model_defaults: self._choose_backend,
+                "server_args.ServerArgs.check_server_args": self._check_flags,
+                f"{INVARIANT}.enable_batch_invariant_mode": self._enter_model,
+            }
+        )
 
     def _choose_backend(self, original: Hook, server_args: Any) -> None:
         given = self.read_flags(server_args)
@@ -67,7 +70,9 @@ class Plugin(ABC):
         original(server_args)
 
     def _check_flags(self, original: Hook, server_args: Any) -> None:
-        """Again, because SGLang may have changed them, or resolved them before it loaded plugins."""
+        """Again, because SGLang may have changed them, or resolved them before it
+        loaded plugins.
+        """
         flags.attention_backend(self.read_flags(server_args), flags.gpu_capability())
         original(server_args)
 
@@ -80,7 +85,10 @@ class Plugin(ABC):
         self._confirm_arithmetic(device)
         _confirm_mla_is_pinned()
         self.is_in_model = True
-        logger.warning("deepseek-det plugin is active: mm, bmm, RMSNorm, log-softmax and sampler; MLA is pinned")
+        logger.warning(
+            "deepseek-det plugin is active: mm, bmm, RMSNorm, log-softmax and sampler; "
+            "MLA is pinned"
+        )
 
     def _model_hooks(self, ops: Ops) -> dict[str, Hook]:
         arithmetic = Arithmetic(ops)
@@ -92,17 +100,27 @@ class Plugin(ABC):
             f"{INVARIANT}.rms_norm_batch_invariant": arithmetic.rms_norm,
             self.add_rms_norm: arithmetic.layer_add_rms_norm,
             f"{MODEL}.DeepseekV2AttentionMLA.dispatch_attn_forward_method": _only_mla,
-            **self.own_hooks(arithmetic, Sampling(ops, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB"))),
+            **self.own_hooks(
+                arithmetic, Sampling(ops, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB"))
+            ),
         }
 
     @torch.no_grad()
     def _confirm_arithmetic(self, device: str) -> None:
-        """Make the calls that a model makes: a hook can be in place while torch still holds the old function."""
+        """Make the calls that a model makes:
+        a hook can be in place while torch still holds the old function.
+        """
         x = torch.ones(16, 512, dtype=torch.bfloat16, device=device)
         norm = lookup(NORM)(512).to(x)
-        self.hooks.confirm(f"{INVARIANT}.matmul_persistent", lambda: torch.nn.functional.linear(x, x))
-        self.hooks.confirm(f"{INVARIANT}._mm_dtype_compat", lambda: torch.mm(x, x.T, out_dtype=torch.float32))
-        self.hooks.confirm(f"{INVARIANT}.bmm_batch_invariant", lambda: torch.bmm(x[None], x.T[None]))
+        self.hooks.confirm(
+            f"{INVARIANT}.matmul_persistent", lambda: torch.nn.functional.linear(x, x)
+        )
+        self.hooks.confirm(
+            f"{INVARIANT}._mm_dtype_compat", lambda: torch.mm(x, x.T, out_dtype=torch.float32)
+        )
+        self.hooks.confirm(
+            f"{INVARIANT}.bmm_batch_invariant", lambda: torch.bmm(x[None], x.T[None])
+        )
         self.hooks.confirm(f"{INVARIANT}.log_softmax", lambda: x.float().log_softmax(-1))
         self.hooks.confirm(f"{INVARIANT}.rms_norm_batch_invariant", lambda: norm.forward_cuda(x))
         self.hooks.confirm(self.add_rms_norm, lambda: norm.forward_cuda(x, x))
@@ -125,7 +143,8 @@ class Plugin05(Plugin):
             "layers.sampler.Sampler.forward": sampling.forward_0_5,
             f"{PENALTIES}.cumulate_output_tokens": count_steadily,
             f"{MODEL}.dsv3_fused_a_gemm": arithmetic.mm,  # 16 tokens or fewer
-            f"{FUSED_MOE}.moe_sum_reduce_torch_compile": lambda _, *args: sum_experts(*args),  # 32 or fewer
+            # 32 or fewer.
+            f"{FUSED_MOE}.moe_sum_reduce_torch_compile": lambda _, *args: sum_experts(*args),
             "layers.moe.topk.grouped_topk": arithmetic.softmax_router,
             "layers.moe.topk.biased_grouped_topk_impl": uncompiled,
         }
@@ -139,7 +158,9 @@ class Plugin10(Plugin):
         return lookup("arg_groups.model_override_base.resolving_view")(server_args)
 
     def set_backend(self, server_args: Any, backend: str) -> None:
-        lookup("arg_groups.overrides.declare_resolution")(server_args, "deepseek_det", attention_backend=backend)
+        lookup("arg_groups.overrides.declare_resolution")(
+            server_args, "deepseek_det", attention_backend=backend
+        )
 
     def own_hooks(self, arithmetic: Arithmetic, sampling: Sampling) -> dict[str, Hook]:
         return {"layers.sampler.Sampler.forward": sampling.forward_1_0}
@@ -153,13 +174,18 @@ def _confirm_mla_is_pinned() -> None:
         except AttributeError:
             method = "chosen for each batch"
         if method != "MLA":
-            raise StartupError(f"deepseek-det needs AttnForwardMethod pinned to MLA, and on {backend} it is {method}")
+            raise StartupError(
+                "deepseek-det needs AttnForwardMethod pinned to MLA, "
+                f"and on {backend} it is {method}"
+            )
 
 
 def _only_mla(original: Hook, layer: Any, forward_batch: Any) -> Any:
     method = original(layer, forward_batch)
     if method.name != "MLA":
-        raise EngineError(f"deepseek-det needs AttnForwardMethod pinned to MLA, and SGLang chose {method.name}")
+        raise EngineError(
+            f"deepseek-det needs AttnForwardMethod pinned to MLA, and SGLang chose {method.name}"
+        )
     return method
 
 

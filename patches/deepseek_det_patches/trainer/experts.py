@@ -1,4 +1,7 @@
-"""The server's router and expert kernels, with gradients. Picks are gathered and summed, never scattered and added."""
+"""The server's router and expert kernels, with gradients.
+
+Picks are gathered and summed, never scattered and added.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,17 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels.cpu.biased_moe import clamped_gate
+from deepseek_det_kernels.cpu.biased_experts import clamped_gate
 from deepseek_det_kernels.formats import Routing
 
 from .gradients import backward_pass
 
 
 class Picks:
-    """Each token's experts [tokens, picks] in one stack, and the orders that the two passes want them in."""
+    """Each token's experts [tokens, picks] in one stack,
+    and the orders that the two passes want them in.
+    """
 
     def __init__(self, ids: Tensor, experts: int) -> None:
-        self.ids, self.experts = ids, experts
+        self.ids = ids
+        self.experts = experts
         self.groups = pick_ops(ids.device.type, True).group(ids, experts)
 
     @functools.cached_property
@@ -31,7 +37,11 @@ class Picks:
 
 
 def has_grouped_kernel(weight: Tensor) -> bool:
-    fits = weight.is_cuda and weight.dtype == torch.bfloat16 and weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    fits = (
+        weight.is_cuda
+        and weight.dtype == torch.bfloat16
+        and weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    )
     return fits and torch.cuda.get_device_capability(weight.device)[0] == 9
 
 
@@ -58,7 +68,8 @@ class ExpertLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.picks, ops = picks, pick_ops(x.device.type, True)
+        ctx.picks = picks
+        ops = pick_ops(x.device.type, True)
         if bias is None:
             return ops.expert_linear(x, weight, picks.groups)
         return ops.biased_expert_linear(x, weight, bias, picks.groups)
@@ -66,15 +77,21 @@ class ExpertLinear(torch.autograd.Function):
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), picks = ctx.saved_tensors, ctx.picks
-        (order, inverse, ends), per_row = picks.by_expert, len(grad) // len(x)
+        x, weight = ctx.saved_tensors
+        picks = ctx.picks
+        order, inverse, ends = picks.by_expert
+        per_row = len(grad) // len(x)
         ordered = grad.index_select(0, order)
-        x_grad = weight_grad = bias_grad = None
+        x_grad = None
+        weight_grad = None
+        bias_grad = None
         if ctx.needs_input_grad[0]:
             x_grad = _input_gradient(ordered, weight, ends).index_select(0, inverse)
             x_grad = x_grad.view(len(x), per_row, -1).sum(1) if per_row > 1 else x_grad
         if ctx.needs_input_grad[1]:
-            weight_grad = _weight_gradient(ordered, x.index_select(0, order // per_row), weight, ends)
+            weight_grad = _weight_gradient(
+                ordered, x.index_select(0, order // per_row), weight, ends
+            )
         if ctx.needs_input_grad[2]:
             members = picks.ids.flatten() == torch.arange(picks.experts, device=x.device)[:, None]
             bias_grad = members.to(grad.dtype) @ grad
@@ -82,7 +99,9 @@ class ExpertLinear(torch.autograd.Function):
 
 
 class _Exactly(torch.autograd.Function):
-    """Takes a kernel's result, and gives it the gradient of `formula(x)`, which is the same but for rounding."""
+    """Takes a kernel's result, and gives it the gradient of `formula(x)`,
+    which is the same but for rounding.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, result: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
@@ -115,17 +134,27 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
 
 
 def biased_expert_linear(
-    x: Tensor, weight: Tensor, bias: Tensor, groups: Callable[[int, int], Picks], limit: float | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: Callable[[int, int], Picks],
+    limit: float | None = None,
 ) -> Tensor:
     picks = groups(0, len(weight))
     if limit is None:
         return ExpertLinear.apply(x, weight, bias, picks)
     with torch.no_grad():
-        out = pick_ops(x.device.type, True).biased_expert_linear(x, weight, bias, picks.groups, limit)
+        out = pick_ops(x.device.type, True).biased_expert_linear(
+            x, weight, bias, picks.groups, limit
+        )
     if not torch.is_grad_enabled():
         return out
     # The kernel does not keep what it gated, so the product is made again.
-    return _Exactly.apply(ExpertLinear.apply(x, weight, bias, picks), out, functools.partial(clamped_gate, limit=limit))
+    return _Exactly.apply(
+        ExpertLinear.apply(x, weight, bias, picks),
+        out,
+        functools.partial(clamped_gate, limit=limit),
+    )
 
 
 class Combine(torch.autograd.Function):
@@ -142,7 +171,12 @@ class Combine(torch.autograd.Function):
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         weights, *outputs = ctx.saved_tensors
-        by_token, grad = [part.unflatten(0, (len(weights), -1)) for part in outputs], grad.contiguous()
-        weight_grad = torch.cat([(part * grad[:, None]).sum(2, dtype=torch.float32) for part in by_token], 1)
+        by_token = [part.unflatten(0, (len(weights), -1)) for part in outputs]
+        grad = grad.contiguous()
+        weight_grad = torch.cat(
+            [(part * grad[:, None]).sum(2, dtype=torch.float32) for part in by_token], 1
+        )
         shares = weights.to(grad.dtype).split([part.shape[1] for part in by_token], 1)
-        return weight_grad, *((share[..., None] * grad[:, None]).reshape(-1, grad.shape[1]) for share in shares)
+        return weight_grad, *(
+            (share[..., None] * grad[:, None]).reshape(-1, grad.shape[1]) for share in shares
+        )

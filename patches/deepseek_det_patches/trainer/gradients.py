@@ -26,11 +26,15 @@ def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
     return once_differentiable(run)
 
 
-def rms_norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def rms_norm_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     """For x and for the weight."""
-    width, wide = x.shape[-1], x.float()
+    width = x.shape[-1]
+    wide = x.float()
     factor = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / width + eps).rsqrt()
-    normed, grad = wide * factor, grad.float()
+    normed = wide * factor
+    grad = grad.float()
     weighted = grad * weight.float()
     along = (weighted * normed).sum(-1, keepdim=True) / width
     x_grad = torch.addcmul(weighted, normed, along, value=-1) * factor
@@ -39,7 +43,9 @@ def rms_norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> t
 
 class RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(
+        ctx: Any, kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
         return kernel(x, weight, eps)

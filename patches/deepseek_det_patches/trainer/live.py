@@ -1,7 +1,8 @@
 """The server's layers, holding a model's live parameters.
 
-The family's own `build` runs once, without memory, and notes which tensors make each weight. Every forward pass then
-fills those blanks from the module, since an optimizer, FSDP or the user may have replaced its parameters.
+The family's own `build` runs once, without memory, and notes which tensors make each weight. Every
+forward pass then fills those blanks from the module, since an optimizer, FSDP or the user may have
+replaced its parameters.
 """
 
 import re
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
-from deepseek_det.models.config import ModelConfig
 from deepseek_det.models.families import build_decoder
-from deepseek_det.models.weights import Piece, WeightTable
+from deepseek_det.weights.table import Piece, WeightTable
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,7 +30,9 @@ class Rows(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Experts' matrices [experts, width, depth]: the routed ones, never copied, then any parts of the shared one."""
+    """Experts' matrices [experts, width, depth]:
+    the routed ones, never copied, then any parts of the shared one.
+    """
 
     parts: tuple[Tensor, ...]
 
@@ -83,13 +86,16 @@ class _NotingTable(WeightTable):
         whole = weight if weight._base is None else weight._base
         pieces = [piece._replace(name=_LAYER.sub("", piece.name)) for piece in self.made_of[whole]]
         routed = [piece for piece in pieces if _EXPERT.search(piece.name)]
-        name, count = None, 0
+        name = None
+        count = 0
         if routed:
             kind = "down_proj" if routed[0].name.endswith("down_proj.weight") else "gate_up_proj"
             name = _EXPERT.sub(f".experts.{kind}", routed[0].name)
             count = sum(piece.shape[0] for piece in routed) // weight.shape[1]
         others = tuple(pieces[len(routed) :])
-        return _Blank(name, count, others, tuple(weight.shape), not weight.is_contiguous(), weight.dtype)
+        return _Blank(
+            name, count, others, tuple(weight.shape), not weight.is_contiguous(), weight.dtype
+        )
 
 
 def _mapped(record: Any, kind: type, change: Any) -> Any:
@@ -98,7 +104,10 @@ def _mapped(record: Any, kind: type, change: Any) -> Any:
         return change(record)
     if not is_dataclass(record) or isinstance(record, type):
         return record
-    return replace(record, **{item.name: _mapped(getattr(record, item.name), kind, change) for item in fields(record)})
+    return replace(
+        record,
+        **{item.name: _mapped(getattr(record, item.name), kind, change) for item in fields(record)},
+    )
 
 
 class LayerForm:

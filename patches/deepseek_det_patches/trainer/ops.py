@@ -20,27 +20,38 @@ class _Linear(torch.autograd.Function):
     """An output's bits do not depend on the columns beside it, so each part writes its own."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *parts: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *parts: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(x, *parts)
-        widths, matmul = [len(part) for part in parts], pick_ops(x.device.type, True).matmul
+        widths = [len(part) for part in parts]
+        matmul = pick_ops(x.device.type, True).matmul
         out = x.new_empty(*x.shape[:-1], sum(widths), dtype=out_dtype)
-        rows, biases = x.flatten(0, -2), [None] * len(parts) if bias is None else bias.split(widths)
-        for part, own_bias, target in zip(parts, biases, out.flatten(0, -2).split(widths, 1), strict=True):
+        rows = x.flatten(0, -2)
+        biases = [None] * len(parts) if bias is None else bias.split(widths)
+        for part, own_bias, target in zip(
+            parts, biases, out.flatten(0, -2).split(widths, 1), strict=True
+        ):
             matmul(rows, part.T, own_bias, out=target)
         return out
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *parts), (for_x, for_bias, _, *for_parts) = ctx.saved_tensors, ctx.needs_input_grad
-        rows, grad = x.flatten(0, -2), grad.to(x.dtype).flatten(0, -2)
-        grads, x_grad = grad.split([len(part) for part in parts], 1), None
+        x, *parts = ctx.saved_tensors
+        for_x, for_bias, _, *for_parts = ctx.needs_input_grad
+        rows = x.flatten(0, -2)
+        grad = grad.to(x.dtype).flatten(0, -2)
+        grads = grad.split([len(part) for part in parts], 1)
+        x_grad = None
         if for_x:
             x_grad = grads[0] @ parts[0]
             for own, part in zip(grads[1:], parts[1:], strict=True):
                 x_grad.addmm_(own, part)
             x_grad = x_grad.view(x.shape)
-        part_grads = (own.T @ rows if wanted else None for own, wanted in zip(grads, for_parts, strict=True))
+        part_grads = (
+            own.T @ rows if wanted else None for own, wanted in zip(grads, for_parts, strict=True)
+        )
         return x_grad, grad.sum(0) if for_bias else None, None, *part_grads
 
 
@@ -69,7 +80,8 @@ class _SiluMul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
         out = torch.empty_like(gate_up)
-        (gate, up), (gate_grad, up_grad) = gate_up.chunk(2, 1), out.chunk(2, 1)
+        gate, up = gate_up.chunk(2, 1)
+        gate_grad, up_grad = out.chunk(2, 1)
         torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
         torch.mul(grad, F.silu(gate), out=up_grad)
         return out
@@ -79,15 +91,19 @@ class Embedding(torch.autograd.Function):
     """As `F.embedding`, whose own backward may add with atomics on a GPU."""
 
     @staticmethod
-    def forward(ctx: Any, token_ids: Tensor, weight: Tensor, padding_idx: int | None, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, token_ids: Tensor, weight: Tensor, padding_idx: int | None, dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(token_ids)
-        ctx.shape, ctx.padding_idx = weight.shape, padding_idx
+        ctx.shape = weight.shape
+        ctx.padding_idx = padding_idx
         return F.embedding(token_ids, weight).to(dtype)
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ids, rows = ctx.saved_tensors[0].flatten(), grad.flatten(0, -2).float()
+        ids = ctx.saved_tensors[0].flatten()
+        rows = grad.flatten(0, -2).float()
         out = rows.new_zeros(ctx.shape)
         if out.is_cuda:  # each device has one ordered way to add
             out.index_put_((ids,), rows, accumulate=True)
@@ -99,7 +115,10 @@ class Embedding(torch.autograd.Function):
 
 
 def _group(ids: Tensor, count: int) -> Callable[[int, int], experts.Picks]:
-    """The picks among the experts from `first` to `stop`. A token takes all the shared ones, and takes them last."""
+    """The picks among the experts from `first` to `stop`.
+
+    A token takes all the shared ones, and takes them last.
+    """
 
     @functools.cache
     def among(first: int, stop: int) -> experts.Picks:
@@ -110,13 +129,19 @@ def _group(ids: Tensor, count: int) -> Callable[[int, int], experts.Picks]:
 
 
 def _expert_linear(
-    x: Tensor | list[Tensor], weight: Stack, groups: Callable[[int, int], experts.Picks], gate: bool = False
+    x: Tensor | list[Tensor],
+    weight: Stack,
+    groups: Callable[[int, int], experts.Picks],
+    gate: bool = False,
 ) -> list[Tensor]:
     """Rows by pick stay apart, a tensor for each part of the stack, until `_combine`."""
-    outputs, first = [], 0
+    outputs = []
+    first = 0
     for index, part in enumerate(weight.parts):
         picks = groups(first, first + len(part))
-        out = experts.ExpertLinear.apply(x if isinstance(x, Tensor) else x[index], part, None, picks)
+        out = experts.ExpertLinear.apply(
+            x if isinstance(x, Tensor) else x[index], part, None, picks
+        )
         outputs.append(_SiluMul.apply(out) if gate else out)
         first += len(part)
     return outputs
@@ -128,9 +153,15 @@ def _combine(outputs: Tensor | list[Tensor], weights: Tensor) -> Tensor:
 
 class _TrainerOps(Ops):
     def linear(
-        self, x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+        self,
+        x: Tensor,
+        weight: Any,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        return _Linear.apply(x, bias, out_dtype, *(weight.parts if isinstance(weight, Rows) else (weight,)))
+        return _Linear.apply(
+            x, bias, out_dtype, *(weight.parts if isinstance(weight, Rows) else (weight,))
+        )
 
     def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
         return _HeadProduct.apply(x, matrices)
@@ -143,12 +174,28 @@ def _without_gradient(name: str, *args: Any, **options: Any) -> Any:
 @functools.cache
 def trainer_ops(device_type: str) -> Ops:
     exact = pick_ops(device_type, True)
+    rms_norm = functools.partial(RmsNorm.apply, exact.rms_norm)
+
+    def add_rms_norm(
+        x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The server fuses the two, to the same bits."""
+        total = residual + x
+        return rms_norm(total, weight, eps), total
+
     # An operation that is not listed must fail: a bare kernel would cut the graph in silence.
-    missing: dict[str, Any] = {item.name: functools.partial(_without_gradient, item.name) for item in fields(Ops)}
+    missing: dict[str, Any] = {
+        item.name: functools.partial(_without_gradient, item.name) for item in fields(Ops)
+    }
     present: dict[str, Any] = {
-        "rms_norm": functools.partial(RmsNorm.apply, exact.rms_norm), "silu_mul": _SiluMul.apply,
-        "route": experts.route, "group": _group, "expert_linear": _expert_linear,
-        "biased_expert_linear": experts.biased_expert_linear, "combine": _combine, "gather": exact.gather,
+        "rms_norm": rms_norm,
+        "add_rms_norm": add_rms_norm,
+        "silu_mul": _SiluMul.apply,
+        "route": experts.route,
+        "group": _group,
+        "expert_linear": _expert_linear,
+        "biased_expert_linear": experts.biased_expert_linear,
+        "combine": _combine,
         "takes_mixtures": False,
-    }  # fmt: skip
+    }
     return _TrainerOps(**missing | present)

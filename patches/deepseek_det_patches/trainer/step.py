@@ -1,4 +1,6 @@
-"""The trainer's `Step`: one layer's keys go into a KV pool of their own, and the server's backend reads them."""
+"""The trainer's `Step`: one layer's keys go into a KV pool of their own,
+and the server's backend reads them.
+"""
 
 from typing import Any
 
@@ -6,124 +8,174 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det.engine.kv_pool import KvPool
+from deepseek_det.cache.pool import LayerCache, paged_operands
+from deepseek_det.distributed.parallel import Parallel
+from deepseek_det.layers.cache_spec import CacheSpec
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det.layers.step import AttnForwardMethod
+from deepseek_det.layers.step import AttnForwardMethod, WantedRows
 from deepseek_det_kernels.cpu.rope import rotate
-from deepseek_det_kernels.formats import Operands, Rotary
+from deepseek_det_kernels.formats import Rotary
 
 from .attention_gradient import attention_gradients
 from .gradients import backward_pass, rms_norm_gradients
 from .layout import Layout
-
-
-def _new_pool(layout: Layout, slots: int) -> tuple[Tensor, Tensor]:
-    """Keys and values, laid out in memory as the server's are."""
-    numerics = layout.numerics
-    pool = KvPool(numerics.config.attention, 1, slots, 0, 0, numerics.dtype, numerics.device)
-    return pool.keys[0], pool.values[0]
-
-
-def _operands(
-    q: Tensor, q_rot: Tensor | None, keys: Tensor, values: Tensor, sinks: Tensor | None, scale: float, window: int
-) -> Operands:
-    if q_rot is None:
-        return Operands(q, keys, values, scale, window=window, sinks=sinks)
-    return Operands(q, values, values, scale, q_rot, keys)
+from .ops import trainer_ops
 
 
 class _Store(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, layout: Layout, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None, eps: float
+        ctx: Any,
+        layout: Layout,
+        spec: CacheSpec,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        v_norm: Tensor | None,
+        eps: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(None if v_norm is None else v, v_norm)
-        ctx.layout, ctx.eps = layout, eps
-        (keys, values), ops = _new_pool(layout, len(q)), pick_ops(q.device.type, True)
+        ctx.layout = layout
+        ctx.eps = eps
+        cache = LayerCache(spec, len(q), q.device)
+        keys = cache.keys
+        values = cache.values
+        ops = pick_ops(q.device.type, True)
         rotary = layout.numerics.rotary
-        rotated = ops.rope_and_cache(q, k, v, rotary, layout.positions, layout.slots, keys, values, v_norm, eps)
+        rotated = ops.rope_and_cache(
+            q, k, v, rotary, layout.positions, layout.slots, keys, values, v_norm, eps
+        )
         return rotated, keys, values
 
     @staticmethod
     @backward_pass
-    def backward(ctx: Any, q_grad: Tensor, key_grad: Tensor, value_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (v, v_norm), rotary = ctx.saved_tensors, ctx.layout.numerics.rotary
+    def backward(
+        ctx: Any, q_grad: Tensor, key_grad: Tensor, value_grad: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        v, v_norm = ctx.saved_tensors
+        rotary = ctx.layout.numerics.rotary
         cos, sin = rotary.table[ctx.layout.positions].chunk(2, 1)
-        back, rows = Rotary(torch.cat([cos, -sin], 1), rotary.interleaved), ctx.layout.slots - 1
-        v_grad, norm_grad = value_grad[1:], None
+        back = Rotary(torch.cat([cos, -sin], 1), rotary.interleaved)
+        rows = ctx.layout.slots - 1
+        v_grad = value_grad[1:]
+        norm_grad = None
         if v_norm is not None:
             v_grad, norm_grad = rms_norm_gradients(v_grad, v, v_norm, ctx.eps)
-        return None, rotate(q_grad, back, rows), rotate(key_grad[1:], back, rows), v_grad, norm_grad, None
+        return (
+            None,
+            None,
+            rotate(q_grad, back, rows),
+            rotate(key_grad[1:], back, rows),
+            v_grad,
+            norm_grad,
+            None,
+        )
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, layout: Layout, q: Tensor, q_rot: Tensor | None, keys: Tensor, values: Tensor, sinks: Tensor | None,
-        scale: float, window: int,
-    ) -> Tensor:  # fmt: skip
-        out = layout.attend(_operands(q, q_rot, keys, values, sinks, scale, window))
+        ctx: Any,
+        layout: Layout,
+        q: Tensor,
+        q_rot: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        window: int,
+    ) -> Tensor:
+        out = layout.attention.attend(paged_operands(q, q_rot, keys, values, sinks, scale, window))
         ctx.save_for_backward(out, q, q_rot, keys, values, sinks)
-        ctx.layout, ctx.scale, ctx.window = layout, scale, window
+        ctx.layout = layout
+        ctx.scale = scale
+        ctx.window = window
         return out
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.layout.past:
-            raise RuntimeError("no gradient flows through past_key_values; pass whole sequences to train")
+            raise RuntimeError(
+                "no gradient flows through past_key_values; pass whole sequences to train"
+            )
         out, q, q_rot, keys, values, sinks = ctx.saved_tensors
-        operands = _operands(q, q_rot, keys, values, sinks, ctx.scale, ctx.window)
+        operands = paged_operands(q, q_rot, keys, values, sinks, ctx.scale, ctx.window)
         found = attention_gradients(grad, out, operands, ctx.layout.sequences)
         if q_rot is None:
             return None, found.q, None, found.k, found.v, found.sinks, None, None
         rank = q.shape[2]  # the latent is both key and value
         latent_grad = found.k[..., :rank] + found.v
-        return None, found.q[..., :rank], found.q[..., rank:], found.k[..., rank:], latent_grad, None, None, None
+        return (
+            None,
+            found.q[..., :rank],
+            found.q[..., rank:],
+            found.k[..., rank:],
+            latent_grad,
+            None,
+            None,
+            None,
+        )
 
 
 class TrainerStep:
-    """Serves one layer, once. `cache` is a transformers DynamicCache, or None."""
+    """Serves one layer, once. `past` is a transformers DynamicCache, or None."""
 
     method = AttnForwardMethod.MLA
+    parallel = Parallel()
+    wanted: WantedRows | None = None
 
-    def __init__(self, layout: Layout, cache: Any) -> None:
-        self.layout, self.cache = layout, cache
+    def __init__(self, layout: Layout, spec: CacheSpec, layer: int, past: Any) -> None:
+        self.ops = trainer_ops(layout.numerics.device.type)
+        self.layout = layout
+        self.spec = spec
+        self.layer = layer
+        self.past = past
 
     def store(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
+        self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:
-        q, self.keys, self.values = _Store.apply(self.layout, q, k, v, v_norm, eps)
-        if self.cache is not None:
-            self._join_cache(layer)
+        q, self.keys, self.values = _Store.apply(self.layout, self.spec, q, k, v, v_norm, eps)
+        if self.past is not None:
+            self._join_cache()
         return q
 
     @torch.no_grad()
-    def _join_cache(self, layer: int) -> None:
+    def _join_cache(self) -> None:
         layout = self.layout
         new = (layout.unpack(x[1:]).transpose(1, 2) for x in (self.keys, self.values))
-        joined = self.cache.update(*new, layer)  # [batch, kv_heads, columns, dim]
+        joined = self.past.update(*new, self.layer)  # [batch, kv_heads, columns, dim]
         if not layout.past:
             return
-        dropped = layout.past + layout.shape[1] - joined[0].shape[2]  # columns that have left a sliding window
+        # Columns that have left a sliding window.
+        dropped = layout.past + layout.shape[1] - joined[0].shape[2]
         if dropped and layout.has_gaps:
             raise ValueError("a sliding-window cache needs its padding on the left")
-        self.keys, self.values = _new_pool(layout, len(layout.key_rows))
+        cache = LayerCache(self.spec, len(layout.key_rows), self.keys.device)
+        self.keys = cache.keys
+        self.values = cache.values
         for target, whole in zip((self.keys, self.values), joined, strict=True):
             whole = F.pad(whole, (0, 0, dropped, 0)) if dropped else whole
             target[1:] = whole[layout.key_rows, :, layout.key_columns]
 
     def attend(
-        self, layer: int, q: Tensor, scale: float, q_rot: Tensor | None = None, window: int = 0,
+        self,
+        q: Tensor,
+        scale: float,
+        q_rot: Tensor | None = None,
         sinks: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        return _Attend.apply(self.layout, q, q_rot, self.keys, self.values, sinks, scale, window)
+    ) -> Tensor:
+        return _Attend.apply(
+            self.layout, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
+        )
 
-    def latents(self, layer: int) -> Tensor:
+    def latents(self) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")
 
-    def attend_expanded(self, layer: int, q: Tensor, q_rot: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend_expanded(
+        self, q: Tensor, q_rot: Tensor, k: Tensor, v: Tensor, scale: float
+    ) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")
 
-    def note_experts(self, layer: int, ids: Tensor) -> None:
+    def note_experts(self, ids: Tensor) -> None:
         pass

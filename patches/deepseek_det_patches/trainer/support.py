@@ -1,4 +1,7 @@
-"""Whether the patch would compute what a model's own modules do. It stands in for them, so it must know them all."""
+"""Whether the patch would compute what a model's own modules do.
+
+It stands in for them, so it must know them all.
+"""
 
 import re
 from typing import Any
@@ -6,24 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.errors import StartupError
-from deepseek_det.models.config import ModelConfig
 from deepseek_det.models.families import FAMILIES, parse_config
 
 from .live import Shapes
 
-OLDEST, TOO_NEW = (5, 6), (6, 0)  # transformers versions
+# transformers versions
+OLDEST = (5, 6)
+TOO_NEW = (6, 0)
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-NO_ADAPTERS = "adapters are not supported: the server computes with merged weights, so merge them first"
+NO_ADAPTERS = (
+    "adapters are not supported: the server computes with merged weights, so merge them first"
+)
 NO_QUANTIZATION = (
-    "quantized weights are not supported: the server's quantized products round their inputs and have no gradient; "
+    "quantized weights are not supported: "
+    "the server's quantized products round their inputs and have no gradient; "
     "dequantize the checkpoint, and serve that too"
 )
 
 
 def _own_class(module: nn.Module) -> type:
     """Without the subclass that FSDP makes."""
-    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    return next(
+        kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed")
+    )
 
 
 def read_model(model: Any) -> ModelConfig:
@@ -31,29 +41,45 @@ def read_model(model: Any) -> ModelConfig:
     import transformers
 
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < TOO_NEW:
-        raise StartupError(f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x")
+        raise StartupError(
+            f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
+        )
     if hasattr(model, "peft_config"):
         raise StartupError(NO_ADAPTERS)
     kind = _own_class(model)
     if kind.__name__ not in FAMILIES or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
-        raise StartupError(f"{found} is not supported; pass one of transformers' own {', '.join(FAMILIES)}")
+        raise StartupError(
+            f"{found} is not supported; pass one of transformers' own {', '.join(FAMILIES)}"
+        )
     if getattr(model.config, "quantization_config", None) is not None:
         raise StartupError(NO_QUANTIZATION)
     if getattr(model.config, "attention_dropout", 0):
-        raise StartupError("attention_dropout is not supported, since the server has none; load the model with 0")
+        raise StartupError(
+            "attention_dropout is not supported, since the server has none; load the model with 0"
+        )
     for name, module in [*model.model.named_modules(prefix="model"), ("lm_head", model.lm_head)]:
         own = _own_class(module)
         is_stock = own.__module__ in (kind.__module__, "transformers.activations")
         if not is_stock and own not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU):
-            raise StartupError(f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {NO_ADAPTERS}")
+            raise StartupError(
+                f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {NO_ADAPTERS}"
+            )
         if "forward" in vars(module):
-            raise StartupError(f"{name} has had its forward replaced, by another patch or by a device_map's offloading")
+            raise StartupError(
+                f"{name} has had its forward replaced, "
+                "by another patch or by a device_map's offloading"
+            )
     return parse_config(model.config.to_dict() | {"architectures": [kind.__name__]})
 
 
-def live_tensors(module: nn.Module, prefix: str, needs: Shapes, device: torch.device | None) -> dict[str, Tensor]:
-    """The module's tensors, which must be just those in `needs`. With a `device`, they must be ready to use there."""
+def live_tensors(
+    module: nn.Module, prefix: str, needs: Shapes, device: torch.device | None
+) -> dict[str, Tensor]:
+    """The module's tensors, which must be just those in `needs`.
+
+    With a `device`, they must be ready to use there.
+    """
     tensors: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     if extra := tensors.keys() - needs.keys():
         raise StartupError(f"{prefix}.{min(extra)} is no weight that the server has; {NO_ADAPTERS}")
@@ -62,12 +88,23 @@ def live_tensors(module: nn.Module, prefix: str, needs: Shapes, device: torch.de
         tensor = tensors.get(name)
         if tensor is None or tensor.shape != shape:
             found = "is missing" if tensor is None else f"has shape {tuple(tensor.shape)}"
-            raise StartupError(f"{prefix}.{name} {found}, but the config gives it the shape {shape}")
+            raise StartupError(
+                f"{prefix}.{name} {found}, but the config gives it the shape {shape}"
+            )
         if tensor.dtype not in PLAIN_DTYPES:
-            reason = NO_QUANTIZATION if tensor.element_size() == 1 else "use float32, bfloat16 or float16"
+            reason = (
+                NO_QUANTIZATION
+                if tensor.element_size() == 1
+                else "use float32, bfloat16 or float16"
+            )
             raise StartupError(f"{prefix}.{name} is {tensor.dtype}; {reason}")
         if device is not None and hasattr(tensor, "device_mesh"):
-            raise StartupError(f"{prefix}.{name} is still sharded; apply FSDP to whole decoder layers, not their parts")
+            raise StartupError(
+                f"{prefix}.{name} is still sharded; apply FSDP to whole decoder layers, "
+                "not their parts"
+            )
         if device is not None and tensor.device != device:
-            raise StartupError(f"{prefix}.{name} is on {tensor.device}, but its input is on {device}")
+            raise StartupError(
+                f"{prefix}.{name} is on {tensor.device}, but its input is on {device}"
+            )
     return tensors

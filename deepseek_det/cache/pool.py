@@ -1,0 +1,81 @@
+"""The KV cache's memory. A page is one token. Slot 0 and table row 0 belong to padding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import Operands
+
+from ..attention.backend import table_width
+from ..layers.cache_spec import KEYS, ROUTED_EXPERTS, VALUES, CacheSpec
+
+TOKEN_ID = torch.int32
+
+
+class LayerCache:
+    """One layer's buffers by name, each [slots + 1, heads, width]."""
+
+    def __init__(self, spec: CacheSpec, slots: int, device: torch.device) -> None:
+        self.spec = spec
+        self.buffers: dict[str, Tensor] = {}
+        for dtype in dict.fromkeys(item.dtype for item in spec.buffers):
+            items = [item for item in spec.buffers if item.dtype == dtype]
+            widths = [item.heads * item.width for item in items]
+            memory = torch.empty(slots + 1, sum(widths), dtype=dtype, device=device)
+            memory[0] = 0
+            for item, part in zip(items, memory.split(widths, 1), strict=True):
+                self.buffers[item.name] = part.unflatten(1, (item.heads, item.width))
+
+    @property
+    def keys(self) -> Tensor:
+        return self.buffers[KEYS]
+
+    @property
+    def values(self) -> Tensor:
+        return self.buffers[VALUES]
+
+
+def paged_operands(
+    q: Tensor,
+    q_rot: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+) -> Operands:
+    """With `q_rot` the attention is latent: the values are its keys too."""
+    if q_rot is None:
+        return Operands(q, keys, values, scale, window=window, sinks=sinks)
+    return Operands(q, values, values, scale, q_rot=q_rot, k_rot=keys)
+
+
+def slot_bytes(specs: Sequence[CacheSpec]) -> int:
+    return sum(spec.slot_bytes for spec in specs) + TOKEN_ID.itemsize
+
+
+class KvPool:
+    """A slot means the same token in every buffer of every layer."""
+
+    def __init__(
+        self,
+        specs: Sequence[CacheSpec],
+        slots: int,
+        rows: int,
+        positions: int,
+        device: torch.device,
+    ) -> None:
+        self.layers = [LayerCache(spec, slots, device) for spec in specs]
+        # Penalties read a request's earlier tokens here, so that no step uploads them.
+        self.token_ids = torch.zeros(slots + 1, dtype=TOKEN_ID, device=device)
+        # The page table: by table row and position, a token's slot.
+        self.table = torch.zeros(rows + 1, table_width(positions), dtype=torch.int32, device=device)
+
+    def tokens_at(self, table_rows: Tensor, positions: Tensor) -> Tensor:
+        return self.token_ids[self.table[table_rows, positions]]
+
+    def routed_experts(self, slots: Tensor) -> Tensor:
+        """[slots, expert layers, top_k]"""
+        kept = [layer.buffers.get(ROUTED_EXPERTS) for layer in self.layers]
+        return torch.cat([experts[slots] for experts in kept if experts is not None], 1)

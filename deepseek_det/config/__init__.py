@@ -1,0 +1,1 @@
+"""What is settled before a model loads: flags, model configs, hardware and the fingerprint."""

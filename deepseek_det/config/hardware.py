@@ -1,0 +1,67 @@
+"""What the machine offers. Resolution and the fingerprint see it only through this record."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import StartupError
+
+# Backend: (its module, the distributions that may provide it)
+LIBRARIES = {
+    "triton": ("triton", ("triton",)),
+    "fa3": ("sgl_kernel", ("sglang-kernel", "sgl-kernel")),
+    "flashinfer": ("flashinfer", ("flashinfer-python",)),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int | None  # 90 for Hopper; None for a CPU
+    memory: int  # bytes
+    # Versions of torch and of each installed backend.
+    libraries: dict[str, str] = field(default_factory=dict)
+    cpu: str = ""  # vendor, instruction set and matmul library
+
+
+def _installed() -> dict[str, str]:
+    versions = {}
+    for backend, (module, distributions) in LIBRARIES.items():
+        found = [
+            item.version
+            for name in distributions
+            for item in importlib.metadata.distributions(name=name)
+        ]
+        if importlib.util.find_spec(module):
+            versions[backend] = found[0] if found else "unknown"
+    return versions
+
+
+def _cpu_vendor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = (
+        re.search(r"(?:vendor_id|CPU implementer)\s*: (\S+)", info.read_text())
+        if info.exists()
+        else None
+    )
+    return found[1] if found else platform.machine()
+
+
+def detect_hardware(device: str | None = None) -> Hardware:
+    import torch
+
+    from deepseek_det_kernels.cpu.library import description
+
+    libraries = {"torch": str(torch.__version__), **_installed()}
+    if device == "cpu" or (device is None and not torch.cuda.is_available()):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return Hardware(None, memory, libraries, " ".join([_cpu_vendor(), *description()]))
+    if not torch.cuda.is_available():
+        raise StartupError("--device cuda: torch finds no CUDA device")
+    if torch.version.hip:
+        raise StartupError("AMD GPUs are not supported; use --device cpu")
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Hardware(card.major * 10 + card.minor, card.total_memory, libraries)

@@ -1,0 +1,154 @@
+"""Fills in unset flags and refuses conflicts: a pure function of flags, model and hardware."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import StartupError
+from .hardware import Hardware
+from .model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
+from .server_args import ResolvedArgs, ServerArgs, option
+
+GIB = 2**30
+WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
+CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
+INSTALL = {
+    "fa3": "pip install sglang-kernel",
+    "flashinfer": "pip install flashinfer-python",
+    "triton": "pip install triton",
+}
+
+
+class Choice(NamedTuple):
+    flag: str
+    value: Any
+    why: str
+
+
+def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
+    """Whether FP8 weights stay so in memory."""
+    return model.is_fp8 and (hardware.capability or 0) >= 89 and args.dtype != "float32"
+
+
+def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+    if hardware.capability is not None and hardware.capability < 80:
+        raise StartupError(
+            f"this GPU is SM{hardware.capability}, and SM80 or newer is needed; use --device cpu"
+        )
+    if args.device is None:
+        yield Choice("device", "cuda" if hardware.capability else "cpu", "detected")
+    if args.dtype in ("half", "float"):
+        dtype = "float16" if args.dtype == "half" else "float32"
+        yield Choice("dtype", dtype, f"another name for {args.dtype}")
+    elif args.dtype == "auto" and model.dtype in ("bfloat16", "float16"):
+        yield Choice("dtype", model.dtype, "the checkpoint's")
+    elif args.dtype == "auto" and model.quantization:
+        yield Choice("dtype", "bfloat16", "the checkpoint is quantized and names no 16-bit type")
+    elif args.dtype == "auto":
+        dtype = "float16" if hardware.capability else "float32"
+        yield Choice("dtype", dtype, f"the checkpoint's is {model.dtype}")
+    if args.context_length is None:
+        yield Choice("context_length", min(model.max_positions, 2**24), "the model's")
+    elif args.context_length > model.max_positions:
+        raise StartupError(
+            f"--context-length {args.context_length}: this model allows {model.max_positions}"
+        )
+    if args.enable_return_routed_experts and not model.experts:
+        raise StartupError("--enable-return-routed-experts: this model has no experts")
+
+
+def _has_published_heads(shape: AttentionConfig) -> bool:
+    if isinstance(shape, LatentAttentionConfig):
+        cached = (shape.kv_lora_rank, shape.qk_rope_head_dim)
+        return cached == (512, 64) and shape.qk_nope_head_dim == shape.v_head_dim == 128
+    return shape.head_dim in (64, 128, 256)
+
+
+def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hardware) -> str | None:
+    """Why the backend cannot serve, if it cannot."""
+    shape = model.attention
+    capability = hardware.capability
+    if capability is None:
+        return None if backend == "torch_native" else "it needs a GPU; on a CPU use torch_native"
+    if backend == "torch_native":
+        return "it is the CPU's backend; on a GPU use triton"
+    if backend == "flashinfer" and args.enable_deterministic_inference:
+        return (
+            "FlashInfer splits a request's keys according to the whole batch, "
+            "so its bits cannot be deterministic; use fa3 on Hopper, or triton on any GPU"
+        )
+    if backend == "fa3" and capability != 90:
+        runs = "runs MLA" if shape.is_latent else "runs"
+        return f"it {runs} on Hopper (SM90) only, and this GPU is SM{capability}; use triton"
+    if backend != "triton":
+        if not _has_published_heads(shape):
+            return "it has no kernel for this model's head sizes; use triton"
+        if shape.sinks or shape.windows:
+            return "attention sinks and sliding windows need triton"
+        if args.dtype == "float32":
+            return "it has no float32 kernels; use triton"
+    if backend not in hardware.libraries:
+        return f"its package is not installed: {INSTALL[backend]}"
+    return None
+
+
+def _default_backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Choice:
+    if hardware.capability is None:
+        fastest = "torch_native"
+    elif hardware.capability == 90:
+        fastest = "fa3"
+    else:
+        fastest = "flashinfer" if hardware.capability >= 100 else "triton"
+    obstacle = _obstacle(fastest, args, model, hardware)
+    if obstacle and fastest != "triton":
+        why = f"not {fastest}, because {obstacle.partition('; use')[0]}"
+        return Choice("attention_backend", "triton", why)
+    return Choice("attention_backend", fastest, "the default on this device")
+
+
+def _backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+    backend = args.attention_backend
+    if backend is None:
+        choice = _default_backend(args, model, hardware)
+        backend = choice.value
+        yield choice
+    if obstacle := _obstacle(str(backend), args, model, hardware):
+        raise StartupError(f"--attention-backend {backend}: {obstacle}")
+
+
+def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+    memory = hardware.memory / GIB
+    on_gpu = hardware.capability is not None
+    if args.chunked_prefill_size is None:
+        size = next(size for least, size in CHUNK_SIZES.items() if memory * on_gpu >= least)
+        yield Choice("chunked_prefill_size", size, f"for {memory:.0f} GiB of {args.device} memory")
+    if args.max_running_requests is None:
+        yield Choice("max_running_requests", 1024 if on_gpu else 64, "the default on this device")
+    if args.mem_fraction_static is None:
+        fraction = round(max(1 - WORKING_MEMORY / hardware.memory, 0.8), 3) if on_gpu else 0.8
+        yield Choice("mem_fraction_static", fraction, "the rest is working memory")
+    if not on_gpu and args.max_total_tokens is None:
+        slots = max(65536, args.context_length or 0)
+        yield Choice("max_total_tokens", slots, "a CPU shares its memory with other programs")
+    if not on_gpu and not args.disable_cuda_graph:
+        yield Choice("disable_cuda_graph", True, "there is no GPU")
+
+
+def resolve(
+    args: ServerArgs, model: ModelConfig, hardware: Hardware
+) -> tuple[ResolvedArgs, list[str]]:
+    """The complete flags, and a line for each choice made."""
+    reasons = []
+    for rule in (_basics, _backend, _sizes):
+        for choice in list(rule(args, model, hardware)):
+            args = args.replace(**{choice.flag: choice.value})
+            reasons.append(f"{option(choice.flag)} {choice.value}: {choice.why}")
+    if model.attention.is_latent and args.enable_deterministic_inference:
+        reasons.append("AttnForwardMethod: pinned to MLA, for determinism")
+    elif model.attention.is_latent:
+        reasons.append("AttnForwardMethod: MHA or MLA, per batch")
+    if model.is_fp8 and not keeps_fp8(args, model, hardware):
+        reasons.append(
+            f"FP8 weights are dequantized to {args.dtype}: "
+            "FP8 needs SM89 or newer and a 16-bit dtype"
+        )
+    return ResolvedArgs(**dict(args)), reasons

@@ -1,0 +1,194 @@
+"""The flags, in SGLang's spelling. `resolution.py` fills in those that are left unset."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from types import UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from ..errors import StartupError
+from .validation import Invalid, first_refusal, integer, number, shown
+
+Device = Literal["cuda", "cpu"]
+Dtype = Literal["bfloat16", "float16", "float32"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+BackendName = Literal["triton", "fa3", "flashinfer", "torch_native"]
+
+ALIASES = {
+    "model_path": ("--model",),
+    "disable_cuda_graph": ("--disable-decode-cuda-graph",),
+    "cuda_graph_max_bs": ("--cuda-graph-max-bs-decode",),
+    "tp_size": ("--tp", "--tensor-parallel-size"),
+}
+
+
+def _flag(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+def _count(least: int, most: int | None = None) -> Any:
+    return integer(least, most, exact=True)
+
+
+class ServerArgs(BaseModel):
+    """The flags as they were given. None leaves the choice to `resolve`."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    model_path: str = _flag(..., "a folder or a Hugging Face repository")
+    tokenizer_path: str | None = _flag(None, "default: the model path")
+    revision: str | None = _flag(None, "a branch, tag or commit on the hub")
+    load_format: LoadFormat = _flag("auto", "dummy gives seeded random weights")
+    json_model_override_args: str = _flag("{}", "a JSON object whose keys replace config.json's")
+    skip_tokenizer_init: bool = _flag(False, "take and return token ids only")
+    trust_remote_code: bool = _flag(False, "accepted and unused: no checkpoint's code is ever run")
+    weight_version: str = _flag("default", "the label that answers report for the first weights")
+
+    enable_deterministic_inference: bool = _flag(
+        False, "the same bits for a request, whatever else is served"
+    )
+    fresh_seeds: bool = _flag(False, "draw a seed for each request that has none, instead of 42")
+    enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
+
+    device: Device | None = _flag(None, "default: cuda if there is one")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
+        "auto", "of weights, activations and the KV cache"
+    )
+    context_length: Annotated[int | None, _count(2, 2**24)] = _flag(None, "default: the model's")
+    attention_backend: BackendName | None = _flag(None, "default: by model, mode and GPU")
+    chunked_prefill_size: Annotated[int | None, _count(-1)] = _flag(
+        None, "prompt tokens per step; -1 turns chunking off"
+    )
+    max_total_tokens: Annotated[int | None, _count(2, 2**30)] = _flag(
+        None, "slots in the KV pool; default: as many as fit"
+    )
+    max_running_requests: Annotated[int | None, _count(1, 2**14)] = _flag(
+        None, "default: 1024 on a GPU, 64 on a CPU"
+    )
+    mem_fraction_static: Annotated[float | None, number(0.01, 1)] = _flag(
+        None, "the share of memory for weights and KV pool"
+    )
+    disable_radix_cache: bool = _flag(False, "never reuse a prefix")
+    disable_cuda_graph: bool = _flag(False, "launch every kernel of a decode step")
+    cuda_graph_max_bs: Annotated[int, _count(1, 4096)] = _flag(512, "tokens in the largest graph")
+    disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
+
+    tp_size: Annotated[int, _count(1, 1024)] = _flag(1, "ranks that share the model")
+    nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
+    node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
+    dist_init_addr: str | None = _flag(None, "HOST:PORT on machine 0, where the ranks meet")
+    base_gpu_id: Annotated[int, _count(0, 1023)] = _flag(0, "the first GPU to use")
+
+    host: str = _flag("127.0.0.1", "the address to listen on")
+    port: Annotated[int, _count(0, 65535)] = _flag(30000, "the port to listen on")
+    api_key: str | None = Field(
+        None, description="the Bearer token that every route but health then needs", repr=False
+    )
+    served_model_name: str | None = _flag(None, "the model's name in the API; default: its path")
+    chat_template: str | None = _flag(None, "a Jinja file; default: the tokenizer's template")
+    reasoning_parser: Literal["deepseek-r1", "deepseek-v3", "qwen3"] | None = _flag(
+        None, "split reasoning from a chat's answer"
+    )
+    sampling_defaults: Literal["model", "openai"] = _flag(
+        "model", "model: chats follow generation_config.json"
+    )
+    max_queued_requests: Annotated[int, _count(0)] = _flag(
+        65536, "the most requests that may wait behind those that run"
+    )
+    shutdown_timeout: Annotated[float, number(0, 10**6)] = _flag(
+        300.0, "seconds that requests get to finish after SIGTERM"
+    )
+    enable_metrics: bool = _flag(False, "serve Prometheus metrics at /metrics")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = _flag(
+        "info", "the least severe messages to show"
+    )
+    decode_log_interval: Annotated[int, _count(1)] = _flag(40, "decode steps between log lines")
+
+    def __init__(self, model_path: str, **flags: Any) -> None:
+        if unknown := flags.keys() - type(self).model_fields.keys():
+            raise StartupError(f"unknown argument {min(unknown)}")
+        try:
+            super().__init__(model_path=model_path, **flags)
+        except ValidationError as error:
+            refusal = first_refusal(error)
+            given = "" if refusal.field == "api_key" else f" {shown(refusal.value)}"
+            raise StartupError(f"{option(refusal.field)}{given}: it {refusal.rule}") from None
+
+    def replace(self, **flags: Any) -> Self:
+        return type(self)(**dict(self) | flags)
+
+    @field_validator("chunked_prefill_size")
+    @classmethod
+    def _is_not_zero(cls, size: int | None) -> int | None:
+        if size == 0:
+            raise Invalid("must be a positive size, or -1 to turn chunking off")
+        return size
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key is not None and not re.fullmatch("[!-~]+", key):
+            raise Invalid("must be visible ASCII without spaces, and not empty")
+        return key
+
+    @field_validator("json_model_override_args")
+    @classmethod
+    def _is_an_object(cls, source: str) -> str:
+        try:
+            overrides = json.loads(source)
+        except (ValueError, RecursionError) as error:
+            raise Invalid(f"is not valid JSON: {error}") from None
+        if not isinstance(overrides, dict):
+            raise Invalid("must be a JSON object")
+        return source
+
+
+class ResolvedArgs(ServerArgs):
+    """The flags with every choice made, for one model on one machine."""
+
+    device: Device
+    dtype: Dtype
+    context_length: int
+    attention_backend: BackendName
+    chunked_prefill_size: int
+    max_running_requests: int
+    mem_fraction_static: float
+
+    __init__ = ServerArgs.__init__  # or a type checker would infer another from the fields
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    for name, field in ServerArgs.model_fields.items():
+        kind: Any = field.annotation
+        if get_origin(kind) in (Union, UnionType):
+            kind = get_args(kind)[0]
+        names = (option(name), *ALIASES.get(name, ()))
+        if kind is bool:
+            parser.add_argument(*names, action="store_true", help=field.description)
+            continue
+        choices = get_args(kind) or None
+        parser.add_argument(
+            *names,
+            type=str if choices else kind,
+            choices=choices,
+            help=field.description,
+            required=required and field.is_required(),
+            default=None if field.is_required() else field.default,
+        )
+
+
+def from_namespace(namespace: argparse.Namespace) -> ServerArgs:
+    return ServerArgs(**{name: getattr(namespace, name) for name in ServerArgs.model_fields})
+
+
+def parse_args(argv: Sequence[str] | None = None, prog: str | None = None) -> ServerArgs:
+    parser = argparse.ArgumentParser(prog, description="Serve a model over HTTP.")
+    add_arguments(parser)
+    return from_namespace(parser.parse_args(argv))

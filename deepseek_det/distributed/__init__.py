@@ -1,0 +1,1 @@
+"""The ranks that share a model: their layout, their processes and their collectives."""

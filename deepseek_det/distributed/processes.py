@@ -1,0 +1,116 @@
+"""Starts and stops the engine's child processes.
+
+They get their flags as JSON, and import no script of the user's.
+"""
+
+import gc
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from ..config.server_args import ServerArgs
+from ..errors import EngineError
+from .topology import local_ranks, meeting_place
+
+logger = logging.getLogger(__name__)
+
+BYSTANDER = 3  # a worker rank's status when it stopped only because another rank had failed
+STOP_SECONDS = 3
+YOUNG_OBJECTS = 100_000  # between collections: more than a step makes and frees again
+
+
+def spawn(
+    module: str, *arguments: str, environment: dict[str, str] | None = None, **options: Any
+) -> subprocess.Popen:
+    """Run a module of `engine`, with the imports that this process would find."""
+    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", "-m", f"deepseek_det.engine.{module}", *arguments]
+    return subprocess.Popen(command, env={**(environment or {}), **os.environ, **path}, **options)
+
+
+def ignore_signals() -> None:
+    """They are sent to the whole process group.
+
+    The parent drains its requests, then stops its children.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def calm_collector() -> None:
+    """After start-up.
+
+    Python's defaults promote a large step's objects, and then keep walking the whole queue.
+    """
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+
+
+class WorkerRanks:
+    """This machine's ranks, other than 0.
+
+    Each leaves when its standard input ends, so none outlives this process.
+    """
+
+    def __init__(self, args: ServerArgs, ranks: Iterable[int]) -> None:
+        threads = {
+            "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) * args.nnodes // args.tp_size, 1))
+        }
+        self._processes = {
+            rank: spawn(
+                "worker_rank",
+                str(rank),
+                json.dumps(dict(args)),
+                environment=threads,
+                stdin=subprocess.PIPE,
+            )
+            for rank in ranks
+        }
+
+    def any_ended(self) -> bool:
+        return any(process.poll() is not None for process in self._processes.values())
+
+    def failure(self, innocent: tuple[int, ...] = (0, BYSTANDER)) -> str | None:
+        for rank, process in self._processes.items():
+            if process.poll() not in (None, *innocent):
+                return f"rank {rank} ended with status {process.returncode}"
+        return None
+
+    def stop(self) -> None:
+        """Give them a moment to leave by themselves."""
+        deadline = time.monotonic() + STOP_SECONDS
+        for process in self._processes.values():
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            if process.stdin:
+                process.stdin.close()
+
+
+def run_worker_node(args: ServerArgs) -> None:
+    """Run the ranks of a machine other than 0, until machine 0 shuts down.
+
+    Any other ending is an EngineError.
+    """
+    ranks = local_ranks(args)
+    host, port = meeting_place(args)
+    logger.info("Ranks %d to %d are joining %s:%d", ranks[0], ranks[-1], host, port)
+    workers = WorkerRanks(args, ranks)
+    try:
+        while not workers.any_ended():
+            time.sleep(0.1)
+        failure = workers.failure()
+        if not failure and workers.failure(innocent=(0,)):
+            failure = "a rank on another machine failed"
+    finally:
+        workers.stop()
+    if failure:
+        raise EngineError(failure)

@@ -1,0 +1,59 @@
+"""The step: schedule, prepare, forward, sample, commit. Each stage hands the next a record."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+
+from ..runner.model_runner import ModelRunner, PendingResult
+from ..scheduler.batch import Batch
+from ..scheduler.commit import commit
+from ..scheduler.request import FinishReason, OutputDelta
+from ..scheduler.scheduler import Scheduler
+from .batch_log import BatchLog
+
+
+class _Launched(NamedTuple):
+    batch: Batch
+    result: PendingResult
+
+
+class Pipeline:
+    def __init__(
+        self, scheduler: Scheduler, runner: ModelRunner, log: BatchLog, overlap: bool
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner: ModelRunner | None = runner  # None while its memory is lent
+        self.log = log
+        self._overlap = overlap
+        self._in_flight: _Launched | None = None
+
+    @property
+    def working(self) -> bool:
+        scheduler = self.scheduler
+        can_admit = scheduler.waiting and scheduler.admitting
+        return bool(self._in_flight or scheduler.running or can_admit)
+
+    def step(self) -> list[OutputDelta]:
+        """With overlap, the device runs this step while the host commits the one before."""
+        batch = self.scheduler.schedule()
+        launched = self._launch(self.runner, batch) if batch and self.runner else None
+        due = launched
+        if self._overlap:
+            due = self._in_flight
+            self._in_flight = launched
+        return commit(self.scheduler, due.batch, due.result.wait()) if due else []
+
+    def _launch(self, runner: ModelRunner, batch: Batch) -> _Launched:
+        # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
+        with torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext():
+            forward_batch = runner.prepare(batch.inputs)
+            hidden = runner.forward(forward_batch)
+            result = runner.sample(batch, hidden)
+        self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
+        return _Launched(batch, result)
+
+    def finish_all(self, reason: FinishReason, error: str = "") -> list[OutputDelta]:
+        scheduler = self.scheduler
+        sequences = [*scheduler.running.values(), *scheduler.waiting.values()]
+        return [scheduler.finish(sequence, reason, error) for sequence in sequences]

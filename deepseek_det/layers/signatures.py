@@ -1,0 +1,77 @@
+"""How the operations of `Ops` are called. The kernel of the same name documents each one."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import (
+    Cutoffs,
+    DrawSettings,
+    Fp8Weight,
+    Rotary,
+    Routing,
+)
+
+Groups = Any  # picks sorted by expert, in whatever form the same set's `group` returns
+
+
+class Matmul(Protocol):
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor: ...
+
+
+class Fp8Linear(Protocol):
+    def __call__(self, x: Tensor, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor: ...
+
+
+class AddRmsNorm(Protocol):
+    def __call__(
+        self, x: Any, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """x is a tensor or, where the set `takes_mixtures`, a `Mixture`."""
+
+
+class RopeAndCache(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotary: Rotary,
+        positions: Tensor,
+        slots: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        v_norm: Tensor | None = None,
+        eps: float = 0.0,
+    ) -> Tensor: ...
+
+
+class Route(Protocol):
+    def __call__(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class ExpertLinear(Protocol):
+    def __call__(self, x: Tensor, weight: Any, groups: Groups, gate: bool = False) -> Tensor: ...
+
+
+class BiasedExpertLinear(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Any, bias: Tensor, groups: Groups, limit: float = ..., /
+    ) -> Tensor: ...
+
+
+class Draw(Protocol):
+    def __call__(
+        self, logits: Tensor, settings: DrawSettings, cutoffs: Cutoffs | None = None, /
+    ) -> Tensor: ...

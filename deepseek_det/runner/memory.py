@@ -1,0 +1,61 @@
+"""Sizes the KV pool, and gives memory back."""
+
+import gc
+import logging
+
+import torch
+
+from ..cache.pool import slot_bytes
+from ..config.server_args import ResolvedArgs
+from ..errors import StartupError
+from ..models.model import Model
+
+logger = logging.getLogger(__name__)
+
+MOST_SLOTS = 2**23
+
+
+def _memory_in_use(model: Model, memory: int) -> int:
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        model.parallel.barrier()  # ranks that share a card measure it when all have loaded
+        free, _ = torch.cuda.mem_get_info(model.device)
+        return memory - free
+    placements = [item for items in model.weights.placements.values() for item in items]
+    elements = sum(item.target.shape.numel() for item in placements)
+    return elements * model.dtype.itemsize * model.parallel.neighbours
+
+
+def _page_table_bytes(args: ResolvedArgs) -> int:
+    positions = min(args.context_length, args.max_total_tokens or MOST_SLOTS)
+    copies = 2 if args.attention_backend == "flashinfer" else 1
+    return 4 * args.max_running_requests * positions * copies
+
+
+def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
+    """The slots that fit under --mem-fraction-static, on the rank with the least room."""
+    used = _memory_in_use(model, memory)
+    room = int(memory * args.mem_fraction_static - used) // model.parallel.neighbours
+    room -= _page_table_bytes(args)
+    slot = slot_bytes(model.cache_specs(args.enable_return_routed_experts))
+    fit, used = min(model.parallel.exchange((room // slot, used)))
+    if fit < 1:
+        raise StartupError(
+            f"too little memory: {used / 2**30:.1f} of {memory / 2**30:.1f} GiB are in use, which "
+            f"leaves nothing for the KV pool under --mem-fraction-static "
+            f"{args.mem_fraction_static}, beside the page tables of "
+            f"--max-running-requests {args.max_running_requests}"
+        )
+    if args.max_total_tokens and args.max_total_tokens > fit:
+        logger.warning(
+            "--max-total-tokens %d does not fit in memory; using %d", args.max_total_tokens, fit
+        )
+    usable = args.max_running_requests * args.context_length
+    return min(fit, args.max_total_tokens or min(usable, MOST_SLOTS))
+
+
+def return_memory() -> None:
+    """Hand the GPU memory that nothing refers to back to the driver, and so to other processes."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,153 @@
+"""A step on the device: `prepare`, `forward`, then `sample`. None of them waits for the device."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
+from deepseek_det_kernels.transfer import Uploader, download
+
+from ..attention.backend import pad_rows
+from ..attention.registry import backend_class
+from ..cache.pool import KvPool
+from ..config.server_args import ResolvedArgs
+from ..layers.step import AttnForwardMethod, WantedRows
+from ..models.model import Model
+from ..sampling.sampler import sample
+from ..scheduler.batch import Batch, ModelInputs, StepResult
+from ..scheduler.request_table import IN_FLIGHT
+from .forward_batch import ForwardBatch, GraphKey, PagedStep
+from .graphs import Graphs
+
+LOGIT_ELEMENTS = 2**26  # logits held at a time
+SPARED_ROWS = {"cuda": 1024, "cpu": 32}  # unwanted rows from which the last layer leaves them out
+
+
+class PendingResult(NamedTuple):
+    result: StepResult
+    done: torch.cuda.Event | None
+
+    def wait(self) -> StepResult:
+        if self.done is not None:
+            self.done.synchronize()
+        return self.result
+
+
+class ModelRunner:
+    """Owns the KV pool and all that points into it. Dropping a runner leaves only the weights."""
+
+    def __init__(self, model: Model, args: ResolvedArgs, slots: int) -> None:
+        self.model = model
+        self._keeps_experts = args.enable_return_routed_experts
+        rows = args.max_running_requests
+        positions = min(slots, len(model.rotary.table))
+        specs = model.cache_specs(self._keeps_experts)
+        self.pool = KvPool(specs, slots, rows, positions, model.device)
+        self.backend = backend_class(args.attention_backend)(
+            model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
+        )
+        self.graphs = None
+        if not args.disable_cuda_graph:
+            largest = min(rows, args.cuda_graph_max_bs)
+            self.graphs = Graphs(largest, model.config.hidden_size, model.dtype, model.device)
+        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
+        self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
+
+    def prepare(self, inputs: ModelInputs) -> ForwardBatch:
+        """Upload the step, enter its slots in the page table, and plan its attention."""
+        upload = Uploader(self.model.device)
+        for table_row, slots in inputs.prefixes:
+            if len(slots):
+                self.pool.table[table_row, : len(slots)] = upload(slots)[0]
+        spans = inputs.spans
+        graph_size = None
+        if self.graphs and self.backend.fits_graph(spans):
+            graph_size = self.graphs.padded_size(spans)
+        batch = self._upload(spans, inputs.token_ids, inputs.slots, graph_size)
+
+        wanted = inputs.wanted
+        if wanted is None:
+            return batch
+        if not len(wanted.counts):  # no kernel takes an empty step
+            wanted = spans.each().take(slice(1))
+        rows = wanted.each().tokens
+        batch = replace(batch, wanted_rows=upload(rows)[0])
+        spared = batch.size - len(rows)
+        if graph_size or self._keeps_experts or spared < SPARED_ROWS[self.model.device.type]:
+            return batch
+        packed = wanted._replace(tokens=offsets(wanted.counts)[:-1])
+        last_layer = self._upload(packed, inputs.token_ids[rows], inputs.slots[rows], None)
+        return replace(batch, last_layer=last_layer)
+
+    def _upload(
+        self, spans: Spans, token_ids: np.ndarray, slots: np.ndarray, graph_size: int | None
+    ) -> ForwardBatch:
+        size = len(token_ids)
+        each = spans.each()
+        columns = [token_ids, each.positions, slots, each.table_rows]
+        upload = Uploader(self.model.device)
+        if self.graphs and graph_size:
+            columns = [pad_rows(column, graph_size) for column in columns]
+            ones = np.ones(graph_size, int)
+            spans = Spans(np.arange(graph_size), ones, positions=columns[1], table_rows=columns[3])
+            upload = self.graphs.uploader()
+        device_ids, positions, device_slots, table_rows = upload(*columns)
+        self.pool.table[table_rows, positions] = device_slots
+
+        key_slots = None
+        if self.backend.method(spans) is AttnForwardMethod.MHA:
+            owners, key_positions = unroll(spans.stops)
+            key_slots = self.pool.table[tuple(upload(spans.table_rows[owners], key_positions))]
+            plan = self.backend.plan_expanded(spans, upload)
+        else:
+            plan = self.backend.plan(spans, upload, graphed=bool(graph_size))
+        return ForwardBatch(
+            size=size,
+            token_ids=device_ids,
+            positions=positions,
+            slots=device_slots,
+            table_rows=table_rows,
+            attention=plan,
+            key_slots=key_slots,
+            graph_key=GraphKey(graph_size, plan.graph_key) if graph_size else None,
+        )
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """The wanted rows' hidden states, valid until the next call."""
+        if self.graphs and batch.graph_key:
+            hidden = self.graphs.replay(batch, self._run_model)[: batch.size]
+        else:
+            hidden = self._run_model(batch)
+        if batch.wanted_rows is None or batch.last_layer:
+            return hidden
+        return hidden[batch.wanted_rows]
+
+    def _run_model(self, batch: ForwardBatch) -> Tensor:
+        model = self.model
+        last_draws = self.last_tokens[batch.table_rows]
+        token_ids = torch.where(batch.token_ids == IN_FLIGHT, last_draws, batch.token_ids)
+        self.pool.token_ids[batch.slots] = token_ids
+        steps = [PagedStep(model, batch, cache) for cache in self.pool.layers]
+        if batch.last_layer and batch.wanted_rows is not None:
+            narrowed = PagedStep(model, batch.last_layer, self.pool.layers[-1])
+            steps[-1].wanted = WantedRows(batch.wanted_rows, narrowed)
+        return model.decoder.forward(steps, token_ids)
+
+    def sample(self, batch: Batch, hidden: Tensor) -> PendingResult:
+        model = self.model
+        draws = []
+        for start in range(0, batch.sites.size, self.logit_rows):
+            part = slice(start, start + self.logit_rows)
+            logits = model.logits(hidden[part])
+            sites = batch.sites.take(part)
+            draws.append(sample(model.ops, logits, sites, self.pool, self.last_tokens))
+            del logits  # or two slabs would be held at once
+        experts = None
+        if len(batch.expert_slots):
+            (slots,) = Uploader(model.device)(batch.expert_slots)
+            experts = download(self.pool.routed_experts(slots))
+        done = torch.cuda.current_stream().record_event() if model.device.type == "cuda" else None
+        return PendingResult(StepResult(draws, experts), done)

@@ -1,0 +1,124 @@
+"""Before serving: compile every kernel, check the promise on this machine, and capture graphs."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+
+from ..config.server_args import ResolvedArgs
+from ..errors import StartupError
+from ..models.model import Model
+from ..scheduler.batch import ModelInputs
+from ..scheduler.scheduler import UNCHUNKED_BATCH
+from .model_runner import ModelRunner
+
+CPU_PROBE = 20  # more than one tile of rows
+SHORTEST_GPU_PROBE = 2200  # several key segments
+DECODES = 300  # a probe of this size runs as a batch of decodes
+SHORT_CONTEXT = 700  # one segment of fa3's, which has a path of its own
+
+
+class Probe(NamedTuple):
+    """One step over the `size` tokens before position `stop` of one fixed sequence."""
+
+    stop: int
+    size: int
+
+
+def probe_length(args: ResolvedArgs) -> int:
+    """As many tokens as the largest step, so that the probe meets every tile that a step can."""
+    if args.device == "cpu":
+        return CPU_PROBE
+    chunk = args.chunked_prefill_size if args.chunked_prefill_size > 0 else UNCHUNKED_BATCH
+    return min(max(chunk + args.max_running_requests, SHORTEST_GPU_PROBE), UNCHUNKED_BATCH)
+
+
+def _one_of_each_layer(model: Model) -> Model:
+    """Layers of one kind launch the same kernels."""
+    layers = model.decoder.layers
+    kinds = {(type(layer.mlp), layer.cache_spec(model.dtype)): layer for layer in layers}
+    return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())))
+
+
+def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
+    positions = np.arange(probe.stop - probe.size, probe.stop)
+    spans = Spans.single(start=positions[0], stop=probe.stop, table_row=1)
+    token_ids = (positions * 7919 + 1) % runner.model.config.vocab_size
+    inputs = ModelInputs(spans.each() if probe.size == DECODES else spans, token_ids, positions + 1)
+    return runner.forward(runner.prepare(inputs))
+
+
+def _last_logits(runner: ModelRunner, hidden: Tensor) -> Tensor:
+    return runner.model.logits(hidden[-runner.logit_rows :])[-1].clone()
+
+
+def _compile(runner: ModelRunner, length: int) -> list[Probe]:
+    """Compile for steps of every size. Returns probes that between them launch every kernel."""
+    from deepseek_det_kernels.launch import compiled_ahead
+
+    sizes = (DECODES, *(2**power for power in range(16)))
+    probes = {Probe(length, min(size, length)) for size in sizes}
+    probes |= {Probe(SHORT_CONTEXT, size) for size in (SHORT_CONTEXT, DECODES, 1)}
+    between = {Probe(length, size) for size in (*range(16, 1024, 16), *range(1024, length, 128))}
+    with compiled_ahead(runner.model.device) as kernels:
+        for probe in sorted(probes | between, reverse=True):
+            known = len(kernels)
+            _last_logits(runner, _hidden_states(runner, probe))
+            if len(kernels) > known:
+                probes.add(probe)
+        _exercise_sampler(runner.model)
+    _exercise_sampler(runner.model)
+    return sorted(probes - {Probe(length, length)}, reverse=True)
+
+
+def _exercise_sampler(model: Model) -> None:
+    logits = torch.zeros(1, model.config.vocab_size, device=model.device)
+    ones = logits.new_ones(1)
+    zeros = logits.new_zeros(1, dtype=torch.int32)
+    settings = DrawSettings(
+        scales=ones, greedy=zeros, seeds=zeros.long(), positions=zeros, sample_indices=zeros
+    )
+    model.ops.normalizer(logits, ones)
+    for cutoffs in (None, Cutoffs(ones, zeros)):
+        model.ops.draw(logits, settings, cutoffs)
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+
+
+def check_machine(model: Model, args: ResolvedArgs) -> None:
+    """Refuse deterministic mode where a token's bits depend on the size of its step."""
+    if args.device == "cpu" and not args.enable_deterministic_inference:
+        return
+    length = probe_length(args)
+    alone = args.replace(max_running_requests=1, disable_cuda_graph=True)
+    runner = ModelRunner(_one_of_each_layer(model), alone, length)
+    probes = _compile(runner, length) if args.device == "cuda" else [Probe(length, 1)]
+    whole = _hidden_states(runner, Probe(length, length))
+    whole_logits = _last_logits(runner, whole)
+    for probe in probes:
+        part = _hidden_states(runner, probe)
+        is_same = _same_bits(part, whole[probe.stop - probe.size : probe.stop])
+        if probe.stop == length:
+            is_same &= _same_bits(_last_logits(runner, part), whole_logits)
+        if args.enable_deterministic_inference and not is_same:
+            advice = "; try --attention-backend triton" if args.attention_backend == "fa3" else ""
+            raise StartupError(
+                f"the self-check failed: with the {args.attention_backend} backend on this "
+                f"{args.device} device, a step of {probe.size} tokens gives other bits than one "
+                f"of {length}{advice}"
+            )
+
+
+def capture_graphs(runner: ModelRunner) -> None:
+    """Decode steps of padding alone, largest first so that the others reuse its memory."""
+    for size in reversed(runner.graphs.sizes if runner.graphs else []):
+        zeros = np.zeros(size, int)
+        spans = Spans(np.arange(size), counts=zeros + 1, positions=zeros, table_rows=zeros)
+        runner.forward(runner.prepare(ModelInputs(spans, token_ids=zeros, slots=zeros)))

@@ -1,0 +1,110 @@
+"""From logits to tokens and log-probs.
+
+A site's result is a pure function of its logits, its request's settings, the tokens drawn before
+it and its position. Everything here is element-wise, an integer sum or a stable sort; the sums of
+floats are in the kernels.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+from deepseek_det_kernels.transfer import Uploader, download
+
+from ..layers.ops import Ops
+from . import filters
+from .logprobs import logprobs_at
+from .penalties import History, adjusted, needs_adjusting, padded
+from .sites import Draws, SampleSites
+
+SORTED_ROWS = 128  # sorted at a time, to bound memory
+
+
+def _cutoffs(
+    logits: Tensor, scales: Tensor, sites: SampleSites, upload: Uploader
+) -> Cutoffs | None:
+    filtered = np.flatnonzero(sites.settings["is_filtered"] & sites.is_draw)
+    if not len(filtered):
+        return None
+    cutoffs = Cutoffs(
+        logits=torch.full_like(scales, -torch.inf),
+        ids=torch.zeros_like(scales, dtype=torch.int32),
+    )
+    for start in range(0, len(filtered), SORTED_ROWS):
+        some = filtered[start : start + SORTED_ROWS]
+        settings = sites.settings[some]
+        top_k = np.where(settings["top_k"] > 0, settings["top_k"], logits.shape[1])
+        which, *limits = upload(some, top_k, settings["top_p"], settings["min_p"])
+        found = filters.cutoffs(logits[which], scales[which], *limits)
+        cutoffs.logits[which] = found.logits
+        cutoffs.ids[which] = found.ids
+    return cutoffs
+
+
+def _top_ids(logits: Tensor, count: int) -> Tensor:
+    """`topk` leaves ties open, so it gets keys that have none: the logit, then the lower id."""
+    bits = (logits + 0.0).view(torch.int32)
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().bitwise_left_shift_(32)
+    return keys.sub_(torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+
+
+def _logprob_ids(logits: Tensor, own: Tensor, sites: SampleSites, upload: Uploader) -> Tensor:
+    columns = [own[:, None].long()]
+    if top := int(sites.settings["top_logprobs"].max()):
+        columns.append(torch.cat([_top_ids(part, top) for part in logits.split(SORTED_ROWS)]))
+    if sites.settings["chosen_token_ids"].any():
+        (chosen,) = upload(padded([params.chosen_token_ids for params in sites.params], 0))
+        columns.append(chosen.long())
+    return torch.cat(columns, 1)
+
+
+def sample(
+    ops: Ops, logits: Tensor, sites: SampleSites, history: History, last_tokens: Tensor
+) -> Draws:
+    """Draw for output sites and score prompt sites.
+
+    `logits` is overwritten. Each draw is also left in `last_tokens`, by table row.
+    """
+    upload = Uploader(logits.device)
+    settings = sites.settings
+    is_draw = sites.is_draw
+    changed = np.flatnonzero(needs_adjusting(sites))
+    if len(changed):
+        which, wants_plain = upload(changed, settings["logprob_temperature"][changed] > 0)
+        plain = logits[which]
+        logits[which] = adjusted(plain, sites.take(changed), history, upload)
+
+    is_sampled = is_draw & (settings["temperature"] > 0)
+    temperatures = np.where(is_sampled, settings["temperature"], 1.0)
+    scales, greedy, seeds, positions, sample_indices, table_rows = upload(
+        1 / temperatures,
+        ~is_sampled,
+        settings["seed"].copy().view(np.int32),
+        sites.positions,
+        settings["sample_index"],
+        np.where(is_draw, sites.table_rows, 0),
+    )
+    draw_settings = DrawSettings(
+        scales=scales,
+        greedy=greedy,
+        seeds=seeds.view(torch.int64),
+        positions=positions,
+        sample_indices=sample_indices,
+    )
+    token_ids = ops.draw(logits, draw_settings, _cutoffs(logits, scales, sites, upload))
+    valid_ids = token_ids.clamp(min=0)
+    last_tokens[table_rows] = valid_ids
+    if not settings["return_logprob"].any():
+        return Draws(sites, download(token_ids))
+
+    if len(changed):
+        logits[which] = torch.where(wants_plain[:, None] > 0, plain, logits[which])
+    asked = settings["logprob_temperature"]
+    scales, prompt_ids = upload(
+        1 / np.where(asked > 0, asked, temperatures),
+        np.where(is_draw, -1, sites.token_ids),
+    )
+    ids = _logprob_ids(logits, torch.where(prompt_ids < 0, valid_ids, prompt_ids), sites, upload)
+    logprobs = logprobs_at(ops, logits, scales, ids)
+    return Draws(sites, download(token_ids), download(ids), download(logprobs))

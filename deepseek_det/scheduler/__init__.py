@@ -1,0 +1,1 @@
+"""Decides what each step computes, and takes in its results. Ids and lengths; no tensors."""

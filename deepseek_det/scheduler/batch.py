@@ -1,0 +1,136 @@
+"""The record of one scheduled step."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from deepseek_det_kernels.attention.plan import Spans, offsets
+
+from ..sampling.sites import Draws, SampleSites
+from .request_table import IN_FLIGHT, RequestTable
+
+
+class Chunk(NamedTuple):
+    """A request's part of a step: the next of its known tokens, then guesses at those to come."""
+
+    table_row: int
+    known: int
+    drafts: int = 0
+
+
+class CachedPrefix(NamedTuple):
+    table_row: int
+    slots: np.ndarray
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """What the model computes."""
+
+    spans: Spans
+    token_ids: np.ndarray  # for each token, as are the slots
+    slots: np.ndarray
+    wanted: Spans | None = None  # the tokens whose hidden states are read; None for all
+    prefixes: tuple[CachedPrefix, ...] = ()  # of the requests that join with this step
+
+
+class ExpertsRead(NamedTuple):
+    """A chunk's share of the slots whose routed experts a step reads."""
+
+    chunk: int
+    first_position: int
+    offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    inputs: ModelInputs  # a span for each chunk
+    decodes: int  # the first chunks
+    # For each chunk:
+    admissions: np.ndarray
+    drafts: np.ndarray  # how many of its tokens are
+    logits: Spans  # the tokens whose logits are sampled; a run may be empty
+    sites: SampleSites  # those logits, chunk after chunk
+    expert_slots: np.ndarray
+    expert_reads: list[ExpertsRead]
+
+
+class StepResult(NamedTuple):
+    draws: list[Draws]  # which between them cover the batch's sites
+    routed_experts: np.ndarray | None  # for the batch's `expert_slots`
+
+
+def _sample_sites(table: RequestTable, logits: Spans) -> SampleSites:
+    each = logits.each()
+    rows = each.table_rows
+    positions = each.positions + 1
+    return SampleSites(
+        table_rows=rows,
+        positions=positions,
+        prompt_lengths=table.prompt_length[rows],
+        token_ids=table.tokens[rows, positions],
+        settings=table.settings.take(rows),
+        params=table.params[rows],
+    )
+
+
+def _expert_reads(table: RequestTable, spans: Spans) -> tuple[np.ndarray, list[ExpertsRead]]:
+    """Each read starts at what is not yet reported, which may lie in a cached prefix."""
+    slots = [np.zeros(0, np.int32)]
+    reads = []
+    offset = 0
+    for chunk in np.flatnonzero(table.wants_experts[spans.table_rows]).tolist():
+        row = spans.table_rows[chunk]
+        first = table.sequences[row].experts_reported
+        slots.append(table.slots[row, first : spans.positions[chunk] + spans.counts[chunk]])
+        reads.append(ExpertsRead(chunk, first, offset))
+        offset += len(slots[-1])
+    return np.concatenate(slots), reads
+
+
+def make_batch(
+    table: RequestTable, decodes: np.ndarray, chunks: list[Chunk], prefixes: list[CachedPrefix]
+) -> Batch:
+    """A token for each of the rows `decodes`, then `chunks`. The table moves on past them."""
+    columns = np.zeros((len(decodes) + len(chunks), len(Chunk._fields)), np.int64)
+    rows, known, drafts = columns.T
+    rows[: len(decodes)] = decodes
+    known[: len(decodes)] = 1
+    if chunks:
+        columns[len(decodes) :] = chunks
+    starts = table.computed[rows]
+    spans = Spans(offsets(known + drafts)[:-1], known + drafts, starts, rows)
+    first_logits = table.next_logits[rows]
+    logit_counts = np.maximum(np.minimum(spans.stops, table.logits_stop[rows]) - first_logits, 0)
+    logits = Spans(spans.tokens + first_logits - starts, logit_counts, first_logits, rows)
+    each = spans.each()
+    is_all_wanted = logit_counts.sum() == len(each.tokens)
+    inputs = ModelInputs(
+        spans=spans,
+        token_ids=table.tokens[each.table_rows, each.positions],
+        slots=table.slots[each.table_rows, each.positions],
+        wanted=None if is_all_wanted else logits.take(logit_counts > 0),
+        prefixes=tuple(prefixes),
+    )
+    expert_slots, expert_reads = _expert_reads(table, spans)
+    batch = Batch(
+        inputs=inputs,
+        decodes=len(decodes),
+        admissions=table.admission[rows],
+        drafts=drafts,
+        logits=logits,
+        sites=_sample_sites(table, logits),
+        expert_slots=expert_slots,
+        expert_reads=expert_reads,
+    )
+
+    computed = starts + known
+    table.computed[rows] = computed
+    table.next_logits[rows] = first_logits + logit_counts
+    # The next step can follow a draw unseen. Behind drafts it waits, to learn how many held.
+    draws = (computed == table.length[rows]) & (computed < table.final_length[rows])
+    goes_on = rows[draws & ~table.drafting[rows]]
+    table.tokens[goes_on, table.length[goes_on]] = IN_FLIGHT
+    table.length[goes_on] += 1
+    return batch

@@ -1,0 +1,51 @@
+"""What the engine is asked, and what it says back. Plain data that survives JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..sampling.params import SamplingParams, TokenLogprobs
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """How the front end shows an answer. The engine reads none of it."""
+
+    rid: str = ""
+    stop_strings: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    text_in_logprobs: bool = False
+    routed_experts_start: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sample of one prompt, already validated."""
+
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    incremental: bool = False  # a delta for every token, not one at the end
+    return_routed_experts: bool = False
+    # A guess at the output. While it holds, a step computes many tokens; it changes no bit.
+    drafts: list[int] | None = None
+    ends_with_drafts: bool = False  # the first token that is no draft is the last
+    output: OutputOptions = OutputOptions()
+
+
+@dataclass
+class OutputDelta:
+    """What is new in a request's output since its last delta."""
+
+    id: int
+    token_ids: list[int] = field(default_factory=list)
+    output_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    input_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    routed_experts: list[int] = field(default_factory=list)  # flat [tokens, expert layers, top_k]
+    cached_tokens: int = 0
+    retractions: int = 0
+    weight_version: str = ""
+    finish: FinishReason | None = None
+    error: str = ""

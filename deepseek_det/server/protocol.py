@@ -1,0 +1,132 @@
+"""The bodies of the routes other than /generate."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PlainValidator
+
+from ..config.validation import Document, Invalid, integer, number, text
+from ..frontend import limits
+from ..frontend.chat import Conversation
+from ..frontend.protocol import (
+    LABELS,
+    Body,
+    PromptIds,
+    PromptText,
+    Rid,
+    Seed,
+    SharedSampling,
+    TokenCount,
+    TokenIds,
+    TopLogprobs,
+    listing,
+)
+
+LONGEST_NAME = 4096
+LONGEST_FLUSH_WAIT = 3600
+
+Text = Annotated[str, text()]
+Name = Annotated[str, text(LONGEST_NAME)]
+
+
+class StreamOptions(Body):
+    labels = ["include_obfuscation"]
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Document):
+    type: Literal["text"] = "text"
+
+
+class OpenAIRequest(SharedSampling):
+    labels = LABELS
+
+    model: Text | None = None
+    max_tokens: TokenCount | None = None
+    min_tokens: TokenCount = 0
+    seed: Seed | None = None
+    rid: Rid | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+
+
+def _prompts(value: object) -> object:
+    """The parser checks each of them."""
+    if not isinstance(value, str | list):
+        raise Invalid("must be a text, a list of token ids, or a list of either")
+    return value
+
+
+_Prompts = PromptText | list[PromptText] | PromptIds | list[PromptIds]
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: Annotated[Any, PlainValidator(_prompts, json_schema_input_type=_Prompts)]
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: Annotated[int, integer(1, limits.SAMPLES)] = 1
+
+
+class ChatRequest(OpenAIRequest, Conversation):
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = False  # there are no tools for it to act on
+
+
+class AbortRequest(Body):
+    rid: Text = ""
+    abort_all: bool = False
+
+
+class TokenizeRequest(Body):
+    model: Any = None
+
+    prompt: Text
+    add_special_tokens: bool = True
+
+
+class TokenizeBatch(TokenizeRequest):
+    prompt: Annotated[list[Text], listing("entries", most=limits.ANSWERS)]  # type: ignore[assignment]
+
+
+class DetokenizeRequest(Body):
+    model: Any = None
+
+    tokens: TokenIds
+    skip_special_tokens: bool = True
+
+
+class DetokenizeBatch(DetokenizeRequest):
+    tokens: Annotated[list[TokenIds], listing("entries", most=limits.ANSWERS)]  # type: ignore[assignment]
+
+
+def _is_a_path(path: str) -> str:
+    if not path or not path.isprintable():
+        raise Invalid("must be a folder or a Hugging Face repository")
+    return path
+
+
+class UpdateWeightsRequest(Body):
+    model_path: Annotated[Name, AfterValidator(_is_a_path)]
+    load_format: Name | None = None
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+    flush_cache: bool = True  # it is flushed either way: old keys would spoil new answers
+
+
+class PauseRequest(Body):
+    mode: Literal["abort"] | None = None
+
+
+class FlushQuery(Body):
+    timeout: Annotated[float, number(0, LONGEST_FLUSH_WAIT)] = 0.0
+
+
+class LoadQuery(Body):
+    audit: Literal["true", "false"] = "false"

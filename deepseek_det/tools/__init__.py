@@ -1,0 +1,1 @@
+"""The `deepseek-det` command and its subcommands."""

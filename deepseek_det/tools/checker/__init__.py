@@ -1,0 +1,1 @@
+"""`deepseek-det check`: asks running servers the same thing in many ways."""

@@ -1,0 +1,108 @@
+"""Check that a running server gives the same bits, however it is asked.
+
+Exits with 0 if it does, 1 if something differs, and 2 if the check could not be made.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..arguments import positive
+from ..remote import RemoteError, base_url
+from .modes import MODES
+from .probe import Probe
+from .replicas import replica_differences
+
+
+def _parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog, description=__doc__)
+    add = parser.add_argument
+    add(
+        "urls",
+        nargs="*",
+        metavar="URL",
+        help="instead of --host and --port; several are also compared as replicas",
+    )
+    add("--host", default="localhost")
+    add("--port", type=positive, default=30000)
+    add("--test-mode", choices=MODES, default="single")
+    add("--n-trials", type=positive, default=50, help="batches, each one larger than the last")
+    add("--n-start", type=positive, default=1, help="the size of the first batch")
+    add("--temperature", type=float, default=0.0)
+    add("--sampling-seed", type=int, default=42)
+    add("--max-new-tokens", type=positive, default=100)
+    add("--frequency-penalty", type=float, default=0.0)
+    add("--presence-penalty", type=float, default=0.0)
+    add(
+        "--prefix-lengths",
+        type=positive,
+        nargs="+",
+        default=[1, 511, 2048, 4097],
+        help="in characters",
+    )
+    add(
+        "--return-logprob",
+        action="store_true",
+        help="accepted and unused: log-probs are always compared",
+    )
+    add("--stream", action="store_true")
+    add(
+        "--separate-requests",
+        action="store_true",
+        help="send a batch as simultaneous requests, as a router needs",
+    )
+    add("--api-key")
+    add("--admin-api-key", help="for /flush_cache; default: the API key")
+    add("--timeout", type=positive, default=3600, help="seconds to wait for a reply")
+    add("--profile", "--profile-by-stage", action="store_true", help=argparse.SUPPRESS)
+    add("--profile-steps", help=argparse.SUPPRESS)
+    args = parser.parse_intermixed_args(argv)
+    if args.profile or args.profile_steps:
+        parser.error("profiling is not supported")
+    return args
+
+
+def _check_one(probe: Probe) -> bool:
+    MODES[probe.args.test_mode](probe)
+    if differences := probe.differences():
+        print(f"FAILED: {len(differences)} of {probe.comparisons} comparisons differ.")
+        print(f"First difference: {differences[0]}")
+        if probe.info.get("enable_deterministic_inference") is False:
+            print("This server was started without --enable-deterministic-inference.")
+    elif probe.comparisons:
+        print(f"PASSED: {probe.comparisons} comparisons, all equal in token ids and log-prob bits.")
+    elif len(probe.args.urls) < 2:
+        raise RemoteError("no request was made twice, so nothing was compared; raise --n-trials")
+    return not differences
+
+
+def _check(args: argparse.Namespace) -> bool:
+    urls = [base_url(url) for url in args.urls] or [base_url(args.host, args.port)]
+    probes = [Probe(url, args) for url in urls]
+    passed = True
+    for probe in probes:
+        print(
+            f"Checking {probe.remote.url}, fingerprint "
+            f"{probe.info.get('fingerprint', 'not reported')}",
+            flush=True,
+        )
+        passed &= _check_one(probe)
+    first, *others = probes
+    for other in others:
+        differences = replica_differences(first, other)
+        print(
+            f"Replica {other.remote.url} {'DIFFERS from' if differences else 'agrees with'} "
+            f"{first.remote.url}"
+        )
+        for line in differences:
+            print(f"  {line}")
+        passed &= not differences
+    return passed
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    try:
+        return 0 if _check(_parse(argv, prog)) else 1
+    except RemoteError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,158 @@
+"""Serve two small models, with the flag and without,
+and ask each the same thing alone and in a crowd.
+"""
+
+import argparse
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..config.files import model_folder
+from ..errors import StartupError
+from .arguments import positive
+from .checker.probe import output_sample
+from .checker.prompts import SETTINGS, long_text
+from .remote import Remote, RemoteError
+from .samples import Sample
+
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAG = "--enable-deterministic-inference"
+QUESTION = "Richard Feynman was"
+SAMPLING = {"temperature": 1.0, "top_k": 40, "sampling_seed": 42, "ignore_eos": True}
+CROWD = 12
+_SMALL = (
+    "--max-total-tokens",
+    "4096",
+    "--max-running-requests",
+    "16",
+    "--chunked-prefill-size",
+    "512",
+)
+
+
+@contextmanager
+def _served(folder: Path, flags: list[str]) -> Iterator[Remote]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "deepseek_det.launch_server",
+        "--model-path",
+        str(folder),
+        "--port",
+        str(port),
+    ]
+    remote = Remote(f"http://127.0.0.1:{port}")
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        server = subprocess.Popen(
+            [*command, *_SMALL, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            while server.poll() is None:
+                with suppress(RemoteError):
+                    remote.info("model_info")
+                    break
+                time.sleep(0.1)
+            else:
+                log.seek(0)
+                raise StartupError(
+                    "the server did not start:\n" + "".join(log.readlines()[-5:]).rstrip()
+                )
+            yield remote
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _alone_and_in_a_crowd(remote: Remote, tokens: int) -> tuple[Sample, Sample]:
+    """The neighbours have other prompts and other settings, and leave one by one."""
+    ours = SAMPLING | {"max_new_tokens": tokens}
+    (alone,) = remote.generate({"text": QUESTION, "sampling_params": ours, "return_logprob": True})
+    remote.flush_cache()
+    settings = list(SETTINGS.values())
+    texts = [long_text(40 + 12 * place) for place in range(1, CROWD)]
+    sampling = [
+        settings[i % len(settings)] | {"max_new_tokens": tokens * i // (CROWD - 1)}
+        for i in range(1, CROWD)
+    ]
+    crowd = remote.generate(
+        {"text": [*texts, QUESTION], "sampling_params": [*sampling, ours], "return_logprob": True}
+    )
+    return output_sample(alone), output_sample(crowd[-1])
+
+
+def _show(alone: Sample, crowded: Sample, readable: bool) -> None:
+    for label, sample in (("alone", alone), (f"among {CROWD}", crowded)):
+        shown = (
+            repr(sample.text) if readable else " ".join(map(str, sample.token_ids[:16])) + " ..."
+        )
+        print(f"    {label + ':':10}{shown}")
+    if alone == crowded:
+        print(
+            f"    IDENTICAL: all {len(alone.bits)} tokens, and every bit of their log-probs",
+            flush=True,
+        )
+        return
+    shared = alone.first_changed_token(crowded)
+    pairs = list(zip(alone.bits, crowded.bits, strict=False))[:shared]
+    print(f"    DIFFERENT: {alone.difference(crowded)}")
+    print(
+        f"    {sum(a != b for a, b in pairs)} of the {len(pairs)} tokens that they share "
+        "differ in log-prob",
+        flush=True,
+    )
+
+
+def _compare(folder: Path, options: argparse.Namespace, readable: bool) -> bool:
+    """Whether the flag kept its promise."""
+    device = ["--device", options.device] if options.device else []
+    for flags in ([], [FLAG]):
+        print(f"  {'With' if flags else 'Without'} {FLAG}", flush=True)
+        with _served(folder, device + flags) as remote:
+            alone, crowded = _alone_and_in_a_crowd(remote, options.max_new_tokens)
+        _show(alone, crowded, readable)
+    return alone == crowded
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog, description=__doc__)
+    parser.add_argument(
+        "--model-path", "--model", default=TRAINED, help="the trained model; default: %(default)s"
+    )
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is one")
+    parser.add_argument("--max-new-tokens", type=positive, default=48)
+    options = parser.parse_args(argv)
+    # So that no server is left behind.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        print(
+            f"Each server continues {QUESTION!r} twice, with the same seed: alone, "
+            f"then among {CROWD} requests."
+        )
+        print(f"\n{options.model_path}", flush=True)
+        kept = _compare(model_folder(options.model_path, weights=True), options, readable=True)
+
+        print(
+            "\nA small DeepSeek-V3 with random weights (MLA and experts); "
+            "its answers are shown as ids",
+            flush=True,
+        )
+        from ..models.synthetic import CONFIGS, write_checkpoint
+
+        with tempfile.TemporaryDirectory() as folder:
+            kept &= _compare(write_checkpoint(Path(folder), CONFIGS["v3"]), options, readable=False)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(
+        "\nWith the flag, the crowd changed nothing."
+        if kept
+        else "\nFAILED: an answer changed despite the flag."
+    )
+    return 0 if kept else 1

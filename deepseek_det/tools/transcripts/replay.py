@@ -1,0 +1,85 @@
+"""Judges one claimed answer from one prefill.
+
+The claim goes to the engine as drafts. The request ends with the first draw that is not a draft, so
+the draws are the true answer as far as the first fault, or one token past the claim.
+"""
+
+import itertools
+from dataclasses import replace
+from os.path import commonprefix
+
+from ...frontend.client import Client
+from ...frontend.request_output import RequestOutput
+from ...scheduler.request import FinishReason, OutputDelta, OutputOptions, Request
+from ..samples import Sample
+from .format import Json, answer_json
+
+
+def replay_request(request: Request, claim: Json, vocab_size: int) -> Request:
+    """The drafts stop before an id that no draw can equal."""
+    drafts = list(itertools.takewhile(lambda token: 0 <= token < vocab_size, claim["output_ids"]))
+    return replace(
+        request, drafts=drafts, ends_with_drafts=True, incremental=False, output=OutputOptions()
+    )
+
+
+def true_answer(client: Client, request: Request, replayed: RequestOutput) -> Json:
+    """The draws, ended by the request's own rules, and turned into text by the code that serves."""
+    drawn = replayed.token_ids
+    finish: FinishReason | None = replayed.last_delta.finish
+    if finish == "length" and len(drawn) < request.params.max_new_tokens:
+        finish = None  # only the drafts have ended
+    output = RequestOutput(request, 0, client.ready, client.tokenizer)
+    output.apply(OutputDelta(request.id, drawn, replayed.output_logprobs, finish=finish))
+    return answer_json(output)
+
+
+def _token(client: Client, token: int) -> str:
+    known = client.tokenizer and 0 <= token < client.ready.vocab_size
+    return f"id {token}" + (
+        f" ({client.tokenizer.decode([token], False)!r})" if client.tokenizer and known else ""
+    )
+
+
+def first_fault(client: Client, claim: Json, truth: Json) -> str | None:
+    """Tokens and characters count from 0."""
+    ids = claim["output_ids"]
+    true_ids = truth["output_ids"]
+    claimed, true = (
+        Sample.of(zip(a["logprobs"], a["output_ids"], strict=False)) for a in (claim, truth)
+    )
+    for index, (token, true_token) in enumerate(zip(ids, true_ids, strict=False)):
+        if token != true_token:
+            return (
+                f"token {index} is altered: it is {_token(client, token)}, "
+                f"not {_token(client, true_token)}"
+            )
+        if index < len(claimed.bits) and claimed.bits[index] != true.bits[index]:
+            found = claim["logprobs"][index]
+            expected = truth["logprobs"][index]
+            return f"the log-prob of token {index} is altered: it is {found}, not {expected}"
+    if len(ids) < len(true_ids):
+        return (
+            f"the answer is cut short: token {len(ids)}, {_token(client, true_ids[len(ids)])}, "
+            "is missing"
+        )
+    if len(ids) > len(true_ids):
+        return f"the answer is extended: it ends after {len(true_ids)} tokens, not {len(ids)}"
+    if len(claim["logprobs"]) != len(ids):
+        return f"there are {len(claim['logprobs'])} log-probs for {len(ids)} tokens"
+    if claim["finish_reason"] != truth["finish_reason"]:
+        return (
+            f"finish_reason is altered: it is {claim['finish_reason']}, "
+            f"not {truth['finish_reason']}"
+        )
+    if ("text" in claim) != ("text" in truth):
+        return (
+            "the text is missing"
+            if "text" in truth
+            else "there is a text, but no tokenizer to have made it"
+        )
+    if claim.get("text") != truth.get("text"):
+        start = len(commonprefix([claim["text"], truth["text"]]))
+        found, expected = (answer["text"][start : start + 30] for answer in (claim, truth))
+        return f"the text is altered at character {start}: it has {found!r}, not {expected!r}"
+    return None

@@ -1,0 +1,1 @@
+"""Checkpoints: where each tensor goes, which shard a rank takes, and copying it there."""

@@ -1,0 +1,107 @@
+"""Where each checkpoint tensor goes in the stacked, sharded tensors that the layers hold."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import FP8_BLOCK, Fp8Weight, Weight
+
+from ..distributed.parallel import Shard
+from ..errors import StartupError
+
+
+class Piece(NamedTuple):
+    """Part of a checkpoint tensor; None stands for all rows or columns."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+    third: range | None = None  # of a tensor with more than two dimensions
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        parts = (self.rows, self.columns, self.third, None)
+        return tuple(part or range(size) for part, size in zip(parts, self.shape, strict=False))
+
+
+class Placement(NamedTuple):
+    piece: Piece
+    target: Weight  # a view, filled in place
+
+
+@dataclass
+class WeightTable:
+    """Allocates a model's tensors, unfilled, and remembers what belongs in them."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shard: Shard = Shard()
+    stays_fp8: Callable[[str], bool] = lambda name: False
+    power_of_two_scales: bool = False
+    placements: dict[str, list[Placement]] = field(default_factory=dict)
+
+    def _place(self, piece: Piece, target: Weight) -> None:
+        self.placements.setdefault(piece.name, []).append(Placement(piece, target))
+
+    def tensor(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Tensor:
+        """The pieces stacked by rows. FP8 ones are dequantized as they load."""
+        heights = [len(piece.ranges[0]) for piece in pieces]
+        out = torch.empty(
+            sum(heights),
+            *map(len, pieces[0].ranges[1:]),
+            dtype=dtype or self.dtype,
+            device=self.device,
+        )
+        for piece, target in zip(pieces, out.split(heights), strict=True):
+            self._place(piece, target)
+        return out
+
+    def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.tensor(Piece(name, (size,)), dtype=dtype)
+
+    def matrix(self, *pieces: Piece) -> Weight:
+        """The pieces stacked by rows, in FP8 if they all may stay so."""
+        if not all(self.stays_fp8(piece.name) for piece in pieces):
+            return self.tensor(*pieces)
+        # Each run of `block_rows` rows must lie in one block of one piece,
+        # in every matrix of a stack too.
+        block_rows = math.gcd(FP8_BLOCK, *(piece.ranges[0].start for piece in pieces))
+        block_rows = math.gcd(block_rows, *(len(piece.ranges[0]) for piece in pieces))
+        height = sum(len(piece.ranges[0]) for piece in pieces)
+        width = len(pieces[0].ranges[1])
+        values = torch.empty(height, width, dtype=torch.float8_e4m3fn, device=self.device)
+        scales = torch.empty(
+            height // block_rows, -(-width // FP8_BLOCK), dtype=torch.float32, device=self.device
+        )
+        out = Fp8Weight(values, scales, block_rows, self.power_of_two_scales)
+        top = 0
+        for piece in pieces:
+            if piece.ranges[1].start % FP8_BLOCK:
+                raise StartupError(
+                    f"{piece.name}: FP8 shared experts need a width that is a "
+                    f"multiple of {FP8_BLOCK}"
+                )
+            bottom = top + len(piece.ranges[0])
+            part = replace(
+                out,
+                values=values[top:bottom],
+                scales=scales[top // block_rows : bottom // block_rows],
+            )
+            self._place(piece, part)
+            top = bottom
+        return out
+
+    def stack(self, matrices: Sequence[Sequence[Piece]]) -> Weight:
+        """[matrices, rows, columns], each matrix stacked from its pieces."""
+        flat = self.matrix(*(piece for pieces in matrices for piece in pieces))
+        shape = (len(matrices), -1)
+        if isinstance(flat, Fp8Weight):
+            return replace(
+                flat, values=flat.values.unflatten(0, shape), scales=flat.scales.unflatten(0, shape)
+            )
+        return flat.unflatten(0, shape)

@@ -1,0 +1,112 @@
+"""A trainer's tensors as a source of weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config.model_config import ModelConfig
+from ..errors import RequestError
+from .sources import SCALES, is_packed
+from .table import WeightTable
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
+# transformers 5 stacks a layer's experts:
+# each is [experts, rows, columns], with the rows of these in turn.
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class TensorSource:
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self.tensors and self.tensors[name].dtype == torch.float8_e4m3fn
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        if name not in self.tensors:
+            return "is missing from this call"
+        found = tuple(self.tensors[name].shape)
+        return None if found == shape else f"has shape {found}, but the config gives {shape}"
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        return self.tensors[name][index]
+
+
+def _checked(pair: Any) -> tuple[str, Tensor]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise RequestError("named_tensors must hold (name, tensor) pairs")
+    name, tensor = pair
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        advice = "; pass its full_tensor()" if hasattr(tensor, "full_tensor") else ""
+        raise RequestError(f"{name} must be a plain tensor, not {type(tensor).__name__}{advice}")
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise RequestError(f"tensor {name} must be dense and hold data")
+    if tensor.dtype not in ((torch.uint8,) if is_packed(name) else DTYPES):
+        raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
+    return name, tensor.detach()
+
+
+def _unstacked(
+    name: str, tensor: Tensor, config: ModelConfig, table: WeightTable
+) -> list[tuple[str, Tensor]]:
+    stem = name.removesuffix(SCALES)
+    experts = config.experts
+    prefix, _, kind = stem.rpartition(".")
+    parts = STACKS.get(kind)
+    if not (parts and experts and f"{prefix}.0.{parts[0]}.weight" in table.placements):
+        return [(name, tensor)]
+    if tensor.dim() != 3 or len(tensor) != experts.count or tensor.shape[1] % len(parts):
+        raise RequestError(
+            f"tensor {name} has shape {tuple(tensor.shape)}, "
+            f"but it must stack the {' and '.join(parts)} "
+            f"of {experts.count} experts"
+        )
+    return [
+        (f"{prefix}.{index}.{part}.weight{name[len(stem) :]}", matrix)
+        for index, expert in enumerate(tensor)
+        for part, matrix in zip(parts, expert.tensor_split(len(parts)), strict=True)
+    ]
+
+
+def _drop_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
+    head = tensors.pop(HEAD)
+    shape = (config.vocab_size, config.hidden_size)
+    if head.shape != shape:
+        raise RequestError(
+            f"tensor {HEAD} has shape {tuple(head.shape)}, but the config gives {shape}"
+        )
+    embedding = tensors.get(EMBEDDING, head)
+    if embedding.data_ptr() != head.data_ptr() and not torch.equal(embedding, head.to(embedding)):
+        raise RequestError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
+
+
+def published_tensors(
+    named_tensors: Any, config: ModelConfig, table: WeightTable
+) -> dict[str, Tensor]:
+    """Views of the tensors under their published names.
+
+    A name that the model has no place for is refused.
+    """
+    if not isinstance(named_tensors, list) or not named_tensors:
+        raise RequestError("named_tensors must hold at least one (name, tensor) pair")
+    tensors: dict[str, Tensor] = {}
+    for pair in named_tensors:
+        for name, tensor in _unstacked(*_checked(pair), config, table):
+            if name in tensors:
+                raise RequestError(f"tensor {name} is given twice")
+            tensors[name] = tensor
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # the trainer may have written them on any stream
+    if config.tied_embeddings and HEAD in tensors:
+        _drop_tied_head(tensors, config)
+    source = TensorSource(tensors)
+    for name in tensors:
+        weight = name.removesuffix(SCALES)
+        if weight not in table.placements:
+            raise RequestError(f"the model has no tensor {name}")
+        if weight != name and not source.is_fp8(weight):
+            raise RequestError(f"tensor {name} must come in the same call as its FP8 weight")
+    return tensors

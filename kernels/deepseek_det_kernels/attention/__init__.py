@@ -1,0 +1,1 @@
+"""Attention over the KV pool, and writing to it."""

@@ -1,0 +1,1 @@
+"""Dense products, and the tiles of every product."""

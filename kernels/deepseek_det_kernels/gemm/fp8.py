@@ -1,0 +1,209 @@
+"""Block FP8: activations quantized per token and 128 channels, times weights with 128 x 128 scales.
+
+Reduction order: one product per run of 128 channels, from a zero accumulator. The token's scale
+times the weight's multiplies it as it is added to a float32 total (one FMA), from the first run to
+the last.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats import FP8_BLOCK, FP8_MAX, Fp8Weight
+from ..launch import ceil_div, chip_of, launch
+from ..primitives import await_inputs
+from .matmul import tile_indices
+from .tiles import Tile, dense_tile, fitted, swapped
+
+RUN = tl.constexpr(FP8_BLOCK)
+LARGEST = tl.constexpr(FP8_MAX)
+RUNS_PER_PROGRAM = 8
+
+
+@triton.jit
+def _quantize_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    x_row: int,
+    width: int,
+    RUNS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    runs = tl.program_id(1) * RUNS + tl.arange(0, RUNS)
+    columns = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    x = tl.load(x_ptr + row * x_row + columns, mask=columns < width, other=0.0).to(tl.float32)
+    scales = tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), 1e-10), LARGEST)
+    if POWER_OF_TWO:
+        scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(
+            tl.float32, bitcast=True
+        )
+    tl.store(
+        values_ptr + row * width + columns, tl.div_rn(x, scales[:, None]), mask=columns < width
+    )
+    tl.store(scales_ptr + row * tl.cdiv(width, RUN) + runs, scales, mask=runs * RUN < width)
+
+
+def quantize(x: Tensor, power_of_two_scales: bool = False) -> tuple[Tensor, Tensor]:
+    """x [tokens, width] as e4m3 values, and their scales [tokens, ceil(width / 128)]."""
+    tokens, width = x.shape
+    x = x if x.stride(1) == 1 else x.contiguous()
+    values = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(tokens, ceil_div(width, FP8_BLOCK), dtype=torch.float32)
+    grid = (tokens, ceil_div(scales.shape[1], RUNS_PER_PROGRAM))
+    launch(
+        _quantize_kernel,
+        grid,
+        x,
+        values,
+        scales,
+        x.stride(0),
+        width,
+        RUNS_PER_PROGRAM,
+        power_of_two_scales,
+    )
+    return values, scales
+
+
+@triton.jit
+def scaled_tile_product(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    rows: tl.tensor,
+    live_rows: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    columns: tl.tensor,
+    depth: int,
+    BLOCK_ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """The float32 products of the given rows of x and of the weight. `scale_span` gives SPAN."""
+    inner = tl.arange(0, RUN)[None, :]
+    runs = tl.cdiv(depth, RUN)
+    lanes = tl.arange(0, columns.shape[0])
+    x_ptrs = x_ptr + rows[:, None] * depth + inner
+    weight_ptrs = weight_ptr + columns[:, None] * depth + inner
+    scale_rows = columns // BLOCK_ROWS * runs
+    if SPAN:
+        total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+        span_ptrs = ()  # type: tuple
+        for first in tl.static_range(0, columns.shape[0], SPAN):
+            span_ptrs += (weight_scales_ptr + tl.sum(tl.where(lanes == first, scale_rows, 0), 0),)
+    else:
+        total = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
+    for run in tl.range(runs, num_stages=STAGES):
+        start = run * RUN
+        if EVEN_K:
+            x = tl.load(x_ptrs + start, mask=live_rows[:, None], other=0.0)
+            weight = tl.load(weight_ptrs + start)
+        else:
+            x = tl.load(
+                x_ptrs + start, mask=live_rows[:, None] & (inner < depth - start), other=0.0
+            )
+            weight = tl.load(weight_ptrs + start, mask=inner < depth - start, other=0.0)
+        x_scales = tl.load(x_scales_ptr + rows * runs + run, mask=live_rows, other=0.0)
+        if SPAN:
+            scales = (x_scales * tl.load(span_ptrs[0] + run))[:, None]
+            for span in tl.static_range(1, len(span_ptrs)):
+                later = (x_scales * tl.load(span_ptrs[span] + run))[:, None]
+                scales = tl.where(lanes[None, :] >= span * SPAN, later, scales)
+            total = tl.fma(tl.dot(x, weight.T), scales, total)
+        else:
+            scales = x_scales[None, :] * tl.load(weight_scales_ptr + scale_rows + run)[:, None]
+            total = tl.fma(tl.dot(weight, x.T), scales, total)
+    if not SPAN:
+        total = total.T
+    return total
+
+
+def scale_span(tile: Tile, weight: Fp8Weight, factors: int = 1) -> int:
+    """How many neighbouring columns of the tile share a scale;
+    0 asks for the swapped form, which needs no sharing.
+    """
+    span = math.gcd(tile.columns // factors, weight.block_rows)
+    return 0 if tile.swapped or span < 32 else span
+
+
+@triton.jit(do_not_specialize=["height"])
+def _fp8_linear_kernel(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    weight_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    height: int,
+    width: int,
+    depth: int,
+    BLOCK_ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    rows, columns = tile_indices(tl.program_id(0), height, width, BLOCK_M, BLOCK_N)
+    await_inputs(PDL)
+    total = scaled_tile_product(
+        x_ptr,
+        x_scales_ptr,
+        rows,
+        rows < height,
+        weight_ptr,
+        weight_scales_ptr,
+        columns % width,
+        depth,
+        BLOCK_ROWS,
+        SPAN,
+        EVEN_K,
+        STAGES,
+    )
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + columns % width).to(tl.float32)[None, :]
+    live = (rows[:, None] < height) & (columns[None, :] < width)
+    tl.store(out_ptr + rows[:, None] * width + columns[None, :], total, mask=live)
+
+
+def fp8_linear(
+    x: Tensor, weight: Fp8Weight, bias: Tensor | None = None, *, tile: Tile | None = None
+) -> Tensor:
+    height = len(x)
+    width, depth = weight.shape
+    if x.shape[1] != depth:
+        raise ValueError(
+            f"cannot apply a weight of shape {(width, depth)} to inputs of shape {tuple(x.shape)}"
+        )
+    out = x.new_empty(height, width)
+    tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))
+    if not scale_span(tile, weight):
+        tile = fitted(swapped(tile), 1, chip_of(x.device))
+    launch(
+        _fp8_linear_kernel,
+        (ceil_div(height, tile.rows) * ceil_div(width, tile.columns),),
+        *quantize(x, weight.power_of_two_scales),
+        weight.values,
+        weight.scales,
+        bias,
+        out,
+        height,
+        width,
+        depth,
+        weight.block_rows,
+        scale_span(tile, weight),
+        tile.rows,
+        tile.columns,
+        depth % FP8_BLOCK == 0,
+        tile.stages,
+        num_warps=tile.warps,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""DrawSettings and log-softmax over the vocabulary."""

@@ -1,0 +1,69 @@
+"""Whole engines on each GPU backend, with the published head sizes that FA3 and FlashInfer need."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.helpers import changed, make_request
+
+from ..engine.driver import Bench, run
+from ..engine.test_schedules import check_random_schedules, mixed_requests
+from ..helpers import random_prompt, relative_error
+from ..kernels.test_attention import FA3, FLASHINFER, TRITON
+
+HEADS = {
+    "v2-lite": {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    "llama": {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("backend", [TRITON, FA3])
+def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, backend, name):
+    bench = Bench(checkpoint(name, **HEADS[name]), "cuda", attention_backend=backend)
+    # Every output then crosses, or lies just behind, a segment's edge.
+    requests = [
+        changed(request, prompt=random_prompt(2000) + request.prompt)
+        for request in mixed_requests(60, False)
+    ]
+    check_random_schedules(bench, requests, 6)
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize(
+    ("backend", "deterministic"),
+    [
+        pytest.param(*item.values, mode, marks=item.marks)
+        for item in (TRITON, FA3)
+        for mode in (True, False)
+    ]
+    + [pytest.param("flashinfer", False, marks=FLASHINFER.marks)],
+)
+def test_prefill_and_graphed_decode_are_close_to_transformers(
+    checkpoint, backend, deterministic, name
+):
+    folder = checkpoint(name, **HEADS[name])
+    bench = Bench(folder, "cuda", deterministic, attention_backend=backend)
+    requests = [
+        make_request(n, random_prompt(n), 40, temperature=1.0, return_logprob=True, logprob_start=0)
+        for n in (9, 300, 2030)
+    ]
+    outcomes = run(bench.core(chunked_prefill_size=700), requests)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).cuda()
+    for request in requests:
+        outcome = outcomes[request.id]
+        ids = torch.tensor(request.prompt + outcome.tokens, device="cuda")
+        expected = (
+            reference(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0].cpu()
+        )
+        found = torch.tensor([score[0] for score in outcome.inputs + outcome.outputs])
+        assert relative_error(found, expected) < 0.04
+        # The median: a near tie may pick another expert.
+        assert (found - expected)[-40:].abs().median() < 0.06

@@ -1,0 +1,116 @@
+"""How the fa3 backend cuts and merges, in Triton's interpreter,
+with plain torch in the place of FA3.
+"""
+
+import importlib
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from deepseek_det.config.model_config import (
+    GroupedAttentionConfig,
+    LatentAttentionConfig,
+)
+from deepseek_det_kernels.attention.plan import Spans
+
+from ..kernels.conftest import INTERPRETED
+from ..kernels.test_attention import Case, check_close
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="runs within test_interpreter.py")
+SHAPES = {
+    "mla": LatentAttentionConfig(
+        heads=2, kv_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=8, v_head_dim=8, scale=0.2
+    ),
+    "gqa": GroupedAttentionConfig(heads=2, kv_heads=1, head_dim=8, scale=0.2),
+}
+
+
+def plain_attention(
+    q,
+    k,
+    v,
+    qv,
+    softmax_scale,
+    page_table=None,
+    cache_seqlens=None,
+    cu_seqlens_q=None,
+    causal=False,
+    **_,
+):
+    if page_table is None:  # keys are [sequences, positions, 1, dim]
+        page_table = torch.arange(k.shape[:2].numel()).view(k.shape[:2])
+        k = k.flatten(0, 1)[:, None]
+        v = v.flatten(0, 1)[:, None]
+    if qv is not None:
+        q = torch.cat([q, qv], -1)
+        k = torch.cat([k, v], -1)
+    outputs = []
+    sums = []
+    if cache_seqlens is None:
+        cache_seqlens = torch.full(page_table.shape[:1], page_table.shape[1])
+    sequences = q if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist())
+    for queries, slots, count in zip(sequences, page_table, cache_seqlens.tolist(), strict=True):
+        scores = torch.einsum("thd,kd->htk", queries, k[slots[:count], 0, 0]) * softmax_scale
+        if causal:
+            scores += torch.full_like(scores[0], -torch.inf).triu(count - len(queries) + 1)
+        outputs.append(
+            torch.einsum("htk,kd->thd", scores.softmax(2), v[slots[:count], 0, 0]).contiguous()
+        )
+        sums.append(scores.logsumexp(2))
+    return (
+        (torch.stack(outputs), torch.stack(sums))
+        if cu_seqlens_q is None
+        else (torch.cat(outputs), torch.cat(sums, 1))
+    )
+
+
+@pytest.fixture
+def fa3(monkeypatch):
+    names = [
+        "deepseek_det.attention.fa3_calls",
+        "deepseek_det.attention.fa3_plans",
+        "deepseek_det.attention.fa3_backend",
+    ]
+    library = SimpleNamespace(flash_attn_with_kvcache=plain_attention, flash_attn_varlen_func=None)
+    monkeypatch.setitem(sys.modules, "sgl_kernel.flash_attn", library)
+    for name in names:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield importlib.import_module(names[-1])
+    for name in names:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("own_call_rows, copy_rows", [(40, 60), (10**9, 0)])
+@pytest.mark.parametrize("name", SHAPES)
+def test_segments_of_both_lengths_in_slabs_of_every_kind_are_close_to_float64(
+    fa3, name, own_call_rows, copy_rows
+):
+    fa3.SLAB_BYTES = 20000
+    case = Case("fa3", SHAPES[name], 100, torch.float32, "cpu")
+    case.backend.segment = 16
+    case.backend.late = 64
+    case.backend.own_call_rows = own_call_rows
+    case.backend.copy_rows = copy_rows
+    check_close(case, [(1, 48, 80), (0, 64, 96)], torch.float32)  # both copied, if any is
+    for runs in (
+        [(0, 10, 20), (1, 55, 82), (0, 99, 100)],
+        [(0, 99, 100)],
+        [(0, 63, 64), (1, 64, 65), (0, 3, 4)],
+    ):
+        check_close(case, runs, torch.float32)
+
+
+def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_close(fa3):
+    fa3.SLAB_BYTES = 5000
+    case = Case("fa3", SHAPES["mla"], 100, torch.float32, "cpu")
+    runs = [(0, 99, 100), (1, 98, 99), (0, 3, 4), (1, 70, 71)]
+    case.backend.segment = 16
+    case.backend.late = 64
+    spans = Spans(
+        *np.array([(token, 1, start, row) for token, (row, start, _) in enumerate(runs)]).T
+    )
+    assert case.backend.fits_graph(spans.take(slice(1))) and not case.backend.fits_graph(spans)
+    check_close(case, runs, torch.float32)

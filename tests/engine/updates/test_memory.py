@@ -1,0 +1,78 @@
+"""The KV pool's memory can be lent and taken back, and a shutdown frees everything."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from deepseek_det import RequestError
+from deepseek_det.cache.pool import KvPool
+from deepseek_det.engine import controls
+from deepseek_det.models.model import Model
+from tests.helpers import small_engine
+
+from .versions import answers, assert_serves, state
+
+
+def instances(kind):
+    return [item for item in gc.get_objects() if type(item) is kind]
+
+
+def test_release_frees_the_pool_and_shutdown_the_weights(versions):
+    others = instances(KvPool) + instances(Model)
+    engine = small_engine(versions[0].folder)
+    answers(engine)
+    pool, model = (
+        next(
+            weakref.ref(item)
+            for item in instances(kind)
+            if not any(item is other for other in others)
+        )
+        for kind in (KvPool, Model)
+    )
+    engine.release_memory_occupation()
+    assert pool() is None and model() is not None
+    engine.shutdown()
+    assert model() is None
+
+
+def test_weights_can_be_updated_while_the_pool_is_lent(engine, versions):
+    answers(engine)
+    engine.release_memory_occupation()
+    engine.update_weights_from_tensor(versions[1].tensors, weight_version="new")
+    engine.resume_memory_occupation()
+    assert_serves(engine, versions[1], "new")
+
+
+def test_a_resume_that_finds_no_memory_can_be_tried_again(engine, versions, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    engine.release_memory_occupation()
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match="too little memory"):
+        patch.setattr(controls, "ModelRunner", full)
+        engine.resume_memory_occupation()
+    assert state(engine)["memory_released"]
+    engine.resume_memory_occupation()
+    assert_serves(engine, versions[0], "old")
+
+
+@pytest.mark.gpu
+def test_the_gpu_gets_its_memory_back(checkpoint):
+    slots = 2**20
+    pool = slots * 3 * (48 + 12) * 2  # layers, latent and rotary key, bfloat16
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    engine = small_engine(checkpoint("v3"), "cuda", max_total_tokens=slots)
+    first = answers(engine)
+    for _ in range(2):
+        serving = torch.cuda.memory_reserved()
+        engine.release_memory_occupation()
+        assert serving - torch.cuda.memory_reserved() >= pool
+        engine.resume_memory_occupation()
+        assert answers(engine) == first
+    serving = torch.cuda.memory_reserved()
+    engine.shutdown()
+    assert serving - torch.cuda.memory_reserved() >= pool
+    assert torch.cuda.memory_allocated() - before < 2**20  # less than the weights

@@ -1,0 +1,170 @@
+"""tokenizer.json and tiktoken.model."""
+
+import base64
+import json
+import shutil
+
+import pytest
+
+from deepseek_det.errors import StartupError
+from deepseek_det.frontend.tokenizer import Tokenizer
+
+from ..helpers import small_engine
+
+TEXT = "  Two spaces,\n\na tab\t, 你好 and 🎉. "
+BOS = "<｜begin▁of▁sentence｜>"
+MERGED = [
+    "12",
+    "123",
+    "1234",
+    "He",
+    "Hel",
+    "Hell",
+    "Hello",
+    "oW",
+    "'s",
+    "o'",
+    "  ",
+    " x",
+    "ab",
+    "Ab",
+    "aA",
+]
+MERGED = [word.encode() for word in MERGED] + [b"\xe4\xbd", "你".encode(), "a你".encode()]
+FIRST_ADDED = 256 + len(MERGED)
+
+
+def write_settings(folder, **settings):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.fixture
+def deepseek(checkpoint, tmp_path):
+    """Byte-level, with no post-processor, and special tokens spelled as objects."""
+    text = (checkpoint("v3") / "tokenizer.json").read_text("utf-8")
+    (tmp_path / "tokenizer.json").write_text(text.replace("<bos>", BOS), "utf-8")
+    tokens = {"bos_token": {"content": BOS}, "eos_token": {"content": "<eos>"}, "unk_token": None}
+    return lambda **more: Tokenizer(
+        write_settings(tmp_path, tokenizer_class="LlamaTokenizerFast", **tokens, **more)
+    )
+
+
+@pytest.fixture
+def kimi(tmp_path):
+    tokens = [bytes([byte]) for byte in range(256)] + MERGED
+    lines = [b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens)]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    (tmp_path / "tokenization_kimi.py").write_text("raise SystemExit('checkpoint code was run')")
+    names = {0: ("[BOS]", True), 1: ("[EOS]", True), 11: ("<|tool_call_begin|>", False)}
+    added = {
+        FIRST_ADDED + index: {"content": text, "special": special}
+        for index, (text, special) in names.items()
+    }
+    code = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    pytest.importorskip("tiktoken")
+    return write_settings(
+        tmp_path, added_tokens_decoder=added, bos_token="[BOS]", eos_token="[EOS]", auto_map=code
+    )
+
+
+def test_spaces_and_newlines_survive_a_config_that_names_llamas_class(deepseek):
+    tokenizer = deepseek()
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+
+
+def test_bos_is_added_once_and_only_where_the_config_asks(deepseek):
+    plain = deepseek(add_bos_token=False).encode("Hi")
+    tokenizer = deepseek(add_bos_token=True)
+    assert (tokenizer.bos_id, tokenizer.eos_id, len(plain)) == (0, 1, 2)
+    assert tokenizer.encode("Hi") == tokenizer.encode(f"{BOS}Hi") == [0, *plain]
+    assert tokenizer.encode("Hi", add_special_tokens=False) == plain
+
+
+def test_ids_beyond_the_tokenizer_have_no_text(deepseek):
+    tokenizer = deepseek()
+    assert tokenizer.decode([102_399, *tokenizer.encode("Hi")], skip_special_tokens=False) == "Hi"
+
+
+def test_smollm2_is_tokenized_as_by_transformers(smollm):
+    from transformers import AutoTokenizer
+
+    text = f"<|im_start|>user\n{TEXT}<|im_end|>"
+    assert Tokenizer(smollm).encode(text) == AutoTokenizer.from_pretrained(smollm).encode(text)
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    with pytest.raises(StartupError, match="tokenizer.json is missing.*--skip-tokenizer-init"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(StartupError, match="tokenizer.json is not a valid tokenizer"):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["123", "4"],  # at most three digits
+        ["Hello", "W", "'s"],  # a capital starts a word
+        ["a", "Ab"],
+        ["a", "你"],  # Han stands apart from other letters
+        ["a", "  ", " x"],  # the last space goes with the word
+        ["Hello", "[EOS]", "<|tool_call_begin|>"],
+    ],
+)
+def test_tiktoken_text_is_split_by_kimis_pattern(kimi, pieces):
+    tokenizer = Tokenizer(kimi)
+    assert [
+        tokenizer.decode([token], False) for token in tokenizer.encode("".join(pieces))
+    ] == pieces
+
+
+def test_tiktoken_text_survives_a_round_trip_at_any_length(kimi):
+    tokenizer = Tokenizer(kimi)
+    for text in ("", TEXT, " " * 1_100_000 + "x", "\n" + "z" * 60_000):
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_tiktoken_decoding_skips_only_special_tokens_and_marks_half_characters(kimi):
+    tokenizer = Tokenizer(kimi)
+    assert (tokenizer.bos_id, tokenizer.eos_id) == (FIRST_ADDED, FIRST_ADDED + 1)
+    ids = [FIRST_ADDED, FIRST_ADDED + 5, FIRST_ADDED + 11, 10**6, 0xE4]
+    assert tokenizer.decode(ids) == "<|tool_call_begin|>\ufffd"
+    assert (
+        tokenizer.decode(ids, False)
+        == f"[BOS]<|reserved_token_{FIRST_ADDED + 5}|><|tool_call_begin|>\ufffd"
+    )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:700],
+        lambda data: data[:-2],
+        lambda data: b"version https://git-lfs\n",
+        lambda data: b"",
+    ],
+)
+def test_a_damaged_tiktoken_file_is_named(kimi, damage):
+    path = kimi / "tiktoken.model"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(StartupError, match="tiktoken.model"):
+        Tokenizer(kimi)
+
+
+def test_a_tiktoken_file_cut_between_lines_or_without_its_settings_is_refused(kimi):
+    path = kimi / "tiktoken.model"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-3]))
+    with pytest.raises(StartupError, match="tiktoken.model is truncated"):
+        Tokenizer(kimi)
+    with pytest.raises(StartupError, match="added_tokens_decoder"):
+        Tokenizer(write_settings(kimi))
+
+
+def test_kimi_is_served_as_v3_with_its_own_vocabulary(checkpoint, kimi):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(checkpoint("v3", model_type="kimi_k2") / name, kimi)
+    with small_engine(kimi, trust_remote_code=True) as engine:
+        result = engine.generate("Hello 你", {"max_new_tokens": 8})
+    assert result["meta_info"]["prompt_tokens"] == 3
+    assert result["text"] == Tokenizer(kimi).decode(result["output_ids"]) != ""
