@@ -78,6 +78,12 @@ def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
 
 
+def output_of(operands: Operands) -> Tensor:
+    if operands.out is not None:
+        return operands.out
+    return operands.q.new_empty(*operands.q.shape[:2], operands.v.shape[2])
+
+
 def concatenated(operands: Operands) -> tuple[Tensor, Tensor]:
     """Whole queries and keys, for kernels that take no separate rotary part."""
     if operands.q_rot is None or operands.k_rot is None:

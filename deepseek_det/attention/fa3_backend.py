@@ -9,14 +9,25 @@ right.
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
-from deepseek_det_kernels.launch import power_of_two
+from deepseek_det_kernels.attention.plan import SPREAD_HEADS, SPREAD_KEYS, Spans, offsets, unroll
+from deepseek_det_kernels.launch import ceil_div, has_hopper_kernels, power_of_two
 from deepseek_det_kernels.transfer import Uploader
 
+from ..config.model_config import AttentionConfig
 from .backend import TABLE_ALIGNMENT, AttentionPlan, Backend, pad_rows
-from .fa3_calls import Pager, Ragged, Segments, Sequences
-from .fa3_plans import DecodePlan, ExpandedPlan, OwnSlab, PrefillPlan, SharedSlab, WholePlan
+from .fa3_calls import Pager, Ragged, Segments, Sequences, spread_has_fa3s_bits
+from .fa3_plans import (
+    DecodePlan,
+    ExpandedPlan,
+    OwnSlab,
+    PrefillPlan,
+    SharedSlab,
+    SpreadPlan,
+    WholePlan,
+)
 
 SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
 
@@ -28,6 +39,11 @@ def _sequences(
     return Sequences(page_rows, key_counts, query_offsets, int(queries.max()), causal)
 
 
+def _merge_layout(earlier: np.ndarray) -> np.ndarray:
+    """For results that hold each token's last segment, then each token's earlier ones."""
+    return np.stack([len(earlier) + offsets(earlier)[:-1], np.ones_like(earlier), earlier], 1)
+
+
 class Fa3Backend(Backend):
     # Part of the numerics. FA3 pads a lone MLA query to 64 rows, so a segment takes long however
     # idle the GPU is. Late queries are mostly decoded, few at a time, and get half the length.
@@ -37,8 +53,25 @@ class Fa3Backend(Backend):
     own_call_rows = 16384
     # (query, head) pairs of one sequence from which it pays to copy its earlier latents together.
     copy_rows = 32768
+    # (block of keys, tile of heads) pairs up to which a decode is spread,
+    # where that has FA3's bits.
+    spread_blocks = 512
+    spread_tiles = 32  # and the most tiles of heads, over all its tokens
+
+    def __init__(
+        self, shape: AttentionConfig, table: Tensor, dtype: torch.dtype, deterministic: bool
+    ) -> None:
+        super().__init__(shape, table, dtype, deterministic)
+        can_spread = shape.is_latent and has_hopper_kernels(table.device)
+        if not (can_spread and spread_has_fa3s_bits(dtype, table.device)):
+            self.spread_blocks = 0
 
     def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+        tiles = ceil_div(self.shape.heads, SPREAD_HEADS)
+        blocks = int((spans.positions // SPREAD_KEYS + 1).sum())
+        is_few = len(spans.counts) * tiles <= self.spread_tiles and spans.counts.max() == 1
+        if is_few and blocks * tiles <= self.spread_blocks:
+            return self._plan_spread(spans, upload, graphed)
         longest = int(spans.stops.max())
         if self.deterministic and longest > self.segment:
             pager = Pager(self.table.view(-1, self.segment // 2), splits=1)
@@ -78,6 +111,31 @@ class Fa3Backend(Backend):
         first = runs.table_rows * (self.table.shape[1] // half) + segments * halves
         return np.stack([first, first + halves - 1], 1)
 
+    def _plan_spread(self, spans: Spans, upload: Uploader, graphed: bool) -> SpreadPlan:
+        count = len(spans.tokens)
+        lengths = self._lengths(spans)
+        earlier, last_key = np.divmod(spans.positions, lengths)
+        owners, numbers = unroll(earlier)
+        keys = np.concatenate([last_key + 1, lengths[owners]])
+        owners = np.concatenate([np.arange(count), owners])
+        starts = np.concatenate([earlier, numbers]) * lengths[owners]
+        runs = Spans(spans.tokens[owners], keys, starts, spans.table_rows[owners])
+        block_counts = -(-keys // SPREAD_KEYS)
+        segments = np.stack([offsets(block_counts)[:-1], runs.table_rows, starts, keys], 1)
+        segment_of_block, places = unroll(block_counts)
+        runs = runs.take(segment_of_block)
+        skipped = places * SPREAD_KEYS
+        own_keys = np.minimum(runs.counts - skipped, SPREAD_KEYS)
+        blocks = np.stack([runs.tokens, runs.table_rows, runs.positions + skipped, own_keys], 1)
+        if graphed:  # the count of blocks decides both sizes, so that there are few graphs
+            segment_blocks = ceil_div(self.segment, SPREAD_KEYS)
+            if earlier.any():
+                blocks = pad_rows(blocks, power_of_two(len(blocks), 4 * segment_blocks))
+                segments = pad_rows(segments, count + 2 * len(blocks) // segment_blocks)
+            else:
+                blocks = pad_rows(blocks, count * segment_blocks)
+        return SpreadPlan(self.table, *upload(blocks, segments, _merge_layout(earlier)))
+
     def _plan_decode(
         self, pager: Pager, spans: Spans, upload: Uploader, graphed: bool
     ) -> DecodePlan:
@@ -94,11 +152,12 @@ class Fa3Backend(Backend):
         ]
         pieces = np.concatenate([np.column_stack(last_pieces), np.column_stack(earlier_pieces)])
         if graphed:
-            pieces = pad_rows(pieces, count + power_of_two(len(owners), 8))
+            pieces = pad_rows(
+                pieces, count + power_of_two(len(owners), max(power_of_two(count) // 4, 8))
+            )
         one_each = np.ones(len(pieces), int)
         sequences = _sequences(upload, pieces[:, 2:], pieces[:, 1] + 1, one_each, causal=False)
-        layout = np.stack([count + offsets(earlier)[:-1], one_each[:count], earlier], 1)
-        tokens, merges = upload(pieces[:, 0], layout)
+        tokens, merges = upload(pieces[:, 0], _merge_layout(earlier))
         return DecodePlan(pager, sequences, tokens, merges)
 
     def _plan_prefill(self, pager: Pager, spans: Spans, upload: Uploader) -> PrefillPlan:

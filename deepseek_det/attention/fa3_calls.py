@@ -1,10 +1,14 @@
 """The calls into FlashAttention 3."""
 
-from typing import NamedTuple
+import functools
+import logging
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.merge import Partial
+from deepseek_det_kernels.attention.plan import SPREAD_HEADS, SPREAD_KEYS
 from deepseek_det_kernels.formats import Operands
 
 from ..errors import StartupError
@@ -16,6 +20,9 @@ except (ImportError, OSError) as error:  # installed, but built for another torc
     raise StartupError(
         f"--attention-backend fa3: sgl_kernel does not load ({error}); use triton"
     ) from error
+
+
+logger = logging.getLogger(__name__)
 
 
 class Sequences(NamedTuple):
@@ -123,3 +130,44 @@ def attend_expanded(operands: Operands, queries: Ragged, keys: Ragged) -> Tensor
         softmax_scale=operands.scale,
         causal=True,
     )
+
+
+@functools.cache
+def spread_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
+    """Another build of FA3 may sum in another order. FA3 then serves every decode itself."""
+    from deepseek_det_kernels.hopper.spread import spread_attend
+
+    sequences = 16
+    blocks = 8
+    keys = blocks * SPREAD_KEYS
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+
+    def integers(rows: list[Any]) -> Tensor:
+        return torch.tensor(rows, dtype=torch.int32, device=device)
+
+    latent, k_rot = random(keys, 1, 576).split([512, 64], 2)
+    q = random(sequences, SPREAD_HEADS, 512)
+    operands = Operands(q, latent, latent, 0.1147, random(sequences, SPREAD_HEADS, 64), k_rot)
+    table = integers([list(range(keys))])
+    tokens = range(sequences)
+    starts = range(0, keys, SPREAD_KEYS)
+    ours = spread_attend(
+        operands,
+        table,
+        blocks=integers([(token, 0, start, SPREAD_KEYS) for token in tokens for start in starts]),
+        segments=integers([(token * blocks, 0, 0, keys) for token in tokens]),
+    )
+    one_each = Sequences(
+        page_rows=integers([0] * sequences),
+        key_counts=integers([keys] * sequences),
+        query_offsets=integers(list(range(sequences + 1))),
+        most_queries=1,
+    )
+    theirs = Pager(table, splits=1).attend(operands, one_each)
+    is_same = torch.equal(ours.out, theirs.out) and torch.equal(ours.lse, theirs.lse)
+    if not is_same:
+        logger.warning("This build of FA3 sums in another order, so small batches decode slower")
+    return is_same

@@ -34,6 +34,13 @@ def _slab_output(operands: Operands) -> Tensor:
     return operands.q.new_empty(power_of_two(shape.numel()))[: shape.numel()].view(shape)
 
 
+def _merged(results: Partial, merges: Tensor, out: Tensor | None) -> Tensor:
+    """The first results are each token's last segment."""
+    out = results.out[: len(merges)] if out is None else out
+    merge_segments(results, results, merges, out)
+    return out
+
+
 class WholePlan(NamedTuple):
     """One call, in which each sequence has all its keys."""
 
@@ -45,7 +52,7 @@ class WholePlan(NamedTuple):
         return "keys", self.pager.pages.shape[1]
 
     def attend(self, operands: Operands) -> Tensor:
-        return self.pager.attend(operands, self.sequences).out
+        return self.pager.attend(operands, self.sequences, operands.out).out
 
 
 class DecodePlan(NamedTuple):
@@ -67,8 +74,28 @@ class DecodePlan(NamedTuple):
         else:
             queries = _repeated(operands, self.tokens)
         results = self.pager.attend(queries, self.sequences)
-        merge_segments(results, results, self.merges, results.out[:count])
-        return results.out[:count]
+        return _merged(results, self.merges, operands.out)
+
+
+class SpreadPlan(NamedTuple):
+    """The same segments, for so few tokens that FA3 would leave most processors idle."""
+
+    table: Tensor
+    blocks: Tensor
+    segments: Tensor
+    merges: Tensor
+
+    @property
+    def graph_key(self) -> Hashable:
+        return "spread", len(self.blocks), len(self.segments)
+
+    def attend(self, operands: Operands) -> Tensor:
+        from deepseek_det_kernels.hopper.spread import spread_attend
+
+        results = spread_attend(operands, self.table, self.blocks, self.segments)
+        if len(self.segments) == len(self.merges):
+            return results.out
+        return _merged(results, self.merges, operands.out)
 
 
 class OwnSlab(NamedTuple):
@@ -104,7 +131,7 @@ class PrefillPlan(NamedTuple):
     graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
-        own = self.pager.attend(operands, self.own)
+        own = self.pager.attend(operands, self.own, operands.out)
         copier = Copier(operands)
         for slab in self.slabs:
             queries = slab.queries(operands)

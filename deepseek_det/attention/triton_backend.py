@@ -23,7 +23,7 @@ from deepseek_det_kernels.launch import ceil_div, chip_of, power_of_two
 from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig, LatentAttentionConfig
-from .backend import AttentionPlan, Backend, pad_rows
+from .backend import AttentionPlan, Backend, output_of, pad_rows
 
 # A few short spans run as decodes, which spread a long context over the GPU.
 SHORT_SPAN = 16
@@ -49,7 +49,7 @@ class _Plan(NamedTuple):
         return tuple((len(launch.parts), launch.merges is None) for launch in launches)
 
     def attend(self, operands: Operands) -> Tensor:
-        out = operands.q.new_empty(*operands.q.shape[:2], operands.v.shape[2])
+        out = output_of(operands)
         for launch in self.launches[operands.window]:
             attend(operands, out, self.table, *launch)
         return out

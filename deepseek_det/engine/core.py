@@ -52,6 +52,7 @@ class Core:
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
         while True:
+            self.pipeline.linger()
             commands = receive(not self.busy)
             if any(isinstance(command, Shutdown) for command in commands):
                 return

@@ -1,5 +1,7 @@
 """The step: schedule, prepare, forward, sample, commit. Each stage hands the next a record."""
 
+import time
+from collections import deque
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -11,6 +13,10 @@ from ..scheduler.commit import commit
 from ..scheduler.request import FinishReason, OutputDelta
 from ..scheduler.scheduler import Scheduler
 from .batch_log import BatchLog
+
+# Of a step's spare time, this share and these seconds are left for launching the next one.
+MARGIN_SHARE = 0.2
+MARGIN_SECONDS = 0.002
 
 
 class _Launched(NamedTuple):
@@ -27,6 +33,8 @@ class Pipeline:
         self.log = log
         self._overlap = overlap
         self._in_flight: _Launched | None = None
+        self._spare_seconds = deque([0.0], maxlen=4)  # that the host had in the last steps
+        self._lingered = 0.0
 
     @property
     def working(self) -> bool:
@@ -42,7 +50,26 @@ class Pipeline:
         if self._overlap:
             due = self._in_flight
             self._in_flight = launched
-        return commit(self.scheduler, due.batch, due.result.wait()) if due else []
+        if due is None:
+            self._spare_seconds.append(0.0)
+            return []
+        started = time.perf_counter()
+        result = due.result.wait()
+        waited = time.perf_counter() - started
+        was_late = waited < MARGIN_SECONDS / 4
+        self._spare_seconds.append(0.0 if was_late else self._lingered + waited)
+        return commit(self.scheduler, due.batch, result)
+
+    def linger(self) -> None:
+        """Let most of the step in flight pass, so that what arrives meanwhile joins the next.
+
+        That saves a newcomer a whole step. The clock decides only when commands are taken.
+        """
+        seconds = min(self._spare_seconds) * (1 - MARGIN_SHARE) - MARGIN_SECONDS
+        has_next_step = self._in_flight and not self.scheduler.waiting
+        self._lingered = max(seconds, 0.0) if has_next_step else 0.0
+        if self._lingered:
+            time.sleep(self._lingered)
 
     def _launch(self, runner: ModelRunner, batch: Batch) -> _Launched:
         # On a CPU, torch's bookkeeping for each small operation is a good part of a step.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Fp8Weight, Normalizer, Weight
+from deepseek_det_kernels.formats import DrawSettings, Filters, Fp8Weight, Normalizer, Weight
 
 from . import signatures
 
@@ -29,6 +29,8 @@ class Ops:
     combine: Callable[[Tensor, Tensor], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
+    redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
+    resting_linear: signatures.RestingLinear | None = None  # else, `matmul`
     fp8_linear: signatures.Fp8Linear | None = None
     takes_mixtures: bool = False  # whether add_rms_norm can sum over experts too
 
@@ -40,6 +42,8 @@ class Ops:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         if not isinstance(weight, Fp8Weight):
+            if self.resting_linear:
+                return self.resting_linear(x, weight, bias, out_dtype)
             return self.matmul(x, weight.T, bias, out_dtype=out_dtype)
         if self.fp8_linear is None or out_dtype is not None:
             raise TypeError(
@@ -93,9 +97,9 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 def _triton_ops() -> Ops:
     from deepseek_det_kernels import activation, norm
     from deepseek_det_kernels.attention import rope
-    from deepseek_det_kernels.gemm import fp8, matmul
+    from deepseek_det_kernels.gemm import fp8, linear, matmul
     from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
-    from deepseek_det_kernels.sampling import gumbel, softmax
+    from deepseek_det_kernels.sampling import gumbel, rejection, softmax
 
     return Ops(
         matmul=matmul.matmul,
@@ -110,6 +114,8 @@ def _triton_ops() -> Ops:
         combine=experts.combine,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
+        redraw=rejection.redraw,
+        resting_linear=linear.linear,
         fp8_linear=fp8.fp8_linear,
         takes_mixtures=True,
     )
@@ -150,7 +156,11 @@ def pick_ops(device_type: str, deterministic: bool) -> Ops:
     and shares the fused kernels.
     """
     if device_type == "cuda":
-        return _triton_ops() if deterministic else replace(_triton_ops(), matmul=_stock_matmul)
+        return (
+            _triton_ops()
+            if deterministic
+            else replace(_triton_ops(), matmul=_stock_matmul, resting_linear=None)
+        )
     ops = _cpu_ops()
     if deterministic:
         return ops

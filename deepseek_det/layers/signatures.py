@@ -28,6 +28,12 @@ class Matmul(Protocol):
     ) -> Tensor: ...
 
 
+class RestingLinear(Protocol):
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None
+    ) -> Tensor: ...
+
+
 class Fp8Linear(Protocol):
     def __call__(self, x: Tensor, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor: ...
 

@@ -14,6 +14,8 @@ from ..layers.cache_spec import ROUTED_EXPERTS
 from ..layers.step import AttnForwardMethod, WantedRows
 from ..models.model import Model
 
+PIECEWISE = "piecewise"  # as a key's attention: it runs between graphs, so any plan will do
+
 
 class GraphKey(NamedTuple):
     """Steps with equal keys launch the same kernels on the same addresses."""

@@ -1,23 +1,49 @@
-"""CUDA graphs of decodes and short prompts, one for each graph key."""
+"""CUDA graphs, all captured before the server is ready.
+
+A whole graph serves decodes, and short prompts as so many decodes. Any other step of moderate size
+runs piecewise: a graph from each attention to the next, with attention launched between them.
+"""
 
 import bisect
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.transfer import Uploader
 
-from .forward_batch import ForwardBatch, GraphKey
+from ..attention.backend import output_of
+from ..config.server_args import ResolvedArgs
+from ..models.model import Model
+from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
 
 INPUT_WORDS = 2**21
 CAPTURE_BYTES = 3 * 2**30
 MOST_REREAD = 2**18  # keys that a step's prompts may read as decodes, beyond what a prefill would
+WHOLE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 4096, 32))
+PIECEWISE_SIZES = (
+    *range(16, 128, 16),
+    *range(128, 512, 32),
+    *range(512, 1024, 64),
+    *range(1024, 2048, 128),
+    *range(2048, 4097, 256),
+)
+# Tokens times a rank's hidden columns, from which a layer takes the GPU longer than the host.
+PIECEWISE_ELEMENTS = 2**23
 
 RunModel = Callable[[ForwardBatch], Tensor]
+
+
+class _Piece(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    attention: Operands | None  # what follows it
 
 
 @contextmanager
@@ -32,50 +58,123 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Graphs:
-    def __init__(
-        self, largest: int, hidden_size: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, largest, 32))
-        self.sizes = [size for size in sizes if size < largest] + [largest]
-        self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=device)
-        self._output = torch.empty(largest, hidden_size, dtype=dtype, device=device)
-        self._graphs: dict[GraphKey | None, torch.cuda.CUDAGraph] = {}
-        self._memory = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+def _unowned(x: Tensor) -> Tensor:
+    """The same memory, which the graphs' pool keeps, and may lend to later layers meanwhile."""
+    storage = x.untyped_storage()
+    interface = {
+        "shape": (storage.nbytes(),),
+        "typestr": "|u1",
+        "data": (storage.data_ptr(), False),
+        "version": 2,
+    }
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=x.device)
+    return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
-    def padded_size(self, spans: Spans) -> int | None:
-        """The size of this step's graph, if any. A short prompt runs as so many decodes."""
-        index = bisect.bisect_left(self.sizes, spans.counts.sum())
+
+class _Capture:
+    """As a batch's attention plan, it cuts the graph at each call."""
+
+    graph_key = PIECEWISE
+
+    def __init__(self, memory: torch.cuda._POOL_HANDLE) -> None:
+        self.pieces: list[_Piece] = []
+        self._memory = memory
+
+    def begin(self) -> None:
+        # Not torch.cuda.graph, which would stop to collect garbage and empty the allocator's cache.
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._memory, capture_error_mode="thread_local")
+
+    def end(self) -> None:
+        self._graph.capture_end()
+        self.pieces.append(_Piece(self._graph, None))
+
+    def attend(self, operands: Operands) -> Tensor:
+        out = output_of(operands)
+        self.end()
+        try:
+            q_rot = None if operands.q_rot is None else _unowned(operands.q_rot)
+            kept = operands._replace(q=_unowned(operands.q), q_rot=q_rot, out=_unowned(out))
+            self.pieces[-1] = _Piece(self._graph, kept)
+        finally:
+            self.begin()
+        return out
+
+
+def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
+    return [size for size in sizes if size < largest] + [largest]
+
+
+def _rounded_up(sizes: list[int], tokens: int) -> int | None:
+    index = bisect.bisect_left(sizes, tokens)
+    return sizes[index] if index < len(sizes) else None
+
+
+class Graphs:
+    def __init__(self, model: Model, args: ResolvedArgs) -> None:
+        hidden = model.config.hidden_size
+        rows = args.max_running_requests
+        self.whole_sizes = _up_to(WHOLE_SIZES, min(rows, args.cuda_graph_max_bs))
+        largest = min(PIECEWISE_ELEMENTS * args.tp_size // hidden, PIECEWISE_SIZES[-1])
+        if args.chunked_prefill_size > 0:
+            largest = min(largest, args.chunked_prefill_size + rows)
+        self.piecewise_sizes = _up_to(PIECEWISE_SIZES, largest)
+        most_tokens = max(largest, self.whole_sizes[-1])
+        self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
+        self._output = torch.empty(most_tokens, hidden, dtype=model.dtype, device=model.device)
+        self._pieces: dict[GraphKey | None, list[_Piece]] = {}
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(model.device)
+
+    def __contains__(self, key: GraphKey | None) -> bool:
+        return key in self._pieces
+
+    @property
+    def count(self) -> int:
+        return len(self._pieces)
+
+    def whole_size(self, spans: Spans) -> int | None:
         reread = ((spans.counts - 1) * spans.stops).sum()
-        return self.sizes[index] if index < len(self.sizes) and reread <= MOST_REREAD else None
+        return _rounded_up(self.whole_sizes, spans.counts.sum()) if reread <= MOST_REREAD else None
+
+    def piecewise_size(self, spans: Spans) -> int | None:
+        size = _rounded_up(self.piecewise_sizes, spans.counts.sum())
+        return size if size and GraphKey(size, PIECEWISE) in self else None
 
     def uploader(self) -> Uploader:
-        """For all that a graphed step reads."""
+        """For all that a graph reads of its step."""
         return Uploader(self._inputs.device, self._inputs)
 
-    def replay(self, batch: ForwardBatch, run_model: RunModel) -> Tensor:
-        """What `run_model(batch)` returns, valid until the next replay. A new key is captured."""
-        output = self._output[: len(batch.token_ids)]
-        if batch.graph_key not in self._graphs:
-            self._graphs[batch.graph_key] = self._capture(batch, run_model, output)
-        self._graphs[batch.graph_key].replay()
-        return output
+    def replay(self, batch: ForwardBatch) -> Tensor:
+        """The hidden states, valid until the next replay."""
+        real = slice(batch.size)
+        for graph, operands in self._pieces[batch.graph_key]:
+            graph.replay()
+            if operands is None or operands.out is None:
+                continue
+            out = operands.out[real]
+            q_rot = None if operands.q_rot is None else operands.q_rot[real]
+            found = batch.attention.attend(
+                operands._replace(q=operands.q[real], q_rot=q_rot, out=out)
+            )
+            if found.data_ptr() != out.data_ptr():
+                out.copy_(found)
+        return self._output[real]
 
-    def _capture(
-        self, batch: ForwardBatch, run_model: RunModel, output: Tensor
-    ) -> torch.cuda.CUDAGraph:
-        # Not torch.cuda.graph, which would stop to collect garbage and empty the allocator's cache.
-        graph = torch.cuda.CUDAGraph()
+    def capture(self, batch: ForwardBatch, run_model: RunModel) -> None:
+        """Record `run_model` for the steps that have this batch's key. It does not run."""
+        capture = _Capture(self._memory)
+        if batch.graph_key and batch.graph_key.attention == PIECEWISE:
+            batch = replace(batch, attention=capture)
         torch.cuda.current_stream().synchronize()
         free, _ = torch.cuda.mem_get_info()
         if free < CAPTURE_BYTES:  # a capture cannot take back what the allocator caches
             torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream), _collector_paused():
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            capture.begin()
             try:
-                output.copy_(run_model(batch))
+                self._output[: len(batch.token_ids)].copy_(run_model(batch))
             finally:
-                graph.capture_end()
+                capture.end()
         self._stream.synchronize()
-        return graph
+        self._pieces[batch.graph_key] = capture.pieces

@@ -19,7 +19,7 @@ from ..models.model import Model
 from ..sampling.sampler import sample
 from ..scheduler.batch import Batch, ModelInputs, StepResult
 from ..scheduler.request_table import IN_FLIGHT
-from .forward_batch import ForwardBatch, GraphKey, PagedStep
+from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
 from .graphs import Graphs
 
 LOGIT_ELEMENTS = 2**26  # logits held at a time
@@ -43,16 +43,13 @@ class ModelRunner:
         self.model = model
         self._keeps_experts = args.enable_return_routed_experts
         rows = args.max_running_requests
-        positions = min(slots, len(model.rotary.table))
+        self.positions = min(slots, len(model.rotary.table))
         specs = model.cache_specs(self._keeps_experts)
-        self.pool = KvPool(specs, slots, rows, positions, model.device)
+        self.pool = KvPool(specs, slots, rows, self.positions, model.device)
         self.backend = backend_class(args.attention_backend)(
             model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
         )
-        self.graphs = None
-        if not args.disable_cuda_graph:
-            largest = min(rows, args.cuda_graph_max_bs)
-            self.graphs = Graphs(largest, model.config.hidden_size, model.dtype, model.device)
+        self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
 
@@ -63,10 +60,7 @@ class ModelRunner:
             if len(slots):
                 self.pool.table[table_row, : len(slots)] = upload(slots)[0]
         spans = inputs.spans
-        graph_size = None
-        if self.graphs and self.backend.fits_graph(spans):
-            graph_size = self.graphs.padded_size(spans)
-        batch = self._upload(spans, inputs.token_ids, inputs.slots, graph_size)
+        batch = self._for_a_graph(inputs) or self.upload(inputs)
 
         wanted = inputs.wanted
         if wanted is None:
@@ -76,26 +70,47 @@ class ModelRunner:
         rows = wanted.each().tokens
         batch = replace(batch, wanted_rows=upload(rows)[0])
         spared = batch.size - len(rows)
-        if graph_size or self._keeps_experts or spared < SPARED_ROWS[self.model.device.type]:
+        if batch.graph_key or self._keeps_experts or spared < SPARED_ROWS[self.model.device.type]:
             return batch
         packed = wanted._replace(tokens=offsets(wanted.counts)[:-1])
-        last_layer = self._upload(packed, inputs.token_ids[rows], inputs.slots[rows], None)
+        last_layer = self.upload(ModelInputs(packed, inputs.token_ids[rows], inputs.slots[rows]))
         return replace(batch, last_layer=last_layer)
 
-    def _upload(
-        self, spans: Spans, token_ids: np.ndarray, slots: np.ndarray, graph_size: int | None
+    def _for_a_graph(self, inputs: ModelInputs) -> ForwardBatch | None:
+        """A whole graph if there is one for the step, or else pieces with attention between."""
+        graphs = self.graphs
+        spans = inputs.spans
+        if graphs is None:
+            return None
+        if (size := graphs.whole_size(spans)) and self.backend.fits_graph(spans):
+            batch = self.upload(inputs, size)
+            if batch.graph_key in graphs:
+                return batch
+        size = graphs.piecewise_size(spans)
+        if size and self.backend.method(spans) is AttnForwardMethod.MLA:
+            return self.upload(inputs, size, piecewise=True)
+        return None
+
+    def upload(
+        self, inputs: ModelInputs, graph_size: int | None = None, piecewise: bool = False
     ) -> ForwardBatch:
-        size = len(token_ids)
+        spans = inputs.spans
         each = spans.each()
-        columns = [token_ids, each.positions, slots, each.table_rows]
+        columns = [inputs.token_ids, each.positions, inputs.slots, each.table_rows]
         upload = Uploader(self.model.device)
+        graph_key = None
         if self.graphs and graph_size:
             columns = [pad_rows(column, graph_size) for column in columns]
-            ones = np.ones(graph_size, int)
-            spans = Spans(np.arange(graph_size), ones, positions=columns[1], table_rows=columns[3])
-            upload = self.graphs.uploader()
-        device_ids, positions, device_slots, table_rows = upload(*columns)
-        self.pool.table[table_rows, positions] = device_slots
+            static_upload = self.graphs.uploader()
+            token_ids, positions, slots, table_rows = static_upload(*columns)
+            graph_key = GraphKey(graph_size, PIECEWISE)
+            if not piecewise:
+                upload = static_upload
+                ones = np.ones(graph_size, int)
+                spans = Spans(np.arange(graph_size), ones, columns[1], table_rows=columns[3])
+        else:
+            token_ids, positions, slots, table_rows = upload(*columns)
+        self.pool.table[table_rows, positions] = slots
 
         key_slots = None
         if self.backend.method(spans) is AttnForwardMethod.MHA:
@@ -103,29 +118,31 @@ class ModelRunner:
             key_slots = self.pool.table[tuple(upload(spans.table_rows[owners], key_positions))]
             plan = self.backend.plan_expanded(spans, upload)
         else:
-            plan = self.backend.plan(spans, upload, graphed=bool(graph_size))
+            plan = self.backend.plan(spans, upload, graphed=bool(graph_size) and not piecewise)
+        if graph_size and not piecewise:
+            graph_key = GraphKey(graph_size, plan.graph_key)
         return ForwardBatch(
-            size=size,
-            token_ids=device_ids,
+            size=len(inputs.token_ids),
+            token_ids=token_ids,
             positions=positions,
-            slots=device_slots,
+            slots=slots,
             table_rows=table_rows,
             attention=plan,
             key_slots=key_slots,
-            graph_key=GraphKey(graph_size, plan.graph_key) if graph_size else None,
+            graph_key=graph_key,
         )
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The wanted rows' hidden states, valid until the next call."""
         if self.graphs and batch.graph_key:
-            hidden = self.graphs.replay(batch, self._run_model)[: batch.size]
+            hidden = self.graphs.replay(batch)
         else:
-            hidden = self._run_model(batch)
+            hidden = self.run_model(batch)
         if batch.wanted_rows is None or batch.last_layer:
             return hidden
         return hidden[batch.wanted_rows]
 
-    def _run_model(self, batch: ForwardBatch) -> Tensor:
+    def run_model(self, batch: ForwardBatch) -> Tensor:
         model = self.model
         last_draws = self.last_tokens[batch.table_rows]
         token_ids = torch.where(batch.token_ids == IN_FLIGHT, last_draws, batch.token_ids)

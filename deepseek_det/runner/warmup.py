@@ -1,5 +1,6 @@
 """Before serving: compile every kernel, check the promise on this machine, and capture graphs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
-from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+from deepseek_det_kernels.formats import DrawSettings, Filters
 
+from ..attention.backend import pad_rows
 from ..config.server_args import ResolvedArgs
 from ..errors import StartupError
 from ..models.model import Model
@@ -21,6 +23,11 @@ CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
 DECODES = 300  # a probe of this size runs as a batch of decodes
 SHORT_CONTEXT = 700  # one segment of fa3's, which has a path of its own
+# Whole graphs are captured for contexts up to these, counted over a step.
+MOST_CONTEXT_DECODES = 128
+MOST_CONTEXT_KEYS = 2**19
+SHORTEST_CONTEXT = 256
+LONG_CONTEXT = 2048  # of the few long requests among short ones
 
 
 class Probe(NamedTuple):
@@ -84,8 +91,9 @@ def _exercise_sampler(model: Model) -> None:
         scales=ones, greedy=zeros, seeds=zeros.long(), positions=zeros, sample_indices=zeros
     )
     model.ops.normalizer(logits, ones)
-    for cutoffs in (None, Cutoffs(ones, zeros)):
-        model.ops.draw(logits, settings, cutoffs)
+    token_ids = model.ops.draw(logits, settings)
+    if model.ops.redraw:
+        model.ops.redraw(logits, settings, Filters(zeros + 1, ones, ones), token_ids)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:
@@ -116,9 +124,42 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
             )
 
 
+def _padding(positions: np.ndarray) -> ModelInputs:
+    """Decodes that read and write only what belongs to padding."""
+    zeros = np.zeros_like(positions)
+    spans = Spans(np.arange(len(zeros)), counts=zeros + 1, positions=positions, table_rows=zeros)
+    return ModelInputs(spans, token_ids=zeros, slots=zeros)
+
+
+def _contexts(size: int, longest: int) -> Iterator[np.ndarray]:
+    """Positions for `size` decodes that between them meet the graph keys worth having.
+
+    With more decodes or keys, the GPU takes longer than the host does to launch pieces.
+    """
+    yield np.zeros(size, int)
+    if size > MOST_CONTEXT_DECODES:
+        return
+    total = SHORTEST_CONTEXT
+    while total <= min(MOST_CONTEXT_KEYS, 2 * size * longest):
+        for count in {size, min(size, total // LONG_CONTEXT + 1)}:
+            yield pad_rows(np.full(count, min(total // count, longest - 1)), size)
+        total = total * 5 // 4
+
+
 def capture_graphs(runner: ModelRunner) -> None:
-    """Decode steps of padding alone, largest first so that the others reuse its memory."""
-    for size in reversed(runner.graphs.sizes if runner.graphs else []):
-        zeros = np.zeros(size, int)
-        spans = Spans(np.arange(size), counts=zeros + 1, positions=zeros, table_rows=zeros)
-        runner.forward(runner.prepare(ModelInputs(spans, token_ids=zeros, slots=zeros)))
+    """Largest first, so that the others reuse its memory."""
+    graphs = runner.graphs
+    if graphs is None:
+        return
+    for size in reversed(graphs.piecewise_sizes):
+        batch = runner.upload(_padding(np.zeros(1, int)), size, piecewise=True)
+        graphs.capture(batch, runner.run_model)
+        runner.forward(batch)  # the first replay is slow
+    for size in reversed(graphs.whole_sizes):
+        for inputs in map(_padding, _contexts(size, runner.positions)):
+            if not runner.backend.fits_graph(inputs.spans):
+                continue
+            batch = runner.upload(inputs, size)
+            if batch.graph_key not in graphs:
+                graphs.capture(batch, runner.run_model)
+                runner.forward(batch)

@@ -6,9 +6,7 @@ A stable sort and integer sums fix the order.
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Cutoffs
-
-MASS_UNIT = 2.0**40
+from deepseek_det_kernels.formats import MASS_UNIT, Cutoffs
 
 
 def cutoffs(logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Cutoffs:

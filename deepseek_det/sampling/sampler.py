@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+from deepseek_det_kernels.formats import Cutoffs, DrawSettings, Filters
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..layers.ops import Ops
@@ -21,25 +21,33 @@ from .sites import Draws, SampleSites
 SORTED_ROWS = 128  # sorted at a time, to bound memory
 
 
-def _cutoffs(
-    logits: Tensor, scales: Tensor, sites: SampleSites, upload: Uploader
-) -> Cutoffs | None:
-    filtered = np.flatnonzero(sites.settings["is_filtered"] & sites.is_draw)
-    if not len(filtered):
-        return None
+def _sorted_cutoffs(logits: Tensor, scales: Tensor, limits: Filters, rows: Tensor) -> Cutoffs:
     cutoffs = Cutoffs(
         logits=torch.full_like(scales, -torch.inf),
         ids=torch.zeros_like(scales, dtype=torch.int32),
     )
-    for start in range(0, len(filtered), SORTED_ROWS):
-        some = filtered[start : start + SORTED_ROWS]
-        settings = sites.settings[some]
-        top_k = np.where(settings["top_k"] > 0, settings["top_k"], logits.shape[1])
-        which, *limits = upload(some, top_k, settings["top_p"], settings["min_p"])
-        found = filters.cutoffs(logits[which], scales[which], *limits)
-        cutoffs.logits[which] = found.logits
-        cutoffs.ids[which] = found.ids
+    for some in rows.split(SORTED_ROWS):
+        found = filters.cutoffs(logits[some], scales[some], *(limit[some] for limit in limits))
+        cutoffs.logits[some] = found.logits
+        cutoffs.ids[some] = found.ids
     return cutoffs
+
+
+def _draw(
+    ops: Ops, logits: Tensor, draws: DrawSettings, sites: SampleSites, upload: Uploader
+) -> Tensor:
+    settings = sites.settings
+    filtered = np.flatnonzero(settings["is_filtered"] & sites.is_draw)
+    if not len(filtered):
+        return ops.draw(logits, draws)
+    top_k = np.where(settings["top_k"] > 0, settings["top_k"], logits.shape[1])
+    rows, *columns = upload(filtered, top_k, settings["top_p"], settings["min_p"])
+    limits = Filters(*columns)
+    if ops.redraw is None:
+        return ops.draw(logits, draws, _sorted_cutoffs(logits, draws.scales, limits, rows))
+    token_ids = ops.draw(logits, draws)
+    ops.redraw(logits, draws, limits, token_ids)
+    return token_ids
 
 
 def _top_ids(logits: Tensor, count: int) -> Tensor:
@@ -92,7 +100,7 @@ def sample(
         positions=positions,
         sample_indices=sample_indices,
     )
-    token_ids = ops.draw(logits, draw_settings, _cutoffs(logits, scales, sites, upload))
+    token_ids = _draw(ops, logits, draw_settings, sites, upload)
     valid_ids = token_ids.clamp(min=0)
     last_tokens[table_rows] = valid_ids
     if not settings["return_logprob"].any():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 FP8_BLOCK = 128
 FP8_MAX = 448.0
+MASS_UNIT = 2.0**40  # top-p sums probabilities as integers, of which the largest is this
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,14 @@ class DrawSettings(NamedTuple):
     sample_indices: Tensor  # int32
 
 
+class Filters(NamedTuple):
+    """Each keeps a head of a row's tokens, judged before any of them. All are [rows]."""
+
+    top_k: Tensor  # int32; the vocabulary's size keeps everything
+    top_p: Tensor
+    min_p: Tensor
+
+
 class Cutoffs(NamedTuple):
     """The last token that each row keeps, in the order (higher logit, then lower id).
 
@@ -108,3 +117,4 @@ class Operands(NamedTuple):
     k_rot: Tensor | None = None  # one head, shared by all
     window: int = 0  # a query sees this many keys, its own included; 0 for all
     sinks: Tensor | None = None  # [heads] logits that join the softmax and have no value
+    out: Tensor | None = None  # where the result is wanted; a backend may return another tensor

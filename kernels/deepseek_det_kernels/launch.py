@@ -16,6 +16,7 @@ import triton
 
 # Bytes of shared memory that one block may use, by compute capability.
 SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+GLUON_RELEASE = "3.6."  # of Triton: the one that `hopper/` is written for
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ def _read_chip(device: torch.device) -> Chip:
 def chip_of(device: torch.device) -> Chip:
     recording = _recording.get()
     return recording.chip if recording else _read_chip(device)
+
+
+def has_hopper_kernels(device: torch.device) -> bool:
+    return chip_of(device).capability == 90 and triton.__version__.startswith(GLUON_RELEASE)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -7,12 +7,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no assembly, nor libdevice
+
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     """Wait for the kernel before this one, and let the next one get ready.
 
-    No memory access may come first.
+    Only what was written before the forward pass may be read first.
     """
     if PDL:
         gdc_wait()

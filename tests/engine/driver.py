@@ -10,6 +10,7 @@ from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
 from deepseek_det.runner.model_runner import ModelRunner
+from deepseek_det.runner.warmup import capture_graphs
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Bench:
             **{"max_running_requests": 16, "chunked_prefill_size": 2048} | flags
         )
         runner = ModelRunner(self.model, args, pool)
+        capture_graphs(runner)
         for layer in runner.pool.layers:  # whatever reads a slot before it is written shows
             layer.keys[1:] = torch.nan
             layer.values[1:] = torch.nan

@@ -33,6 +33,23 @@ def test_the_form_of_latent_attention_follows_the_step_in_normal_mode_only(
     assert found == [AttnForwardMethod[form] for form in forms.split()]
 
 
+class PaddedWithoutCapture:
+    def __init__(self, runner):
+        self.runner = runner
+
+    def __contains__(self, key):
+        return True
+
+    def whole_size(self, spans):
+        return 20
+
+    def uploader(self):
+        return Uploader(self.runner.model.device)
+
+    def replay(self, batch):
+        return self.runner.run_model(batch)[: batch.size]
+
+
 @pytest.mark.parametrize("name", ["v3", "gpt-oss"])
 def test_nan_in_the_spare_rows_of_a_graph_reaches_no_request(checkpoint, device, name):
     bench = Bench(checkpoint(name), device)
@@ -43,12 +60,8 @@ def test_nan_in_the_spare_rows_of_a_graph_reaches_no_request(checkpoint, device,
     expected = {request.id: bench.alone(request) for request in requests}
     bench.model.decoder.embedding[0] = torch.nan  # the token of a spare row
     core = bench.core()
-    if device == "cpu":  # padded in the same way, but not captured
-        core.pipeline.runner.graphs = SimpleNamespace(
-            padded_size=lambda spans: 20,
-            uploader=lambda: Uploader(bench.model.device),
-            replay=lambda batch, run_model: run_model(batch),
-        )
+    if device == "cpu":
+        core.pipeline.runner.graphs = PaddedWithoutCapture(core.pipeline.runner)
     assert run(core, requests) == expected
     assert core.pipeline.runner.pool.layers[0].keys[0].isnan().any()
 

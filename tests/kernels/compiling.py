@@ -5,6 +5,7 @@ import re
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from deepseek_det_kernels.launch import SHARED_MEMORY, Chip
@@ -28,5 +29,7 @@ def compile_launches(launches, chip):
                 backend, launch.options, bound, specialization, options
             )
             yield triton.compile(
-                ASTSource(kernel, *source), target=target, options=options.__dict__
+                (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *source),
+                target=target,
+                options=options.__dict__,
             )

@@ -1,39 +1,57 @@
 import gc
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
-import torch
 
-from deepseek_det.runner.forward_batch import GraphKey
-from deepseek_det.runner.graphs import Graphs
+from deepseek_det.runner.forward_batch import PIECEWISE
+from deepseek_det.scheduler.batch import ModelInputs
 from deepseek_det_kernels.attention.plan import Spans
+
+from ..engine.driver import Bench
 
 pytestmark = pytest.mark.gpu
 
 
-def new_graphs():
-    return Graphs(64, 4, torch.float32, torch.device("cuda"))
+@pytest.fixture(scope="module")
+def bench(checkpoint):
+    return Bench(checkpoint("v3"), "cuda")
 
 
-def test_an_old_graph_that_becomes_garbage_during_a_capture_does_not_break_it():
-    ones = torch.ones(1, 4, device="cuda")
-    old = [new_graphs()]
-    graphs = new_graphs()
-    batch = SimpleNamespace(token_ids=[0], graph_key=GraphKey(1, None))
-    old[0].replay(batch, lambda _: ones + 1)
+def prepared(runner, start, stop):
+    slots = np.arange(start, stop) + 1
+    return runner.prepare(ModelInputs(Spans.single(start, stop, 1), slots % 500, slots))
+
+
+def test_an_old_graph_that_becomes_garbage_during_a_capture_does_not_break_it(bench):
+    old = [bench.core()]
     old[0].cycle = old[0]
+    runner = bench.core().pipeline.runner
+    batch = prepared(runner, 0, 1)
 
-    def forward(_):
+    def run_model(batch):
         old.clear()
-        # Enough objects to start a full collection.
-        return ones * len([[] for _ in range(1_000_000)])
+        count = len([[] for _ in range(1_000_000)])  # enough objects to start a full collection
+        return runner.run_model(batch).fill_(count // 10**6)
 
-    assert graphs.replay(batch, forward).tolist() == [[1e6] * 4]
+    runner.graphs.capture(batch, run_model)
+    assert runner.forward(batch).unique().tolist() == [1]
     assert gc.isenabled()
 
 
-@pytest.mark.parametrize(
-    ("count", "position", "size"), [(1, 10**6, 1), (20, 100, 24), (20, 10**5, None), (65, 0, None)]
-)
-def test_a_prompt_gets_a_graph_only_if_it_is_short_and_near(count, position, size):
-    assert new_graphs().padded_size(Spans.single(position, position + count, 1)) == size
+def test_a_step_gets_a_whole_graph_then_pieces_then_none_as_it_grows(bench):
+    runner = bench.core(max_running_requests=128, chunked_prefill_size=512).pipeline.runner
+    steps = [(5000, 5001), (100, 120), (5000, 5100), (0, 200), (0, 700)]
+    keys = [prepared(runner, *step).graph_key for step in steps]
+    found = [key and (key.tokens, key.attention == PIECEWISE) for key in keys]
+    assert found == [(1, False), (24, False), (112, True), (224, True), None]
+
+
+def test_no_decode_of_a_small_batch_lacks_a_whole_graph(bench):
+    runner = bench.core().pipeline.runner
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        size = random.integers(1, 17)
+        positions = random.integers(0, 2 ** random.integers(1, 13), size)
+        zeros = np.zeros(size, int)
+        spans = Spans(np.arange(size), zeros + 1, positions, zeros)
+        assert runner.prepare(ModelInputs(spans, zeros, zeros)).graph_key.attention != PIECEWISE

@@ -53,7 +53,7 @@ def fold(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+def swappable_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
     """total + a @ b.
 
     Swapped, b takes the instruction's tall side, which suits an `a` of few rows.
@@ -224,12 +224,12 @@ def _attention_kernel(
                 # When a product visibly feeds another, the compiler has every group of warps repeat
                 # it. Hence the separate accumulators here, and the branch around the mask.
                 zeros = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-                scores = _dot(q, tl.trans(k), zeros, SWAPPED) * scale
+                scores = swappable_dot(q, tl.trans(k), zeros, SWAPPED) * scale
                 if q_rot_ptr is not None:
                     k_rot = _load_rows(
                         (k_rot_ptr + slots * k_rot_slot)[:, None], ROT_DIM, BLOCK_ROT
                     )
-                    scores += _dot(q_rot, tl.trans(k_rot), zeros, SWAPPED) * scale
+                    scores += swappable_dot(q_rot, tl.trans(k_rot), zeros, SWAPPED) * scale
                 if block + BLOCK_N > first_position + 1:
                     scores = tl.where(keys[None, :] <= positions, scores, float("-inf"))
                 if WINDOW:
@@ -242,8 +242,8 @@ def _attention_kernel(
                     v = _load_rows(
                         (v_ptr + slots * v_slot + kv_head * v_head)[:, None], V_DIM, BLOCK_V
                     )
-                values = _dot(weights, v, values * decay, SWAPPED)
-                totals = _dot(weights, ones, totals * decay, SWAPPED)
+                values = swappable_dot(weights, v, values * decay, SWAPPED)
+                totals = swappable_dot(weights, ones, totals * decay, SWAPPED)
                 peak = new_peak
 
             own_peak = peak[:, None]
@@ -341,7 +341,7 @@ def attend(
 
     `table` maps (row, position) to a slot.
     """
-    q, k, v, scale, q_rot, k_rot, window, sinks = operands
+    q, k, v, scale, q_rot, k_rot, window, sinks, _ = operands
     _, heads, dim = q.shape
     _, kv_heads, v_dim = v.shape
     group = heads // kv_heads

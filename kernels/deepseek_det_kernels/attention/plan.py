@@ -16,6 +16,10 @@ SEGMENTS: Schedule = ((0, 256), (1024, 512), (32768, 2048))
 MAX_POSITIONS = 2**24
 ONE_SEGMENT: Schedule = ((0, MAX_POSITIONS),)
 
+# The keys and the heads that `hopper/spread.py` takes at a time.
+SPREAD_KEYS = 64
+SPREAD_HEADS = 16
+
 # A part is a row of 8 integers: the four fields of a span, its first key, the end of its keys, the
 # segment of its first key, and whether other parts hold other keys of the same tokens. A row of
 # zeros is an empty part.

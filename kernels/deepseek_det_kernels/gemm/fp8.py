@@ -16,7 +16,7 @@ from ..formats import FP8_BLOCK, FP8_MAX, Fp8Weight
 from ..launch import ceil_div, chip_of, launch
 from ..primitives import await_inputs
 from .matmul import tile_indices
-from .tiles import Tile, dense_tile, fitted, swapped
+from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
 
 RUN = tl.constexpr(FP8_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
@@ -184,6 +184,11 @@ def fp8_linear(
             f"cannot apply a weight of shape {(width, depth)} to inputs of shape {tuple(x.shape)}"
         )
     out = x.new_empty(height, width)
+    if tile is None and bias is None and fills_specialized_tiles(height, width, x.device):
+        from ..hopper.products import can_multiply, specialized_product
+
+        if can_multiply(x, weight):
+            return specialized_product(*quantize(x, weight.power_of_two_scales), weight, out)
     tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))
     if not scale_span(tile, weight):
         tile = fitted(swapped(tile), 1, chip_of(x.device))

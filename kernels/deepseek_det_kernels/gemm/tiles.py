@@ -9,7 +9,9 @@ Nothing is chosen by timing at run time.
 import functools
 from typing import NamedTuple
 
-from ..launch import Chip, ceil_div
+import torch
+
+from ..launch import Chip, ceil_div, chip_of, has_hopper_kernels
 
 
 class Tile(NamedTuple):
@@ -54,6 +56,8 @@ FP8: Table = ((16, Tile(16, 64, 128, 4, 10, swapped=True)), (ANY, Tile(64, 128, 
 # For a dense product whose wide tiles would leave processors idle.
 NARROW_FP8 = Tile(64, 32, 128, 4, 8)
 FLOAT32 = Tile(32, 64, 32, 4, 2)
+# By the weight's item size, the mean rows of an expert from which `hopper/products.py` is quicker.
+SPECIALIZED_EXPERT_ROWS = {1: 8, 2: 24, 4: ANY}
 
 
 @functools.cache
@@ -105,6 +109,12 @@ def dense_tile(batch: int, rows: int, columns: int, item_size: int, chip: Chip) 
     tile = from_table(FP8, rows)
     is_sparse = not tile.swapped and blocks(tile) < chip.processors
     return fitted(NARROW_FP8 if is_sparse else tile, item_size, chip)
+
+
+def fills_specialized_tiles(rows: int, columns: int, device: torch.device) -> bool:
+    """Whether a dense FP8 product gives most processors a tile of `hopper/products.py`."""
+    tiles = rows // 128 * ceil_div(columns, 256)
+    return has_hopper_kernels(device) and 4 * tiles >= 3 * chip_of(device).processors
 
 
 def expert_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:

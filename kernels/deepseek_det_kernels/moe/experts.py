@@ -12,9 +12,9 @@ from torch import Tensor
 from ..formats import Fp8Weight, Weight
 from ..gemm.fp8 import quantize, scale_span, scaled_tile_product
 from ..gemm.matmul import tile_options, tile_product
-from ..gemm.tiles import Tile, expert_tile
+from ..gemm.tiles import SPECIALIZED_EXPERT_ROWS, Tile, expert_tile
 from ..gemm.tma import fits_tma, tiles_of
-from ..launch import ceil_div, chip_of, launch, power_of_two
+from ..launch import ceil_div, chip_of, has_hopper_kernels, launch, power_of_two
 from ..primitives import await_inputs, gated, mixed
 from .grouping import Groups, block_of_picks, list_blocks, most_blocks
 from .persistent import persistent_expert_linear
@@ -125,6 +125,16 @@ def expert_linear(
     if not picks:
         return out
     item_size = 1 if isinstance(weight, Fp8Weight) else x.element_size()
+    is_large = picks // experts >= SPECIALIZED_EXPERT_ROWS[item_size] and groups.counts is not None
+    if tile is None and is_large and has_hopper_kernels(x.device):
+        from ..hopper.products import TILE_ROWS, can_multiply, specialized_product
+
+        if can_multiply(x, weight, gate):
+            blocks = list_blocks(groups, experts, TILE_ROWS)
+            scales = None
+            if isinstance(weight, Fp8Weight):
+                x, scales = quantize(x, weight.power_of_two_scales)
+            return specialized_product(x, scales, weight, out, blocks, gate)
     tile = tile or expert_tile(picks // experts, item_size, chip_of(x.device))
     operands: tuple[object, ...]
     if isinstance(weight, Fp8Weight):

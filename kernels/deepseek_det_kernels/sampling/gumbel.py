@@ -30,7 +30,27 @@ def gumbel(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def noise(
+    seeds_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    """For a row's COUNT token ids from `start`, a multiple of 4."""
+    counters = start // 4 + tl.arange(0, COUNT // 4)
+    zeros = tl.zeros_like(counters)
+    position = zeros + tl.load(positions_ptr + row)
+    index = zeros + tl.load(indices_ptr + row)
+    first, second, third, fourth = tl.philox(
+        tl.load(seeds_ptr + row), counters, position, index, zeros
+    )
+    return gumbel(tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (COUNT,)))
+
+
+@triton.jit
+def best_of(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     score = tl.max(scores, 0)
     return score, tl.min(tl.where(scores == score, ids, NO_ID), 0)
 
@@ -57,15 +77,9 @@ def _draw_kernel(
     logits = tl.load(logits_ptr + row * width + ids, mask=ids < width, other=float("-inf"))
     scores = logits
     if tl.load(greedy_ptr + row) == 0:
-        counters = tl.program_id(1) * (CHUNK // 4) + tl.arange(0, CHUNK // 4)
-        zeros = tl.zeros_like(counters)
-        position = zeros + tl.load(positions_ptr + row)
-        index = zeros + tl.load(indices_ptr + row)
-        first, second, third, fourth = tl.philox(
-            tl.load(seeds_ptr + row), counters, position, index, zeros
-        )
-        bits = tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (CHUNK,))
-        scores = logits * tl.load(scales_ptr + row) + gumbel(bits)
+        start = tl.program_id(1) * CHUNK
+        scores = logits * tl.load(scales_ptr + row)
+        scores += noise(seeds_ptr, positions_ptr, indices_ptr, row, start, CHUNK)
         if cut_logits_ptr is not None:
             last_logit = tl.load(cut_logits_ptr + row)
             last_id = tl.load(cut_ids_ptr + row)
@@ -74,7 +88,7 @@ def _draw_kernel(
                 scores,
                 float("-inf"),
             )
-    score, best = _best(tl.where(logits == logits, scores, float("inf")), ids)
+    score, best = best_of(tl.where(logits == logits, scores, float("inf")), ids)
     chunk = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores_ptr + chunk, score)
     tl.store(ids_ptr + chunk, best)
@@ -93,7 +107,7 @@ def _pick_kernel(
     row = tl.program_id(0).to(tl.int64)
     chunks = tl.arange(0, BLOCK)
     scores = tl.load(scores_ptr + row * CHUNKS + chunks, mask=chunks < CHUNKS, other=float("-inf"))
-    score, best = _best(
+    score, best = best_of(
         scores, tl.load(ids_ptr + row * CHUNKS + chunks, mask=chunks < CHUNKS, other=NO_ID)
     )
     tl.store(out_ptr + row, tl.where(tl.abs(score) < float("inf"), best, -1))

@@ -1,0 +1,385 @@
+"""Large products, dense or by expert, in 16 bits or block FP8.
+
+A program walks many tiles of 128 rows by 256 columns. One group of warps only loads, and two more
+each multiply 64 of the rows at their own pace: one scales or stores while the other multiplies.
+
+Reduction order: that of `gemm/matmul.py` or `gemm/fp8.py`, and the same bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..formats import FP8_BLOCK, Fp8Weight, Weight
+from ..launch import ceil_div, chip_of, launch
+from ..moe.grouping import Blocks
+from ..primitives import await_inputs, gated, tile_corner
+
+TILE_ROWS = 128
+ROWS = gl.constexpr(TILE_ROWS)
+OWN_ROWS = gl.constexpr(64)  # of one multiplying group
+HALF = gl.constexpr(128)  # a tile is two halves of the weight: neighbours, or gate and up
+STEP_BYTES = 128  # of a row, at each step along the depth
+STAGES = gl.constexpr(4)
+COPYING_THREADS = gl.constexpr(128)
+TO_BFLOAT16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
+TO_FLOAT16 = gl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
+
+
+class _Problem(NamedTuple):
+    x_ptr: gl.tensor
+    x_tiles: gl.tensor  # for a dense product; experts gather their rows
+    x_scales_ptr: gl.tensor
+    weight_tiles: gl.tensor
+    weight_scales_ptr: gl.tensor
+    out_ptr: gl.tensor
+    picks_ptr: gl.tensor
+    experts_ptr: gl.tensor
+    height: gl.tensor
+    tiles: gl.tensor
+    width: gl.constexpr
+    depth: gl.constexpr
+    picks_per_row: gl.constexpr
+    is_gated: gl.constexpr
+
+
+class _Ring(NamedTuple):
+    x: gl.shared_memory_descriptor
+    weight: gl.shared_memory_descriptor
+    loaded: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _place(problem: _Problem, index: gl.tensor) -> tuple[gl.tensor, ...]:
+    """A tile's first row, its first output column, and the weight's first row for each half."""
+    if problem.picks_ptr is None:
+        top, left = tile_corner(index, problem.height, problem.width, ROWS, 2 * HALF)
+        return top, left, left, left + HALF
+    else:
+        OUTPUTS: gl.constexpr = HALF if problem.is_gated else 2 * HALF
+        ACROSS: gl.constexpr = (problem.width + OUTPUTS - 1) // OUTPUTS
+        left = index % ACROSS * OUTPUTS
+        expert = gl.load(problem.experts_ptr + index // ACROSS)
+        first = expert * (2 * problem.width if problem.is_gated else problem.width) + left
+        second = first + (problem.width if problem.is_gated else HALF)
+        return index // ACROSS * ROWS, left, first, second
+
+
+@gluon.jit
+def _output_rows(
+    problem: _Problem, top: gl.tensor, COUNT: gl.constexpr, layout: gl.constexpr
+) -> gl.tensor:
+    """-1 for a spare one."""
+    rows = top + gl.arange(0, COUNT, gl.SliceLayout(1, layout))
+    if problem.picks_ptr is None:
+        return gl.where(rows < problem.height, rows, -1)
+    else:
+        return gl.load(problem.picks_ptr + rows)
+
+
+@gluon.jit
+def _load_tiles(problem: _Problem, ring: _Ring) -> None:
+    STEP: gl.constexpr = ring.x.shape[2]
+    HALF_BYTES: gl.constexpr = problem.weight_tiles.block_type.nbytes
+    layout: gl.constexpr = gl.BlockedLayout([1, STEP // 8], [4, 8], [4, 1], [1, 0])
+    inner = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
+    count = 0
+    for index in range(gl.program_id(0), problem.tiles, gl.num_programs(0)):
+        top, _, first, second = _place(problem, index)
+        if problem.x_tiles is None:
+            picks = _output_rows(problem, top, ROWS, layout)[:, None]
+            starts = gl.maximum(picks, 0) // problem.picks_per_row * problem.depth
+        for start in range(0, problem.depth, STEP):
+            stage = count % STAGES
+            loaded = ring.loaded.index(stage)
+            mbarrier.wait(ring.free.index(stage), count // STAGES & 1 ^ 1)
+            mbarrier.expect(loaded, HALF_BYTES * (2 if problem.x_tiles is None else 3))
+            weight = ring.weight.index(stage)
+            tiles = problem.weight_tiles
+            tma.async_copy_global_to_shared(tiles, [first, start], loaded, weight.slice(0, HALF))
+            tma.async_copy_global_to_shared(
+                tiles, [second, start], loaded, weight.slice(HALF, HALF)
+            )
+            if problem.x_tiles is None:
+                sources = problem.x_ptr + gl.multiple_of(start, STEP) + (starts + inner)
+                async_copy.async_copy_global_to_shared(ring.x.index(stage), sources, picks >= 0)
+                async_copy.mbarrier_arrive(loaded, increment_count=False)
+            else:
+                tma.async_copy_global_to_shared(
+                    problem.x_tiles, [top, start], loaded, ring.x.index(stage)
+                )
+            count += 1
+
+
+@gluon.jit
+def _rounded(x: gl.tensor, kind: gl.constexpr) -> gl.tensor:
+    """Two at a time, which takes a quarter of the time of one."""
+    if kind == gl.bfloat16:
+        return gl.inline_asm_elementwise(TO_BFLOAT16, "=r,f,f", [x], gl.bfloat16, True, 2)
+    else:
+        return gl.inline_asm_elementwise(TO_FLOAT16, "=r,f,f", [x], gl.float16, True, 2)
+
+
+@gluon.jit
+def _await_stage(ring: _Ring, count: gl.tensor) -> gl.tensor:
+    stage = count % STAGES
+    mbarrier.wait(ring.loaded.index(stage), count // STAGES & 1)
+    return stage
+
+
+@gluon.jit
+def _release(ring: _Ring, count: gl.tensor, is_wanted: gl.tensor) -> None:
+    gl.thread_barrier()
+    mbarrier.arrive(ring.free.index(count % STAGES), pred=is_wanted)
+
+
+@gluon.jit
+def _plain_product(
+    problem: _Problem, ring: _Ring, count: gl.tensor, GROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * HALF, 16])
+    total = gl.zeros([OWN_ROWS, 2 * HALF], gl.float32, layout)
+    STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
+    for step in range(STEPS):
+        stage = _await_stage(ring, count + step)
+        x = ring.x.index(stage).slice(GROUP * OWN_ROWS, OWN_ROWS)
+        total = warpgroup_mma(x, ring.weight.index(stage).permute((1, 0)), total, is_async=True)
+        total = warpgroup_mma_wait(1, deps=[total])
+        _release(ring, count + step - 1, step > 0)
+    result = warpgroup_mma_wait(0, deps=[total])
+    _release(ring, count + STEPS - 1, True)
+    result = _rounded(result, problem.out_ptr.dtype.element_ty)
+    return gl.split(result.reshape(OWN_ROWS, 2, HALF).permute(0, 2, 1))
+
+
+@gluon.jit
+def _run_scales(scale_ptrs: gl.tuple, run: gl.tensor) -> gl.tuple:
+    """The rows' scales, and each half's."""
+    return gl.load(scale_ptrs[0] + run), gl.load(scale_ptrs[1] + run), gl.load(scale_ptrs[2] + run)
+
+
+@gluon.jit
+def _scaled_product(
+    problem: _Problem,
+    ring: _Ring,
+    count: gl.tensor,
+    top: gl.tensor,
+    firsts: gl.tuple,
+    GROUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
+    RUNS: gl.constexpr = problem.depth // HALF
+    rows = gl.maximum(_output_rows(problem, top, OWN_ROWS, layout), 0) // problem.picks_per_row
+    last_row = problem.weight_tiles.shape[0] - 1
+    scale_ptrs = (
+        problem.x_scales_ptr + rows * RUNS,
+        problem.weight_scales_ptr + firsts[0] // HALF * RUNS,
+        problem.weight_scales_ptr + gl.minimum(firsts[1], last_row) // HALF * RUNS,
+    )
+    zeros = gl.zeros([OWN_ROWS, HALF], gl.float32, layout)
+    totals = (zeros, zeros)
+    scales = _run_scales(scale_ptrs, 0)
+    for run in range(RUNS):
+        following = _run_scales(scale_ptrs, gl.minimum(run + 1, RUNS - 1))
+        stage = _await_stage(ring, count + run)
+        x = ring.x.index(stage).slice(GROUP * OWN_ROWS, OWN_ROWS)
+        updated = ()  # type: tuple
+        for side in gl.static_range(2):
+            weight = ring.weight.index(stage).slice(side * HALF, HALF).permute((1, 0))
+            product = warpgroup_mma(x, weight, zeros, use_acc=False, is_async=True)
+            product = warpgroup_mma_wait(0, deps=[product])
+            if side:
+                _release(ring, count + run, True)
+            scale = (scales[0] * scales[1 + side])[:, None]
+            updated += (_fma_in_place(product, scale, totals[side]),)
+        totals = updated
+        scales = following
+    kind: gl.constexpr = problem.out_ptr.dtype.element_ty
+    return _rounded(totals[0], kind), _rounded(totals[1], kind)
+
+
+@gluon.jit
+def _fma_in_place(x: gl.tensor, y: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """As assembly, so that it stays before the next product, whose registers it frees."""
+    code: gl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(code, "=f,f,f,f", [x, y, total], gl.float32, False, 1)
+
+
+@gluon.jit
+def _store(problem: _Problem, rows: gl.tensor, left: gl.tensor, values: gl.tensor) -> None:
+    layout: gl.constexpr = rows.type.layout
+    columns = left + gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
+    targets = problem.out_ptr + rows.to(gl.int64) * problem.width + columns
+    gl.store(targets, gl.convert_layout(values, layout), (rows >= 0) & (columns < problem.width))
+
+
+@gluon.jit
+def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None:
+    STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    count = 0
+    for index in range(gl.program_id(0), problem.tiles, gl.num_programs(0)):
+        top, left, first_row, second_row = _place(problem, index)
+        top += GROUP * OWN_ROWS
+        left = gl.multiple_of(left, HALF)
+        if problem.picks_ptr is None:
+            has_rows = top < problem.height
+        else:
+            has_rows = gl.load(problem.picks_ptr + top) >= 0
+        if has_rows:
+            if problem.x_scales_ptr is None:
+                first, second = _plain_product(problem, ring, count, GROUP)
+            else:
+                firsts = (first_row, second_row)
+                first, second = _scaled_product(problem, ring, count, top, firsts, GROUP)
+            rows = _output_rows(problem, top, OWN_ROWS, layout)[:, None]
+            if problem.is_gated:
+                _store(problem, rows, left, _rounded(gated(first, second), first.dtype))
+            else:
+                _store(problem, rows, left, first)
+                _store(problem, rows, left + HALF, second)
+        else:
+            for step in range(STEPS):
+                _await_stage(ring, count + step)
+                _release(ring, count + step, True)
+        count += STEPS
+
+
+@gluon.jit
+def _share_out(ring: _Ring, problem: _Problem) -> None:
+    gl.warp_specialize(
+        [
+            (_multiply_tiles, (problem, ring, gl.constexpr(0))),
+            (_multiply_tiles, (problem, ring, gl.constexpr(1))),
+            (_load_tiles, (problem, ring)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )
+
+
+@gluon.jit(do_not_specialize=["height"])
+def _specialized_product_kernel(
+    x_ptr: gl.tensor,
+    x_tiles: gl.tensor,
+    x_scales_ptr: gl.tensor,
+    weight_tiles: gl.tensor,
+    weight_scales_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    picks_ptr: gl.tensor,
+    experts_ptr: gl.tensor,
+    used_ptr: gl.tensor,
+    height: int,
+    WIDTH: gl.constexpr,
+    DEPTH: gl.constexpr,
+    PICKS_PER_ROW: gl.constexpr,
+    GATED: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    STEP: gl.constexpr = weight_tiles.block_shape[1]
+    kind: gl.constexpr = weight_tiles.dtype
+    ring = _Ring(
+        gl.allocate_shared_memory(kind, [STAGES, ROWS, STEP], weight_tiles.layout),
+        gl.allocate_shared_memory(kind, [STAGES, 2 * HALF, STEP], weight_tiles.layout),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+    )
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(ring.loaded.index(stage), 1 + COPYING_THREADS if x_tiles is None else 1)
+        mbarrier.init(ring.free.index(stage), 2)
+    fence_async_shared()
+    await_inputs(PDL)
+    blocks = gl.cdiv(height, ROWS) if used_ptr is None else gl.load(used_ptr)
+    OUTPUTS: gl.constexpr = HALF if GATED else 2 * HALF
+    # Not through a variable, in which its constants would become run-time values.
+    _share_out(
+        ring,
+        _Problem(
+            x_ptr=x_ptr,
+            x_tiles=x_tiles,
+            x_scales_ptr=x_scales_ptr,
+            weight_tiles=weight_tiles,
+            weight_scales_ptr=weight_scales_ptr,
+            out_ptr=out_ptr,
+            picks_ptr=picks_ptr,
+            experts_ptr=experts_ptr,
+            height=height,
+            tiles=blocks * ((WIDTH + OUTPUTS - 1) // OUTPUTS),
+            width=WIDTH,
+            depth=DEPTH,
+            picks_per_row=PICKS_PER_ROW,
+            is_gated=GATED,
+        ),
+    )
+
+
+def _tiles_of(matrix: Tensor) -> TensorDescriptor:
+    size = matrix.element_size()
+    layout = gl.NVMMASharedLayout(STEP_BYTES, element_bitwidth=8 * size, rank=2)
+    return TensorDescriptor.from_tensor(matrix, [TILE_ROWS, STEP_BYTES // size], layout)
+
+
+def can_multiply(x: Tensor, weight: Weight, gate: bool = False) -> bool:
+    """Whether the shapes suit `specialized_product`."""
+    is_fp8 = isinstance(weight, Fp8Weight)
+    values = weight.values if isinstance(weight, Fp8Weight) else weight
+    *stack, rows, depth = values.shape
+    if isinstance(weight, Fp8Weight):
+        width = rows // 2 if gate else rows
+        if weight.block_rows != FP8_BLOCK or (stack and width % FP8_BLOCK):
+            return False
+    return (
+        x.dtype in (torch.bfloat16, torch.float16)
+        and 0 < x.numel() < 2**31
+        and depth * values.element_size() % STEP_BYTES == 0
+        and values.is_contiguous()
+        and values.data_ptr() % 16 == 0
+        and (is_fp8 or (x.is_contiguous() and x.data_ptr() % 16 == 0))
+    )
+
+
+def specialized_product(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Weight,
+    out: Tensor,
+    blocks: Blocks | None = None,
+    gate: bool = False,
+) -> Tensor:
+    """Fill the contiguous `out`. With `blocks`, of TILE_ROWS picks, the weight stacks experts."""
+    values = weight.values if isinstance(weight, Fp8Weight) else weight
+    height, width = out.shape
+    row_blocks = ceil_div(height, TILE_ROWS) if blocks is None else len(blocks.experts)
+    tiles = row_blocks * ceil_div(values.shape[-2], 2 * HALF.value)
+    launch(
+        _specialized_product_kernel,
+        (min(tiles, chip_of(x.device).processors),),
+        x,
+        _tiles_of(x) if blocks is None else None,
+        x_scales,
+        _tiles_of(values.flatten(0, -2)),
+        weight.scales if isinstance(weight, Fp8Weight) else None,
+        out,
+        *(blocks or (None, None, None)),
+        height,
+        WIDTH=width,
+        DEPTH=x.shape[1],
+        PICKS_PER_ROW=height // len(x),
+        GATED=gate,
+        num_warps=4,
+        maxnreg=168,
+    )
+    return out
