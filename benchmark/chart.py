@@ -21,7 +21,15 @@ CAPTIONS = {
     "rollout": "256 at once",
     "prefill": "8 long prompts",
     "long": "16k context",
+    "serve": "uneven lengths",
+    "groups": "RL groups of 8",
+    "score": "prompt log-probs",
+    "agents": "16 long contexts",
+    "one-4k": "4k context",
+    "book": "30k prompts",
 }
+# In tables only, since shorter is better.
+LATENCIES = [f"chat-{kind}-p{percent}-ms" for kind in ("first", "later") for percent in (50, 99)]
 # The baseline is grey.
 COLORS = ("#8c959f", "#2f81f7", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 WIDTH = 680
@@ -44,7 +52,7 @@ def _parse(line: bytes) -> tuple[str, dict[str, float]]:
         or not label.isprintable()
     ):
         raise ValueError('expected a JSON object with a printable "label"')
-    speeds = {name: row[name] for name in CAPTIONS if name in row}
+    speeds = {name: row[name] for name in (*CAPTIONS, *LATENCIES) if name in row}
     for name, speed in speeds.items():
         if type(speed) not in (int, float) or not 1e-9 < speed < 1e12:
             raise ValueError(f"{name} is {speed!r}, not a number of tokens per second")
@@ -76,8 +84,13 @@ def baseline_first(results: Results, baseline: str | None) -> Results:
     return results if baseline is None else {baseline: results[baseline]} | results
 
 
+def figures_of(results: Results) -> list[str]:
+    names = (*CAPTIONS, *LATENCIES)
+    return [name for name in names if any(name in speeds for speeds in results.values())]
+
+
 def workloads_of(results: Results) -> list[str]:
-    return [name for name in CAPTIONS if any(name in speeds for speeds in results.values())]
+    return [name for name in figures_of(results) if name in CAPTIONS]
 
 
 def describe(results: Results, label: str, workload: str) -> str:

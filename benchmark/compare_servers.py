@@ -1,4 +1,7 @@
-"""Time servers that speak SGLang's /generate on five workloads, in tokens per second.
+"""Time servers that speak SGLang's /generate in tokens per second.
+
+The default is five workloads of even lengths; --traffic gives seven uneven ones, of which `chat` is
+timed in milliseconds.
 
     python benchmark/compare_servers.py sglang=http://127.0.0.1:30001 \\
         ours=http://127.0.0.1:30000 --json results.jsonl
@@ -15,99 +18,14 @@ server's cache.
 import argparse
 import asyncio
 import json
-import random
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import aiohttp
-from chart import Results, baseline_first, describe, read_results, workloads_of
+from chart import Results, baseline_first, describe, figures_of, read_results
+from workloads import EVEN, TRAFFIC, WORKLOADS, ServerError, jobs_of, run
 
 
-class Workload(NamedTuple):
-    requests: int
-    in_flight: int
-    shared: int  # tokens of a common prefix, cached before the clock starts
-    own: int
-    new: int  # with 1, the prompt's tokens are counted instead
-    temperature: float = 0.0
-
-    def scaled(self, factor: float) -> "Workload":
-        requests, in_flight, shared, own, new = (
-            size and max(round(size * factor), min(size, 2)) for size in self[:5]
-        )
-        return Workload(requests, in_flight, shared, own, new, self.temperature)
-
-
-WORKLOADS = {
-    "gsm8k": Workload(200, 64, 704, 72, 128),  # the shape of a 5-shot GSM8K run
-    "single": Workload(1, 1, 0, 128, 256),
-    "rollout": Workload(256, 256, 0, 256, 256, temperature=1.0),
-    "prefill": Workload(8, 8, 0, 8192, 1),
-    "long": Workload(1, 1, 16384, 8, 256),
-}
-
-
-class ServerError(Exception):
-    pass
-
-
-async def flush(session: aiohttp.ClientSession) -> None:
-    for _ in range(50):  # a request may count as running for a moment after its answer
-        async with session.post("flush_cache") as reply:
-            if reply.status == 200:
-                return
-            refusal = f"/flush_cache answered {reply.status}: {(await reply.text())[:300]}"
-            if reply.status != 400:
-                break
-        await asyncio.sleep(0.1)
-    raise ServerError(refusal)
-
-
-async def generate(
-    session: aiohttp.ClientSession, ids: list[int], new: int, temperature: float = 0.0
-) -> None:
-    sampling = {
-        "max_new_tokens": new,
-        "temperature": temperature,
-        "ignore_eos": True,
-        "sampling_seed": ids[-1],
-    }
-    async with session.post(
-        "generate", json={"input_ids": ids, "sampling_params": sampling}
-    ) as reply:
-        if reply.status != 200:
-            raise ServerError(f"/generate answered {reply.status}: {(await reply.text())[:300]}")
-        made = (await reply.json()).get("meta_info", {}).get("completion_tokens")
-    if made != new:
-        raise ServerError(f"asked for {new} tokens, got {made}")
-
-
-async def speed(session: aiohttp.ClientSession, workload: Workload, vocab: int, seed: str) -> float:
-    rng = random.Random(seed)
-    places = asyncio.Semaphore(workload.in_flight)
-    prefix = rng.choices(range(2, vocab), k=workload.shared)
-    prompts = [
-        prefix + rng.choices(range(2, vocab), k=workload.own) for _ in range(workload.requests)
-    ]
-    await flush(session)
-    if prefix:
-        await generate(session, prefix, 1)
-
-    async def ask(ids: list[int]) -> None:
-        async with places:
-            await generate(session, ids, workload.new, workload.temperature)
-
-    start = time.perf_counter()
-    await asyncio.gather(*map(ask, prompts))
-    return (
-        workload.requests
-        * (workload.own if workload.new == 1 else workload.new)
-        / (time.perf_counter() - start)
-    )
-
-
-async def measure(url: str, name: str, options: argparse.Namespace) -> float:
+async def measure(url: str, name: str, options: argparse.Namespace) -> dict[str, float]:
     workload = WORKLOADS[name].scaled(options.scale)
     connector = aiohttp.TCPConnector(limit=0)
     headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
@@ -115,15 +33,16 @@ async def measure(url: str, name: str, options: argparse.Namespace) -> float:
     async with aiohttp.ClientSession(
         url, connector=connector, headers=headers, timeout=timeout
     ) as session:
-        await speed(session, workload, options.vocab, f"{name} warm-up")
-        return await speed(session, workload, options.vocab, name)
+        await run(session, name, workload, jobs_of(workload, options.vocab, f"{name} warm-up"))
+        figures = await run(session, name, workload, jobs_of(workload, options.vocab, name))
+    return {key: float(f"{figure:.6g}") for key, figure in figures.items()}
 
 
 def table(results: Results) -> str:
     rows = [["tokens/s", *results], ["---"] + ["--:"] * len(results)]
     rows += [
         [name, *(describe(results, label, name) for label in results)]
-        for name in workloads_of(results)
+        for name in figures_of(results)
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -161,7 +80,8 @@ def main() -> None:
     parser.add_argument(
         "--baseline", help="the name that the others are compared with; default: the first"
     )
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(EVEN))
+    parser.add_argument("--traffic", dest="only", action="store_const", const=list(TRAFFIC))
     parser.add_argument(
         "--vocab",
         type=int,
@@ -185,15 +105,17 @@ def main() -> None:
     for label, url in options.servers:
         for name in options.only:
             try:
-                figure = float(f"{asyncio.run(measure(url, name, options)):.6g}")
+                figures = asyncio.run(measure(url, name, options))
             except (ServerError, aiohttp.ClientError, TimeoutError, ValueError) as error:
                 failures.append(f"{label}, {name}")
                 print(f"{label}, {name}: failed: {str(error) or type(error).__name__}", flush=True)
                 continue
-            print(f"{label}, {name}: {figure:,.1f} tokens/s", flush=True)
-            results.setdefault(label, {})[name] = figure
+            for key, figure in figures.items():
+                unit = " tokens/s" if key == name else ""
+                print(f"{label}, {key}: {figure:,.1f}{unit}", flush=True)
+            results.setdefault(label, {}).update(figures)
             if options.json:
-                record(options.json, json.dumps({"label": label, name: figure}) + "\n")
+                record(options.json, json.dumps({"label": label, **figures}) + "\n")
     print("\n" + table(baseline_first(results, options.baseline)))
     if failures:
         raise SystemExit(f"failed: {'; '.join(failures)}")

@@ -74,8 +74,10 @@ def test_every_workload_runs_on_a_real_server(run, checkpoint):
             0.02,
             "--api-key",
             "key",
+            "--only",
+            *"gsm8k single rollout prefill long chat serve groups score agents one-4k book".split(),
         )
-    assert output.count(" tokens/s\n") == 5
+    assert output.count(" tokens/s\n") == 11 and output.count("| chat-") == 4
 
 
 def test_bars_are_as_long_as_their_speeds(run, tmp_path):
