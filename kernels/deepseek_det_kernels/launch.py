@@ -14,16 +14,9 @@ from typing import Any
 import torch
 import triton
 
-# Bytes of shared memory that one block may use, by compute capability.
-SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+from .chips import ABILITIES, Chip
+
 GLUON_RELEASE = "3.6."  # of Triton: the one that `hopper/` is written for
-
-
-@dataclass(frozen=True)
-class Chip:
-    capability: int
-    processors: int
-    shared_memory: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 @functools.cache
 def _read_chip(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
-        return Chip(80, 2, SHARED_MEMORY[90])
+        return Chip(80, 2, ABILITIES[90].shared_memory)
     card = torch.cuda.get_device_properties(device)
     room = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Chip(card.major * 10 + card.minor, card.multi_processor_count, room)
@@ -57,7 +50,7 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def has_hopper_kernels(device: torch.device) -> bool:
-    return chip_of(device).capability == 90 and triton.__version__.startswith(GLUON_RELEASE)
+    return chip_of(device).is_hopper and triton.__version__.startswith(GLUON_RELEASE)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -66,7 +59,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """
     if 0 in grid:
         return
-    early_start = chip_of(getattr(args[0], "base", args[0]).device).capability >= 90
+    early_start = chip_of(getattr(args[0], "base", args[0]).device).abilities.starts_early
     # Left to itself, the compiler may fuse a product and a sum for one tile shape and not for
     # another.
     options.update(enable_fp_fusion=False, PDL=early_start, launch_pdl=early_start)

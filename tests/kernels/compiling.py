@@ -2,15 +2,28 @@
 
 import re
 
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
-from deepseek_det_kernels.launch import SHARED_MEMORY, Chip
+from deepseek_det_kernels.chips import ABILITIES, Chip
 
-CHIPS = [Chip(capability, 132, SHARED_MEMORY[capability]) for capability in (80, 89, 90, 100, 120)]
+HOPPER = Chip(90, 132, ABILITIES[90].shared_memory)
+# One chip for each matrix instruction is quick.
+each_chip = pytest.mark.parametrize(
+    "chip",
+    [
+        pytest.param(
+            Chip(capability, 132, abilities.shared_memory),
+            id=f"sm{capability}",
+            marks=() if capability in (89, 90, 103) else pytest.mark.slow,
+        )
+        for capability, abilities in ABILITIES.items()
+    ],
+)
 FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[\w.:]*\.b?f(16|32|64)")
 
 

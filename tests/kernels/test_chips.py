@@ -20,16 +20,18 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import (
     Cutoffs,
     DrawSettings,
+    Filters,
     Fp8Weight,
     Mixture,
     Operands,
     Rotary,
     Routing,
 )
-from deepseek_det_kernels.launch import recorded
+from deepseek_det_kernels.gemm import tiles
+from deepseek_det_kernels.launch import has_hopper_kernels, recorded
 from deepseek_det_kernels.transfer import Uploader
 
-from .compiling import CHIPS, FLOAT_ATOMIC, compile_launches
+from .compiling import FLOAT_ATOMIC, HOPPER, compile_launches, each_chip
 from .test_attention import key_dim
 
 OPS = pick_ops("cuda", deterministic=True)
@@ -47,7 +49,7 @@ def products(chip):
         return Fp8Weight(empty(*shape, dtype=torch.float8_e4m3fn), scales, block_rows)
 
     makers = (
-        [empty, fp8, functools.partial(fp8, block_rows=16)] if chip.capability >= 89 else [empty]
+        [empty, fp8, functools.partial(fp8, block_rows=16)] if chip.abilities.has_fp8 else [empty]
     )
     for rows, make in itertools.product(ROW_COUNTS, makers):
         for width in (128, 2048, 102400):
@@ -93,6 +95,16 @@ def attention(chip):
     backend.plan_expanded(spans, Uploader(META)).attend(
         Operands(q, k, v, 0.1, empty(100, 16, 64), empty(100, 1, 64))
     )
+    if has_hopper_kernels(META):
+        from deepseek_det_kernels.hopper.spread import spread_attend
+
+        latent = empty(999, 1, 512)
+        operands = Operands(
+            empty(1, 16, 512), latent, latent, 0.1, empty(1, 16, 64), empty(999, 1, 64)
+        )
+        for blocks in (16, 512):
+            lists = (empty(count, 4, dtype=torch.int32) for count in (blocks, 1))
+            spread_attend(operands, backend.table, *lists)
 
 
 def rows(chip):
@@ -119,6 +131,8 @@ def rows(chip):
         DrawSettings(floats, integers, integers.long(), integers, integers),
         Cutoffs(floats, integers),
     )
+    settings = DrawSettings(floats, integers, integers.long(), integers, integers)
+    OPS.redraw(logits, settings, Filters(integers, floats, floats), integers)
     rotary = Rotary(empty(9, 64, dtype=torch.float32), True)
     k = empty(4, 1, 64)
     v = empty(4, 1, 512)
@@ -127,7 +141,7 @@ def rows(chip):
     merge.repeat_queries(q, empty(4, 16, 64), integers)
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm{chip.capability}")
+@each_chip
 @pytest.mark.parametrize("family", [products, attention, rows])
 def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
     with recorded(chip) as launches:
@@ -145,19 +159,19 @@ def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
         ] |= used
     # Only Hopper's two 16-bit instructions are known to round alike.
     assert len(instructions["fp8"]) <= 1
-    assert len(instructions["16 bits"]) <= 1 or chip.capability == 90
+    assert len(instructions["16 bits"]) <= 1 or chip.is_hopper
 
 
 @pytest.mark.parametrize("hidden, width", [(2048, 1408), (2048, 768), (5120, 1536), (1000, 192)])
 def test_persistent_experts_fit_and_copy_their_rows_asynchronously(hidden, width):
     """The compiler gives that up without a word when it loses track of an alignment."""
-    (hopper,) = (chip for chip in CHIPS if chip.capability == 90)
-    with recorded(hopper) as launches:
+    with recorded(HOPPER) as launches:
         groups = OPS.group(empty(4096, 8, dtype=torch.int32), 66)
-        OPS.expert_linear(empty(4096 * 8, width), empty(66, hidden, width), groups)
-    *_, kernel = compile_launches(launches, hopper)
+        tile = tiles.expert_tile(4096, 2, HOPPER)
+        OPS.expert_linear(empty(4096 * 8, width), empty(66, hidden, width), groups, tile=tile)
+    *_, kernel = compile_launches(launches, HOPPER)
     assert (
         kernel.name == "_persistent_expert_kernel"
-        and kernel.metadata.shared <= hopper.shared_memory
+        and kernel.metadata.shared <= HOPPER.shared_memory
     )
     assert "cp.async.cg" in kernel.asm["ptx"]

@@ -9,7 +9,7 @@ from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
 from ..helpers import assert_same_bits, relative_error
 from ..models.reference import dequantize_mxfp4
-from .compiling import CHIPS, FLOAT_ATOMIC, compile_launches
+from .compiling import FLOAT_ATOMIC, compile_launches, each_chip
 from .conftest import TOLERANCE
 
 EXPERTS = 7
@@ -129,7 +129,7 @@ def test_the_stock_product_does_differ_between_batches():
     assert not torch.equal(case.run(ops, 1, None), case.run(ops, 400, None)[-PICKS:])
 
 
-@pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: f"sm{chip.capability}")
+@each_chip
 def test_each_tile_compiles_and_fits_every_chip(chip):
     ops = pick_ops("cuda", deterministic=True)
     packed = random_weight(5760, 2880, "meta")

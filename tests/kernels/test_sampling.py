@@ -4,9 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from deepseek_det.sampling.filters import cutoffs
 from deepseek_det_kernels.cpu.gumbel import gumbel, philox
-from deepseek_det_kernels.formats import Cutoffs, DrawSettings
+from deepseek_det_kernels.formats import Cutoffs, DrawSettings, Filters
 from deepseek_det_kernels.sampling import gumbel as kernel
+
+from .conftest import ACCELERATED, INTERPRETED
 
 EXTREME_BITS = np.array(
     [0, 1, 255, 2**27 - 1, 2**27 + 999, 2**31, 2**32 - 2**12, 2**32 - 1], np.uint32
@@ -94,3 +97,23 @@ def test_frequencies_match_probabilities_with_a_long_tail(ops, device):
     # chi-squared, 3 degrees of freedom, p = 0.001.
     assert ((counts - expected) ** 2 / expected).sum() < 16.3
     assert len(tokens[tokens >= 3].unique()) > 150
+
+
+@pytest.mark.parametrize("device", [ACCELERATED])
+@pytest.mark.parametrize(
+    "top_k, top_p, min_p",
+    [(1, 1, 0), (5, 1, 0), (2**30, 0.6, 0), (2**30, 1e-9, 0), (2**30, 1, 0.3), (40, 0.9, 0.01)],
+)
+def test_redraws_close_on_the_tokens_that_a_sort_keeps(ops, device, top_k, top_p, min_p):
+    rows, width = (6, 700) if INTERPRETED else (512, 102401)
+    logits = 2 * torch.randn(rows, width, device=device)
+    logits[::2] = logits[::2].round()  # ties, and both zeros
+    logits[1, 3:] = -torch.inf
+    settings = draws(rows, device, scale=1 / 0.7)
+    ones = torch.ones(rows, device=device)
+    filters = Filters((ones * top_k).int(), ones * top_p, ones * min_p)
+    expected = ops.draw(logits, settings, cutoffs(logits, settings.scales, *filters))
+    found = ops.draw(logits, settings)
+    assert found.tolist() != expected.tolist()
+    ops.redraw(logits, settings, filters, found)
+    assert found.tolist() == expected.tolist()

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from ..launch import Chip
+from ..chips import Chip
 
 
 class AttentionTile(NamedTuple):
@@ -30,7 +30,7 @@ class AttentionTiles(NamedTuple):
 @functools.cache
 def attention_tiles(group: int, query_dim: int, item_size: int, chip: Chip) -> AttentionTiles:
     """For `group` query heads to each key head."""
-    roomy = chip.shared_memory > 200_000 and chip.capability == 90
+    roomy = chip.is_hopper
     if item_size == 4:
         decode = AttentionTile(rows=16, keys=16, warps=4, stages=1)
         prefill = decode._replace(programs_per_processor=2)
@@ -42,17 +42,16 @@ def attention_tiles(group: int, query_dim: int, item_size: int, chip: Chip) -> A
         prefill = AttentionTile(rows=128, keys=64, warps=8, stages=3, programs_per_processor=1)
     elif query_dim <= 256:
         decode = AttentionTile(rows=16, keys=64, warps=4, stages=2)
-        # On SM100, 64 rows would get another instruction than decode's 16.
-        rows = 32 if chip.capability == 100 else 64
+        rows = 32 if chip.has_two_roundings else 64
         prefill = decode._replace(rows=rows, programs_per_processor=2)
     elif roomy:
         tall = AttentionTile(rows=64, keys=64, warps=8, stages=3)
         decode = tall._replace(rows=16, swapped=True) if group <= 32 else tall
         prefill = tall._replace(programs_per_processor=1)
     else:
-        # Unswapped, the queries overflow the registers. On SM100 a swap would mix two families of
-        # instructions.
-        decode = AttentionTile(rows=16, keys=32, warps=8, stages=2, swapped=chip.capability != 100)
-        rows = 32 if chip.capability == 80 else 16
+        # Unswapped, the queries overflow the registers, but a swap makes one product tall.
+        swapped = not chip.has_two_roundings
+        decode = AttentionTile(rows=16, keys=32, warps=8, stages=2, swapped=swapped)
+        rows = 32 if swapped and chip.shared_memory > 160_000 else 16
         prefill = decode._replace(rows=rows, programs_per_processor=1)
     return AttentionTiles(decode, prefill)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..launch import Chip, ceil_div, chip_of, has_hopper_kernels
+from ..chips import Chip
+from ..launch import ceil_div, chip_of, has_hopper_kernels
 
 
 class Tile(NamedTuple):
@@ -63,14 +64,14 @@ SPECIALIZED_EXPERT_ROWS = {1: 8, 2: 24, 4: ANY}
 @functools.cache
 def fitted(tile: Tile, item_size: int, chip: Chip) -> Tile:
     """The nearest tile that suits the chip."""
-    if chip.capability != 90:
+    if not chip.is_hopper:
         tile = tile._replace(tma=False, persistent=0)
     # Lower tiles would get another instruction than the rest.
-    if chip.capability == 100 and tile.rows < 64:
+    if chip.has_two_roundings and tile.rows < 64:
         tile = swapped(tile)
     stage = (tile.rows + tile.columns) * tile.depth * item_size
     # Where the other chips' instructions keep one stage.
-    in_registers = chip.capability not in (90, 100)
+    in_registers = chip.abilities.instruction == "mma"
     return tile._replace(
         stages=min(tile.stages, (chip.shared_memory - 8192) // stage + in_registers)
     )

@@ -9,8 +9,8 @@ run of 32, alike for every tile.
 import triton
 import triton.language as tl
 
+from ..chips import Chip
 from ..gemm.tiles import ANY, FLOAT32, Table, Tile, fitted, from_table
-from ..launch import Chip
 
 # By the mean number of rows an expert gets.
 # The weight takes the instruction's wide side, which reads registers.

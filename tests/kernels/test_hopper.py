@@ -1,0 +1,99 @@
+"""Hopper's own kernels have the bits of the general ones, and are close to float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from deepseek_det_kernels.gemm import tiles
+from deepseek_det_kernels.gemm.fp8 import fp8_linear
+from deepseek_det_kernels.gemm.linear import linear
+from deepseek_det_kernels.gemm.matmul import matmul
+from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
+from deepseek_det_kernels.moe.experts import expert_linear
+from deepseek_det_kernels.moe.grouping import group
+
+from ..helpers import assert_same_bits, relative_error
+from .conftest import TOLERANCE
+from .test_attention import FA3, MLA, Case, check_close
+from .test_fp8 import QUANTIZATION_ERROR, random_weight
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if not has_hopper_kernels(GPU):
+        pytest.skip("needs Hopper and Triton 3.6")
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device=GPU)
+
+
+def through(kernel, compute):
+    """The result, once it is sure that this kernel gives it."""
+    with recorded(chip_of(GPU)) as launches:
+        compute()
+    assert kernel in [launch.kernel.__name__ for launch in launches]
+    return compute()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width, depth", [(3648, 2048), (61, 512)])
+def test_a_few_rows(width, depth, dtype):
+    x = random(300, depth, dtype=dtype)
+    weight = random(width, depth, dtype=dtype)
+    whole = matmul(x, weight.T, out_dtype=torch.float32)
+    for rows in (1, 3, 8):
+        found = through(
+            "_few_rows_kernel", lambda n=rows: linear(x[:n], weight, None, torch.float32)
+        )
+        assert_same_bits(found, whole[:rows])
+        assert relative_error(found, x[:rows].double() @ weight.double().T) < 1e-4
+
+
+def test_a_large_fp8_product_that_ends_inside_a_tile():
+    weight = random_weight(2112, 1024)
+    x = random(2001, 1024)
+    found = through("_specialized_product_kernel", lambda: fp8_linear(x, weight))
+    assert_same_bits(found, fp8_linear(x, weight, tile=tiles.FP8[-1][1]))
+    exact = x.double() @ weight.dequantized(torch.float32).double().T
+    assert relative_error(found, exact) < QUANTIZATION_ERROR
+
+
+@pytest.mark.parametrize("gate", [False, True])
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_experts_with_full_short_and_empty_blocks(is_fp8, gate):
+    weight = random_weight(9, 768, 512) if is_fp8 else random(9, 832, 512) / 23
+    plain = weight.dequantized(torch.float32) if is_fp8 else weight
+    x = random(1501, 512)
+    ids = (torch.rand(1501, 8, device=GPU) * torch.arange(1, 9, device=GPU)).topk(2).indices
+    groups = group(ids.int(), 9)
+    found = through("_specialized_product_kernel", lambda: expert_linear(x, weight, groups, gate))
+    tile = tiles.expert_tile(16, 1 if is_fp8 else 2, chip_of(GPU))
+    assert_same_bits(found, expert_linear(x, weight, groups, gate, tile=tile))
+    exact = torch.einsum("td,ewd->tew", x.double(), plain.double())
+    exact = exact[torch.arange(1501, device=GPU)[:, None], ids].flatten(0, 1)
+    if gate:
+        gates, ups = exact.chunk(2, 1)
+        exact = torch.nn.functional.silu(gates) * ups
+    tolerance = QUANTIZATION_ERROR if is_fp8 else TOLERANCE[torch.bfloat16]
+    assert relative_error(found, exact) < tolerance * (1 + gate)
+
+
+@pytest.mark.parametrize("heads, length", [(16, 8800), (4, 2100), (128, 1100)])
+@pytest.mark.parametrize("backend", [FA3])
+def test_a_spread_decode(backend, heads, length):
+    case = Case(backend, replace(MLA, heads=heads), length, torch.bfloat16, "cuda")
+    positions = (0, 63, 64, 700, 1023, 1024, length - 1)
+    steps = [[(0, position, position + 1), (1, 70, 71)] for position in positions]
+    spread = [through("_values_kernel", lambda runs=runs: case.attend(*runs)) for runs in steps]
+    padded = [case.attend(*runs, graphed=True) for runs in steps]
+    check_close(case, steps[-1], torch.bfloat16)
+    case.backend.spread_blocks = 0
+    for runs, *results in zip(steps, spread, padded, strict=True):
+        for result in results:
+            assert_same_bits(result, case.attend(*runs))
