@@ -95,6 +95,9 @@ class ServerArgs(BaseModel):
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "model: chats follow generation_config.json"
     )
+    incremental_streaming_output: bool = _flag(
+        False, "each event of a /generate stream holds only what is new"
+    )
     max_queued_requests: Annotated[int, _count(0)] = _flag(
         65536, "the most requests that may wait behind those that run"
     )

@@ -1,89 +1,25 @@
-"""From messages to a prompt, by the model's Jinja template, which runs in a sandbox."""
+"""From messages to a prompt, by the model's template."""
 
 import datetime
-import json
-import logging
-import re
 import uuid
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import Field, PlainValidator, TypeAdapter, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from typing import Any, NamedTuple
 
 from ..config.files import model_folder, read_json
 from ..config.server_args import ServerArgs
-from ..config.validation import Document, Invalid, check_text, text
+from ..config.validation import Invalid, check_text
 from ..errors import RequestError, StartupError
-from . import limits
-from .protocol import OWN_NAMES, Body, listing
+from .conversation import Conversation
+from .protocol import OWN_NAMES
+from .reasoning import CLOSE, OPEN
+from .template import FIXED_DATE, ChatTemplate, Turn
+from .template import read_template_file as read_template_file
 from .tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
-SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-RESERVED = ("messages", "add_generation_prompt", *SPECIAL_TOKENS)
+RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token")
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# A template that reads the clock would change its answers every day.
-FIXED_DATE = datetime.datetime(2025, 1, 1)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    # A `generation` block only marks tokens for a trainer.
-    return environment.from_string(
-        re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
-    )
-
-
-def read_template_file(path: str) -> jinja2.Template:
-    try:
-        if not (source := Path(path).expanduser().read_text("utf-8-sig")).strip():
-            raise StartupError(f"--chat-template {path} is empty")
-        return _compile(source)
-    except OSError as error:
-        raise StartupError(
-            f"--chat-template {path}: {error.strerror}; give the path of a Jinja file"
-        ) from error
-    except (UnicodeError, jinja2.TemplateError) as error:
-        raise StartupError(f"--chat-template {path} is not a Jinja template: {error}") from error
-
-
-def _own_template(tokenizer: Tokenizer) -> jinja2.Template | None:
-    """A broken one costs the model its chats, not the whole server."""
-    path = tokenizer.folder / "chat_template.jinja"
-    source = tokenizer.config.get("chat_template")
-    if isinstance(source, list):
-        named = (
-            item.get("template")
-            for item in source
-            if isinstance(item, dict) and item.get("name") == "default"
-        )
-        source = next(named, None)
-    try:
-        source = path.read_text("utf-8-sig") if path.is_file() else source
-        return _compile(source) if isinstance(source, str) else None
-    except (OSError, UnicodeError, jinja2.TemplateError) as error:
-        logger.warning(
-            "Chats will be refused, because the model's chat template cannot be read: %s", error
-        )
-        return None
 
 
 def model_defaults(folder: Path) -> dict[str, Any]:
@@ -101,112 +37,117 @@ def model_defaults(folder: Path) -> dict[str, Any]:
     return defaults | {"top_k": -1} if defaults.get("top_k") == 0 else defaults
 
 
-class _TextPart(Document):
-    type: Literal["text"]
-    text: Annotated[str, text()]
-
-
-_PARTS = TypeAdapter(list[_TextPart])
-
-
-def _joined(content: object) -> str:
-    if not isinstance(content, list):
-        return check_text(content)
-    return "".join(part.text for part in _PARTS.validate_python(content))
-
-
-class Message(Document):
-    meaningful_nulls = ("content",)
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        str | None, PlainValidator(_joined, json_schema_input_type=str | list[_TextPart])
-    ] = None
-    given: SkipJsonSchema[Any] = None  # every key that is not null, for the template
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_other_keys(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        given = {key: value for key, value in values.items() if value is not None}
-        if given.get("role") != "assistant":
-            absent: dict[str, Any] = {"content": None}  # which is refused
-        else:
-            absent = {} if given.get("tool_calls") else {"content": ""}
-        return absent | given | {"given": given}
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role  # templates drop unknown roles
-        return self.given | {"role": role, "content": self.content}
-
-
-class Conversation(Body):
-    """The fields of a chat that make its prompt."""
-
-    messages: Annotated[
-        list[Message], Field(fail_fast=True), listing("messages", 1, limits.MESSAGES)
-    ]
-    chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
-    continue_final_message: bool = False
-
-
 class ChatPrompt(NamedTuple):
     text: str
-    token_ids: list[int]
+    # Whether the answer starts as reasoning; None if the prompt leaves that to the model.
+    in_reasoning: bool | None
+
+
+def _without_tags(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_tags(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_tags(item) for key, item in value.items()}
+    return value.replace(">", " ") if isinstance(value, str) else value
+
+
+def _ends_in_reasoning(text: str) -> bool | None:
+    text = text.rstrip()
+    return text.endswith(OPEN) if text.endswith((OPEN, CLOSE)) else None
+
+
+@dataclass(frozen=True)
+class _Renderer:
+    """The template with one request's variables."""
+
+    template: ChatTemplate
+    variables: Mapping[str, Any]
+    now: datetime.datetime
+
+    def _render(self, turns: list[Turn], add_generation_prompt: bool) -> str:
+        return self.template.render(turns, add_generation_prompt, self.variables, self.now)
+
+    def closed(self, turns: list[Turn], add_generation_prompt: bool) -> ChatPrompt:
+        text = self._render(turns, add_generation_prompt)
+        if _ends_in_reasoning(text) is None:
+            return ChatPrompt(text, None)
+        # Only a tag that the template wrote counts.
+        untagged = self._render(_without_tags(turns), add_generation_prompt)
+        return ChatPrompt(text, _ends_in_reasoning(untagged))
+
+    def _left_open(self, turns: list[Turn], content: str) -> str:
+        """As in transformers: it ends with the last message's text, before whatever closes that."""
+        mark = uuid.uuid4().hex
+        last = turns[-1] | {"content": f"{content}{mark} "}
+        text, found, rest = self._render([*turns[:-1], last], False).partition(mark)
+        if not found:
+            raise RequestError(
+                "continue_final_message is set, but the chat template leaves the last message out"
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims messages
+
+    def continued(self, turns: list[Turn], content: str) -> ChatPrompt:
+        """Templates write a message as history, with its reasoning cut or closed.
+
+        So an answer with reasoning follows the generation prompt, as when the model wrote it.
+        """
+        if turns[-1]["role"] != "assistant" or len(turns) == 1:
+            return ChatPrompt(self._left_open(turns, content), False)
+        opening = self.closed(turns[:-1], True)
+        opens_itself = content.lstrip().startswith(OPEN)
+        if not (opening.in_reasoning or opens_itself or CLOSE in content):
+            return ChatPrompt(self._left_open(turns, content), False)
+        head = opening.text
+        reasoning = turns[-1].get("reasoning_content")
+        if opening.in_reasoning and opens_itself:
+            head = head.rstrip().removesuffix(OPEN)
+        elif opening.in_reasoning and isinstance(reasoning, str) and CLOSE not in content:
+            content = reasoning + (CLOSE + content if content else "")
+        return ChatPrompt(head + content, CLOSE not in content)
 
 
 class Chat:
     def __init__(
-        self, tokenizer: Tokenizer | None, args: ServerArgs, template: jinja2.Template | None = None
+        self, tokenizer: Tokenizer | None, args: ServerArgs, template: ChatTemplate | None = None
     ) -> None:
-        self._tokenizer = tokenizer
         self._deterministic = args.enable_deterministic_inference
-        self._template = template or (_own_template(tokenizer) if tokenizer else None)
+        self._template = template or (tokenizer.template if tokenizer else None)
+        self._named_tokens = tokenizer.named_tokens if tokenizer else {}
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
             self.defaults = model_defaults(model_folder(args.model_path, args.revision))
 
-    def prompt(self, body: Conversation, longest_text: int) -> ChatPrompt:
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            raise RequestError("messages need a tokenizer, and --skip-tokenizer-init is set")
-        variables = body.chat_template_kwargs
-        if name := min(variables.keys() & RESERVED, default=None):
-            path = f"chat_template_kwargs.{name}"
-            raise OWN_NAMES.refuse(path, "is set by the server", variables[name])
-        special = {
-            name: token for name in SPECIAL_TOKENS if (token := tokenizer.special_token(name))
-        }
-        messages = [message.for_template() for message in body.messages]
-        continued = body.continue_final_message
-        mark = uuid.uuid4().hex
-        if continued:  # the prompt ends at the mark, before whatever closes a message
-            messages[-1]["content"] = (messages[-1]["content"] or "") + mark
-        own = {"messages": messages, "add_generation_prompt": not continued}
-        rendered, found, _ = self._render(variables | special | own).partition(mark)
-        if continued and not found:
-            raise RequestError(
-                "continue_final_message is set, but the chat template leaves the last message out"
-            )
-        try:
-            check_text(rendered, longest_text)
-        except Invalid as error:
-            raise OWN_NAMES.refuse("messages", str(error), rendered) from None
-        return ChatPrompt(rendered, tokenizer.encode(rendered, add_special_tokens=False))
-
-    def _render(self, variables: Mapping[str, Any]) -> str:
+    def _renderer(self, variables: Mapping[str, Any]) -> _Renderer:
         if self._template is None:
             raise RequestError(
                 "messages need a chat template, and this model has none; see --chat-template"
             )
+        if name := min(variables.keys() & RESERVED, default=None):
+            path = f"chat_template_kwargs.{name}"
+            raise OWN_NAMES.refuse(path, "is set by the server", variables[name])
         now = FIXED_DATE if self._deterministic else datetime.datetime.now()
-        try:
-            return self._template.render(
-                {"tools": None, "documents": None, "strftime_now": now.strftime, **variables}
+        return _Renderer(self._template, {**self._named_tokens, **variables}, now)
+
+    def prompt(self, body: Conversation, longest_text: int) -> ChatPrompt:
+        renderer = self._renderer(body.chat_template_kwargs)
+        if body.continue_final_message and body.add_generation_prompt:
+            rule = "cannot be true with continue_final_message"
+            raise OWN_NAMES.refuse("add_generation_prompt", rule, True)
+        length = sum(len(part) for message in body.messages for part in message.content or ())
+        if length > longest_text:
+            raise OWN_NAMES.refuse(
+                "messages", f"may have at most {longest_text} characters", length
             )
-        # A template is a program, and may fail in any way on what it is given.
-        except Exception as error:
-            raise RequestError(
-                f"the chat template refused messages: {ascii(str(error))[1:-1][:500]}"
-            ) from None
+        turns = [
+            message.for_template(renderer.template, f"messages[{index}]")
+            for index, message in enumerate(body.messages)
+        ]
+        if body.continue_final_message:
+            prompt = renderer.continued(turns, body.messages[-1].joined)
+        else:
+            prompt = renderer.closed(turns, body.add_generation_prompt is not False)
+        try:
+            check_text(prompt.text, longest_text)
+        except Invalid as error:
+            raise OWN_NAMES.refuse("messages", str(error), prompt.text) from None
+        return prompt

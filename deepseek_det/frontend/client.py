@@ -5,10 +5,11 @@ The HTTP server and the offline Engine are both thin layers over this.
 
 import asyncio
 import itertools
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..config.files import model_folder
 from ..config.server_args import ServerArgs
@@ -16,14 +17,17 @@ from ..engine.messages import Abort, Call, Event, Failed, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
 from ..scheduler.request import OutputDelta, Request
 from ..version import __version__
+from .batching import is_light
 from .ipc import Deliver, Link
-from .parsing import Parsed, Parser, is_batch
-from .protocol import OWN_NAMES, FieldNames
-from .request_output import RequestOutput
+from .offload import offloaded
+from .pacing import EventQueue, as_messages
+from .parsing import Parsed, Parser
+from .request_output import LIGHT_COST, LIGHT_OUTPUTS, RequestOutput, Sent
 from .tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 START_CALL = 0  # `Ready` answers it
-INLINE_TEXT = 4096  # characters; a longer text, or a batch, is parsed on another thread
 
 
 class QueueFull(RequestError):
@@ -45,7 +49,7 @@ class _Mailbox:
     A slow reader only skips states.
     """
 
-    changed: dict[int, RequestOutput] = field(default_factory=dict)
+    changed: OrderedDict[int, RequestOutput] = field(default_factory=OrderedDict)
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -76,10 +80,11 @@ class Client:
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         args = self.args
+        queue = EventQueue(self._dispatch)
 
         def deliver(events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._dispatch, events)
+                loop.call_soon_threadsafe(queue.put, events)
 
         started = loop.create_future()
         self._calls[START_CALL] = started
@@ -109,16 +114,15 @@ class Client:
             raise EngineError(self.failure or "the engine has not started")
         self._link.send(list(commands))
 
-    def _dispatch(self, events: list[Event]) -> None:
-        for event in events:
-            if isinstance(event, OutputDelta):
-                self._apply(event)
-            elif isinstance(event, Failed):
-                self._fail(event.reason)
-            elif isinstance(event, Ready):
-                self._settle(Reply(START_CALL, event))
-            else:
-                self._settle(event)
+    def _dispatch(self, event: Event) -> None:
+        if isinstance(event, OutputDelta):
+            self._apply(event)
+        elif isinstance(event, Failed):
+            self._fail(event.reason)
+        elif isinstance(event, Ready):
+            self._settle(Reply(START_CALL, event))
+        else:
+            self._settle(event)
 
     def _settle(self, reply: Reply) -> None:
         call = self._calls.pop(reply.id, None)
@@ -159,13 +163,15 @@ class Client:
         self._open.clear()
         self.stopped.set()
 
-    async def parse(self, body: Mapping[str, Any], names: FieldNames = OWN_NAMES) -> Parsed:
-        text = body.get("text")
-        ids = body.get("input_ids")
-        is_long = isinstance(text, str) and len(text) > INLINE_TEXT
-        if is_long or is_batch("text", text) or is_batch("input_ids", ids):
-            return await asyncio.to_thread(self.parser.parse, body, names)
-        return self.parser.parse(body, names)
+    async def prepare(self, body: Mapping[str, Any], work: Callable[[Any], T]) -> T:
+        """Run what makes requests of a body; on another thread, unless the body is light."""
+        if is_light(body):
+            return work(body)
+        self.check_room(1)
+        return await asyncio.to_thread(work, body)
+
+    async def parse(self, body: Mapping[str, Any]) -> Parsed:
+        return await self.prepare(body, self.parser.parse)
 
     @property
     def unfinished(self) -> int:
@@ -182,42 +188,77 @@ class Client:
                 "see --max-queued-requests"
             )
 
+    def _new_outputs(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
+        return [
+            RequestOutput(replace(request, id=ids[index]), index, self.ready, self.tokenizer)
+            for index, request in enumerate(requests)
+        ]
+
     async def outputs(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output whenever it has grown.
 
         Closing the generator aborts those that are unfinished.
         """
         self.check_room(len(requests))
+        ids = list(itertools.islice(self._ids, len(requests)))
+        outputs = await offloaded(len(ids) <= LIGHT_OUTPUTS, self._new_outputs, requests, ids)
+        self.check_room(len(requests))
+        for message in as_messages([output.request for output in outputs]):
+            self._send(*message)
         mailbox = _Mailbox()
-        requests = [replace(request, id=next(self._ids)) for request in requests]
-        self._send(*requests)
-        for index, request in enumerate(requests):
-            self._open[request.id] = _Open(
-                RequestOutput(request, index, self.ready, self.tokenizer), mailbox
-            )
+        for output in outputs:
+            self._open[output.request.id] = _Open(output, mailbox)
         unfinished = len(requests)
+        in_this_turn = 0
         try:
             while unfinished:
-                if mailbox.changed:
-                    output = mailbox.changed.pop(next(iter(mailbox.changed)))
+                if in_this_turn == LIGHT_OUTPUTS:
+                    in_this_turn = 0
+                    await asyncio.sleep(0)
+                elif mailbox.changed:
+                    _, output = mailbox.changed.popitem(last=False)
                     unfinished -= output.finish_reason is not None
+                    in_this_turn += 1
                     yield output
                 elif self.failure:
                     raise EngineError(self.failure)
                 else:
+                    in_this_turn = 0
                     mailbox.arrived.clear()
                     await mailbox.arrived.wait()
         finally:
-            if left := [request.id for request in requests if request.id in self._open]:
+            if left := [request_id for request_id in ids if request_id in self._open]:
                 for request_id in left:
                     self._end(request_id)
                 self._send(Abort(left))
 
-    async def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
-        """A /generate stream."""
-        async with aclosing(self.outputs(parsed.requests)) as outputs:
+    async def stream(
+        self, requests: list[Request], show: Callable[[RequestOutput], T], cumulative: bool = False
+    ) -> AsyncGenerator[T, None]:
+        """Yield what `show` makes of each of `outputs`; on another thread, where that is much."""
+        sent_tokens: dict[int, int] = {}
+        async with aclosing(self.outputs(requests)) as outputs:
             async for output in outputs:
-                yield output.as_dict() | ({"index": output.index} if parsed.is_list else {})
+                cost = output.cost(sent_tokens.get(output.index))
+                if not cumulative:
+                    sent_tokens[output.index] = len(output.token_ids)
+                if cost <= LIGHT_COST:
+                    yield show(output)
+                else:
+                    yield await asyncio.to_thread(show, output.snapshot())
+
+    def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
+        """A /generate stream."""
+        is_incremental = self.args.incremental_streaming_output
+        sent: dict[int, Sent] = {}
+
+        def show(output: RequestOutput) -> dict[str, Any]:
+            event = output.as_dict(sent.get(output.index))
+            if is_incremental:
+                sent[output.index] = Sent(len(output.token_ids), len(output.text))
+            return event | {"index": output.index} if parsed.is_list else event
+
+        return self.stream(parsed.requests, show, cumulative=not is_incremental)
 
     async def complete(self, requests: list[Request]) -> list[RequestOutput]:
         """The finished outputs, in the requests' order."""

@@ -1,104 +1,128 @@
-"""An answer's text as its tokens arrive, with stop strings."""
+"""An answer's text as its tokens arrive, with stop strings.
 
+A text is its tokens' bytes read as UTF-8. docs/reference/api.md states the laws that follow.
+"""
+
+import codecs
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .tokenizer import Tokenizer
 
-INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
-MOST_OPEN = 16  # tokens; without a bound, a long run of broken bytes would take quadratic time
-CHARACTER_BYTES = 4
+
+class _Match(NamedTuple):
+    """A stop string's place in the text that is shown."""
+
+    start: int
+    end: int
+    stop: str
+
+
+class _StopFinder:
+    """Watches a growing text, of which some characters are not shown."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = sorted(stops)
+        self._open = ""  # the longest end of the text that may grow into a stop string
+        # Where each of those characters is in the shown text, and where the next will be.
+        self._places = [0]
+
+    @property
+    def safe(self) -> int:
+        """No later match starts before this character of the shown text."""
+        return self._places[0]
+
+    def feed(self, piece: str, is_shown: bool) -> _Match | None:
+        text = self._open + piece
+        end = self._places[-1]
+        new_places = range(end + 1, end + 1 + len(piece)) if is_shown else [end] * len(piece)
+        places = [*self._places, *new_places]
+        if found := [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]:
+            index, length, stop = min(found)
+            return _Match(places[index], places[index + length], stop)
+        start = 0
+        while start < len(text) and not self._starts_a_stop(text[start:]):
+            start += 1
+        self._open = text[start:]
+        self._places = places[start:]
+        return None
+
+    def _starts_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 class Detokenizer:
     """Tokens are taken one at a time, so the result does not depend on how updates were grouped."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], skip_special_tokens: bool, keep_stop: bool
+        self,
+        tokenizer: Tokenizer,
+        skip_special_tokens: bool,
+        prompt: Sequence[int] = (),
+        stops: Sequence[str] = (),
+        keep_stop: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._skip = skip_special_tokens
+        self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._is_first = not any(
+            token not in self._hidden_ids and tokenizer.token_bytes(token) for token in prompt
+        )
         self._keep_stop = keep_stop
-        self._stops = sorted(stops)
-        self._longest_stop = max(map(len, stops), default=0)
-        self._settled = ""
-        # The last settled tokens: a decoder may treat its first token differently.
-        self._context: list[int] = []
-        self._open: list[int] = []
-        self._skipped = 0  # the characters of those two lists that are already settled
-        self._tail = ""  # and the rest of them
+        # One reads the text as it is shown, and one with its special tokens spelled out.
+        self._finders = [_StopFinder(stops), _StopFinder(stops)] if stops else []
+        self._text = ""
+        self._safe = 0  # characters that no stop string can cut any more
+        self._unfinished = b""  # the first bytes of a character
         self.matched: str | None = None
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip)
+    def _next_bytes(self, token: int) -> bytes:
+        if token in self._hidden_ids:
+            return b""
+        return self._tokenizer.token_bytes(token, self._is_first)
 
     def push(self, token: int) -> None:
         """Sets `matched` if the token completes a stop string; no token may follow that."""
-        searched = len(self._settled)
-        self._extend(token)
-        if self._stops:
-            start = max(searched - self._longest_stop + 1, 0)
-            recent = self._settled[start:] + self._tail.rstrip(INCOMPLETE)
-            if found := [
-                (index, len(stop), stop)
-                for stop in self._stops
-                if (index := recent.find(stop)) >= 0
-            ]:
-                index, length, self.matched = min(found)
-                self._settled = self._settled[:start] + recent[: index + length * self._keep_stop]
-                self._tail = ""
+        if token in self._hidden_ids:
+            if self._finders:
+                self._stop_at([self._finders[1].feed(self._tokenizer.token_text(token), False)])
+            return
+        data = self._unfinished + self._tokenizer.token_bytes(token, self._is_first)
+        if self._is_first and self._tokenizer.token_bytes(token):
+            self._is_first = False
+        piece, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        self._text += piece
+        if self._finders:
+            self._stop_at([finder.feed(piece, True) for finder in self._finders])
+
+    def _stop_at(self, matches: list[_Match | None]) -> None:
+        if match := min(filter(None, matches), default=None):
+            self.matched = match.stop
+            self._text = self._text[: match.end if self._keep_stop else match.start]
+            self._unfinished = b""
+        self._safe = min(finder.safe for finder in self._finders)
 
     def place(self, token: int) -> int:
         """Push the token, and return the index of the character in which it starts."""
-        continues = self._tail.endswith(INCOMPLETE) and self._decode([token]).startswith(INCOMPLETE)
-        index = len(self._settled) + len(self._tail) - continues
+        index = len(self._text)
+        if self._unfinished and (first_byte := self._next_bytes(token)[:1]):
+            index += len((self._unfinished + first_byte).decode(errors="replace")) - 1
         self.push(token)
         return index
 
-    def _extend(self, token: int) -> None:
-        tail = self._decode([*self._context, *self._open, token])[self._skipped :]
-        # skipped; a lone space would vanish only once.
-        if tail == self._tail and not self._decode([token, token]):
-            return
-        self._open.append(token)
-        self._tail = tail
-        if not tail.endswith(INCOMPLETE):
-            self._settled = self._settled + tail
-            self._tail = ""
-            self._context = self._open
-            self._open = []
-            self._skipped = len(self._decode(self._context))
-        elif len(self._open) > MOST_OPEN:  # only the last character can still change
-            self._settled = self._settled + tail[:-1]
-            self._tail = INCOMPLETE
-            self._context = []
-            self._open = self._open[-CHARACTER_BYTES:]
-            self._skipped = len(self._decode(self._open)) - 1
-
     def text(self, final: bool) -> str:
-        """Until the end, this leaves out what could still change:
-        half a character, or the start of a stop string.
-        """
+        """Until the end, this leaves out half a character and the start of a stop string."""
         if final or self.matched is not None:
-            return self._settled + self._tail
-        for held in range(min(self._longest_stop - 1, len(self._settled)), 0, -1):
-            end = self._settled[-held:]
-            index = bisect_left(self._stops, end)
-            if index < len(self._stops) and self._stops[index].startswith(end):
-                return self._settled[:-held]
-        return self._settled
+            return self._text + self._unfinished.decode(errors="replace")
+        return self._text[: self._safe] if self._finders else self._text
 
 
-def whole_text(tokenizer: Tokenizer, tokens: list[int], skip_special_tokens: bool) -> str:
-    """What a `Detokenizer` would end with, mostly from one call.
-
-    A byte-fallback decoder spoils a whole run of bytes for one bad byte,
-    even those that a stream has already sent. That leaves two marks in a row.
-    """
-    text = tokenizer.decode(tokens, skip_special_tokens)
-    if INCOMPLETE * 2 not in text:
-        return text
-    detokenizer = Detokenizer(tokenizer, (), skip_special_tokens, False)
+def whole_text(
+    tokenizer: Tokenizer, tokens: list[int], skip_special_tokens: bool, prompt: Sequence[int] = ()
+) -> str:
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens, prompt)
     for token in tokens:
         detokenizer.push(token)
     return detokenizer.text(final=True)

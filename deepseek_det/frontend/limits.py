@@ -1,6 +1,7 @@
 """The most that one request may ask for. docs/reference/api.md states each of them."""
 
 BODY_BYTES = 2**27
+BODY_VALUES = 2**21  # strings, lists, objects, booleans and nulls
 NESTING = 64  # lists and objects within one another
 CHARACTERS_PER_TOKEN = 64  # a text may have this many for each token that a request may have
 SAMPLES = 4096  # `n`
@@ -13,3 +14,4 @@ STOP_STRINGS = 256
 STOP_LENGTH = 1024
 MESSAGES = 16384
 RID_LENGTH = 256
+TOKENIZED_IDS = 2**20  # in one text of /tokenize, or one list of /detokenize

@@ -2,8 +2,7 @@
 
 import secrets
 import uuid
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ from ..errors import RequestError
 from ..sampling.params import GREEDY_BELOW, SamplingParams
 from ..scheduler.request import OutputOptions, Request
 from . import limits
-from .protocol import KEYS, OWN_NAMES, PER_PROMPT, FieldNames, GenerateRequest, GenerateSampling
+from .batching import Totals, has_an_entry_per_prompt, is_batch, split_batch
+from .protocol import KEYS, OWN_NAMES, FieldNames, GenerateRequest, GenerateSampling
 from .tokenizer import Tokenizer
 
 DEFAULT_SEED = 42
@@ -24,65 +24,27 @@ class Parsed(NamedTuple):
     stream: bool
 
 
-def is_batch(key: str, prompts: object) -> bool:
-    if not isinstance(prompts, list | tuple) or not prompts:
-        return False
-    return key == "text" or isinstance(prompts[0], list | tuple)
-
-
-def _has_an_entry_per_prompt(key: str, value: object) -> bool:
-    if key not in PER_PROMPT or not isinstance(value, list):
-        return False
-    return key != "token_ids_logprob" or any(isinstance(item, list) for item in value)
-
-
-def _split_batch(
-    body: Mapping[str, Any], key: str, names: FieldNames
-) -> Iterator[tuple[dict[str, Any], FieldNames]]:
-    count = len(body[key])
-    if count > limits.ANSWERS:
-        raise RequestError(
-            f"{names.of(key)} may have at most {limits.ANSWERS} prompts; got {count}"
-        )
-    lists = {name: body[name] for name in body if _has_an_entry_per_prompt(name, body[name])}
-    for name, values in lists.items():
-        if len(values) != count:
-            raise names.refuse(name, f"must have one entry for each of the {count} prompts", values)
-    lists[key] = body[key]
-    for index in range(count):
-        own = {**body, **{name: values[index] for name, values in lists.items()}}
-        if isinstance(body.get("rid"), str):
-            own["rid"] = f"{body['rid']}_{index}"
-        if own[key] is None:
-            own[key] = 0  # so that it is refused as this field, and not taken for absent
-        yield own, replace(names, prefix=f"prompt {index}: ")
-
-
-def _check_totals(totals: Counter[str], samples: list[Request], name: str) -> None:
-    """Add one prompt's samples to the totals. Each field may be in range and their product not."""
-    request = samples[0]
-    params = request.params
-    listed = len(params.stop_token_ids) + len(params.logit_bias) + len(params.chosen_token_ids)
-    listed += len(request.output.stop_strings)
-    positions = params.max_new_tokens
-    if params.logprob_start >= 0:
-        positions += len(request.prompt) - params.logprob_start
-    logprobs = positions * (params.top_logprobs + len(params.chosen_token_ids))
-    for what, count, most in (
-        ("answers", 1, limits.ANSWERS),
-        ("prompt tokens and listed ids", len(request.prompt) + listed, limits.TOTAL_IDS),
-        ("top and chosen log-probs", logprobs, limits.TOTAL_LOGPROBS),
-    ):
-        totals[what] += count * len(samples)
-        if totals[what] > most:
-            raise RequestError(
-                f"{name} and n together may make at most {most} {what}; send smaller requests"
-            )
+class _Prompt(NamedTuple):
+    body: GenerateRequest
+    names: FieldNames
 
 
 def _check_at_most(names: FieldNames, path: str, value: int, least: int, most: int) -> None:
     if value > most:
         raise names.refuse(path, f"must be an integer from {least} to {most}", value)
+
+
+def _samples(request: Request, n: int) -> list[Request]:
+    if n == 1:
+        return [request]
+    return [
+        replace(
+            request,
+            params=replace(request.params, sample_index=index),
+            output=replace(request.output, rid=f"{request.output.rid}_{index}"),
+        )
+        for index in range(n)
+    ]
 
 
 @dataclass(frozen=True)
@@ -104,6 +66,23 @@ class Parser:
         if len(text) > self.longest_text:
             raise names.refuse(path, f"may have at most {self.longest_text} characters", text)
 
+    def encode(
+        self, names: FieldNames, path: str, text: str, add_special_tokens: bool
+    ) -> list[int]:
+        """A prompt's ids. One that is far too long is refused before most of it is tokenized."""
+        if self.tokenizer is None:
+            raise RequestError(
+                "text needs a tokenizer, and --skip-tokenizer-init is set; send input_ids"
+            )
+        self.check_text(names, path, text)
+        if self.tokenizer.exceeds(text, self.longest):
+            raise self._too_long(f"{names.of(path)} has more than {self.longest} tokens")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _too_long(self, cause: str) -> RequestError:
+        limit = "context length" if self.longest == self.ready.args.context_length else "KV pool"
+        return RequestError(f"{cause}, but the {limit} is {self.longest} tokens")
+
     def check_ids(self, names: FieldNames, path: str, token_ids: list[int]) -> None:
         last = self.ready.vocab_size - 1
         if token_ids and max(token_ids) > last:
@@ -120,23 +99,42 @@ class Parser:
             raise RequestError("give either text or input_ids")
         key = "input_ids" if body.get("text") is None else "text"
         is_list = is_batch(key, body[key])
+        totals = Totals(names, key)
         requests: list[Request] = []
-        totals = Counter[str]()
-        for fields, own_names in _split_batch(body, key, names) if is_list else [(body, names)]:
-            samples = self._samples(GenerateRequest.read(fields, own_names), own_names, key)
-            _check_totals(totals, samples, names.of(key))
-            requests += samples
+        for prompt in self._read(body, names, key, is_list):
+            request = self._request(prompt.body, prompt.names, key, totals)
+            requests += _samples(request, prompt.body.sampling_params.n)
         return Parsed(requests, is_list or len(requests) > 1, stream=bool(body.get("stream")))
 
+    def _read(
+        self, body: Mapping[str, Any], names: FieldNames, key: str, is_list: bool
+    ) -> list[_Prompt]:
+        """Refuses all that it can before any text is tokenized."""
+        is_uniform = is_list and not any(
+            has_an_entry_per_prompt(name, body[name]) for name in body if name != key
+        )
+        least = Totals(names, key)
+        prompts: list[_Prompt] = []
+        for fields, own_names in split_batch(body, key, names) if is_list else [(body, names)]:
+            ids = fields.get("input_ids")
+            if isinstance(ids, list | tuple) and len(ids) > self.longest:
+                raise self._too_long(f"{own_names.of(key)} has {len(ids)} tokens")
+            own = GenerateRequest.read(fields, own_names)
+            if own.text is not None:
+                self.check_text(own_names, key, own.text)
+            length = len(own.input_ids or ())
+            asked = own.sampling_params.max_new_tokens
+            if asked is not None and own.input_ids:
+                self._new_tokens(asked, length, own_names, key)
+            new_tokens = min(asked or 0, self.longest)
+            if is_uniform and not prompts:
+                Totals(names, key).add(own, 0, new_tokens, times=len(body[key]))
+            least.add(own, length, new_tokens)
+            prompts.append(_Prompt(own, own_names))
+        return prompts
+
     def _prompt(self, body: GenerateRequest, names: FieldNames, key: str) -> list[int]:
-        prompt = body.input_ids
-        if body.text is not None:
-            if self.tokenizer is None:
-                raise RequestError(
-                    "text needs a tokenizer, and --skip-tokenizer-init is set; send input_ids"
-                )
-            self.check_text(names, key, body.text)
-            prompt = self.tokenizer.encode(body.text)
+        prompt = body.input_ids if body.text is None else self.encode(names, key, body.text, True)
         if not prompt:
             raise names.refuse(key, "is empty", prompt)
         self.check_ids(names, key, prompt)
@@ -144,17 +142,9 @@ class Parser:
 
     def _new_tokens(self, asked: int | None, prompt: int, names: FieldNames, key: str) -> int:
         count = max(self.longest - prompt, 1) if asked is None else asked
-        room = {
-            "context length": self.ready.args.context_length,
-            "KV pool": self.ready.max_total_tokens,
-        }
-        for limit, size in room.items():
-            if prompt + count > size:
-                name = names.renamed.get("max_new_tokens", "max_new_tokens")
-                raise RequestError(
-                    f"{names.of(key)} has {prompt} tokens and {name} is {count}, "
-                    f"but the {limit} is {size} tokens"
-                )
+        if prompt + count > self.longest:
+            name = names.renamed.get("max_new_tokens", "max_new_tokens")
+            raise self._too_long(f"{names.of(key)} has {prompt} tokens and {name} is {count}")
         return count
 
     def _stop_ids(self, sampling: GenerateSampling, names: FieldNames) -> list[int]:
@@ -237,7 +227,9 @@ class Parser:
             routed_experts_start=body.routed_experts_start_len,
         )
 
-    def _samples(self, body: GenerateRequest, names: FieldNames, key: str) -> list[Request]:
+    def _request(
+        self, body: GenerateRequest, names: FieldNames, key: str, totals: Totals
+    ) -> Request:
         sampling = body.sampling_params
         prompt = self._prompt(body, names, key)
         new_tokens = self._new_tokens(sampling.max_new_tokens, len(prompt), names, key)
@@ -250,13 +242,5 @@ class Parser:
             return_routed_experts=body.return_routed_experts,
             output=self._output(body, len(prompt), names),
         )
-        if sampling.n == 1:
-            return [request]
-        return [
-            replace(
-                request,
-                params=replace(request.params, sample_index=index),
-                output=replace(request.output, rid=f"{request.output.rid}_{index}"),
-            )
-            for index in range(sampling.n)
-        ]
+        totals.add(body, len(prompt), new_tokens)
+        return request

@@ -37,6 +37,10 @@ UNSUPPORTED_KEYS = """input_embeds lora_path lora_id image_data video_data audio
 LABELS = """model user metadata safety_identifier prompt_cache_key service_tier custom_labels
     log_metrics no_logs routing_key conversation_id external_trace_header
     received_time""".split()  # noqa: SIM905
+# SGLang's, OpenAI's and vLLM's switches for what this server never does, so false or 0 is obeyed.
+# So it is of every `return_` key. Of any other key, they may ask for something.
+ALWAYS_OFF = """background require_reasoning priority use_audio_in_video routed_experts_start_len
+    store echo use_beam_search include_stop_str_in_output torch_empty_cache""".split()  # noqa: SIM905
 OPENAI_SPELLINGS = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
@@ -64,21 +68,25 @@ class FieldNames:
 OWN_NAMES = FieldNames()
 
 
-def _is_set(value: object) -> bool:
-    """Clients spell out unused fields: as null, false, zero or empty, or a null per prompt."""
+def _is_set(value: object, is_always_off: bool) -> bool:
+    """Clients spell out unused fields: as null or empty, or with a null for each prompt."""
     if isinstance(value, list):
-        return any(item is not None for item in value)
-    return bool(value) if isinstance(value, str | int | float | dict) else value is not None
+        return any(item is not None and not (is_always_off and item is False) for item in value)
+    if isinstance(value, str | dict) or (is_always_off and isinstance(value, int | float)):
+        return bool(value)
+    return value is not None
 
 
 class Body(Document):
     """SGLang drops other keys. Here they must be labels or unset, so that no misspelling passes."""
 
     labels: ClassVar[list[str]] = []
+    always_off: ClassVar[list[str]] = ALWAYS_OFF
 
     @classmethod
     def check_other_key(cls, key: Any, value: object) -> None:
-        if key not in cls.labels and _is_set(value):
+        is_always_off = key in cls.always_off or str(key).startswith("return_")
+        if key not in cls.labels and _is_set(value, is_always_off):
             raise Invalid("is not supported", key)
 
     @classmethod
@@ -129,7 +137,7 @@ def _is_not_zero(top_k: int) -> int:
 
 _Ids = Annotated[list[Annotated[int, integer(0, exact=True)]], Field(fail_fast=True)]
 _Stop = Annotated[str, text(limits.STOP_LENGTH, empty=False)]
-TokenIds = Annotated[_Ids, listing("token ids")]
+DecodedIds = Annotated[_Ids, listing("token ids", most=limits.TOKENIZED_IDS)]
 PromptIds = Annotated[_Ids, listing("token ids", least=1)]
 ListedIds = Annotated[_Ids, listing("token ids", most=limits.LISTED_IDS)]
 PromptText = Annotated[str, text(empty=False)]

@@ -4,18 +4,6 @@ OPEN = "<think>"
 CLOSE = "</think>"
 
 
-def starts_in_reasoning(parser: str, prompt: str, continued: bool) -> bool:
-    """Templates may write the opening tag, or both tags, themselves.
-
-    R1 always reasons, and may leave the first out.
-    """
-    if continued:
-        return prompt.rfind(OPEN) > prompt.rfind(CLOSE)
-    return prompt.rstrip().endswith(OPEN) or (
-        parser == "deepseek-r1" and not prompt.rstrip().endswith(CLOSE)
-    )
-
-
 def split_reasoning(text: str, inside: bool, final: bool) -> tuple[str, str]:
     """The reasoning and the content so far.
 

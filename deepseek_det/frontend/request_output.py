@@ -1,16 +1,31 @@
 """Gathers a request's deltas into SGLang's /generate answer."""
 
 import base64
+import copy
 import math
 import time
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..engine.messages import Ready
 from ..sampling.params import TokenLogprobs
 from ..scheduler.request import OutputDelta, Request
 from .detokenizer import Detokenizer, whole_text
 from .tokenizer import Tokenizer
+
+Tables = dict[str, list[Any]]
+
+IDS_PER_LOGPROB = 16  # that take as long to show
+# What the event loop takes on in one turn; each is some milliseconds' work.
+LIGHT_OUTPUTS = 64
+LIGHT_COST = 1024  # see `RequestOutput.cost`
+
+
+class Sent(NamedTuple):
+    """How much of an answer a stream's earlier events have held."""
+
+    tokens: int
+    characters: int
 
 
 def _abort(message: str, status_code: int | None, err_type: str | None) -> dict[str, Any]:
@@ -33,31 +48,37 @@ class RequestOutput:
         self._ready = ready
         self._tokenizer = tokenizer
         self._routed_experts = array("i")
-        self._text_ids: list[int] = []
+        self._hides_last = False
+        # By the number of positions in them. Snapshots share it, so a stream builds them once.
+        self._input_tables: dict[int, Tables] = {}
         self._detokenizer = None
         if tokenizer and request.incremental:
             shown = request.output
             self._detokenizer = Detokenizer(
-                tokenizer, shown.stop_strings, shown.skip_special_tokens, shown.keep_stop
+                tokenizer,
+                shown.skip_special_tokens,
+                request.prompt,
+                shown.stop_strings,
+                shown.keep_stop,
             )
 
     def apply(self, delta: OutputDelta) -> None:
         self.last_delta = delta
         self.last_heard = time.perf_counter()
+        self.token_ids += delta.token_ids
         self.input_logprobs += delta.input_logprobs
         self.output_logprobs += delta.output_logprobs
-        self._routed_experts.extend(delta.routed_experts)
-        hides_last = delta.finish == "stop" and not self.request.output.keep_stop
-        for count, token in enumerate(delta.token_ids, 1):
-            self.token_ids.append(token)
-            if hides_last and count == len(delta.token_ids):
-                break
-            self._text_ids.append(token)
-            if self._detokenizer:
-                self._detokenizer.push(token)
+        if delta.routed_experts:
+            self._routed_experts.fromlist(delta.routed_experts)
+        self._hides_last = delta.finish == "stop" and not self.request.output.keep_stop
+        if self._detokenizer:
+            end = len(self.token_ids)
+            for index in range(end - len(delta.token_ids), end - self._hides_last):
+                self._detokenizer.push(self.token_ids[index])
                 if self._detokenizer.matched is not None:
                     # The core may have run on; what it drew since is dropped.
-                    del self.output_logprobs[len(self.token_ids) :]
+                    del self.token_ids[index + 1 :]
+                    del self.output_logprobs[index + 1 :]
                     self.finish_reason = {"type": "stop", "matched": self._detokenizer.matched}
                     return
         if delta.finish == "stop":
@@ -69,17 +90,41 @@ class RequestOutput:
         elif delta.finish == "error":
             self.finish_reason = _abort(delta.error, 500, "InternalServerError")
 
+    def snapshot(self) -> "RequestOutput":
+        """What another thread may read while deltas go on arriving."""
+        if self.finish_reason:
+            return self
+        frozen = copy.copy(self)
+        frozen.token_ids = self.token_ids.copy()
+        frozen.input_logprobs = self.input_logprobs.copy()
+        frozen.output_logprobs = self.output_logprobs.copy()
+        frozen._detokenizer = copy.copy(self._detokenizer)
+        return frozen
+
+    def cost(self, sent_tokens: int | None = None) -> int:
+        """Of showing it, or what is new in it, counted in log-probs."""
+        params = self.request.params
+        positions = len(self.token_ids) - (sent_tokens or 0)
+        if sent_tokens is None or self.finish_reason:
+            positions += len(self.input_logprobs) + len(self._routed_experts) // IDS_PER_LOGPROB
+        if params.return_logprob:
+            return positions * (1 + params.top_logprobs + len(params.chosen_token_ids))
+        return positions // IDS_PER_LOGPROB
+
     @property
     def text(self) -> str:
         if self._detokenizer:
             return self._detokenizer.text(final=self.finish_reason is not None)
         if self._tokenizer is None:
             return ""
-        return whole_text(self._tokenizer, self._text_ids, self.request.output.skip_special_tokens)
+        ids = self.token_ids[: len(self.token_ids) - self._hides_last]
+        skip = self.request.output.skip_special_tokens
+        return whole_text(self._tokenizer, ids, skip, self.request.prompt)
 
-    def as_dict(self) -> dict[str, Any]:
-        """Everything so far."""
+    def as_dict(self, sent: Sent | None = None) -> dict[str, Any]:
+        """Everything so far, or all that follows what was `sent`."""
         request = self.request
+        tokens, characters = sent or (0, 0)
         meta: dict[str, Any] = {
             "id": request.output.rid,
             "finish_reason": self.finish_reason,
@@ -94,33 +139,41 @@ class RequestOutput:
         if self.finish_reason:
             meta["e2e_latency"] = self.last_heard - self.started
         if request.params.return_logprob:
-            start = request.params.logprob_start
-            unscored = request.prompt[start : start + 1] if start >= 0 else []
-            meta |= self._logprob_lists("input", self.input_logprobs, unscored)
-            meta |= self._logprob_lists("output", self.output_logprobs, [])
+            if sent is None or self.finish_reason:
+                meta |= self._prompt_tables()
+            meta |= self._tables("output", self.output_logprobs[tokens:], [])
             meta["output_token_logprobs_length"] = len(self.output_logprobs)
         if request.return_routed_experts and self.finish_reason:
             width = self._ready.routed_experts_per_token
             stop = len(request.prompt) + len(self.token_ids) - 1
             ids = self._routed_experts[request.output.routed_experts_start * width : stop * width]
             meta["routed_experts"] = base64.b64encode(ids.tobytes()).decode()
-        text = {"text": self.text} if self._tokenizer else {}
-        return {**text, "output_ids": list(self.token_ids), "meta_info": meta}
+        text = {"text": self.text[characters:]} if self._tokenizer else {}
+        return {**text, "output_ids": self.token_ids[tokens:], "meta_info": meta}
+
+    def _prompt_tables(self) -> Tables:
+        positions = len(self.input_logprobs)
+        tables = self._input_tables.get(positions)
+        if tables is None:
+            start = self.request.params.logprob_start
+            unscored = self.request.prompt[start : start + 1] if start >= 0 else []
+            tables = self._tables("input", self.input_logprobs, unscored)
+        if not self.finish_reason:
+            self._input_tables[positions] = tables
+        return tables
 
     def _entry(self, logprob: float | None, token: int) -> list[Any]:
         text = None
         if self._tokenizer and self.request.output.text_in_logprobs:
-            text = self._tokenizer.decode([token], False)
+            text = self._tokenizer.token_text(token)
         return [None if logprob == -math.inf else logprob, token, text]  # JSON has no infinity
 
-    def _logprob_lists(
-        self, side: str, positions: list[TokenLogprobs], unscored: list[int]
-    ) -> dict[str, list[Any]]:
+    def _tables(self, side: str, positions: list[TokenLogprobs], unscored: list[int]) -> Tables:
         """`unscored` is the first prompt token that is reported, which has no log-prob."""
         params = self.request.params
         own = [self._entry(None, token) for token in unscored]
         own += [self._entry(item.logprob, item.token_id) for item in positions]
-        lists: dict[str, list[Any]] = {f"{side}_token_logprobs": own}
+        lists: Tables = {f"{side}_token_logprobs": own}
         for name, wanted, tables in (
             ("top", params.top_logprobs, (item.top for item in positions)),
             ("token_ids", params.chosen_token_ids, (item.chosen for item in positions)),
@@ -129,3 +182,8 @@ class RequestOutput:
                 rows = [[self._entry(*pair) for pair in table] for table in tables]
                 lists[f"{side}_{name}_logprobs"] = [None] * len(unscored) + rows
         return lists
+
+
+def are_light(outputs: list[RequestOutput]) -> bool:
+    """Whether the event loop may show them itself."""
+    return len(outputs) <= LIGHT_OUTPUTS and sum(item.cost() for item in outputs) <= LIGHT_COST

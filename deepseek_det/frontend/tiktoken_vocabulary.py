@@ -55,6 +55,9 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
 
 class TiktokenVocabulary:
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
         import tiktoken
 
@@ -63,7 +66,7 @@ class TiktokenVocabulary:
             index: f"<|reserved_token_{index}|>"
             for index in range(len(ranks), len(ranks) + RESERVED)
         }
-        self._special = set(added)
+        self.special_ids = set(added)
         named = set()
         try:
             for key, token in config["added_tokens_decoder"].items():
@@ -76,7 +79,9 @@ class TiktokenVocabulary:
                     )
                 added[int(key)] = token["content"]
                 named.add(int(key))
-                (self._special.add if token.get("special") else self._special.discard)(int(key))
+                (self.special_ids.add if token.get("special") else self.special_ids.discard)(
+                    int(key)
+                )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StartupError(
                 f"{path} needs a valid added_tokens_decoder in tokenizer_config.json: {error}"
@@ -104,6 +109,12 @@ class TiktokenVocabulary:
             for token in self._encoding.encode(piece, allowed_special="all")
         ]
 
+    def offsets(self, text: str) -> list[int]:
+        return self._encoding.decode_with_offsets(self.encode(text))[1]
+
+    def token_bytes(self, token: int, is_first: bool) -> bytes:
+        return self._bytes.get(token, b"")
+
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
-        kept = (token for token in ids if not (skip_special_tokens and token in self._special))
+        kept = (token for token in ids if not (skip_special_tokens and token in self.special_ids))
         return b"".join(self._bytes.get(token, b"") for token in kept).decode(errors="replace")

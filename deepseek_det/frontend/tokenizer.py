@@ -1,64 +1,101 @@
-"""Text to ids and back.
+"""Text to ids and back."""
 
-`tokenizer.json` is read directly: transformers may pick a class that loses spaces.
-"""
-
+import logging
+import threading
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
-import tokenizers
-
-from ..config.files import read_json
-from ..errors import StartupError
+from .json_vocabulary import JsonVocabulary
+from .template import own_template
 from .tiktoken_vocabulary import TiktokenVocabulary
+from .tokenizer_config import TokenizerConfig
 
+logger = logging.getLogger(__name__)
 
-def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    if not path.is_file():
-        raise StartupError(
-            f"{path} is missing; give --tokenizer-path, or --skip-tokenizer-init to use token ids"
-        )
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing more specific
-        raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+PIECE = 2**15  # characters that are counted at a time
+CUT_TOKENS = 64  # far more than a cut between two pieces adds to their count
+USUAL_TOKEN_BYTES = 4
+LONG_TEXT = 2**19  # characters; tokenizing takes some 250 bytes of memory for each
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.config = read_json(folder / "tokenizer_config.json", optional=True)
+        config = TokenizerConfig(folder)
         path = folder / "tokenizer.json"
         ranks = folder / "tiktoken.model"
-        is_tiktoken = ranks.is_file() and not path.is_file()
-        self._backend = (
-            TiktokenVocabulary(ranks, self.config) if is_tiktoken else _read_tokenizer(path)
+        self._vocabulary: JsonVocabulary | TiktokenVocabulary
+        if ranks.is_file() and not path.is_file():
+            self._vocabulary = TiktokenVocabulary(ranks, config.values)
+        else:
+            self._vocabulary = JsonVocabulary(path, config)
+        self.template = own_template(folder, config.values)
+        self.named_tokens = {name: token.content for name, token in config.named.items()}
+        self.special_ids = self._vocabulary.special_ids
+        self.bos_id = self._named_id("bos_token")
+        self.eos_id = self._named_id("eos_token")
+        self._adds_bos = self._needs_bos(config, folder)
+        self._long_text_lock = threading.Lock()
+        self._token_bytes = cache(self._vocabulary.token_bytes)
+
+    def _named_id(self, name: str) -> int | None:
+        token = self.named_tokens.get(name)
+        return None if token is None else self._vocabulary.token_to_id(token)
+
+    def _needs_bos(self, config: TokenizerConfig, folder: Path) -> bool:
+        """DeepSeek's files ask for BOS in the config, and their post-processor adds nothing."""
+        if self.bos_id is None or self._vocabulary.prefix[:1] == (self.bos_id,):
+            return False
+        asked = config.values.get("add_bos_token")
+        # transformers 5 writes `backend` when it saves a tokenizer, and drops `add_bos_token`.
+        if asked is not None or "backend" not in config.values:
+            return bool(asked)
+        bos = self.named_tokens["bos_token"]
+        opens_chats = self.template is not None and self.template.opens_with(bos)
+        logger.warning(
+            "transformers saved %s without add_bos_token. Text prompts get %s; "
+            "set that key to choose",
+            folder / "tokenizer_config.json",
+            "a BOS, as chats do" if opens_chats else "no BOS",
         )
-        self.bos_id, self.eos_id = (self._special_id(name) for name in ("bos_token", "eos_token"))
+        return opens_chats
 
-    def special_token(self, name: str) -> str | None:
-        token = self.config.get(name)
-        token = token.get("content") if isinstance(token, dict) else token
-        return token if isinstance(token, str) else None
-
-    def _special_id(self, name: str) -> int | None:
-        token = self.special_token(name)
-        return None if token is None else self._backend.token_to_id(token)
+    def _prefix(self, ids: list[int]) -> list[int]:
+        prefix = list(self._vocabulary.prefix)
+        if self._adds_bos and self.bos_id is not None and (prefix or ids)[:1] != [self.bos_id]:
+            return [self.bos_id, *prefix]
+        return prefix
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if isinstance(self._backend, TiktokenVocabulary):
-            ids = self._backend.encode(text)
-        else:
-            # Frees the GIL.
-            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
-        # DeepSeek's files ask for BOS in the config, and have a post-processor that adds nothing.
-        bos = self.bos_id if add_special_tokens and self.config.get("add_bos_token") else None
-        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+        with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
+            ids = self._vocabulary.encode(text)
+        return [*self._prefix(ids), *ids, *self._vocabulary.suffix] if add_special_tokens else ids
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text has far more tokens than that, at no more cost than a text that fits."""
+        if len(text) <= PIECE or len(text.encode()) <= tokens * USUAL_TOKEN_BYTES:
+            return False
+        count = 0
+        for start in range(0, len(text), PIECE):
+            count += len(self._vocabulary.encode(text[start : start + PIECE])) - CUT_TOKENS
+            if count > tokens:
+                return True
+        return False
+
+    def offsets(self, text: str, ids: list[int]) -> list[int]:
+        """The character at which each of `ids`, which `encode` made of the text, starts."""
+        with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
+            starts = self._vocabulary.offsets(text)
+        ends = [len(text)] * len(self._vocabulary.suffix)
+        return [0] * (len(ids) - len(starts) - len(ends)) + starts + ends
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Ids beyond the tokenizer's last have no text."""
-        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._vocabulary.decode(ids, skip_special_tokens)
+
+    def token_bytes(self, token: int, is_first: bool = False) -> bytes:
+        """What a token adds to a text. SentencePiece drops the space before the first word."""
+        return self._token_bytes(token, is_first)
+
+    def token_text(self, token: int) -> str:
+        return self._token_bytes(token, False).decode(errors="replace")

@@ -1,6 +1,7 @@
-"""Reading a request's JSON, within the limits on size and nesting."""
+"""Reading a request's JSON, within the limits on its size and shape."""
 
 import json
+import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -8,16 +9,69 @@ from starlette.requests import Request
 
 from ..errors import RequestError
 from ..frontend import limits
+from ..frontend.offload import offloaded
+
+LIGHT_BYTES = 2**14
+
+# The next bracket, quote or literal, or a bounded run of numbers. Threads switch between matches.
+_MARK = re.compile(r'[^\[\]{}"tfn]{0,65536}+(.?)', re.DOTALL)
+_STRING_PART = re.compile(r'(?:[^"\\]{1,256}+|\\.){0,1024}+("?)', re.DOTALL)
 
 
-def _nests_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.NESTING):
-        groups = (item.values() if isinstance(item, dict) else item for item in level)
-        # Lists of token ids are long and flat, so they are passed over at C's speed.
-        mixed = (group for group in groups if not {list, dict}.isdisjoint(map(type, group)))
-        level = [item for group in mixed for item in group if isinstance(item, list | dict)]
-    return bool(level)
+def _string_end(source: str, position: int) -> int:
+    while (part := _STRING_PART.match(source, position)) and part.end() > position:
+        position = part.end()
+        if part[1]:
+            break
+    return position
+
+
+def _check_shape(source: str) -> None:
+    """Before parsing: a body of empty lists would take 25 times its size in memory."""
+    depth = 0
+    values = 0
+    position = 0
+    while (match := _MARK.match(source, position)) and (mark := match[1]):
+        position = _string_end(source, match.end()) if mark == '"' else match.end()
+        depth += (mark in "[{") - (mark in "]}")
+        values += mark in '[{"tfn'
+        if depth > limits.NESTING:
+            raise RequestError(f"the body may nest at most {limits.NESTING} levels deep")
+        if depth <= 0 and mark in "]}":
+            return  # the parser stops here too
+        if values > limits.BODY_VALUES:
+            raise RequestError(
+                f"the body may have at most {limits.BODY_VALUES} keys and values other than numbers"
+            )
+
+
+# The parser holds the GIL throughout, but for its calls to Python functions such as these.
+def _int(digits: str) -> int:
+    return int(digits)
+
+
+def _float(digits: str) -> float:
+    return float(digits)
+
+
+def _object(members: dict[str, Any]) -> dict[str, Any]:
+    return members
+
+
+def _parse(raw: bytearray) -> dict[str, Any]:
+    try:
+        source = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        _check_shape(source)
+        body = json.loads(
+            source, parse_int=_int, parse_float=_float, parse_constant=_float, object_hook=_object
+        )
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object")
+    return body
 
 
 async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
@@ -30,15 +84,6 @@ async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
         raw += chunk
         if len(raw) > limits.BODY_BYTES:
             raise too_large
-    too_deep = RequestError(f"the body may nest at most {limits.NESTING} levels deep")
-    try:
-        body = json.loads(raw) if raw or not optional else {}
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise RequestError("the body must be a JSON object")
-    if raw.count(b"[") + raw.count(b"{") > limits.NESTING and _nests_too_deep(body):
-        raise too_deep
-    return body
+    if optional and not raw:
+        return {}
+    return await offloaded(len(raw) <= LIGHT_BYTES, _parse, raw)

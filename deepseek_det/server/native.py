@@ -1,14 +1,17 @@
 """SGLang's routes for generating and tokenizing."""
 
-import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
 from ..errors import RequestError
+from ..frontend import limits
+from ..frontend.batching import is_batch, is_light
 from ..frontend.client import Client
-from ..frontend.parsing import Parser, is_batch
+from ..frontend.offload import offloaded
+from ..frontend.parsing import Parser
 from ..frontend.protocol import OWN_NAMES
+from ..frontend.request_output import RequestOutput, are_light
 from ..frontend.tokenizer import Tokenizer
 from . import openapi
 from .bodies import read_body
@@ -19,7 +22,7 @@ from .protocol import (
     TokenizeBatch,
     TokenizeRequest,
 )
-from .replies import EventStream, json_list_reply, json_reply, raise_if_failed, while_connected
+from .replies import EventStream, JsonReply, raise_if_failed, while_connected
 
 
 def _tokenizer(parser: Parser) -> Tokenizer:
@@ -33,9 +36,23 @@ def _tokenize(parser: Parser, fields: dict[str, Any]) -> Response:
     body = (TokenizeBatch if is_list else TokenizeRequest).read(fields)
     tokenizer = _tokenizer(parser)
 
+    most = max(limits.TOKENIZED_IDS, parser.longest)
+    total = 0
+
     def encode(path: str, text: str) -> list[int]:
+        nonlocal total
         parser.check_text(OWN_NAMES, path, text)
-        return tokenizer.encode(text, body.add_special_tokens)
+        ids = (
+            None
+            if tokenizer.exceeds(text, most)
+            else tokenizer.encode(text, body.add_special_tokens)
+        )
+        if ids is None or len(ids) > most:
+            raise OWN_NAMES.refuse(path, f"may have at most {most} tokens", text)
+        total += len(ids)
+        if total > limits.TOTAL_IDS:
+            raise RequestError(f"prompt may have at most {limits.TOTAL_IDS} tokens in all")
+        return ids
 
     if isinstance(body, TokenizeBatch):
         lists = [encode(f"prompt[{index}]", text) for index, text in enumerate(body.prompt)]
@@ -43,7 +60,7 @@ def _tokenize(parser: Parser, fields: dict[str, Any]) -> Response:
     else:
         ids = encode("prompt", body.prompt)
         result = {"tokens": ids, "count": len(ids)}
-    return json_reply(result | {"max_model_len": parser.longest})
+    return JsonReply(result | {"max_model_len": parser.longest})
 
 
 def _detokenize(parser: Parser, fields: dict[str, Any]) -> Response:
@@ -57,8 +74,15 @@ def _detokenize(parser: Parser, fields: dict[str, Any]) -> Response:
 
     if isinstance(body, DetokenizeBatch):
         texts = [decode(f"tokens[{index}]", ids) for index, ids in enumerate(body.tokens)]
-        return json_reply({"text": texts})
-    return json_reply({"text": decode("tokens", body.tokens)})
+        return JsonReply({"text": texts})
+    return JsonReply({"text": decode("tokens", body.tokens)})
+
+
+def _answer(outputs: list[RequestOutput], is_list: bool) -> Response:
+    if is_list:  # a failed one says so in its finish_reason, and spares the others
+        return JsonReply(output.as_dict() for output in outputs)
+    raise_if_failed(outputs[0])
+    return JsonReply(outputs[0].as_dict())
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
@@ -75,15 +99,13 @@ def add_routes(app: FastAPI, client: Client) -> None:
             client.check_room(len(parsed.requests))  # while a refusal can still have a status
             return EventStream(client.events(parsed))
         outputs = await while_connected(request.receive, client.complete(parsed.requests))
-        if parsed.is_list:  # a failed one says so in its finish_reason, and spares the others
-            return await json_list_reply(output.as_dict() for output in outputs)
-        raise_if_failed(outputs[0])
-        return json_reply(outputs[0].as_dict())
+        return await offloaded(are_light(outputs), _answer, outputs, parsed.is_list)
 
     @app.post("/abort_request", openapi_extra=openapi.taking(AbortRequest))
     async def abort_request(request: Request) -> Response:
         """End the requests whose ids start with `rid`, or all. Each answers with what it has."""
-        body = AbortRequest.read(await read_body(request))
+        fields = await read_body(request)
+        body = await offloaded(is_light(fields), AbortRequest.read, fields)
         if not (body.abort_all or body.rid):
             raise OWN_NAMES.refuse("rid", "must be given, unless abort_all is true", body.rid)
         client.abort("" if body.abort_all else body.rid)
@@ -93,10 +115,12 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.post("/tokenize", openapi_extra=tokenizing)
     async def tokenize(request: Request) -> Response:
         """The token ids of a text, or of each of a list."""
-        return await asyncio.to_thread(_tokenize, client.parser, await read_body(request))
+        fields = await read_body(request)
+        return await offloaded(is_light(fields), _tokenize, client.parser, fields)
 
     @app.post("/v1/detokenize", openapi_extra=detokenizing)
     @app.post("/detokenize", openapi_extra=detokenizing)
     async def detokenize(request: Request) -> Response:
         """The text of a list of token ids, or of each of several."""
-        return await asyncio.to_thread(_detokenize, client.parser, await read_body(request))
+        fields = await read_body(request)
+        return await offloaded(is_light(fields), _detokenize, client.parser, fields)

@@ -5,13 +5,14 @@ A whole reply is the first and only piece of a stream, so the two cannot differ.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from ..frontend.detokenizer import INCOMPLETE, Detokenizer
+from ..frontend.detokenizer import Detokenizer
 from ..frontend.reasoning import split_reasoning
 from ..frontend.request_output import RequestOutput
 from ..frontend.tokenizer import Tokenizer
 from ..sampling.params import TokenLogprobs
+from ..scheduler.request import Request
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-prob for a token that cannot be drawn
 
@@ -44,9 +45,6 @@ class Choice:
         self._scores += len(scores)
         return piece | {"seed": output.request.params.seed} if ending else piece
 
-    def _token(self, token: int) -> str:
-        return self._tokenizer.decode([token], False)
-
     def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -54,46 +52,77 @@ class Choice:
         raise NotImplementedError
 
 
+class Echo(NamedTuple):
+    """A prompt's text, and where in it each token starts."""
+
+    text: str
+    offsets: list[int]
+
+    @classmethod
+    def of_text(cls, tokenizer: Tokenizer, request: Request, text: str) -> Self:
+        wants_offsets = request.params.return_logprob
+        return cls(text, tokenizer.offsets(text, request.prompt) if wants_offsets else [])
+
+    @classmethod
+    def of_ids(cls, tokenizer: Tokenizer, request: Request) -> Self:
+        detokenizer = Detokenizer(tokenizer, request.output.skip_special_tokens)
+        offsets = [detokenizer.place(token) for token in request.prompt]
+        return cls(detokenizer.text(final=True), offsets)
+
+
+class _Row(NamedTuple):
+    token: str
+    logprob: float | None
+    top: dict[str, float] | None
+
+
 class TextChoice(Choice):
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, echo: str | None) -> None:
-        """`echo` is the prompt's text, if it is to be repeated."""
+    def __init__(self, tokenizer: Tokenizer, request: Request, echo: Echo | None) -> None:
         super().__init__(tokenizer)
         self._echo = echo
-        self._skip = skip_special_tokens
+        self._echoed = echo.text if echo else ""
         self._sent = 0
-        self._places = Detokenizer(tokenizer, (), skip_special_tokens, False)
+        self._places = Detokenizer(tokenizer, request.output.skip_special_tokens, request.prompt)
 
     def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
         text = output.text
         new = text[self._sent :]
         self._sent = len(text)
-        return {"text": new if self._pieces else (self._echo or "") + new}
+        return {"text": new if self._pieces else self._echoed + new}
 
     def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
-        offsets = [len(self._echo or "") + self._places.place(score.token_id) for score in scores]
+        offsets = [len(self._echoed) + self._places.place(score.token_id) for score in scores]
         rows = [self._row(score) for score in scores]
-        if self._echo is not None and not self._pieces:
-            prompt = output.request.prompt
-            places = Detokenizer(self._tokenizer, (), self._skip, False)
+        if self._echo and not self._pieces:
             # An abort may come before the whole prompt is scored.
-            scored = prompt[: len(output.input_logprobs) + 1]
-            offsets[:0] = map(places.place, scored)
-            rows[:0] = [
-                (self._token(prompt[0]), None, None),
-                *map(self._row, output.input_logprobs),
-            ]
-        columns = ("tokens", "token_logprobs", "top_logprobs")
-        return {name: [row[i] for row in rows] for i, name in enumerate(columns)} | {
-            "text_offset": offsets
+            offsets[:0] = self._echo.offsets[: len(output.input_logprobs) + 1]
+            unscored = _Row(self._name(output.request.prompt[0]), None, None)
+            rows[:0] = [unscored, *map(self._row, output.input_logprobs)]
+        return {
+            "tokens": [row.token for row in rows],
+            "token_logprobs": [row.logprob for row in rows],
+            "top_logprobs": [row.top for row in rows],
+            "text_offset": offsets,
         }
 
-    def _row(self, score: TokenLogprobs) -> tuple[str, float | None, dict[str, float] | None]:
-        logprob, token, top, _ = score
+    def _name(self, token: int) -> str:
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # OpenAI's spelling of part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _row(self, score: TokenLogprobs) -> _Row:
+        own = self._name(score.token_id)
         table: dict[str, float] = {}
-        for value, candidate in (*top, (logprob, token)):
-            # Tokens may share a text; the likeliest keeps it.
-            table.setdefault(self._token(candidate), _finite(value))
-        return self._token(token), _finite(logprob), table
+        for logprob, token in score.top:
+            name = self._name(token)
+            # Two tokens may have the same bytes, or none.
+            if token != score.token_id and (name == own or name in table):
+                name = f"token_id:{token}"
+            table[name] = _finite(logprob)
+        table.setdefault(own, _finite(score.logprob))
+        return _Row(own, _finite(score.logprob), table)
 
 
 class ChatChoice(Choice):
@@ -136,9 +165,8 @@ class ChatChoice(Choice):
         return {"content": rows}
 
     def _entry(self, logprob: float, token: int) -> dict[str, Any]:
-        text = self._token(token)
         return {
-            "token": text,
+            "token": self._tokenizer.token_text(token),
             "logprob": _finite(logprob),
-            "bytes": None if INCOMPLETE in text else [*text.encode()],
+            "bytes": list(self._tokenizer.token_bytes(token)),
         }

@@ -1,9 +1,9 @@
 """OpenAI's routes. Each body is reworded as one for /generate, so a setting means the same."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,11 +14,10 @@ from ..errors import RequestError
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedSampling
-from ..frontend.reasoning import starts_in_reasoning
 from ..frontend.tokenizer import Tokenizer
 from . import openapi
 from .bodies import read_body
-from .openai_choices import ChatChoice, Choice, TextChoice
+from .openai_choices import ChatChoice, Choice, Echo, TextChoice
 from .openai_replies import Exchange
 from .protocol import ChatRequest, CompletionRequest, OpenAIRequest
 from .replies import json_reply
@@ -45,7 +44,8 @@ def _tokenizer(client: Client) -> Tokenizer:
     return client.tokenizer
 
 
-async def _completion(client: Client, body: CompletionRequest) -> Exchange:
+def _completion(client: Client, fields: dict[str, Any]) -> Exchange:
+    body = CompletionRequest.read(fields)
     tokenizer = _tokenizer(client)
     if body.best_of not in (1, body.n):
         raise OWN_NAMES.refuse("best_of", "must be 1 or n", body.best_of)
@@ -58,37 +58,38 @@ async def _completion(client: Client, body: CompletionRequest) -> Exchange:
         generate["top_logprobs_num"] = body.logprobs
         generate["logprob_start_len"] = 0 if body.echo else -1
     names = _names(text="prompt", input_ids="prompt", top_logprobs_num="logprobs")
-    requests = (await client.parse(generate, names)).requests
-    skip = body.skip_special_tokens
-    if body.echo and not is_text:
-        prompts = await asyncio.to_thread(
-            lambda: [tokenizer.decode(request.prompt, skip) for request in requests[:: body.n]]
-        )
-    choices: list[Choice] = [
-        TextChoice(tokenizer, skip, echo=prompts[index // body.n] if body.echo else None)
-        for index in range(len(requests))
-    ]
+    requests = client.parser.parse(generate, names).requests
+    choices: list[Choice] = []
+    for index, first in enumerate(requests[:: body.n]):
+        echo = None
+        if body.echo and is_text:
+            echo = Echo.of_text(tokenizer, first, prompts[index])
+        elif body.echo:
+            echo = Echo.of_ids(tokenizer, first)
+        choices += [TextChoice(tokenizer, first, echo) for _ in range(body.n)]
     return Exchange(
         client=client, body=body, rid=generate["rid"], requests=requests, choices=choices
     )
 
 
-async def _chat(client: Client, chat: Chat, body: ChatRequest) -> Exchange:
+def _chat(client: Client, chat: Chat, fields: dict[str, Any]) -> Exchange:
+    body = ChatRequest.read(fields)
     tokenizer = _tokenizer(client)
     if body.top_logprobs and not body.logprobs:
         raise OWN_NAMES.refuse("top_logprobs", "needs logprobs to be true", body.top_logprobs)
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    prompt = await asyncio.to_thread(chat.prompt, body, client.parser.longest_text)
+    prompt = chat.prompt(body, client.parser.longest_text)
     generate = _reworded(body, "chatcmpl", chat.defaults)
     generate["sampling_params"]["max_new_tokens"] = getattr(body, limit)  # null runs to the end
-    generate["input_ids"] = prompt.token_ids
+    generate["input_ids"] = client.parser.encode(OWN_NAMES, "messages", prompt.text, False)
     generate["return_logprob"] = body.logprobs
     generate["top_logprobs_num"] = body.top_logprobs
     names = _names(max_new_tokens=limit, input_ids="messages", top_logprobs_num="top_logprobs")
-    requests = (await client.parse(generate, names)).requests
+    requests = client.parser.parse(generate, names).requests
     inside = None
     if (parser := client.args.reasoning_parser) and body.separate_reasoning:
-        inside = starts_in_reasoning(parser, prompt.text, body.continue_final_message)
+        # R1 always reasons, and may leave the opening tag out.
+        inside = parser == "deepseek-r1" if prompt.in_reasoning is None else prompt.in_reasoning
     choices: list[Choice] = [ChatChoice(tokenizer, inside, body.stream_reasoning) for _ in requests]
     return Exchange(
         client=client, body=body, rid=generate["rid"], requests=requests, choices=choices
@@ -109,14 +110,13 @@ def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     @app.post("/v1/completions", openapi_extra=openapi.taking(CompletionRequest))
     async def completions(request: Request) -> Response:
         """Continue one prompt or a batch."""
-        exchange = await _completion(client, CompletionRequest.read(await read_body(request)))
+        exchange = await client.prepare(await read_body(request), partial(_completion, client))
         return await exchange.reply(request.receive, "text_completion", "text_completion")
 
     @app.post("/v1/chat/completions", openapi_extra=openapi.taking(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         """Answer a conversation."""
-        body = await asyncio.to_thread(ChatRequest.read, await read_body(request))
-        exchange = await _chat(client, chat, body)
+        exchange = await client.prepare(await read_body(request), partial(_chat, client, chat))
         return await exchange.reply(request.receive, "chat.completion", "chat.completion.chunk")
 
     @app.get("/v1/models")

@@ -4,19 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator
 
-from ..config.validation import Document, Invalid, integer, number, text
+from ..config.validation import Invalid, integer, number, text
 from ..frontend import limits
-from ..frontend.chat import Conversation
+from ..frontend.conversation import Conversation
 from ..frontend.protocol import (
+    ALWAYS_OFF,
     LABELS,
     Body,
+    DecodedIds,
     PromptIds,
     PromptText,
     Rid,
     Seed,
     SharedSampling,
     TokenCount,
-    TokenIds,
     TopLogprobs,
     listing,
 )
@@ -30,12 +31,13 @@ Name = Annotated[str, text(LONGEST_NAME)]
 
 class StreamOptions(Body):
     labels = ["include_obfuscation"]
+    always_off = ["include_internal_content"]
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class ResponseFormat(Document):
+class ResponseFormat(Body):
     type: Literal["text"] = "text"
 
 
@@ -70,6 +72,8 @@ class CompletionRequest(OpenAIRequest):
 
 
 class ChatRequest(OpenAIRequest, Conversation):
+    always_off = [*ALWAYS_OFF, "add_special_tokens"]  # the template writes them
+
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -80,11 +84,15 @@ class ChatRequest(OpenAIRequest, Conversation):
 
 
 class AbortRequest(Body):
+    always_off = ["from_non_owner"]
+
     rid: Text = ""
     abort_all: bool = False
 
 
 class TokenizeRequest(Body):
+    always_off = ["continue_final_message"]
+
     model: Any = None
 
     prompt: Text
@@ -98,12 +106,12 @@ class TokenizeBatch(TokenizeRequest):
 class DetokenizeRequest(Body):
     model: Any = None
 
-    tokens: TokenIds
+    tokens: DecodedIds
     skip_special_tokens: bool = True
 
 
 class DetokenizeBatch(DetokenizeRequest):
-    tokens: Annotated[list[TokenIds], listing("entries", most=limits.ANSWERS)]  # type: ignore[assignment]
+    tokens: Annotated[list[DecodedIds], listing("entries", most=limits.ANSWERS)]  # type: ignore[assignment]
 
 
 def _is_a_path(path: str) -> str:
@@ -113,6 +121,8 @@ def _is_a_path(path: str) -> str:
 
 
 class UpdateWeightsRequest(Body):
+    always_off = [*ALWAYS_OFF, "is_async", "keep_pause", "recapture_cuda_graph", "token_step"]
+
     model_path: Annotated[Name, AfterValidator(_is_a_path)]
     load_format: Name | None = None
     weight_version: Name | None = None

@@ -1,18 +1,19 @@
 """JSON replies, errors and event streams. Work for a caller ends when the caller leaves."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping
+import itertools
+from collections.abc import AsyncGenerator, Coroutine, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..errors import EngineError, RequestError
 from ..frontend.client import QueueFull
 from ..frontend.request_output import RequestOutput
+from .json_writer import JsonWriter, as_writes, fits_one_piece, to_json
 
 T = TypeVar("T")
 
@@ -34,23 +35,33 @@ def raise_if_failed(output: RequestOutput) -> None:
         raise RequestFailed(output.finish_reason["message"])
 
 
-def to_json(value: Any) -> str:
-    """ASCII, so that nothing in a text can end a line of a stream, by any reader's idea
-    of a line.
-    """
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
-
-
 def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
 
 
-async def json_list_reply(items: Iterable[Any]) -> Response:
-    """Made item by item on another thread, so that a huge reply stalls no other."""
-    return Response(
-        f"[{await asyncio.to_thread(lambda: ','.join(map(to_json, items)))}]",
-        media_type="application/json",
-    )
+async def _write(send: Send, data: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+async def _write_all(send: Send, writes: list[bytes]) -> None:
+    for data in writes:
+        await _write(send, data)
+        await asyncio.sleep(0)  # `send` lets others run only when the socket is full
+
+
+class JsonReply(Response):
+    """For a value of any size. Make it on another thread if that may be large."""
+
+    media_type = "application/json"
+
+    def __init__(self, value: Any) -> None:
+        self._writes = as_writes(JsonWriter().pieces(value))
+        super().__init__(headers={"Content-Length": str(sum(map(len, self._writes)))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _write_all(send, self._writes[:-1])
+        await _write(send, self._writes[-1], more=False)
 
 
 def _error(status: int, message: str) -> dict[str, Any]:
@@ -84,34 +95,39 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-async def _frames(events: AsyncGenerator[Any, None]) -> AsyncGenerator[str, None]:
-    try:
-        async with aclosing(events):
-            async for event in events:
-                yield f"data: {to_json(event)}\n\n"
-                # A stream that always has an event ready must let the others run.
-                await asyncio.sleep(0)
-    except (RequestError, EngineError) as error:
-        yield f"data: {to_json(_error(status_of(error), str(error)))}\n\n"
-    yield "data: [DONE]\n\n"
+def _frame(event: Any) -> bytes:
+    return f"data: {to_json(event)}\n\n".encode()
 
 
-class EventStream(StreamingResponse):
+class EventStream(Response):
     """Server-sent events.
 
     The generator is closed as soon as the caller leaves, even while no event is due.
     """
 
     def __init__(self, events: AsyncGenerator[Any, None]) -> None:
-        self._frames = _frames(events)
-        super().__init__(
-            self._frames, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
-        )
+        super().__init__()
+        self._events = events
+        self.raw_headers = [
+            (b"cache-control", b"no-cache"),
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+        ]
+
+    async def _write_events(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        writer = JsonWriter(keeps_prompt_tables=True)
+        try:
+            async with aclosing(self._events):
+                async for event in self._events:
+                    if fits_one_piece(event):
+                        await _write(send, _frame(event))
+                    else:
+                        pieces = itertools.chain(["data: "], writer.pieces(event), ["\n\n"])
+                        await _write_all(send, await asyncio.to_thread(as_writes, pieces))
+        except (RequestError, EngineError) as error:
+            await _write(send, _frame(_error(status_of(error), str(error))))
+        await _write(send, b"data: [DONE]\n\n", more=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write() -> None:
-            async with aclosing(self._frames):
-                await self.stream_response(send)
-
         with suppress(ClientDisconnect, OSError):
-            await while_connected(receive, write())
+            await while_connected(receive, self._write_events(send))

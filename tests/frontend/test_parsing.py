@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from deepseek_det import RequestError
 from deepseek_det.engine.messages import decode, encode
 from deepseek_det.frontend import limits
-from deepseek_det.frontend.protocol import KEYS, SAMPLING_KEYS
+from deepseek_det.frontend.protocol import KEYS, OWN_NAMES, SAMPLING_KEYS
+from deepseek_det.frontend.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ BAD_SAMPLING = {
     "json_schema": ['{"type": "object"}'],
     "stop_regex": [["a"]],
     "max_tokens": [8],
+    "stream_interval": [0],
 }
 BAD_FIELDS = {
     "input_ids": [
@@ -81,6 +83,10 @@ BAD_FIELDS = {
     "temperature": [0, 0.5],
     "seed": [0, 7],
     "max_tokens": [8],
+    "do_sample": [False, 0, [False]],
+    "add_special_tokens": [False],
+    "max_thinking_tokens": [0],
+    "logprobs": [0],
     "sampling_param": [{"temperature": 0}],
 }
 
@@ -117,6 +123,7 @@ def test_fields_that_clients_spell_out_unused_change_nothing(parse):
         "lora_path": [None],
         "image_data": None,
         "priority": 0,
+        "return_something_new": [False],
         "logprob_start_len": -1,
         "top_logprobs_num": 0,
         "rid": None,
@@ -170,6 +177,47 @@ def test_a_request_too_long_says_which_limit_it_met(parse):
 def test_fields_in_range_may_not_multiply_past_a_limit(parse, body, what):
     with pytest.raises(RequestError, match=f"n together .* {what}"):
         parse(body)
+
+
+@pytest.fixture
+def tokenized(tokenizer, monkeypatch):
+    """The lengths of the texts that reach the library."""
+    lengths = []
+    encode = tokenizer._vocabulary.encode
+    monkeypatch.setattr(
+        tokenizer._vocabulary, "encode", lambda text: lengths.append(len(text)) or encode(text)
+    )
+    return lengths
+
+
+def test_a_text_far_too_long_is_refused_for_the_work_of_one_that_fits(parse, tokenized):
+    with pytest.raises(RequestError, match="text has more than 163840 tokens, but the context"):
+        parse({"text": "ab " * 3_400_000}, context_length=163840)
+    assert sum(tokenized) < 200_000 and max(tokenized) < 40_000
+
+
+def test_a_long_text_that_just_fits_is_tokenized_whole(make_parser, smollm):
+    tokenizer = Tokenizer(smollm)
+    text = "International   understanding <|im_start|>" * 2000
+    ids = tokenizer.encode(text)
+    parser = make_parser(tokenizer, context_length=len(ids))
+    assert len(text) > 4 * len(ids)  # so it is counted first
+    assert parser.encode(OWN_NAMES, "text", text, True) == ids
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sampling_params": [{}, {"top_k": 0}]},
+        {"text": ["a", "a" * 10**6]},
+        {"text": ["a"] * 5, "sampling_params": {"n": 4096}},
+        {"text": ["a"] * 16384, "sampling_params": {"stop_token_ids": [2] * 4096}},
+    ],
+)
+def test_nothing_is_tokenized_for_a_batch_that_its_fields_rule_out(parse, tokenized, fields):
+    with pytest.raises(RequestError):
+        parse({"text": ["a", "b"]} | fields)
+    assert tokenized == []
 
 
 def test_a_batch_takes_a_value_for_all_or_one_for_each(make_parser):

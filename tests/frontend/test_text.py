@@ -1,97 +1,17 @@
-"""An answer's text, from updates that the tests make up."""
+"""An answer's text, from updates that the tests make up. `test_laws.py` has its properties."""
 
 import base64
 import math
 from array import array
 
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import decoders, models
 
-from deepseek_det.frontend.detokenizer import MOST_OPEN, Detokenizer, whole_text
-from deepseek_det.frontend.reasoning import split_reasoning, starts_in_reasoning
+from deepseek_det.frontend.reasoning import split_reasoning
 from deepseek_det.frontend.request_output import RequestOutput
-from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.sampling.params import TokenLogprobs
 from deepseek_det.scheduler.request import OutputDelta
-
-
-def saved(folder, words, decoder):
-    backend = tokenizers.Tokenizer(
-        models.BPE({word: index for index, word in enumerate(["<s>", *words])}, [])
-    )
-    backend.decoder = decoder
-    backend.add_special_tokens(["<s>"])
-    backend.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder)
-
-
-@pytest.fixture(scope="module")
-def straddling(tmp_path_factory):
-    """Byte-level tokens that end one character and start the next: 中 is ä¸Ń in that alphabet."""
-    words = ["ä", "¸Ńä", "¸Ń", "¸", "Ń", "a", "Ġb", "ÿ", "aä"]
-    return saved(tmp_path_factory.mktemp("straddling"), words, decoders.ByteLevel())
-
-
-@pytest.fixture(scope="module")
-def byte_fallback(tmp_path_factory):
-    """As Llama 2's: it drops a leading space, and one bad byte spoils its whole run."""
-    steps = [
-        decoders.Replace("▁", " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", 1, 0),
-    ]
-    words = ["<0xE4>", "<0xB8>", "<0xAD>", "<0x0A>", "<0xFF>", "▁", "▁b", "a", "c"]
-    return saved(tmp_path_factory.mktemp("fallback"), words, decoders.Sequence(steps))
-
-
-def streamed(tokenizer, tokens, skip=True):
-    detokenizer = Detokenizer(tokenizer, (), skip, False)
-    shown = ""
-    for token in tokens:
-        detokenizer.push(token)
-        assert detokenizer.text(final=False).startswith(shown)
-        shown = detokenizer.text(final=False)
-    assert detokenizer.text(final=True).startswith(shown)
-    return detokenizer.text(final=True)
-
-
-RUNS = st.lists(
-    st.tuples(st.integers(0, 10), st.sampled_from([1, 1, 1, 2, MOST_OPEN, 40])), max_size=10
-).map(lambda runs: [token for token, count in runs for _ in range(count)])
-
-
-@settings(max_examples=200)
-@given(RUNS, st.booleans())
-def test_streamed_text_only_grows_and_ends_as_the_whole_text(
-    straddling, byte_fallback, tokens, skip
-):
-    assert streamed(straddling, tokens, skip) == straddling.decode(tokens, skip)
-    for tokenizer in (straddling, byte_fallback):
-        assert streamed(tokenizer, tokens, skip) == whole_text(tokenizer, tokens, skip)
-
-
-def test_valid_text_is_streamed_as_the_tokenizer_decodes_it(byte_fallback):
-    assert streamed(byte_fallback, [6, 0, 7, 1, 2, 0, 3, 4, 0, 7, 6, 6, 8]) == " b中\n b  a"
-
-
-def test_a_token_is_placed_at_the_character_in_which_it_starts(straddling):
-    detokenizer = Detokenizer(straddling, (), True, False)
-    assert [detokenizer.place(token) for token in (6, 1, 2, 3, 1, 7)] == [0, 1, 1, 2, 3, 4]
-    assert detokenizer.text(final=True) == "a中中\ufffd b"
-
-
-def test_broken_bytes_cost_linear_work(straddling, monkeypatch):
-    sizes = []
-    decode = straddling.decode
-    monkeypatch.setattr(
-        straddling, "decode", lambda ids, skip: sizes.append(len(ids)) or decode(ids, skip)
-    )
-    assert streamed(straddling, [8] * 500 + [0] * 500) == "\ufffd" * 500
-    assert max(sizes) <= 2 * MOST_OPEN
 
 
 @pytest.fixture(scope="module")
@@ -226,18 +146,14 @@ def test_streamed_reasoning_and_content_are_never_taken_back(text, inside):
         assert after[0].startswith(before[0]) and after[1].startswith(before[1])
 
 
-@pytest.mark.parametrize(
-    ("parser", "prompt", "continued", "expected"),
-    [
-        ("deepseek-r1", "A:", False, True),
-        ("deepseek-r1", "A:<think>\n</think>", False, False),
-        ("deepseek-r1", "A:<think>so far", True, True),
-        ("deepseek-r1", "A:The answer is", True, False),
-        ("deepseek-v3", "A:<think>\n", False, True),
-        ("deepseek-v3", "U: what is <think>? A:", False, False),
-    ],
-)
-def test_the_prompt_tells_whether_an_answer_starts_as_reasoning(
-    parser, prompt, continued, expected
-):
-    assert starts_in_reasoning(parser, prompt, continued) == expected
+def test_a_snapshot_stays_as_it_was_and_the_prompts_table_is_built_once(answering):
+    answer = answering({"stop": "never"}, stream=True, return_logprob=True, logprob_start_len=1)
+    scores = [TokenLogprobs(-1.0, token, [], []) for token in (4, 300, 301)]
+    answer.apply(OutputDelta(0, [300], scores[1:2], scores[:1]))
+    snapshot = answer.snapshot()
+    before = snapshot.as_dict()
+    answer.apply(OutputDelta(0, [301], scores[2:], finish="length"))
+    after = answer.as_dict()
+    assert snapshot.as_dict() == before
+    assert (before["text"], after["text"]) == (" w300", " w300 w301")
+    assert after["meta_info"]["input_token_logprobs"] is before["meta_info"]["input_token_logprobs"]

@@ -2,9 +2,11 @@
 
 import base64
 import json
+import random
 import shutil
 
 import pytest
+import tokenizers
 
 from deepseek_det.errors import StartupError
 from deepseek_det.frontend.tokenizer import Tokenizer
@@ -91,6 +93,108 @@ def test_smollm2_is_tokenized_as_by_transformers(smollm):
 
     text = f"<|im_start|>user\n{TEXT}<|im_end|>"
     assert Tokenizer(smollm).encode(text) == AutoTokenizer.from_pretrained(smollm).encode(text)
+
+
+def loaded_by_transformers(folder):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+LISTED = {
+    "520": {"content": "<|tool|>", "special": True},
+    "521": {"content": "<think>", "special": False},
+    "522": {"content": "<mask>", "special": True, "lstrip": True, "rstrip": True},
+    "523": {"content": "word", "single_word": True},
+}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"added_tokens_decoder": LISTED}},
+        {"tokenizer_config.json": {"added_tokens_decoder": LISTED, "pad_token": "<pad>"}},
+        {
+            "tokenizer_config.json": {
+                "pad_token": "<pad>",
+                "additional_special_tokens": ["<|tool|>"],
+            }
+        },
+        {"tokenizer_config.json": {"extra_special_tokens": ["<mask>", "<|tool|>"]}},
+        {
+            "tokenizer_config.json": {},
+            "special_tokens_map.json": {"eos_token": {"content": "<|tool|>"}},
+            "added_tokens.json": {"<think>": 520, "<|tool|>": 521},
+        },
+    ],
+)
+def test_tokens_listed_beside_tokenizer_json_are_added_as_by_transformers(
+    checkpoint, tmp_path, files
+):
+    shutil.copy(checkpoint("v3") / "tokenizer.json", tmp_path)
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    ours = Tokenizer(tmp_path)
+    theirs = loaded_by_transformers(tmp_path)
+    pieces = ["<|tool|>", "<think>", "<mask>", "<pad>", "<eos>", "word", " ", "é", "<"]
+    draws = random.Random(0)
+    for _ in range(200):
+        text = "".join(draws.choices(pieces, k=6))
+        ids = ours.encode(text)
+        assert ids == theirs.encode(text)
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert len(ours.encode("<|tool|>")) == 1 and ours.eos_id == theirs.eos_token_id
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        ({"600": {"content": "<x>"}}, "'<x>' the id 520, .* as 600"),
+        ({"x": {"content": "<x>"}}, "added_tokens_decoder.'x' is not a token id"),
+        ({"520": {"content": 5}}, "added_tokens_decoder.520.content is 5"),
+        (["<x>"], "added_tokens_decoder .* must be an object"),
+    ],
+)
+def test_a_listed_token_that_cannot_have_its_id_is_named(deepseek, listed, message):
+    with pytest.raises(StartupError, match=message):
+        deepseek(added_tokens_decoder=listed)
+
+
+def test_a_tokenizer_saved_again_by_transformers_keeps_its_bos_or_its_lack_of_one(
+    checkpoint, smollm, tmp_path
+):
+    for folder, starts_with_bos in ((checkpoint("v3"), True), (smollm, False)):
+        saved = tmp_path / folder.name
+        loaded_by_transformers(folder).save_pretrained(saved)
+        assert "add_bos_token" not in (saved / "tokenizer_config.json").read_text()
+        tokenizer = Tokenizer(saved)
+        assert tokenizer.encode(TEXT) == Tokenizer(folder).encode(TEXT)
+        assert (tokenizer.encode(TEXT)[0] == tokenizer.bos_id) == starts_with_bos
+
+
+def test_a_post_processors_tokens_surround_a_text_as_in_transformers(checkpoint, tmp_path):
+    backend = tokenizers.Tokenizer.from_file(str(checkpoint("v3") / "tokenizer.json"))
+    around = tokenizers.processors.TemplateProcessing(
+        single="<bos> $A <eos>", special_tokens=[("<bos>", 0), ("<eos>", 1)]
+    )
+    backend.post_processor = tokenizers.processors.Sequence(
+        [tokenizers.processors.ByteLevel(), around]
+    )
+    backend.save(str(tmp_path / "tokenizer.json"))
+    ours = Tokenizer(write_settings(tmp_path, bos_token="<bos>", add_bos_token=True))
+    theirs = loaded_by_transformers(tmp_path)
+    for text in ("", TEXT, "<bos>a"):
+        for add in (True, False):
+            assert ours.encode(text, add) == theirs.encode(text, add_special_tokens=add)
+    assert ours.offsets(" é", ours.encode(" é")) == [0, 0, 1, 1, 2]
+
+
+def test_tiktoken_tokens_have_their_bytes_and_offsets(kimi):
+    tokenizer = Tokenizer(kimi)
+    text = "Hello[EOS]佡"
+    ids = tokenizer.encode(text)
+    assert [*map(tokenizer.token_bytes, ids)] == [b"Hello", b"[EOS]", b"\xe4\xbd", b"\xa1"]
+    assert tokenizer.offsets(text, ids) == [0, 5, 10, 10]
 
 
 def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):

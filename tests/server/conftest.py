@@ -51,7 +51,7 @@ def api(server):
 @pytest.fixture(scope="package")
 def strict_server(model, tmp_path_factory):
     """It has a key, a small pool, a short queue and a template from a file,
-    and one token's embedding is NaN.
+    its streams are incremental, and one token's embedding is NaN.
     """
     folder = shutil.copytree(model, tmp_path_factory.mktemp("strict") / "model")
     tensors = load_file(model / "model.safetensors")
@@ -59,8 +59,11 @@ def strict_server(model, tmp_path_factory):
         0, torch.tensor(POISON), torch.nan
     )
     save_file(tensors, folder / "model.safetensors")
-    (folder / "own.jinja").write_text("{{ messages[0].content }}")
+    (folder / "own.jinja").write_text(
+        "{{ messages[0].content }}{{ '' if add_generation_prompt else '.' }}"
+    )
     flags = ["--max-total-tokens", 4000, "--max-running-requests", 2, "--max-queued-requests", 1]
+    flags.append("--incremental-streaming-output")
     with running_server(
         folder, DETERMINISTIC, "--api-key", KEY, "--chat-template", folder / "own.jinja", *flags
     ) as server:

@@ -8,7 +8,7 @@ import pytest
 from deepseek_det.frontend.protocol import KEYS, SAMPLING_KEYS
 from tests.helpers import child_environment, random_prompt, scored_output, small_engine
 
-from .calls import ENDLESS, finish, lasting, wait_until
+from .calls import ENDLESS, POISON, finish, lasting, wait_until
 
 EVERY_SETTING = {
     "max_new_tokens": 12,
@@ -61,6 +61,43 @@ def test_a_stream_grows_to_the_unstreamed_answer(api):
             expected["text"].startswith(e["text"]) and not e["meta_info"]["finish_reason"]
             for e in earlier
         )
+
+
+def test_an_incremental_streams_events_add_up_to_the_unstreamed_answer(strict):
+    sampling = {"max_new_tokens": 30, "n": 2, "temperature": 3, "logit_bias": {str(POISON): -1e3}}
+    body = {"text": "abc", "sampling_params": sampling, **EVERY_REPORT}
+    body |= {"return_routed_experts": False, "top_logprobs_num": 400}  # so some go by a thread
+    events = strict.call("/generate", body | {"stream": True}).events
+    for index, whole in enumerate(strict.ok("/generate", body)):
+        own = [lasting(event) for event in events if event["index"] == index]
+        expected = lasting(whole)
+        assert len(own) > 1 and own[-1].keys() == expected.keys()
+        for key, value in expected.items():
+            if key == "text":
+                assert "".join(event[key] for event in own) == value
+            elif key.startswith("output_") and isinstance(value, list):
+                assert [item for event in own for item in event[key]] == value
+            else:
+                assert own[-1][key] == value
+        assert own[0]["input_top_logprobs"] == expected["input_top_logprobs"]
+        assert not any("input_top_logprobs" in event for event in own[1:-1])
+
+
+def test_every_event_of_a_cumulative_stream_has_a_large_prompts_whole_table(api):
+    body = {
+        "input_ids": random_prompt(20),
+        "sampling_params": {"max_new_tokens": 6, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+        "top_logprobs_num": 500,
+    }
+    whole = lasting(api.ok("/generate", body))
+    events = [lasting(event) for event in api.call("/generate", body | {"stream": True}).events]
+    assert events[-1] == whole
+    for event in events:
+        assert event["input_top_logprobs"] == whole["input_top_logprobs"]
+        count = event["completion_tokens"]
+        assert event["output_top_logprobs"] == whole["output_top_logprobs"][:count]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -121,7 +121,7 @@ def test_echo_scores_the_prompt(api, client, max_tokens):
         ]
         assert [top and max(top.values()) for top in found.top_logprobs] == best
         for token, offset in zip(found.tokens, found.text_offset, strict=True):
-            assert choice.text.startswith(token, offset) or "\ufffd" in token
+            assert choice.text.startswith(token, offset) or token.startswith("bytes:")
 
 
 def test_streamed_completions_add_up_to_the_whole_across_split_characters_and_stop_strings(
@@ -250,6 +250,9 @@ def test_what_the_router_and_other_clients_add_is_tolerated(api):
                 ("logprobs", "yes"),
             ]
         ],
+        ("completions", "add_special_tokens", False),
+        ("chat/completions", "enable_thinking", False),
+        ("chat/completions", "response_format", {"json_schema": {"name": "a"}}),
         ("completions", "prompt", None),
         ("completions", "prompt", [520]),
         ("completions", "prompt", ["a", 2]),
@@ -269,6 +272,34 @@ def test_a_refusal_names_the_field_as_the_user_spelled_it(api, route, field, val
     assert reply.status == 400 and field in reply.message and "sampling_params" not in reply.message
 
 
+def test_a_chat_that_may_make_too_many_log_probs_is_told_to_set_max_tokens(api):
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "n": 400}
+    reply = api.call("/v1/chat/completions", body)
+    assert reply.status == 400
+    assert "top_logprobs" in reply.message
+    assert "set max_tokens, which counts as 5100 if unset" in reply.message
+
+
+def test_half_a_character_has_its_bytes_and_an_entry_of_its_own(api, client):
+    halves = api.ok("/tokenize", {"prompt": "鬱é", "add_special_tokens": False})["tokens"]
+    bias = {str(token): 100 - 10 * rank for rank, token in enumerate(halves)}
+    common = {"model": "m", "max_tokens": 1, "temperature": 0, "logit_bias": bias}
+    chat = client.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=5, **common)
+    (entry,) = chat.choices[0].logprobs.content
+    assert entry.bytes == [0xE9]
+    assert sorted(top.bytes[0] for top in entry.top_logprobs) == sorted("鬱é".encode())
+    text = client.completions.create(prompt="a", logprobs=5, **common).choices[0].logprobs
+    assert set(text.top_logprobs[0]) == {f"bytes:\\x{byte:x}" for byte in "鬱é".encode()}
+
+
+def test_an_echo_of_a_special_token_keeps_the_offsets_after_it(client):
+    reply = client.completions.create(
+        model="m", prompt="a<eos>b", max_tokens=0, echo=True, logprobs=0
+    )
+    assert reply.choices[0].logprobs.tokens == ["<bos>", "a", "<eos>", "b"]
+    assert reply.choices[0].logprobs.text_offset == [0, 0, 1, 6]
+
+
 def test_errors_reach_the_package_as_its_own_kinds(strict):
     with openai.OpenAI(base_url=f"{strict.server.url}/v1", api_key=KEY, max_retries=0) as client:
         with pytest.raises(openai.AuthenticationError):
@@ -285,3 +316,8 @@ def test_the_chat_template_flag_replaces_the_models(strict):
     assert strict.ok("/v1/chat/completions", {"messages": HELLO, "max_tokens": 0})["usage"][
         "prompt_tokens"
     ] == len("hi")
+
+
+def test_add_generation_prompt_false_reaches_the_template(strict):
+    body = {"messages": HELLO, "max_tokens": 0, "add_generation_prompt": False}
+    assert strict.ok("/v1/chat/completions", body)["usage"]["prompt_tokens"] == len("hi.")

@@ -1,0 +1,101 @@
+"""`tokenizer.json`. It is read directly: transformers may pick a class that loses spaces."""
+
+import re
+from pathlib import Path
+
+import tokenizers
+
+from ..config.validation import shown
+from ..errors import StartupError
+from .tokenizer_config import AddedToken, TokenizerConfig
+
+_REPLACEMENT = "\ufffd"
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """A visible Latin-1 byte stands for itself; the others take the letters from U+0100 on."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    visible = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = sorted(set(range(256)) - set(visible))
+    return dict(zip(letters, visible + others, strict=True))
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+def _read(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise StartupError(
+            f"{path} is missing; give --tokenizer-path, or --skip-tokenizer-init to use token ids"
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing more specific
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _for_backend(token: AddedToken) -> tokenizers.AddedToken:
+    normalized = not token.special if token.normalized is None else token.normalized
+    return tokenizers.AddedToken(**token.model_dump(exclude={"normalized"}), normalized=normalized)
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: TokenizerConfig, path: Path) -> None:
+    numbered = config.numbered_tokens()
+    own = {token.content for token in backend.get_added_tokens_decoder().values()}
+    special = {
+        token.content: token for token in config.special_tokens() if token.content not in own
+    }
+    for index, token in numbered.items():
+        if special.pop(token.content, None):
+            numbered[index] = token.model_copy(update={"special": True})
+    backend.add_tokens([_for_backend(token) for token in (*numbered.values(), *special.values())])
+    for index, token in numbered.items():
+        if (found := backend.token_to_id(token.content)) != index:
+            raise StartupError(
+                f"{path} would give {shown(token.content)} the id {found}, but the files beside "
+                f"it list that token as {index}; correct added_tokens_decoder or added_tokens.json"
+            )
+
+
+class JsonVocabulary:
+    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+        backend = _read(path)
+        _add_tokens(backend, config, path)
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = {index for index, token in added.items() if token.special}
+        # The post-processor would trim offsets, so keep only the ids that it puts around a text.
+        own = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
+        probe = backend.post_process(own)
+        place = probe.special_tokens_mask.index(0)
+        self.prefix = tuple(probe.ids[:place])
+        self.suffix = tuple(probe.ids[place + 1 :])
+        backend.post_processor = None
+        self._backend = backend
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    # Only the library's calls for batches free the GIL.
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text])[0].ids
+
+    def offsets(self, text: str) -> list[int]:
+        return [start for start, _ in self._backend.encode_batch([text])[0].offsets]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+
+    def token_bytes(self, token: int, is_first: bool) -> bytes:
+        text = self._backend.decode([token], skip_special_tokens=False)
+        if _REPLACEMENT in text and (piece := self._backend.id_to_token(token)):
+            if fallback := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(fallback[1])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if not is_first:
+            text = self._backend.decode([token, token], skip_special_tokens=False)[len(text) :]
+        return text.encode()

@@ -1,0 +1,155 @@
+"""A model's Jinja chat template, run in a sandbox, and the forms of message that it takes."""
+
+import datetime
+import json
+import logging
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
+
+Turn = dict[str, Any]  # a message as a template sees it
+
+# A template that reads the clock would change its answers every day.
+FIXED_DATE = datetime.datetime(2025, 1, 1)
+
+_QUESTION = {"role": "user", "content": "question"}
+_ANSWER = {"role": "assistant", "content": "answer"}
+_CALL_ID = "abcde1234"  # Mistral's templates demand nine characters
+_ARGUMENTS = {"probed_key": 1}
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _calling(content: str | None, arguments: object) -> list[Turn]:
+    function = {"name": "tool", "arguments": arguments}
+    call = {"id": _CALL_ID, "type": "function", "function": function}
+    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]}]
+
+
+class ChatTemplate:
+    """Templates disagree on the form of a message, and none declares its own.
+
+    So each is tried once on made-up chats. No request's text has a say in the form.
+    """
+
+    def __init__(self, source: str) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        # A `generation` block only marks tokens for a trainer.
+        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
+        self._template = environment.from_string(source)
+
+    def render(
+        self,
+        messages: list[Turn],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        now: datetime.datetime = FIXED_DATE,
+    ) -> str:
+        defaults = {"tools": None, "documents": None, "strftime_now": now.strftime}
+        own = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self._template.render({**defaults, **variables, **own})
+        # A template is a program, and may fail in any way on what it is given.
+        except Exception as error:
+            raise RequestError(
+                f"the chat template refused messages: {ascii(str(error))[1:-1][:500]}"
+            ) from None
+
+    def _probe(self, messages: list[Turn], bos: str = "") -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, False, {"bos_token": bos, "eos_token": ""})
+        except RequestError:
+            return ""
+
+    def opens_with(self, bos: str) -> bool:
+        """Whether `bos` starts a whole chat, and not each turn as ChatML's does."""
+        text = self._probe([_QUESTION, _ANSWER, _QUESTION], bos)
+        return text.startswith(bos) and text.count(bos) == 1
+
+    @cached_property
+    def parses_arguments(self) -> bool:
+        """Whether a call's arguments must be an object: as OpenAI's text, they would be quoted."""
+        source = json.dumps(_ARGUMENTS)
+        contents = (None, "")
+        if any(source in self._probe(_calling(content, source)) for content in contents):
+            return False
+        return any("probed_key" in self._probe(_calling(item, _ARGUMENTS)) for item in contents)
+
+    @cached_property
+    def takes_null_content(self) -> bool:
+        """Beside tool calls. Some templates need the null; others fail on it, or print it."""
+        arguments = _ARGUMENTS if self.parses_arguments else json.dumps(_ARGUMENTS)
+        text = self._probe(_calling(None, arguments))
+        return bool(text) and "None" not in text
+
+    @cached_property
+    def roles_with_parts(self) -> set[str]:
+        """The roles whose lists of text parts the template lays out itself."""
+        parts = [{"type": "text", "text": "first_part"}, {"type": "text", "text": "second_part"}]
+        chats: dict[str, list[Turn]] = {
+            "system": [{"role": "system", "content": parts}, _QUESTION],
+            "user": [{"role": "user", "content": parts}],
+            "assistant": [_QUESTION, {"role": "assistant", "content": parts}],
+            "tool": [
+                *_calling("", _ARGUMENTS if self.parses_arguments else "{}"),
+                {"role": "tool", "tool_call_id": _CALL_ID, "content": parts},
+            ],
+        }
+        # Between the two, a printed list would show the key.
+        laid_out = re.compile(r"first_part(?:(?!type).)*second_part", re.DOTALL)
+        return {role for role, chat in chats.items() if laid_out.search(self._probe(chat))}
+
+
+def read_template_file(path: str) -> ChatTemplate:
+    try:
+        if not (source := Path(path).expanduser().read_text("utf-8-sig")).strip():
+            raise StartupError(f"--chat-template {path} is empty")
+        return ChatTemplate(source)
+    except OSError as error:
+        raise StartupError(
+            f"--chat-template {path}: {error.strerror}; give the path of a Jinja file"
+        ) from error
+    except (UnicodeError, jinja2.TemplateError) as error:
+        raise StartupError(f"--chat-template {path} is not a Jinja template: {error}") from error
+
+
+def own_template(folder: Path, config: Mapping[str, Any]) -> ChatTemplate | None:
+    """A broken one costs the model its chats, not the whole server."""
+    path = folder / "chat_template.jinja"
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        named = (
+            item.get("template")
+            for item in source
+            if isinstance(item, dict) and item.get("name") == "default"
+        )
+        source = next(named, None)
+    try:
+        source = path.read_text("utf-8-sig") if path.is_file() else source
+        return ChatTemplate(source) if isinstance(source, str) else None
+    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        logger.warning(
+            "Chats will be refused, because the model's chat template cannot be read: %s", error
+        )
+        return None

@@ -1,0 +1,78 @@
+"""JSON that is read and written in portions is the JSON of one call."""
+
+import asyncio
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.requests import Request
+
+from deepseek_det import RequestError
+from deepseek_det.frontend import limits
+from deepseek_det.server import json_writer
+from deepseek_det.server.bodies import read_body
+from deepseek_det.server.json_writer import JsonWriter, as_writes, to_json
+
+TEXTS = st.text('[]{}"\\tn é🙂\n', max_size=12)
+NUMBERS = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+VALUES = st.recursive(
+    st.none() | st.booleans() | NUMBERS | TEXTS,
+    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(TEXTS, inner, max_size=4),
+    max_leaves=20,
+)
+
+
+def read(raw):
+    async def receive():
+        return {"type": "http.request", "body": raw}
+
+    return asyncio.run(read_body(Request({"type": "http", "headers": []}, receive)))
+
+
+def children(value):
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def depth(value):
+    return isinstance(value, dict | list) + max(map(depth, children(value)), default=0)
+
+
+def other_than_numbers(value):
+    keys = len(value) if isinstance(value, dict) else 0
+    return (type(value) not in (int, float)) + keys + sum(map(other_than_numbers, children(value)))
+
+
+@settings(max_examples=150)
+@given(VALUES)
+def test_pieces_add_up_to_the_json_of_the_whole(value):
+    with mock.patch.multiple(json_writer, PIECE_VALUES=2, CHARACTERS_PER_VALUE=2, WRITE_BYTES=7):
+        assert b"".join(as_writes(JsonWriter().pieces(value))).decode() == to_json(value)
+        assert "".join(JsonWriter().pieces(iter([value, value]))) == to_json([value, value])
+
+
+def test_no_piece_of_a_large_value_is_large():
+    value = {"table": [[[-1.5, 7, None]] * 1024] * 20, "ids": [7] * 10**5, "text": "a" * 10**6}
+    pieces = list(JsonWriter().pieces(value))
+    assert json.loads("".join(pieces)) == value and max(map(len, pieces)) <= 2**18
+
+
+@settings(max_examples=100)
+@given(VALUES)
+def test_a_body_is_read_right_up_to_each_limit_on_its_shape(value):
+    body = {"key": value}
+    raw = json.dumps(body, ensure_ascii=False).encode()
+    exact = {"NESTING": depth(body), "BODY_VALUES": other_than_numbers(body)}
+    with mock.patch.multiple(limits, **exact):
+        assert read(raw) == body
+    for name, most in exact.items():
+        refusal = pytest.raises(RequestError, match=f"at most {most - 1} ")
+        with mock.patch.object(limits, name, most - 1), refusal:
+            read(raw)
+
+
+def test_brackets_in_a_long_text_and_long_runs_of_numbers_count_for_nothing():
+    body = {"text": '[\\"{' * 200_000, "ids": [12345] * 30_000, "after": [[]]}
+    with mock.patch.multiple(limits, NESTING=3, BODY_VALUES=8):
+        assert read(json.dumps(body).encode()) == body
