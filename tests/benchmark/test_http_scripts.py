@@ -1,0 +1,25 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, child_environment
+
+pytestmark = pytest.mark.slow
+
+
+def table(script, *flags):
+    """In a process of its own, since these scripts fork."""
+    command = [sys.executable, ROOT / "benchmark" / script, *flags]
+    output = subprocess.check_output(command, env=child_environment(), text=True)
+    return [line.strip("| ").split(" | ") for line in output.splitlines()[2:]]
+
+
+def test_the_streams_benchmark_counts_an_event_for_each_token():
+    rows = table("bench_streams.py", "--streams", "3", "--tokens", "5", "--incremental")
+    assert [row[1:3] for row in rows] == [["3", "1.000"]] * 3
+
+
+def test_the_bystander_benchmark_reports_each_status():
+    rows = table("bench_bystander.py", "--only", "/generate (10 MB|a text)")
+    assert [row[2] for row in rows] == ["400", "200"]
