@@ -49,8 +49,9 @@ class EventQueue:
         if not self._steps:
             return
         try:
-            while len(self._steps) > STEPS_BEHIND:
-                self._handle_oldest(math.inf)
+            if len(self._steps) > STEPS_BEHIND:
+                while len(self._steps) > 1:
+                    self._handle_oldest(math.inf)
             self._handle_oldest(time.perf_counter() + TURN_SECONDS)
         finally:
             asyncio.get_running_loop().call_soon(self._turn)

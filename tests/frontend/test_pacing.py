@@ -28,8 +28,7 @@ def seen_by_a_stream(steps):
 
 def test_a_stream_sees_each_step_alone_unless_the_loop_is_far_behind():
     assert seen_by_a_stream(STEPS_BEHIND) == [[step] for step in range(STEPS_BEHIND)]
-    behind = seen_by_a_stream(100)
-    assert sum(behind, []) == list(range(100)) and len(behind) <= STEPS_BEHIND + 1
+    assert seen_by_a_stream(100) == [[0], list(range(1, 100))]
 
 
 def test_only_a_huge_batch_goes_in_several_messages():
