@@ -3,11 +3,11 @@
 The rules that depend on the model or on other fields are in `parsing.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator
 
 from ..config.validation import (
     Document,
@@ -24,6 +24,7 @@ from ..sampling.params import GREEDY_BELOW
 from . import limits
 
 HOTTEST = 1e6
+SLICE = 2**14  # ids that are checked in one call, which holds the GIL
 
 UNSUPPORTED_SAMPLING_KEYS = """stop_regex json_schema regex ebnf structural_tag custom_params
     stream_interval""".split()  # noqa: SIM905
@@ -114,6 +115,23 @@ def listing(what: str, least: int = 0, most: int | None = None) -> BeforeValidat
     return BeforeValidator(check)
 
 
+def _long_ids(most: int | None = None) -> WrapValidator:
+    """Passes a long, valid list slice by slice. Any other value goes on to the field's rules."""
+
+    def check(value: object, rules: Callable[[object], list[int]]) -> list[int]:
+        if not isinstance(value, list) or not SLICE < len(value) <= (most or len(value)):
+            return rules(value)
+        ids: list[int] = []
+        for start in range(0, len(value), SLICE):
+            part = value[start : start + SLICE]
+            if set(map(type, part)) != {int} or min(part) < 0:
+                return rules(value)
+            ids += part
+        return ids
+
+    return WrapValidator(check)
+
+
 def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -137,8 +155,10 @@ def _is_not_zero(top_k: int) -> int:
 
 _Ids = Annotated[list[Annotated[int, integer(0, exact=True)]], Field(fail_fast=True)]
 _Stop = Annotated[str, text(limits.STOP_LENGTH, empty=False)]
-DecodedIds = Annotated[_Ids, listing("token ids", most=limits.TOKENIZED_IDS)]
-PromptIds = Annotated[_Ids, listing("token ids", least=1)]
+DecodedIds = Annotated[
+    _Ids, listing("token ids", most=limits.TOKENIZED_IDS), _long_ids(limits.TOKENIZED_IDS)
+]
+PromptIds = Annotated[_Ids, listing("token ids", least=1), _long_ids()]
 ListedIds = Annotated[_Ids, listing("token ids", most=limits.LISTED_IDS)]
 PromptText = Annotated[str, text(empty=False)]
 TokenCount = Annotated[int, integer(0, 2**31)]

@@ -220,6 +220,14 @@ def test_nothing_is_tokenized_for_a_batch_that_its_fields_rule_out(parse, tokeni
     assert tokenized == []
 
 
+@pytest.mark.parametrize("bad", [-1, True, 1.0, 520])
+def test_a_long_list_of_ids_is_checked_to_its_end(parse, bad):
+    ids = [2, 3] * 20_000
+    assert parse({"input_ids": ids}, context_length=10**5)[0].prompt == ids
+    with pytest.raises(RequestError, match=r"input_ids\[40000\]"):
+        parse({"input_ids": [*ids, bad]}, context_length=10**5)
+
+
 def test_a_batch_takes_a_value_for_all_or_one_for_each(make_parser):
     body = {
         "text": ["a", "bb"],
