@@ -58,8 +58,14 @@ class Group(Parallel):
             else rendezvous.args.node_rank
         )
         self.neighbours = places.count(places[rendezvous.rank])
-        if on_gpu and len(set(places)) == len(places):
+        # NCCL refuses two ranks on one card, unless it is told that they are on two hosts.
+        seats = self.exchange(f"{places[rendezvous.rank]} {os.environ.get('NCCL_HOSTID', '')}")
+        if on_gpu and len(set(seats)) == len(seats):
             self._nccl = self._open_nccl()
+            # The first collective makes the communicator, through the store, which has little
+            # patience. The ranks are together now; loading will drive them minutes apart.
+            self._stacked(self._nccl, torch.zeros(1, device=device))
+            torch.cuda.synchronize(device)
         self.capturable = self._nccl is not None
 
     def _open_nccl(self) -> Any:

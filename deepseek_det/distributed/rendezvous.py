@@ -9,7 +9,6 @@ missed too.
 import json
 import logging
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -22,8 +21,9 @@ import torch.distributed as dist
 from ..config.server_args import ServerArgs, option
 from ..errors import StartupError
 from ..version import __version__
+from .addresses import listen, own_address, resolved
 from .processes import STOP_SECONDS, WorkerRanks
-from .topology import LOOPBACK, OWN_FLAGS, local_ranks, meeting_place
+from .topology import OWN_FLAGS, local_ranks, meeting_place
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +31,6 @@ JOIN = timedelta(minutes=10)
 SILENCE = timedelta(minutes=2)  # a rank that is silent for this long is lost
 BEAT_SECONDS = 0.25
 STOPPED = "the engine was shut down"  # the one ending that is no failure
-
-
-def _own_address(args: ServerArgs) -> str:
-    """The address from which this machine reaches machine 0."""
-    if args.nnodes == 1:
-        return LOOPBACK
-    family, kind, _, _, address = socket.getaddrinfo(*meeting_place(args), type=socket.SOCK_DGRAM)[
-        0
-    ]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)  # picks a route, and sends nothing
-        return probe.getsockname()[0]
 
 
 class Rendezvous:
@@ -60,15 +48,8 @@ class Rendezvous:
     @classmethod
     def host(cls, args: ServerArgs) -> "Rendezvous":
         """On rank 0: open the store, and start this machine's other ranks."""
-        host, port = meeting_place(args)
-        try:  # left to itself, the store would listen on every interface
-            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(address, family=family)
-        except OSError as error:
-            raise StartupError(
-                f"--dist-init-addr: cannot listen on {host}:{port}: {error.strerror}"
-            ) from error
-        host, port = listener.getsockname()[:2]
+        listener, host = listen(args)
+        port = listener.getsockname()[1]
         store = dist.TCPStore(
             host, port, None, True, JOIN, wait_for_workers=False, master_listen_fd=listener.detach()
         )
@@ -100,6 +81,8 @@ class Rendezvous:
 
     def assemble(self) -> None:
         """Wait for every rank to come, or for one to fail."""
+        if self.args.node_rank:
+            self.store.compare_set("machine 0", "", resolved(self.args).host)
         if self.store.add(f"present/{self.rank}", 1) > 1:
             raise StartupError(f"two machines have --node-rank {self.args.node_rank}")
         if self.rank == 0:
@@ -117,6 +100,10 @@ class Rendezvous:
             time.sleep(0.05)
         self.store.set_timeout(SILENCE)
 
+    def address(self) -> str:
+        """Where the other ranks can reach this one, once all have come."""
+        return own_address(self.args, lambda: self.store.get("machine 0").decode())
+
     def gloo(self, name: str, timeout: timedelta) -> dist.ProcessGroupGloo:
         """A group apart from torch's default one, which a trainer in this process may be using."""
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -127,7 +114,7 @@ class Rendezvous:
             else ""
         )
         options._devices = [
-            device(interface=interface) if interface else device(hostname=_own_address(self.args))
+            device(interface=interface) if interface else device(hostname=self.address())
         ]
         options._timeout = SILENCE
         options._threads = 1

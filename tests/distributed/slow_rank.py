@@ -1,0 +1,42 @@
+"""One of two ranks, as `python -m tests.distributed.slow_rank RANK PORT DEVICE`.
+
+Rank 0 takes longer to load than the store is willing to wait.
+"""
+
+import json
+import os
+import sys
+import time
+from datetime import timedelta
+
+import torch
+
+from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.distributed import rendezvous
+from deepseek_det.distributed.group import Group
+
+SILENCE_SECONDS = 6
+
+
+def main(rank, port, device):
+    rendezvous.SILENCE = timedelta(seconds=SILENCE_SECONDS)
+    args = ServerArgs(
+        "unused", tp_size=2, nnodes=2, node_rank=rank, dist_init_addr=f"127.0.0.1:{port}"
+    )
+    own = torch.full((1, 2), rank + 1.0, device=device)
+    meeting = rendezvous.Rendezvous.visit(args, rank) if rank else rendezvous.Rendezvous.host(args)
+    group = Group(meeting, own.device)
+    if rank == 0:
+        time.sleep(SILENCE_SECONDS + 3)
+    found = {
+        "nccl": group.capturable,
+        "gathered": group.gather(own).tolist(),
+        "broadcast": group.broadcast(own).tolist(),
+    }
+    print(json.dumps(found), flush=True)
+    sys.stdin.read()  # until the other rank has answered too
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
