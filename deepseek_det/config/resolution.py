@@ -11,17 +11,18 @@ from .server_args import ResolvedArgs, ServerArgs, option
 GIB = 2**30
 WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
 CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
-INSTALL = {
-    "fa3": "pip install sglang-kernel",
-    "flashinfer": "pip install flashinfer-python",
-    "triton": "pip install triton",
-}
 
 
 class Choice(NamedTuple):
     flag: str
     value: Any
     why: str
+
+
+def install_advice(backend: str) -> str:
+    """A backend's package, installed alone, may bring another torch or not fit this one."""
+    extra = "gpu" if backend == "triton" else backend
+    return f"run pip install '.[{extra}]' in deepseek-det's checkout, for a set with its own torch"
 
 
 def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
@@ -87,7 +88,7 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
         if args.dtype == "float32":
             return "it has no float32 kernels; use triton"
     if backend not in hardware.libraries:
-        return f"its package is not installed: {INSTALL[backend]}"
+        return f"its package is not installed: {install_advice(backend)}"
     return None
 
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from ..attention.registry import backend_class
 from ..config.files import model_folder
 from ..config.fingerprint import fingerprint, fingerprint_parts
 from ..config.hardware import Hardware, detect_hardware
+from ..config.libraries import untested_libraries
 from ..config.model_config import ModelConfig
-from ..config.resolution import keeps_fp8, resolve
+from ..config.resolution import install_advice, keeps_fp8, resolve
 from ..config.server_args import ResolvedArgs, ServerArgs
 from ..distributed.parallel import Parallel, Shard
 from ..distributed.topology import check_alike, gpu_of, local_ranks
@@ -41,6 +43,23 @@ class Plan(NamedTuple):
     started: float
 
 
+def _check_libraries(args: ResolvedArgs) -> None:
+    """Before the weights, which may take long to load."""
+    on_gpu = ["triton", args.attention_backend] if args.device == "cuda" else []
+    for notice in untested_libraries(dict.fromkeys(["torch", *on_gpu])):
+        logger.warning("%s", notice)
+    try:
+        backend_class(args.attention_backend)
+    except Exception as error:  # a library that was built for another torch fails in many ways
+        other = (
+            "--device cpu" if args.attention_backend == "triton" else "--attention-backend triton"
+        )
+        raise StartupError(
+            f"the {args.attention_backend} backend does not load ({error.__cause__ or error}); "
+            f"start with {other}, or {install_advice(args.attention_backend)}"
+        ) from error
+
+
 def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     started = time.perf_counter()
     overrides = json.loads(args.json_model_override_args)
@@ -51,6 +70,7 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     resolved, reasons = resolve(args, config, hardware)
     for reason in reasons:
         logger.info("%s", reason)
+    _check_libraries(resolved)
     device = torch.device("cpu")
     if resolved.device == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())

@@ -70,7 +70,7 @@ def test_the_backend_on_each_chip(model, flags, backends):
 @pytest.mark.parametrize(
     ("setting", "why"),
     [
-        ({"libraries": ["triton"]}, "not installed: pip install sglang-kernel"),
+        ({"libraries": ["triton"]}, "not installed: run pip install '.[fa3]'"),
         ({"model": CONFIGS["v3"]}, "head sizes"),
         ({"model": GPT_OSS}, "sinks and sliding windows"),
     ],
@@ -97,14 +97,14 @@ def test_triton_is_the_default_where_no_other_backend_can_serve_and_the_log_says
             {"chip": 100},
             r"MLA on Hopper \(SM90\) only, and this GPU is SM100; use triton",
         ),
-        ("--attention-backend fa3", {"libraries": ["triton"]}, "pip install sglang-kernel"),
+        ("--attention-backend fa3", {"libraries": ["triton"]}, r"pip install '\.\[fa3\]'"),
         (
             "--attention-backend flashinfer",
             {"libraries": ["triton"]},
-            "pip install flashinfer-python",
+            r"pip install '\.\[flashinfer\]'",
         ),
         ("--attention-backend triton", {"chip": None}, "needs a GPU"),
-        ("", {"libraries": []}, "pip install triton"),
+        ("", {"libraries": []}, r"pip install '\.\[gpu\]'"),
         ("", {"chip": 75}, "SM80 or newer"),
         ("--context-length 163841", {}, "this model allows 163840"),
         ("--enable-return-routed-experts", {"model": LLAMA}, "no experts"),

@@ -63,13 +63,11 @@ def test_bfloat16_gradients_are_close_and_repeat(checkpoint, device, lengths, mo
 def test_gradient_checkpointing_changes_no_bit(checkpoint, reentrant):
     rollouts = made_up(9, 30)
     model = load(checkpoint("v3"), torch.bfloat16).train()
-    patch_model(model)
+    patch = patch_model(model)
     expected = gradients(model, rollouts, "left")
-    calls = []
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    model.model.layers[1].register_forward_pre_hook(lambda *_: calls.append(1))
     found = gradients(model, rollouts, "left")
-    assert len(calls) == 2
+    assert patch._forwards.trace.ran.count("model.layers.1") == 2
     for name in expected:
         assert_same_bits(found[name], expected[name])
 

@@ -3,25 +3,25 @@
 It replaces `forward` on the model's own modules, so their parameters and hooks stay as they are.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Self, cast
+import logging
+from functools import cache
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from deepseek_det.config.fingerprint import fingerprint
-from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.config.libraries import untested_libraries
 from deepseek_det.errors import StartupError
-from deepseek_det.layers.decoder import HiddenState
 
-from .gradients import on_device_of
-from .layout import Layout
-from .live import Shapes, layer_forms
-from .numerics import Numerics
-from .ops import Embedding, trainer_ops
-from .step import TrainerStep
-from .support import live_tensors, read_model
+from .conventions import (
+    uses_hub_kernels,
+)
+from .forwards import Forwards
+from .self_check import check_transformers
+from .support import own_class, read_model
+
+logger = logging.getLogger(__name__)
 
 
 class ModelPatch:
@@ -35,48 +35,18 @@ class ModelPatch:
         context_length: int | None,
     ) -> None:
         self._model = model
-        self._config = read_model(model)
-        body = model.model
-        config = self._config
-        self._converts = dtype is not None
-        self._dtype = dtype or body.embed_tokens.weight.dtype
-        self._args = ServerArgs(
-            "",
-            enable_deterministic_inference=True,
-            dtype=str(self._dtype).removeprefix("torch."),
-            attention_backend=attention_backend,
-            context_length=context_length,
-        )
-        self._forms = layer_forms(config, self._dtype)
-        self._numerics = dict[torch.device, Numerics]()
-        if len(body.layers) != config.layers:
-            raise StartupError(
-                f"the model has {len(body.layers)} layers, but its config gives {config.layers}"
-            )
-        table: Shapes = {"weight": (config.vocab_size, config.hidden_size)}
-        norm: Shapes = {"weight": (config.hidden_size,)}
-        self._needs = {"model.embed_tokens": table, "model.norm": norm, "lm_head": table}
-        self._needs |= {
-            f"model.layers.{index}": form.needs for index, form in enumerate(self._forms)
-        }
-        for name, needs in self._needs.items():
-            live_tensors(model.get_submodule(name), name, needs, None)
-        if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
-            raise StartupError(
-                f"the model is spread over {', '.join(sorted(devices))}; use one device, or FSDP"
-            )
-        self._current()
-
-        forwards: dict[nn.Module, Callable[..., Any]] = {
-            body: self._body,
-            body.embed_tokens: self._embed,
-            body.norm: self._norm,
-            model.lm_head: self._head,
-        }
-        forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
-        self._patched = list(forwards)
-        for module, forward in forwards.items():  # nothing is changed until nothing can fail
-            vars(module)["forward"] = partial(forward, module)
+        self._forwards = Forwards(model, attention_backend, dtype, context_length)
+        self._patched = list(self._forwards.by_module)
+        # Nothing is changed until nothing can fail.
+        self._had_hub_kernels = uses_hub_kernels(model)
+        if self._had_hub_kernels:
+            model.reset_kernels()
+        self._hooks = [
+            model.register_forward_pre_hook(self._before_pass),
+            model.register_forward_hook(self._after_pass),
+        ]
+        for module, forward in self._forwards.by_module.items():
+            vars(module)["forward"] = forward
         vars(model)["_deepseek_det_patch"] = self
 
     @property
@@ -86,18 +56,23 @@ class ModelPatch:
 
     @property
     def fingerprint_parts(self) -> dict[str, Any]:
-        return dict(self._current().fingerprint_parts)
+        return dict(self._forwards.numerics().fingerprint_parts)
 
     @property
     def attention_backend(self) -> str:
-        return self._current().backend
+        return self._forwards.numerics().backend
 
     def undo(self) -> None:
         """Give the model its own arithmetic back. A second call does nothing."""
-        if self._patched:
-            del vars(self._model)["_deepseek_det_patch"]
+        if not self._patched:
+            return
+        del vars(self._model)["_deepseek_det_patch"]
+        for hook in self._hooks:
+            hook.remove()
         while self._patched:
-            del vars(self._patched.pop())["forward"]
+            vars(self._patched.pop()).pop("forward", None)
+        if self._had_hub_kernels:
+            self._model.use_kernels = True
 
     def __enter__(self) -> Self:
         return self
@@ -105,138 +80,18 @@ class ModelPatch:
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
-    def _current(self, device: torch.device | None = None) -> Numerics:
-        """The model may have moved since it was patched."""
-        device = device or self._model.model.embed_tokens.weight.device
-        if device not in self._numerics:
-            self._numerics[device] = Numerics(self._config, self._args, device)
-        return self._numerics[device]
+    def _before_pass(self, model: nn.Module, inputs: Any) -> None:
+        self._forwards.trace.ran.clear()
 
-    def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
-        return live_tensors(module, name, self._needs[name], x.device)["weight"]
-
-    def _embed(self, module: nn.Embedding, token_ids: Tensor) -> Tensor:
-        weight = self._weight(module, "model.embed_tokens", token_ids)
-        self._check_dtype(weight.dtype, "the weights are")
-        return Embedding.apply(token_ids, weight, module.padding_idx, self._dtype)
-
-    def _check_dtype(self, dtype: torch.dtype, what: str) -> None:
-        if dtype != self._dtype and not self._converts:
-            raise StartupError(
-                f"{what} {dtype}, but the model was patched in {self._dtype}; "
-                "give patch_model the server's dtype"
-            )
-
-    def _body(
-        self,
-        module: Any,
-        input_ids: Tensor | None = None,
-        attention_mask: Any = None,
-        position_ids: Tensor | None = None,
-        past_key_values: Any = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        """Plans the pass, then runs transformers' own loop over the layers."""
-        from transformers import DynamicCache
-
-        given = inputs_embeds if input_ids is None else input_ids
-        if given is None or given.dim() != 2 + (input_ids is None):
-            raise ValueError(
-                "give input_ids [batch, length] or inputs_embeds [batch, length, hidden]"
-            )
-        if not all(map(self._holds, self._needs)):
-            raise StartupError(
-                "a module was replaced after patch_model; undo the patch first, and apply it again"
-            )
-        if options.get("output_attentions", module.config.output_attentions):
-            raise ValueError(
-                "output_attentions is not supported: the server's attention never holds its weights"
-            )
-        if options.get("is_causal", getattr(module.config, "is_causal", None)) is False:
-            raise ValueError("is_causal=False is not supported")
-        if options.get("cu_seq_lens_q") is not None and position_ids is None:
-            raise ValueError("packed sequences need position_ids")
-        if past_key_values is not None and type(past_key_values) is not DynamicCache:
-            raise ValueError(
-                f"past_key_values must be a DynamicCache, not a {type(past_key_values).__name__}"
-            )
-        if torch.is_autocast_enabled(given.device.type):
-            self._check_dtype(torch.get_autocast_dtype(given.device.type), "autocast asks for")
-        past = 0 if past_key_values is None else past_key_values.get_seq_length()
-        with on_device_of(given):
-            shape = given.shape[0], given.shape[1]
-            layout = Layout(self._current(given.device), shape, past, attention_mask, position_ids)
-        # transformers takes a 4-D mask as finished,
-        # and so builds none that is quadratic in the length.
-        return type(module).forward(
-            module,
-            input_ids=input_ids,
-            attention_mask=given.new_empty(0, 0, 0, 0),
-            position_ids=position_ids,
-            past_key_values=past_key_values,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            layout=layout,
-            **options,
-        )
-
-    def _holds(self, name: str) -> bool:
-        """Whether the patched module is still in its place,
-        perhaps inside torch's checkpointing wrapper.
-        """
-        module = self._model.get_submodule(name)
-        return getattr(module, "_checkpoint_wrapped_module", module) in self._patched
-
-    def _layer(
-        self,
-        index: int,
-        module: Any,
-        hidden_states: Tensor,
-        *,
-        layout: Layout,
-        past_key_values: Any = None,
-        **options: Any,
-    ) -> Tensor:
-        form = self._forms[index]
-        device = hidden_states.device
-        with torch.autocast(device.type, enabled=False), on_device_of(hidden_states):
-            layer = form.fill(live_tensors(module, f"model.layers.{index}", form.needs, device))
-            if layout.past and past_key_values is None:
-                raise ValueError(
-                    "past_key_values cannot be used with gradient checkpointing; call model.eval()"
-                )
-            step = TrainerStep(layout, layer.cache_spec(self._dtype), index, past_key_values)
-            state = layer.forward(step, HiddenState(layout.pack(hidden_states).to(self._dtype)))
-            if options.get("output_router_logits"):
-                routed = step.ops.rms_norm(state.residual, layer.mlp_norm, layer.norm_eps)
-                _report_router_logits(module.mlp, layout.unpack(routed))
-            pending = cast(Tensor, state.pending)  # these ops leave no Mixture
-            return layout.unpack(state.residual) + layout.unpack(pending)
-
-    def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
-        weight = self._weight(module, "model.norm", x).to(self._dtype)
-        with on_device_of(x):
-            return trainer_ops(x.device.type).rms_norm(
-                x.to(self._dtype), weight, self._config.norm_eps
-            )
-
-    def _head(self, module: nn.Module, x: Tensor) -> Tensor:
-        weight = self._weight(module, "lm_head", x)
-        ops = trainer_ops(x.device.type)
-        self._check_dtype(weight.dtype, "the weights are")
-        with on_device_of(x):
-            return ops.linear(x.to(self._dtype), weight.to(self._dtype), out_dtype=torch.float32)
+    def _after_pass(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        self._forwards.trace.expect(["model", "lm_head"])
 
 
-def _report_router_logits(mlp: nn.Module, x: Tensor) -> None:
-    """transformers collects them, for its balancing loss, with a hook on its own router.
-
-    They choose no expert.
-    """
-    if (router := getattr(mlp, "gate", None) or getattr(mlp, "router", None)) is not None:
-        router(x.flatten(0, 1).to(router.weight.dtype))
+@cache
+def _check_once(kind: type) -> None:
+    for notice in untested_libraries(["torch", "transformers"]):
+        logger.warning("%s", notice)
+    check_transformers(kind, lambda twin: ModelPatch(twin, None, None, None)._forwards)
 
 
 def patch_model(
@@ -253,6 +108,8 @@ def patch_model(
     """
     if "_deepseek_det_patch" in vars(model):
         raise StartupError("the model is already patched; call unpatch_model first")
+    read_model(model)
+    _check_once(own_class(model))
     return ModelPatch(model, attention_backend, dtype, context_length)
 
 

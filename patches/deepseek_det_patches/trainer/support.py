@@ -13,6 +13,7 @@ from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.errors import StartupError
 from deepseek_det.models.families import FAMILIES, parse_config
 
+from .conventions import uses_hub_kernels
 from .live import Shapes
 
 # transformers versions
@@ -29,7 +30,7 @@ NO_QUANTIZATION = (
 )
 
 
-def _own_class(module: nn.Module) -> type:
+def own_class(module: nn.Module) -> type:
     """Without the subclass that FSDP makes."""
     return next(
         kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed")
@@ -46,7 +47,7 @@ def read_model(model: Any) -> ModelConfig:
         )
     if hasattr(model, "peft_config"):
         raise StartupError(NO_ADAPTERS)
-    kind = _own_class(model)
+    kind = own_class(model)
     if kind.__name__ not in FAMILIES or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
         raise StartupError(
@@ -59,13 +60,14 @@ def read_model(model: Any) -> ModelConfig:
             "attention_dropout is not supported, since the server has none; load the model with 0"
         )
     for name, module in [*model.model.named_modules(prefix="model"), ("lm_head", model.lm_head)]:
-        own = _own_class(module)
+        own = own_class(module)
         is_stock = own.__module__ in (kind.__module__, "transformers.activations")
         if not is_stock and own not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU):
             raise StartupError(
                 f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {NO_ADAPTERS}"
             )
-        if "forward" in vars(module):
+        is_hub_kernel = uses_hub_kernels(model) and "_kernel_repo" in vars(module)
+        if "forward" in vars(module) and not is_hub_kernel:
             raise StartupError(
                 f"{name} has had its forward replaced, "
                 "by another patch or by a device_map's offloading"

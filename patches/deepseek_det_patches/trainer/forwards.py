@@ -1,0 +1,253 @@
+"""What stands in for each module's `forward`: the server's layers, on the module's parameters."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.errors import StartupError
+from deepseek_det.layers.decoder import HiddenState
+
+from .conventions import (
+    cache_name,
+    check_arguments,
+    forward_must_checkpoint,
+    take_cache,
+)
+from .gradients import on_device_of
+from .layout import Layout
+from .live import Shapes, layer_forms
+from .numerics import Numerics
+from .ops import Embedding, trainer_ops
+from .self_check import Trace
+from .step import TrainerStep
+from .support import live_tensors, read_model
+
+
+class Forwards:
+    """Making one checks the model, and changes nothing. `by_module` is for `ModelPatch` to install."""
+
+    def __init__(
+        self,
+        model: Any,
+        attention_backend: str | None,
+        dtype: torch.dtype | None,
+        context_length: int | None,
+    ) -> None:
+        self._model = model
+        self._config = read_model(model)
+        body = model.model
+        config = self._config
+        self._converts = dtype is not None
+        self._dtype = dtype or body.embed_tokens.weight.dtype
+        self._args = ServerArgs(
+            "",
+            enable_deterministic_inference=True,
+            dtype=str(self._dtype).removeprefix("torch."),
+            attention_backend=attention_backend,
+            context_length=context_length,
+        )
+        self._forms = layer_forms(config, self._dtype)
+        self._numerics = dict[torch.device, Numerics]()
+        if len(body.layers) != config.layers:
+            raise StartupError(
+                f"the model has {len(body.layers)} layers, but its config gives {config.layers}"
+            )
+        table: Shapes = {"weight": (config.vocab_size, config.hidden_size)}
+        norm: Shapes = {"weight": (config.hidden_size,)}
+        self._needs = {"model.embed_tokens": table, "model.norm": norm, "lm_head": table}
+        self._needs |= {
+            f"model.layers.{index}": form.needs for index, form in enumerate(self._forms)
+        }
+        for name, needs in self._needs.items():
+            live_tensors(model.get_submodule(name), name, needs, None)
+        if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
+            raise StartupError(
+                f"the model is spread over {', '.join(sorted(devices))}; use one device, or FSDP"
+            )
+        self.numerics()
+
+        forwards: dict[nn.Module, Callable[..., Any]] = {
+            body: self._body,
+            body.embed_tokens: self._embed,
+            body.norm: self._norm,
+            model.lm_head: self._head,
+        }
+        forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
+        self.by_module = {module: partial(forward, module) for module, forward in forwards.items()}
+        self.trace = Trace()
+
+    def numerics(self, device: torch.device | None = None) -> Numerics:
+        """The model may have moved since it was patched."""
+        device = device or self._model.model.embed_tokens.weight.device
+        if device not in self._numerics:
+            self._numerics[device] = Numerics(self._config, self._args, device)
+        return self._numerics[device]
+
+    def direct_logits(self, token_ids: Tensor) -> Tensor:
+        """With no code of transformers' between the modules."""
+        body = self._model.model
+        shape = token_ids.shape[0], token_ids.shape[1]
+        layout = Layout(self.numerics(), shape, 0, None, None)
+        hidden = self._embed(body.embed_tokens, token_ids)
+        for index, layer in enumerate(body.layers):
+            hidden = self._layer(index, layer, hidden, layout=layout)
+        return self._head(self._model.lm_head, self._norm(body.norm, hidden))
+
+    def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
+        self.trace.ran.append(name)
+        return live_tensors(module, name, self._needs[name], x.device)["weight"]
+
+    def _embed(self, module: nn.Embedding, token_ids: Tensor) -> Tensor:
+        weight = self._weight(module, "model.embed_tokens", token_ids)
+        self._check_dtype(weight.dtype, "the weights are")
+        return Embedding.apply(token_ids, weight, module.padding_idx, self._dtype)
+
+    def _check_dtype(self, dtype: torch.dtype, what: str) -> None:
+        if dtype != self._dtype and not self._converts:
+            raise StartupError(
+                f"{what} {dtype}, but the model was patched in {self._dtype}; "
+                "give patch_model the server's dtype"
+            )
+
+    def _body(
+        self,
+        module: Any,
+        input_ids: Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Plans the pass, then runs transformers' own loop over the layers."""
+        from transformers import DynamicCache
+
+        past_key_values = take_cache(options, past_key_values)
+        check_arguments(options)
+        given = inputs_embeds if input_ids is None else input_ids
+        if given is None or given.dim() != 2 + (input_ids is None):
+            raise ValueError(
+                "give input_ids [batch, length] or inputs_embeds [batch, length, hidden]"
+            )
+        if not all(map(self._holds, self._needs)):
+            raise StartupError(
+                "a module was replaced after patch_model; undo the patch first, and apply it again"
+            )
+        if options.get("output_attentions", module.config.output_attentions):
+            raise ValueError(
+                "output_attentions is not supported: the server's attention never holds its weights"
+            )
+        if options.get("is_causal", getattr(module.config, "is_causal", None)) is False:
+            raise ValueError("is_causal=False is not supported")
+        if options.get("cu_seq_lens_q") is not None and position_ids is None:
+            raise ValueError("packed sequences need position_ids")
+        if past_key_values is not None and type(past_key_values) is not DynamicCache:
+            raise ValueError(
+                f"past_key_values must be a DynamicCache, not a {type(past_key_values).__name__}"
+            )
+        if torch.is_autocast_enabled(given.device.type):
+            self._check_dtype(torch.get_autocast_dtype(given.device.type), "autocast asks for")
+        past = 0 if past_key_values is None else past_key_values.get_seq_length()
+        with on_device_of(given):
+            shape = given.shape[0], given.shape[1]
+            layout = Layout(self.numerics(given.device), shape, past, attention_mask, position_ids)
+        self.trace.ran[:] = ["model"]
+        # transformers takes a 4-D mask as finished,
+        # and so builds none that is quadratic in the length.
+        output = type(module).forward(
+            module,
+            input_ids=input_ids,
+            attention_mask=given.new_empty(0, 0, 0, 0),
+            position_ids=position_ids,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            layout=layout,
+            **{cache_name(module): past_key_values},
+            **options,
+        )
+        skipped = ["lm_head"] if input_ids is not None else ["lm_head", "model.embed_tokens"]
+        self.trace.expect(name for name in self._needs if name not in skipped)
+        return output
+
+    def _holds(self, name: str) -> bool:
+        """Whether the patched module is still in its place,
+        perhaps inside torch's checkpointing wrapper.
+        """
+        module = self._model.get_submodule(name)
+        return getattr(module, "_checkpoint_wrapped_module", module) in self.by_module
+
+    def _layer(
+        self,
+        index: int,
+        module: Any,
+        hidden_states: Tensor,
+        *,
+        layout: Layout | None = None,
+        **options: Any,
+    ) -> Tensor:
+        if layout is None:
+            raise StartupError(
+                "a patched layer runs only inside the patched model.model, whose forward was "
+                "replaced or skipped; undo the patch, and apply it last"
+            )
+        past_key_values = take_cache(options)
+        check_arguments(options)
+        reports_router = bool(options.get("output_router_logits"))
+        compute = partial(self._compute_layer, index, module, layout, reports_router)
+        if forward_must_checkpoint(module):  # without the cache, or it would be filled twice
+            return module._gradient_checkpointing_func(compute, hidden_states)
+        return compute(hidden_states, past_key_values)
+
+    def _compute_layer(
+        self,
+        index: int,
+        module: Any,
+        layout: Layout,
+        reports_router: bool,
+        hidden_states: Tensor,
+        past_key_values: Any = None,
+    ) -> Tensor:
+        self.trace.ran.append(f"model.layers.{index}")
+        form = self._forms[index]
+        device = hidden_states.device
+        with torch.autocast(device.type, enabled=False), on_device_of(hidden_states):
+            layer = form.fill(live_tensors(module, f"model.layers.{index}", form.needs, device))
+            if layout.past and past_key_values is None:
+                raise ValueError(
+                    "past_key_values cannot be used with gradient checkpointing; call model.eval()"
+                )
+            step = TrainerStep(layout, layer.cache_spec(self._dtype), index, past_key_values)
+            state = layer.forward(step, HiddenState(layout.pack(hidden_states).to(self._dtype)))
+            if reports_router:
+                routed = step.ops.rms_norm(state.residual, layer.mlp_norm, layer.norm_eps)
+                _report_router_logits(module.mlp, layout.unpack(routed))
+            pending = cast(Tensor, state.pending)  # these ops leave no Mixture
+            return layout.unpack(state.residual) + layout.unpack(pending)
+
+    def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
+        weight = self._weight(module, "model.norm", x).to(self._dtype)
+        with on_device_of(x):
+            return trainer_ops(x.device.type).rms_norm(
+                x.to(self._dtype), weight, self._config.norm_eps
+            )
+
+    def _head(self, module: nn.Module, x: Tensor) -> Tensor:
+        weight = self._weight(module, "lm_head", x)
+        ops = trainer_ops(x.device.type)
+        self._check_dtype(weight.dtype, "the weights are")
+        with on_device_of(x):
+            return ops.linear(x.to(self._dtype), weight.to(self._dtype), out_dtype=torch.float32)
+
+
+def _report_router_logits(mlp: nn.Module, x: Tensor) -> None:
+    """transformers collects them, for its balancing loss, with a hook on its own router.
+
+    They choose no expert.
+    """
+    if (router := getattr(mlp, "gate", None) or getattr(mlp, "router", None)) is not None:
+        router(x.flatten(0, 1).to(router.weight.dtype))
