@@ -120,6 +120,15 @@ def test_the_check_draws_none_of_the_callers_random_numbers(model, unchecked):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_the_check_passes_under_a_gpu_trainers_precision_and_leaves_it(model, unchecked):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        patch_model(model)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_hub_kernels_are_off_while_the_patch_is_on(model):
     if not getattr(model, "use_kernels", False):
         pytest.skip("this transformers does not use them by default")

@@ -28,7 +28,7 @@ from .support import live_tensors, read_model
 
 
 class Forwards:
-    """Making one checks the model, and changes nothing. `by_module` is for `ModelPatch` to install."""
+    """Making one checks the model, and changes nothing. `ModelPatch` installs `by_module`."""
 
     def __init__(
         self,

@@ -1,7 +1,9 @@
 """Checks by behaviour that the patch is what computes: once on a small twin, and in every pass."""
 
+import copy
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,9 +40,7 @@ class Trace:
 
 def _small_twin(kind: Any) -> Any:
     values = next(item for item in CONFIGS.values() if item["architectures"] == [kind.__name__])
-    # transformers logs about the keys that only our own tests need.
-    left_out = ("model_type", "torch_dtype", "rope_scaling")
-    values = {key: value for key, value in values.items() if key not in left_out}
+    values = {key: copy.deepcopy(value) for key, value in values.items() if key != "model_type"}
     return kind(kind.config_class.from_dict(values | {"num_hidden_layers": 2})).float()
 
 
@@ -65,6 +65,18 @@ def _fault(twin: Any, forwards: Any) -> str | None:
     return None
 
 
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """A trainer on a GPU may have lowered the precision of the CPU's products too."""
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = settings.fp32_precision
+    settings.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
 def check_transformers(kind: Any, patch: Callable[[Any], Any]) -> None:
     """Refuse a release of transformers that runs a model of this class in some new way.
 
@@ -77,6 +89,7 @@ def check_transformers(kind: Any, patch: Callable[[Any], Any]) -> None:
         torch.device("cpu"),
         torch.inference_mode(False),
         torch.enable_grad(),
+        _true_float32(),
         torch.autocast("cpu", enabled=False),
     ):
         try:
