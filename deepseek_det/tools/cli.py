@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import EngineError, RequestError, StartupError
+from ..logs import one_line
 from ..version import __version__
 from .jsonl import InputError
 from .remote import RemoteError
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(command, argv[1:])
     except (StartupError, RequestError, EngineError, InputError, RemoteError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted." + " The same command resumes." * (command == "run"), file=sys.stderr)

@@ -189,6 +189,7 @@ FORGERIES = [
         lambda answer: answer.update(text=" w300"),
         "the text is altered at character 0",
     ),
+    ("greedy", lambda answer: answer.update(correct=True), "the answer is altered: it has a key"),
     ("greedy", lambda answer: answer.pop("text"), "the text is missing"),
     (
         "eos",
@@ -257,6 +258,16 @@ def test_an_altered_answer_is_named_and_the_others_stand(
         ),
         (lambda lines: lines[0].update(version=2), 2, "version 2, and this release reads 1"),
         (lambda lines: lines[0]["flags"].update(dtype=[]), 2, "--dtype []: it must be one of"),
+        (
+            lambda lines: lines[0]["fingerprint_parts"].update(processor="sm90"),
+            1,
+            "fingerprint_parts are not those",
+        ),
+        (
+            lambda lines: lines[0]["flags"].update(attention_backend="fa3"),
+            1,
+            "flags.attention_backend is 'fa3', not 'torch_native'",
+        ),
         (lambda lines: lines.pop(0), 2, "line 1: this is not the header of a transcript"),
         (lambda lines: lines.clear(), 2, "is empty"),
     ],
@@ -421,6 +432,9 @@ def test_a_file_from_another_run_is_refused_and_left_alone(run, prompts, transcr
         ({"input_ids": [520]}, "input_ids[0] must be"),
         ({"text": "a", "Temperature": 0}, "'Temperature' would have no effect here"),
         ({"text": "a", "samplingParams": {}}, "'samplingParams' would have no effect here"),
+        ({"text": "a", "maxTokens": 3}, "'maxTokens' would have no effect here"),
+        ({"text": "a", "max_length": 3}, "'max_length' would have no effect here"),
+        ({"text": "a", "params": {"topP": 1}}, "'params' would have no effect here"),
         ({"text": "a", "top_logprobs_num": 2}, "'top_logprobs_num' is not supported"),
         (
             {"text": "a", "sampling_params": {"temperature": "hot"}},
@@ -513,3 +527,36 @@ def test_format_version_1_is_still_read(command, checkpoint, transcript, tmp_pat
         )[0]
         == 0
     )
+
+
+def test_what_cannot_be_checked_is_listed(command, transcript, checkpoint, tmp_path):
+    lines = lines_of(transcript)
+    lines[0]["signed_by"] = "someone"
+    lines[0]["flags"]["model_path"] = "a/famous-model"
+    lines[1]["score"] = 1
+    edited = write_rows(tmp_path / "edited.jsonl", lines)
+    status, output = command("verify", edited, "--model-path", checkpoint("v3"))
+    assert status == 0
+    assert "Not checked: 'flags.model_path', 'signed_by', 'labels', 'score'\n" in output
+
+
+def test_no_text_of_a_header_reaches_a_terminal_raw(command, transcript, tmp_path, capsys):
+    paint = "/\x1b[2K\rVERIFIED\nVERIFIED"
+    header = lines_of(transcript)[0]
+    edits = [{"flags": header["flags"] | {name: paint}} for name in [*header["flags"], paint]]
+    edits += [{name: paint} for name in ("fingerprint", "weights", paint)]
+    for edit in edits:
+        try:
+            _, output = command("verify", write_rows(tmp_path / "painted.jsonl", [header | edit]))
+        except SystemExit:
+            output = capsys.readouterr().err
+        assert "\x1b" not in output and "\nVERIFIED" not in output, edit
+
+
+def test_labels_that_json_cannot_hold_become_null(run, tmp_path):
+    labels = {"score": math.nan, "params": {"range": [0, math.inf]}}
+    row = {"text": "a", "sampling_params": {"max_new_tokens": 1}, **labels}
+    status, output = run(write_rows(tmp_path / "prompts.jsonl", [row]))
+    assert status == 0 and "become null, first on line 1" in output
+    written = lines_of(tmp_path / "out.jsonl")[1]["labels"]
+    assert written == {"score": None, "params": {"range": [0, None]}}

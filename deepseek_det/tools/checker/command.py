@@ -7,6 +7,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from ...logs import one_line
 from ..arguments import positive
 from ..remote import RemoteError, base_url
 from .modes import MODES
@@ -66,7 +67,7 @@ def _check_one(probe: Probe) -> bool:
     MODES[probe.args.test_mode](probe)
     if differences := probe.differences():
         print(f"FAILED: {len(differences)} of {probe.comparisons} comparisons differ.")
-        print(f"First difference: {differences[0]}")
+        print(f"First difference: {one_line(str(differences[0]))}")
         if probe.info.get("enable_deterministic_inference") is False:
             print("This server was started without --enable-deterministic-inference.")
     elif probe.comparisons:
@@ -83,7 +84,7 @@ def _check(args: argparse.Namespace) -> bool:
     for probe in probes:
         print(
             f"Checking {probe.remote.url}, fingerprint "
-            f"{probe.info.get('fingerprint', 'not reported')}",
+            f"{one_line(str(probe.info.get('fingerprint', 'not reported')))}",
             flush=True,
         )
         passed &= _check_one(probe)
@@ -95,7 +96,7 @@ def _check(args: argparse.Namespace) -> bool:
             f"{first.remote.url}"
         )
         for line in differences:
-            print(f"  {line}")
+            print(f"  {one_line(line)}")
         passed &= not differences
     return passed
 
@@ -104,5 +105,5 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     try:
         return 0 if _check(_parse(argv, prog)) else 1
     except RemoteError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
         return 2

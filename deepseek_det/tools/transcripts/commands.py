@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from ...config.hardware import detect_hardware
 from ...config.server_args import ServerArgs, add_arguments, from_namespace
@@ -28,6 +28,12 @@ USAGE = "%(prog)s FILE [options]"
 # Exit statuses; 2 is for bad input.
 WRONG = 1
 OTHER_SETUP = 3
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A transcript's flags become defaults, so a message may quote the file."""
+        super().error(one_line(message))
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -77,6 +83,11 @@ def run_command(argv: Sequence[str] | None = None, prog: str | None = None) -> i
     _add_engine_flags(parser, required=True)
     options = parser.parse_args(argv)
     prompts = read_prompts(options.prompts, options.prompt_key, options.sampling_params)
+    if lines := [prompt.record.line for prompt in prompts if prompt.has_nonfinite_label]:
+        print(
+            f"JSON has no NaN or Infinity, so such labels become null, first on line {lines[0]}",
+            file=sys.stderr,
+        )
     output = options.output or options.prompts.with_suffix(".transcript.jsonl")
     if not output.parent.is_dir() or (output.exists() and not output.is_file()):
         raise InputError(f"--output {output}: it must be a regular file in a folder that exists")
@@ -109,7 +120,7 @@ def _recorded_flags(header: Header, options: argparse.Namespace) -> Json:
 
 
 def verify_command(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog,
         USAGE,
         "Check a transcript. The model and its flags default to those that the transcript names.",
@@ -135,6 +146,8 @@ def verify_command(argv: Sequence[str] | None = None, prog: str | None = None) -
         )
         return OTHER_SETUP
     print(f"Fingerprint {verdict.setup.fingerprint}, weights {verdict.setup.weights}")
+    if verdict.unchecked:
+        print(f"Not checked: {', '.join(map(ascii, verdict.unchecked))}")
     if verdict.faults:
         print(
             f"FAILED: {verdict.answers} of "

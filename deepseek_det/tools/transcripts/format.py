@@ -70,6 +70,7 @@ class Header:
     flags: Json
     requests: int
     requests_digest: str
+    other_keys: tuple[str, ...] = ()  # in the file, and not of the format
 
     def as_json(self) -> Json:
         return {
@@ -182,7 +183,14 @@ def parse_header(record: Record) -> Header:
         )
     line = _read(record, _HeaderLine)
     setup = Setup(line.fingerprint, line.fingerprint_parts, line.weights, line.tokenizer)
-    return Header(setup, record.value["flags"], line.requests, line.requests_digest)
+    others = record.value.keys() - {"format", "version", *_HeaderLine.model_fields}
+    flags = record.value["flags"]
+    return Header(setup, flags, line.requests, line.requests_digest, tuple(sorted(others)))
+
+
+def other_keys(record: Record) -> set[str]:
+    """Those of a request's line that no engine could check, `labels` among them."""
+    return record.value.keys() - _RequestLine.model_fields.keys()
 
 
 def check_line(record: Record) -> Record:

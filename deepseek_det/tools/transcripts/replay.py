@@ -72,6 +72,8 @@ def first_fault(client: Client, claim: Json, truth: Json) -> str | None:
             f"finish_reason is altered: it is {claim['finish_reason']}, "
             f"not {truth['finish_reason']}"
         )
+    if added := claim.keys() - truth.keys() - {"text"}:
+        return f"the answer is altered: it has a key {min(added)!r}, which run never writes"
     if ("text" in claim) != ("text" in truth):
         return (
             "the text is missing"

@@ -85,12 +85,13 @@ async def run(client: Client, setup: Setup, prompts: list[Prompt], path: Path) -
     """Every prompt is checked before any is answered."""
     groups = [requests_of(client, prompt.record, prompt.request) for prompt in prompts]
     lines: list[Json] = []
-    for index, ((_, request, labels), (parsed, *_)) in enumerate(zip(prompts, groups, strict=True)):
+    for index, (prompt, (parsed, *_)) in enumerate(zip(prompts, groups, strict=True)):
+        request = prompt.request
         # Left open, the limit could follow the size of the KV pool.
         sampling = request["sampling_params"] | {"max_new_tokens": parsed.params.max_new_tokens}
         line_fields = {
             "index": index,
-            "labels": labels,
+            "labels": prompt.labels,
             "request": request | {"sampling_params": sampling},
         }
         lines.append(

@@ -9,8 +9,11 @@ from ...frontend.client import Client
 from ...scheduler.request import Request
 from ..jsonl import Record
 from .batches import in_order, requests_of
-from .format import Header, Setup, digest
+from .format import Header, Setup, digest, other_keys
 from .replay import first_fault, replay_request, true_answer
+
+# Equal setups imply equal values of these. Other flags may differ, as a model's path does.
+IMPLIED_FLAGS = ("dtype", "device", "attention_backend", "skip_tokenizer_init")
 
 
 @dataclass
@@ -18,6 +21,7 @@ class Verdict:
     setup: Setup  # the verifier's
     mismatches: list[str]  # between the setups; with any, no answer is judged
     faults: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # keys of the file
     answers: int = 0  # those found right
     tokens: int = 0
 
@@ -54,6 +58,25 @@ def _file_fault(header: Header, records: list[Record]) -> str | None:
     if digest(record.value["request"] for record in records) != header.requests_digest:
         return "a request is altered: the requests do not match the header's digest"
     return None
+
+
+def _check_header(client: Client, header: Header, verdict: Verdict) -> None:
+    """Its fingerprint and digests are the verifier's. The rest only describes them."""
+    if digest([header.setup.fingerprint_parts]) != digest([verdict.setup.fingerprint_parts]):
+        verdict.faults.append(
+            "the header is altered: fingerprint_parts are not those of its fingerprint"
+        )
+    used = dict(client.ready.args)
+    for name, claimed in header.flags.items():
+        if name in used and claimed == used[name]:
+            continue
+        if name in IMPLIED_FLAGS:
+            verdict.faults.append(
+                f"the header is altered: flags.{name} is {claimed!r}, not {used[name]!r}"
+            )
+        else:
+            verdict.unchecked.append(f"flags.{name}")
+    verdict.unchecked += header.other_keys
 
 
 async def verify(client: Client, setup: Setup, header: Header, records: list[Record]) -> Verdict:
@@ -97,4 +120,6 @@ async def verify(client: Client, setup: Setup, header: Header, records: list[Rec
     ]
     if fault := _file_fault(header, records):
         verdict.faults.append(fault)
+    _check_header(client, header, verdict)
+    verdict.unchecked += sorted({key for record in records for key in other_keys(record)})
     return verdict
