@@ -13,6 +13,8 @@ from .validation import Document, first_refusal, integer, number
 Keys = TypeVar("Keys", bound=Document)
 
 Size = Annotated[int, integer(1, exact=True)]
+# Of layers, or of a head's columns. Reading a config makes a list this long.
+SmallSize = Annotated[int, integer(1, 2**16, exact=True)]
 Count = Annotated[int, integer(0, exact=True)]
 Positive = Annotated[float, number(0, above=True)]
 NonNegative = Annotated[float, number(0)]

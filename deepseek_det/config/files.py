@@ -25,7 +25,7 @@ def model_folder(path: str, revision: str | None = None, weights: bool = False) 
             )
         )
     except Exception as error:  # the hub client raises many kinds, and its HTTP library's too
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())  # the first line is often just a status
         raise StartupError(
             f"{path} is not a folder, and the hub did not provide it: {reason}"
         ) from error

@@ -49,10 +49,8 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
         yield Choice("dtype", dtype, f"the checkpoint's is {model.dtype}")
     if args.context_length is None:
         yield Choice("context_length", min(model.max_positions, 2**24), "the model's")
-    elif args.context_length > model.max_positions:
-        raise StartupError(
-            f"--context-length {args.context_length}: this model allows {model.max_positions}"
-        )
+    elif args.context_length > (most := max(model.max_positions, model.rope.reach)):
+        raise StartupError(f"--context-length {args.context_length}: this model allows {int(most)}")
     if args.enable_return_routed_experts and not model.experts:
         raise StartupError("--enable-return-routed-experts: this model has no experts")
 

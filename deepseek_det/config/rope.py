@@ -1,8 +1,9 @@
 """RoPE frequencies, fixed at start."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ class Rope:
     magnitude: float = 1.0  # multiplies cos and sin
     long_frequencies: tuple[float, ...] = ()  # longrope's, for contexts beyond `short_context`
     short_context: int = 0
+    # The positions that scaling stretches the trained ones over. It moves no bit.
+    reach: float = field(default=0, compare=False)
 
     def for_context(self, context_length: int) -> "Rope":
         is_long = self.long_frequencies and context_length > self.short_context
@@ -161,10 +164,11 @@ def read_rope(config: Fields, dim: int, interleaved: bool) -> Rope:
     base = theta ** -(np.arange(0, dim, 2) / dim)
     if kind == "default":
         return Rope(_rounded(base), interleaved)
-    if kind == "linear":
-        return Rope(_rounded(base / section.read(Scaling).factor), interleaved)
-
     longest = config.read(_Context).max_position_embeddings
+    if kind == "linear":
+        factor = section.read(Scaling).factor
+        return Rope(_rounded(base / factor), interleaved, reach=longest * factor)
+
     place = config if "original_max_position_embeddings" in config else section
     place = place.with_defaults(original_max_position_embeddings=longest)
     trained = place.read(_TrainedContext).original_max_position_embeddings
@@ -173,4 +177,18 @@ def read_rope(config: Fields, dim: int, interleaved: bool) -> Rope:
         return _longrope(section, base, trained, interleaved)
     if kind == "llama3":
         return _llama3(section.read(_Llama3), base, trained, interleaved)
-    return _yarn(section.read(_Yarn), base, theta, trained, interleaved)
+    keys = section.read(_Yarn)
+    return replace(_yarn(keys, base, theta, trained, interleaved), reach=trained * keys.factor)
+
+
+def with_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Top-level keys are replaced. RoPE has two spellings, and an override in either one wins."""
+    values = {**saved, **overrides}
+    if overrides.get("rope_parameters") and "rope_scaling" not in overrides:
+        values.pop("rope_scaling", None)
+    parameters = Fields(saved).section("rope_parameters").values
+    if overrides.get("rope_theta") is None and parameters.get("rope_theta") is not None:
+        values["rope_theta"] = parameters["rope_theta"]
+    elif parameters and "rope_parameters" not in overrides:
+        values["rope_parameters"] = {**parameters, "rope_theta": None}
+    return values

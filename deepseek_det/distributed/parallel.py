@@ -1,5 +1,6 @@
 """The ranks' layout and their collectives. `group.py` answers for several ranks; this, for one."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
 
 
 class Shard(NamedTuple):
@@ -55,12 +58,18 @@ class Parallel:
 
     @contextmanager
     def unanimous(self) -> Iterator[None]:
-        """If the block refuses on any rank, raise RequestError on all. It makes no collective."""
+        """If the block fails on any rank, raise RequestError on all.
+
+        It must make no collective, and change nothing that is served: the engine goes on.
+        """
         refusal = None
         try:
             yield
         except (RequestError, StartupError) as error:
             refusal = str(error)
+        except Exception as error:
+            logger.exception("A control failed, and is refused")
+            refusal = f"{type(error).__name__}: {error}"
         for rank, reason in enumerate(self.exchange(refusal)):
             if reason is not None:
                 raise RequestError(f"rank {rank}: {reason}" if rank else reason)

@@ -1,11 +1,13 @@
 """The calls that change what the core serves with: pausing, new weights, and lending memory.
 
-They take effect in the order of arrival, among requests too. Each is a generator. It yields None
-while it waits for the requests before it, and those after it are held meanwhile.
+They take effect in the order of arrival, among requests too. A call is checked when it arrives, and
+gives a `Control`. Its work is done when the requests before it have finished, and those after it
+are held meanwhile. A refusal, at either time, is a RequestError.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,15 +16,26 @@ from ..errors import RequestError
 from ..runner.memory import return_memory
 from ..runner.model_runner import ModelRunner
 from ..runner.warmup import capture_graphs
-from ..scheduler.request import OutputDelta
 from .pipeline import Pipeline
 from .weight_updates import WeightUpdater, listed
 
-Waiting = Iterator[list[OutputDelta] | None]  # a list holds the requests that the control ended
+
+class Control(NamedTuple):
+    work: Callable[[], None]
+    drains: bool = True  # whether the earlier requests must finish first
+    aborts: bool = False  # whether they are to end at once
 
 
 class Controls:
-    def __init__(self, args: ResolvedArgs, pipeline: Pipeline, weights: WeightUpdater) -> None:
+    def __init__(
+        self,
+        args: ResolvedArgs,
+        pipeline: Pipeline,
+        weights: WeightUpdater,
+        pending: Callable[[], list[str]],
+    ) -> None:
+        """`pending` names the controls that wait."""
+        self._pending = pending
         self.args = args
         self.pipeline = pipeline
         self.weights = weights
@@ -40,12 +53,6 @@ class Controls:
             return "a weight update failed while copying, and nothing is served until one succeeds"
         return None
 
-    def _drain(self, abort: bool = False) -> Waiting:
-        if abort:
-            yield self.pipeline.finish_all("abort")
-        while self.pipeline.working:
-            yield None
-
     def _check_options(self, version: Any, **switches: Any) -> None:
         with self.parallel.unanimous():
             if not isinstance(version, str | None):
@@ -54,18 +61,22 @@ class Controls:
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be true or false")
 
-    def pause_generation(self) -> Waiting:
-        yield from self._drain()
-        self.paused = True
+    def pause_generation(self) -> Control:
+        def pause() -> None:
+            self.paused = True
 
-    def continue_generation(self) -> Waiting:
-        if self.weights.missing:
-            raise RequestError(
-                "generation cannot continue: the weight update lacks "
-                f"{listed(self.weights.missing)}"
-            )
-        self.paused = False
-        yield from ()
+        return Control(pause)
+
+    def continue_generation(self) -> Control:
+        def go_on() -> None:
+            if self.weights.missing:
+                raise RequestError(
+                    "generation cannot continue: the weight update lacks "
+                    f"{listed(self.weights.missing)}"
+                )
+            self.paused = False
+
+        return Control(go_on, drains=False)
 
     def update_weights_from_disk(
         self,
@@ -73,16 +84,17 @@ class Controls:
         load_format: str | None = None,
         weight_version: str | None = None,
         abort_all_requests: bool = False,
-    ) -> Waiting:
+    ) -> Control:
         self._check_options(weight_version, abort_all_requests=abort_all_requests)
-        checked = self.weights.from_disk(model_path, load_format)
-        must_wait = self.pipeline.working
-        yield from self._drain(abort_all_requests)
-        if must_wait:  # the files may have changed meanwhile
+        self.weights.from_disk(model_path, load_format)
+
+        def update() -> None:
+            # The files may have changed while it waited.
             checked = self.weights.from_disk(model_path, load_format)
-        self.pipeline.scheduler.cache.flush()
-        self.weights.copy(checked, weight_version)
-        self.weights.path = model_path
+            self.pipeline.scheduler.cache.flush()
+            self.weights.copy(checked, weight_version)
+
+        return Control(update, aborts=abort_all_requests)
 
     def update_weights_from_tensor(
         self,
@@ -90,53 +102,76 @@ class Controls:
         weight_version: str | None = None,
         abort_all_requests: bool = False,
         partial: bool = False,
-    ) -> Waiting:
+    ) -> Control:
         self._check_options(weight_version, abort_all_requests=abort_all_requests, partial=partial)
         checked = self.weights.from_tensors(named_tensors)
         absent = self.weights.model.weights.placements.keys() - checked.names
-        if absent and not (self.paused or partial):
-            raise RequestError(
-                f"the update lacks {listed(absent)}; "
-                "send buckets between pause_generation and continue_generation, "
-                "or pass partial=True to keep the other tensors as they are"
-            )
-        yield from self._drain(abort_all_requests)
-        self.pipeline.scheduler.cache.flush()
-        self.weights.copy(checked, weight_version, keep_others=partial)
 
-    def release_memory_occupation(self) -> Waiting:
-        yield from self._drain()
-        self.pipeline.scheduler.cache.flush()
-        self.pipeline.runner = None
-        return_memory()
-        self.parallel.barrier()  # reply only when every rank's memory is free
+        def check_whole(paused: bool) -> None:
+            if absent and not (paused or partial):
+                raise RequestError(
+                    f"the update lacks {listed(absent)}; "
+                    "send buckets between pause_generation and continue_generation, "
+                    "or pass partial=True to keep the other tensors as they are"
+                )
 
-    def resume_memory_occupation(self) -> Waiting:
-        if self.pipeline.runner is None:
+        def update() -> None:
+            check_whole(self.paused)
+            self.pipeline.scheduler.cache.flush()
+            self.weights.copy(checked, weight_version, keep_others=partial)
+
+        check_whole(self.paused or "pause_generation" in self._pending())
+        return Control(update, aborts=abort_all_requests)
+
+    def release_memory_occupation(self) -> Control:
+        def release() -> None:
+            self.pipeline.scheduler.cache.flush()
+            self.pipeline.runner = None
             return_memory()
-            try:
-                self.pipeline.runner = self._new_runner()
-            except RequestError as error:
-                refusal = str(error)
-            else:
-                return
-            return_memory()  # only now has the traceback let go of what was allocated
-            raise RequestError(refusal)
-        yield from ()
+            self.parallel.barrier()  # reply only when every rank's memory is free
+
+        return Control(release)
+
+    def resume_memory_occupation(self) -> Control:
+        return Control(self._resume, drains=False)
+
+    def _resume(self) -> None:
+        if self.pipeline.runner is not None:
+            return
+        return_memory()
+        try:
+            self.pipeline.runner = self._new_runner()
+        except RequestError as error:
+            refusal = str(error)
+        else:
+            return
+        return_memory()  # only now has the traceback let go of what was allocated
+        raise RequestError(refusal)
 
     def _new_runner(self) -> ModelRunner:
-        too_little = "too little memory is free for the KV pool; free some and resume again"
-        with self.parallel.unanimous():
-            try:
-                runner = ModelRunner(
-                    self.weights.model, self.args, self.pipeline.scheduler.cache.capacity
-                )
-            except torch.OutOfMemoryError:
-                raise RequestError(too_little) from None
-        try:
+        with self.parallel.unanimous(), _refusing_without_memory():
+            capacity = self.pipeline.scheduler.cache.capacity
+            runner = ModelRunner(self.weights.model, self.args, capacity)
+            if self.parallel.shard.size == 1:
+                capture_graphs(runner)
+        if self.parallel.shard.size > 1:  # a failure here is fatal: the others wait in a gather
             capture_graphs(runner)
-        except torch.OutOfMemoryError:
-            if self.parallel.shard.size > 1:  # the others may be waiting in a gather
-                raise
-            raise RequestError(too_little) from None
         return runner
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    is_plain = "DefaultCPUAllocator" in str(error)
+    return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def _refusing_without_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RequestError(
+            "too little memory is free for the KV pool; free some and resume again"
+        ) from None

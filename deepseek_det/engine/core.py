@@ -1,7 +1,9 @@
 """The engine's loop: take commands in order, run a step, and send what came of them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,20 +16,23 @@ from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
 from ..scheduler.scheduler import Scheduler
 from .batch_log import BatchLog
-from .controls import Controls, Waiting
+from .controls import Control, Controls
 from .messages import Abort, Call, Command, Event, Reply, Shutdown, encode_for_ranks
 from .pipeline import Pipeline
+from .stand_in import Receive, Send, StandIn
 from .weight_updates import WeightUpdater
-
-Receive = Callable[[bool], list[Command]]  # what has arrived; with True, it waits for something
-Send = Callable[[list[Event]], None]
 
 QUERIES = ("flush_cache", "load")  # calls that are answered at once; all others name a control
 
 
 class _PendingControl(NamedTuple):
     call_id: int
-    steps: Waiting
+    name: str
+    control: Control
+
+
+def _names(queue: Iterable[Request | _PendingControl]) -> list[str]:
+    return [item.name for item in queue if isinstance(item, _PendingControl)]
 
 
 class Core:
@@ -45,12 +50,16 @@ class Core:
         overlap = not args.disable_overlap_schedule
         self.pipeline = Pipeline(self.scheduler, runner, log, overlap)
         self.weights = WeightUpdater(model, args)
-        self._controls = Controls(args, self.pipeline, self.weights)
         self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after
+        self._controls = Controls(args, self.pipeline, self.weights, partial(_names, self._queue))
         self._events: list[Event] = []
+        self._stand_in: StandIn | None = None
 
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
+        if self.parallel.shard.rank == 0:  # the others' commands come by a collective
+            self._stand_in = StandIn(receive, send)
+            receive = self._stand_in.receive
         while True:
             commands = receive(not self.busy)
             if any(isinstance(command, Shutdown) for command in commands):
@@ -82,6 +91,9 @@ class Core:
             self._report(self.pipeline.finish_all("error", fault))
         self._report(self.pipeline.step())
         self.parallel.check()  # a gather that was cut short leaves wrong numbers
+        return self._take_events()
+
+    def _take_events(self) -> list[Event]:
         events = self._events
         self._events = []
         return events
@@ -103,41 +115,62 @@ class Core:
             except RequestError as error:
                 self._events.append(Reply(command.id, refusal=str(error)))
         elif isinstance(command, Call):
-            steps = getattr(self._controls, command.name)(**command.arguments)
-            self._queue.append(_PendingControl(command.id, steps))
+            self._accept(command)
+
+    def _occupied(self, *arriving: str) -> AbstractContextManager[None]:
+        """Around a control's checks and its work, either of which may take minutes."""
+        if self._stand_in is None:
+            return nullcontext()
+        if events := self._take_events():
+            self._stand_in.send(events)
+        load = self.load()
+        load["pending_controls"] += arriving
+        return self._stand_in.answering(load)
+
+    def _accept(self, call: Call) -> None:
+        try:
+            with self._occupied(call.name):
+                control = getattr(self._controls, call.name)(**call.arguments)
+        except RequestError as error:
+            self._events.append(Reply(call.id, refusal=str(error)))
+            return
+        if control.aborts:  # now, or it would wait behind a control that waits for those requests
+            self._report(self.pipeline.finish_all("abort"))
+            self._abort([item.id for item in self._queue if isinstance(item, Request)])
+        self._queue.append(_PendingControl(call.id, call.name, control))
 
     def _advance_queue(self) -> None:
         while self._queue:
             first = self._queue[0]
             if isinstance(first, Request):
                 self.scheduler.add(first)
-            elif not self._advance_control(first):
+            elif first.control.drains and self.pipeline.working:
                 return
+            else:
+                self._apply(first)
             self._queue.popleft()
 
-    def _advance_control(self, control: _PendingControl) -> bool:
-        """Whether it has ended."""
-        reply = Reply(control.call_id)
+    def _apply(self, pending: _PendingControl) -> None:
+        reply = Reply(pending.call_id)
         try:
-            for deltas in control.steps:
-                if deltas is None:
-                    return False
-                self._report(deltas)
+            with self._occupied():
+                pending.control.work()
         except RequestError as error:
             reply.refusal = str(error)
         self._events.append(reply)
         self.scheduler.admitting = self._controls.admitting
-        return True
 
     def _abort(self, ids: list[int]) -> None:
+        """A control that still waits is withdrawn by its call's id."""
         for sequence in filter(None, map(self.scheduler.find, ids)):
             self._report([self.scheduler.finish(sequence, "abort")])
         aborted = set(ids)
-        queued = self._queue
-        self._queue = deque()
-        for item in queued:
+        for _ in range(len(self._queue)):
+            item = self._queue.popleft()
             if isinstance(item, Request) and item.id in aborted:
                 self._report([OutputDelta(item.id, finish="abort")])
+            elif isinstance(item, _PendingControl) and item.call_id in aborted:
+                self._events.append(Reply(item.call_id, refusal=f"{item.name} was withdrawn"))
             else:
                 self._queue.append(item)
 
@@ -162,8 +195,11 @@ class Core:
             "used_tokens": cache.capacity - cache.available,
             "throughput": self.pipeline.log.throughput if scheduler.running else 0.0,
             "leaked_slots": cache.leaked() if audit and not scheduler.running else None,
-            "model_path": self.weights.path,
+            "model_path": self.weights.origin.model_path,
+            "load_format": self.weights.origin.load_format,
             "weight_version": self.weights.version,
+            "missing_tensors": len(self.weights.missing),
+            "pending_controls": _names(self._queue),
             "paused": self._controls.paused,
             "memory_released": self.pipeline.runner is None,
         }

@@ -12,6 +12,8 @@ from ..scheduler.request import OutputDelta, Request
 
 @dataclass
 class Abort:
+    """Ends these requests, and withdraws these calls if they still wait."""
+
     ids: list[int]
 
 

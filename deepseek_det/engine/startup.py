@@ -25,8 +25,9 @@ from ..runner.memory import pool_capacity
 from ..runner.model_runner import ModelRunner
 from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
-from ..weights.sources import RandomSource, SafetensorsSource, Source
+from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
+from .controls import is_out_of_memory
 from .core import Core
 from .messages import Ready
 
@@ -82,7 +83,8 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
     config = plan.config
     source: Source = RandomSource(plan.device, fp8=config.is_fp8)
     if args.load_format != "dummy":
-        source = SafetensorsSource(model_folder(args.model_path, args.revision, weights=True))
+        folder = model_folder(args.model_path, args.revision, weights=True)
+        source = open_checkpoint(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     if config.quantization and keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
@@ -120,10 +122,8 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         capacity = pool_capacity(model, args, plan.hardware.memory)
         runner = ModelRunner(model, args, capacity)
         capture_graphs(runner)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
-            error
-        ):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         summary = ". ".join(str(error).split(". ")[:3])
         raise StartupError(f"too little memory for this model: {summary}") from error

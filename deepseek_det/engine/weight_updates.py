@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -13,9 +14,10 @@ from ..config.server_args import LoadFormat, ServerArgs
 from ..errors import RequestError
 from ..models.families import read_config
 from ..models.model import Model
-from ..weights.loader import check_weights, load_weights
-from ..weights.sources import SCALES, RandomSource, SafetensorsSource, Source
-from ..weights.tensor_source import TensorSource, published_tensors
+from ..weights.loader import check_weights, is_loaded, load_weights
+from ..weights.names import EMBEDDING, HEAD, SCALES
+from ..weights.sources import RandomSource, Source, open_checkpoint
+from ..weights.tensor_source import UNTIED, TensorSource, published_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +27,21 @@ class Portion(NamedTuple):
     names: list[str]
 
 
+class Origin(NamedTuple):
+    """Where weights came from, as the server reports it."""
+
+    model_path: str
+    load_format: str
+
+
 @dataclass(frozen=True)
 class Checked:
     """Weights that fit the model, and have not been copied yet."""
 
     names: list[str]
-    portions: Iterable[Portion]  # every rank must read this to its end
+    portions: Callable[[list[str]], Iterable[Portion]]  # every rank must read these to their end
+    origin: Origin
+    is_lone_head: bool = False  # the tied embedding came under the head's name only
 
 
 def listed(names: Iterable[str]) -> str:
@@ -44,10 +55,11 @@ class WeightUpdater:
         self.args = args
         self.parallel = model.parallel
         self.version = args.weight_version
-        self.path = args.model_path
+        self.origin = Origin(args.model_path, args.load_format)
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self._next_version: str | None = None
+        self._head_came = False  # in the update under way, before its tied embedding
 
     def from_disk(self, path: Any, load_format: Any) -> Checked:
         model = self.model
@@ -63,7 +75,11 @@ class WeightUpdater:
                 source = self._open(path)
             check_weights(model.weights, source)
         names = list(model.weights.placements)
-        return Checked(names, [Portion(source, names)])
+        # Dummy weights follow from the config that the server started with.
+        origin = Origin(
+            self.args.model_path if load_format == "dummy" else path, load_format or "auto"
+        )
+        return Checked(names, lambda wanted: [Portion(source, wanted)], origin)
 
     def _open(self, path: str) -> Source:
         try:
@@ -77,7 +93,7 @@ class WeightUpdater:
                             f"{path} holds another model: its {name} is {getattr(config, name)}, "
                             f"and the served one's is {getattr(served, name)}"
                         )
-            return SafetensorsSource(folder)
+            return open_checkpoint(folder, served)
         # A name that is too long, a folder that is shut, an unknown ~user.
         except (OSError, RuntimeError) as error:
             raise RequestError(f"{path} cannot be read: {error}") from error
@@ -85,10 +101,14 @@ class WeightUpdater:
     def from_tensors(self, named_tensors: Any) -> Checked:
         """Only rank 0 has the tensors."""
         tensors = {}
+        is_lone_head = False
         table = self.model.weights
         with self.parallel.unanimous():
             if self.parallel.shard.rank == 0:
                 tensors = published_tensors(named_tensors, self.model.config, table)
+                if self.model.config.tied_embeddings and HEAD in tensors:
+                    is_lone_head = EMBEDDING not in tensors
+                    tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
                 check_weights(
                     table,
                     TensorSource(tensors),
@@ -103,7 +123,12 @@ class WeightUpdater:
                     name, torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
                 )
         names = [name for name in tensors if name in table.placements]
-        return Checked(names, self._shared(tensors, names))
+        return Checked(
+            names,
+            partial(self._shared, tensors),
+            Origin(self.origin.model_path, "tensor"),
+            self.parallel.exchange(is_lone_head)[0],
+        )
 
     def _shared(self, tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Portion]:
         if self.parallel.shard.size == 1:
@@ -114,19 +139,68 @@ class WeightUpdater:
             received = {key: self.parallel.broadcast(tensors[key]) for key in keys}
             yield Portion(TensorSource(received), [name])
 
+    def _continues(self, checked: Checked, version: str | None) -> bool:
+        """Whether these are more of the update under way, and not the start of another."""
+        if not self.missing or len(checked.names) == len(self.model.weights.placements):
+            return False
+        if self._next_version is None or version is not None:
+            return self._next_version in (None, version)
+        # A tensor that comes again, without the label, is not of the labelled version.
+        again = set(checked.names) - self.missing
+        return not again or (checked.is_lone_head and again == {EMBEDDING})
+
+    def _has_embedding(self, checked: Checked) -> bool:
+        found = [
+            is_loaded(self.model.weights, source, EMBEDDING)
+            for source, _ in checked.portions([EMBEDDING])
+        ]
+        return all(self.parallel.exchange(all(found)))
+
+    def _names_to_write(self, checked: Checked, continues: bool) -> list[str]:
+        """A tied model's embedding and head may come in different calls, and must then agree."""
+        if checked.is_lone_head:
+            follows_other = EMBEDDING not in self.missing
+        else:
+            follows_other = continues and self._head_came and EMBEDDING in checked.names
+        if follows_other and not self._has_embedding(checked):
+            if continues:
+                raise RequestError(UNTIED)
+        elif follows_other and checked.is_lone_head and (continues or not self.missing):
+            # It may be the last bucket of an update that is already complete.
+            return [name for name in checked.names if name != EMBEDDING]
+        return checked.names
+
     def copy(self, checked: Checked, version: str | None, keep_others: bool = False) -> None:
         """Begin an update, or go on with the one under way.
 
         Its version counts from when nothing is missing.
         """
+        continues = self._continues(checked, version)
+        names = self._names_to_write(checked, continues)
+        if names and not continues:
+            self._next_version = None
+            self._head_came = False
+            if not keep_others:
+                self.missing = set(self.model.weights.placements)
+        self.missing.update(names)
+        self._write(checked.portions(names))
+        self.missing.difference_update(names)
+        if EMBEDDING in names:
+            self._head_came = checked.is_lone_head and not keep_others
+            if self._head_came:  # its other name is still to come, and must not begin an update
+                self.missing.add(EMBEDDING)
+        if version is not None:
+            self._next_version = version
+        if not self.missing:
+            self.version = self.version if self._next_version is None else self._next_version
+            self.origin = checked.origin
+            self._next_version = None
+            logger.info("Weights updated; their version is %s", self.version)
+
+    def _write(self, portions: Iterable[Portion]) -> None:
         table = self.model.weights
         failure = None
-        is_another = None not in (version, self._next_version) and version != self._next_version
-        if checked.names and not keep_others and (is_another or not self.missing):
-            self.missing = set(table.placements)
-            self._next_version = None
-        self.missing.update(checked.names)
-        for source, names in checked.portions:
+        for source, names in portions:
             try:
                 load_weights(table, source, names, progress=False)
             except Exception as error:  # whatever it was, the other ranks still expect this one
@@ -141,10 +215,3 @@ class WeightUpdater:
                     "the update failed while copying, and nothing is served until one succeeds: "
                     f"{failure}"
                 )
-        self.missing.difference_update(checked.names)
-        if version is not None:
-            self._next_version = version
-        if not self.missing:
-            self.version = self.version if self._next_version is None else self._next_version
-            self._next_version = None
-            logger.info("Weights updated; their version is %s", self.version)

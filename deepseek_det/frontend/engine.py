@@ -125,7 +125,9 @@ class Engine:
         They must be the whole model, or one bucket of it during a pause.
         With `partial`, the rest keeps its values.
         """
-        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+        from ..weights.tensor_source import gathered  # imports torch
+
+        pairs = gathered(named_tensors)
         options = {
             "weight_version": weight_version,
             "abort_all_requests": abort_all_requests,

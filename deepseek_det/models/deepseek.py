@@ -4,7 +4,7 @@ from typing import Literal, cast
 
 from deepseek_det_kernels.formats import Routing
 
-from ..config.fields import Count, Fields, NonNegative, Positive, Size
+from ..config.fields import Count, Fields, NonNegative, Positive, Size, SmallSize
 from ..config.model_config import ExpertsConfig, LatentAttentionConfig, ModelConfig
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
 from ..config.validation import Document
@@ -21,7 +21,7 @@ class _Keys(CommonKeys):
     q_lora_rank: Count = 0
     kv_lora_rank: Size
     qk_nope_head_dim: Size
-    qk_rope_head_dim: Size
+    qk_rope_head_dim: SmallSize
     v_head_dim: Size
     first_k_dense_replace: Count = 0
     moe_layer_freq: Size = 1

@@ -9,6 +9,7 @@ from typing import Any
 from ..config.fields import Fields
 from ..config.files import read_json
 from ..config.model_config import ModelConfig
+from ..config.rope import with_overrides
 from ..errors import StartupError
 from ..layers.decoder import Decoder
 from ..weights.table import WeightTable
@@ -39,7 +40,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    config = parse_config({**read_json(folder / "config.json"), **(overrides or {})})
+    config = parse_config(with_overrides(read_json(folder / "config.json"), overrides or {}))
     name = "generation_config.json"
     more_stops = (
         Fields(read_json(folder / name, optional=True), f"{name}: ").read(StopIds).eos_token_id

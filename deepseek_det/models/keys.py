@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..config.fields import Fields, Ids, Positive, Size
+from ..config.fields import Fields, Ids, Positive, Size, SmallSize
 from ..config.model_config import (
     AttentionConfig,
     ExpertsConfig,
@@ -26,7 +26,7 @@ class CommonKeys(StopIds):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: SmallSize
     num_attention_heads: Size
     max_position_embeddings: Size
     hidden_act: Literal["silu"] = "silu"
@@ -41,7 +41,7 @@ class CommonKeys(StopIds):
 
 class _GroupedKeys(CommonKeys):
     num_key_value_heads: Size
-    head_dim: Size
+    head_dim: SmallSize
 
 
 class _LayerTypes(Document):

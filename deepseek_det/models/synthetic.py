@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ..weights.loader import scales_shape
-from ..weights.sources import SCALES, RandomSource
+from ..weights.names import SCALES
+from ..weights.sources import RandomSource
 from ..weights.table import WeightTable
 from .families import build_decoder, parse_config
 

@@ -1,4 +1,7 @@
-"""Routes that change the engine's state: its cache, its weights, its memory."""
+"""Routes that change the engine's state: its cache, its weights, its memory.
+
+One that waits for earlier requests is withdrawn if its caller leaves first.
+"""
 
 import asyncio
 import time
@@ -68,9 +71,9 @@ def add_routes(app: FastAPI, client: Client) -> None:
         """Replace the weights with those of another checkpoint of the same model."""
         try:
             body = UpdateWeightsRequest.read(await _read(request))
-            await client.call(
-                "update_weights_from_disk", **body.model_dump(exclude={"flush_cache"})
-            )
+            arguments = body.model_dump(exclude={"flush_cache"})
+            update = client.call("update_weights_from_disk", **arguments)
+            await while_connected(request.receive, update)
         except RequestError as error:
             return _weights_refused(error)
         return json_reply(
@@ -90,18 +93,21 @@ def add_routes(app: FastAPI, client: Client) -> None:
         """Hold requests back until /continue_generation."""
         if PauseRequest.read(await _read(request)).mode == "abort":
             client.abort()
-        await client.call("pause_generation")
+        await while_connected(request.receive, client.call("pause_generation"))
         return json_reply({"status": "ok", "message": "Generation is paused."})
 
-    def add_plain(name: str, description: str) -> None:
+    def add_plain(name: str, description: str, withdrawable: bool = False) -> None:
         @app.post(f"/{name}", name=name, description=description)
         async def control(request: Request) -> Response:
             Body.read(await _read(request))
-            await client.call(name)
+            call = client.call(name)
+            await (while_connected(request.receive, call) if withdrawable else call)
             return json_reply({"status": "ok"})
 
     add_plain("continue_generation", "Undo /pause_generation.")
     add_plain(
-        "release_memory_occupation", "Free the KV pool, so that a trainer can use its memory."
+        "release_memory_occupation",
+        "Free the KV pool, so that a trainer can use its memory.",
+        withdrawable=True,
     )
     add_plain("resume_memory_occupation", "Undo /release_memory_occupation.")

@@ -43,6 +43,7 @@ class _Availability:
     def __init__(self) -> None:
         self._app: ASGIApp | None = None
         self._why_closed = "the server is starting"
+        self.in_progress = 0  # requests that were let in, and are being read or answered
 
     def open(self, app: ASGIApp) -> None:
         self._app = app
@@ -53,8 +54,13 @@ class _Availability:
         self._why_closed = reason
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app or error_reply(503, self._why_closed)
-        await app(scope, receive, send)
+        if self._app is None:
+            return await error_reply(503, self._why_closed)(scope, receive, send)
+        self.in_progress += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self.in_progress -= 1
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -96,21 +102,38 @@ async def _only_held_requests(client: Client) -> bool:
     return (load["paused"] or load["memory_released"]) and not load["running"]
 
 
-async def _drain(client: Client, signalled: asyncio.Event) -> None:
+async def _drain(
+    client: Client, availability: _Availability, signalled: asyncio.Event, deadline: float
+) -> None:
     logger.info(
         "Stopping once %d requests have finished; a second signal stops at once", client.unfinished
     )
-    deadline = time.monotonic() + client.args.shutdown_timeout
-    signalled.clear()
     while True:
-        await asyncio.sleep(0.1)  # first, for the requests that are still being read
+        await asyncio.sleep(0.1)
         if (
-            not client.unfinished
+            not availability.in_progress
+            or client.failure
             or signalled.is_set()
             or time.monotonic() > deadline
             or await _only_held_requests(client)
         ):
             return
+
+
+async def _finish_writing(
+    server: uvicorn.Server, http: asyncio.Task[None], signalled: asyncio.Event, deadline: float
+) -> None:
+    """Readers have until the deadline or another signal, and then a moment for their errors."""
+    server.should_exit = True
+    await asyncio.wait(
+        [http, asyncio.create_task(signalled.wait())],
+        timeout=max(deadline - time.monotonic(), 0),
+        return_when=asyncio.FIRST_COMPLETED,
+    )
+    await asyncio.wait([http], timeout=LAST_WRITES_SECONDS)
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+    await http
 
 
 async def serve(args: ServerArgs) -> None:
@@ -136,11 +159,11 @@ async def serve(args: ServerArgs) -> None:
         backlog=BACKLOG,
         proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=LAST_WRITES_SECONDS,
     )
     server = _Uvicorn(config)
     http = asyncio.create_task(server.serve([listener]))
     engine = asyncio.create_task(_run_engine(client, availability, url))
+    deadline = 0.0  # for the replies that are still being read
     try:
         await asyncio.wait(
             [http, engine, asyncio.create_task(signalled.wait())],
@@ -148,11 +171,12 @@ async def serve(args: ServerArgs) -> None:
         )
         availability.close(client.failure or "the server is stopping")
         if not engine.done():
-            await _drain(client, signalled)
+            signalled.clear()
+            deadline = time.monotonic() + args.shutdown_timeout
+            await _drain(client, availability, signalled, deadline)
         if engine.done() or client.failure:
             await engine
     finally:
         engine.cancel()
         client.close()
-        server.should_exit = True
-        await http
+        await _finish_writing(server, http, signalled, deadline)

@@ -19,7 +19,7 @@ PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature
 
 class _Pulse:
     """Tells whether the core still answers, without waiting for it:
-    a look judges the last look's call.
+    a look judges the last look's call. A core that is loading weights does answer.
     """
 
     def __init__(self, client: Client) -> None:

@@ -9,8 +9,9 @@ from tqdm import tqdm
 from deepseek_det_kernels.formats import FP8_BLOCK, Fp8Weight
 
 from ..errors import StartupError
-from .sources import SCALES, Source
-from .table import Placement, WeightTable
+from .names import SCALES
+from .sources import Source
+from .table import Piece, Placement, WeightTable
 
 
 def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -37,11 +38,22 @@ def check_weights(table: WeightTable, source: Source, names: Iterable[str] | Non
         raise StartupError(f"tensor {problems[0]}{more}")
 
 
+def is_loaded(table: WeightTable, source: Source, name: str) -> bool:
+    """Whether loading this unquantized tensor would change nothing on this rank."""
+    return all(
+        isinstance(target, torch.Tensor) and torch.equal(target, _read(source, piece).to(target))
+        for piece, target in table.placements[name]
+    )
+
+
+def _read(source: Source, piece: Piece) -> torch.Tensor:
+    index = tuple(slice(part.start, part.stop) for part in piece.ranges)
+    return source.read(piece.name, piece.shape, index)
+
+
 def _fill(placement: Placement, source: Source) -> None:
     piece, target = placement
-    values = source.read(
-        piece.name, piece.shape, tuple(slice(part.start, part.stop) for part in piece.ranges)
-    )
+    values = _read(source, piece)
     if not source.is_fp8(piece.name):
         if isinstance(target, Fp8Weight):
             raise StartupError(f"tensor {piece.name} is not FP8, but the served one is")

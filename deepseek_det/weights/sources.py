@@ -2,22 +2,24 @@
 
 import hashlib
 import math
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from deepseek_det_kernels.formats import FP8_BLOCK
 from deepseek_det_kernels.mxfp4_format import RUN
 
-from ..config.files import read_json
+from ..config.model_config import ModelConfig
 from ..errors import StartupError
+from .files import open_files
+from .names import EMBEDDING, HEAD, SCALES, StackedPlace, stacked_place
 
-SCALES = "_scale_inv"  # the suffix of an FP8 matrix's scales
-LFS_POINTER = b"version https://git-lfs"
+
+def are_tied(embedding: Tensor, head: Tensor) -> bool:
+    is_one_tensor = embedding.data_ptr() == head.data_ptr() and embedding.shape == head.shape
+    return is_one_tensor or torch.equal(embedding, head.to(embedding))
 
 
 def is_packed(name: str) -> bool:
@@ -34,47 +36,39 @@ class Source(Protocol):
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor: ...
 
 
-def _damage(path: Path, error: Exception) -> str:
-    with suppress(OSError), path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            return "is a Git LFS pointer, not the weights; run `git lfs pull`"
-    return f"is truncated or damaged: {error}"
-
-
 class SafetensorsSource:
     """The files are mapped, and a tensor is read only when it is copied to its place."""
 
+    _embedding = EMBEDDING  # its name in the files
+
     def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = ["model.safetensors"]
-        homes = {}
-        if index.exists():
-            weight_map = read_json(index).get("weight_map")
-            if not isinstance(weight_map, dict) or not all(
-                isinstance(name, str) for name in weight_map.values()
-            ):
-                raise StartupError(f"{index} has no weight_map from tensors to file names")
-            names = sorted(set(weight_map.values()))
-            homes = weight_map
-        self.paths = [folder / name for name in names]
-        self.files: dict[str, Any] = {}
-        for name, path in zip(names, self.paths, strict=True):
-            if not path.is_file():
-                raise StartupError(f"{path} is missing; weights must be in safetensors files")
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} {_damage(path, error)}") from error
-            # An edited checkpoint may keep a tensor's old copy in another file.
-            tensors = file.keys()
-            self.files.update(
-                {tensor: file for tensor in tensors if homes.get(tensor, name) == name}
-            )
+        self.files = open_files(folder)
+
+    def tie_embeddings(self) -> None:
+        """For a config that ties them. A file may hold the tensor under either name, or both."""
+        if HEAD in self.files and EMBEDDING not in self.files:
+            self._embedding = HEAD
+        elif HEAD in self.files:
+            embedding, head = (self.files[name].get_tensor(name) for name in (EMBEDDING, HEAD))
+            if not are_tied(embedding, head):
+                raise StartupError(
+                    f"tensor {HEAD} differs from {EMBEDDING}, but tie_word_embeddings is true; "
+                    "to use both, set it to false in config.json or --json-model-override-args"
+                )
+
+    def _stored(self, name: str) -> tuple[str, StackedPlace | None]:
+        """The tensor of the files that is this one, or that holds it."""
+        place = None if name in self.files else stacked_place(name)
+        if place and place.stack in self.files:
+            return place.stack, place
+        return (self._embedding if name == EMBEDDING else name), None
 
     def is_fp8(self, name: str) -> bool:
+        name, _ = self._stored(name)
         return name in self.files and self.files[name].get_slice(name).get_dtype() == "F8_E4M3"
 
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        name, place = self._stored(name)
         if name not in self.files:
             return "is missing"
         header = self.files[name].get_slice(name)
@@ -83,10 +77,31 @@ class SafetensorsSource:
         ):
             return f"has the unsupported type {header.get_dtype()}"
         found = tuple(header.get_shape())
+        if place:
+            fits = found[1:] == (place.parts * shape[0], *shape[1:]) and place.expert < found[0]
+            return None if fits else f"of shape {shape} is not in {name}, which has shape {found}"
         return None if found == shape else f"has shape {found}, but the config gives {shape}"
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        name, place = self._stored(name)
+        if place:
+            expert = self.files[name].get_slice(name)[place.expert]
+            return expert.tensor_split(place.parts)[place.part][index]
         return self.files[name].get_tensor(name)[index]
+
+
+def open_checkpoint(folder: Path, config: ModelConfig) -> SafetensorsSource:
+    source = SafetensorsSource(folder)
+    # torch.compile, DDP and PEFT each put a prefix before every name.
+    wrapped = [name for name in source.files if name.endswith(f".{EMBEDDING}")]
+    if wrapped and EMBEDDING not in source.files:
+        raise StartupError(
+            f"the tensors' names begin with {wrapped[0].removesuffix(EMBEDDING)!r}; "
+            "save the model itself, not its wrapper"
+        )
+    if config.tied_embeddings:
+        source.tie_embeddings()
+    return source
 
 
 class RandomSource:

@@ -1,5 +1,6 @@
 """A trainer's tensors as a source of weights."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -7,15 +8,12 @@ from torch import Tensor
 
 from ..config.model_config import ModelConfig
 from ..errors import RequestError
-from .sources import SCALES, is_packed
+from .names import EMBEDDING, HEAD, SCALES, STACKS
+from .sources import are_tied, is_packed
 from .table import WeightTable
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
-# transformers 5 stacks a layer's experts:
-# each is [experts, rows, columns], with the rows of these in turn.
-STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+UNTIED = f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them"
 
 
 class TensorSource:
@@ -49,6 +47,29 @@ def _checked(pair: Any) -> tuple[str, Tensor]:
     return name, tensor.detach()
 
 
+def gathered(named_tensors: Iterable[Any] | Mapping[str, Any]) -> list[Any]:
+    """The pairs, with the values that each had when it was handed over.
+
+    A generator may fill one buffer again and again, so what it yields is copied, to the host,
+    where it takes no room from the trainer. A model's own parameters are left where they are.
+    """
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    if isinstance(pairs, list | tuple | type({}.items())):
+        return list(pairs)
+    kept = []
+    owners: dict[int, str] = {}
+    for pair in pairs:
+        name, tensor = _checked(pair)
+        if isinstance(pair[1], torch.nn.Parameter):
+            owner = owners.setdefault(tensor.data_ptr(), name)
+            if owner != name and {owner, name} != {EMBEDDING, HEAD}:
+                raise RequestError(f"parameters {owner} and {name} share their memory")
+        else:
+            tensor = tensor.to("cpu", copy=True)
+        kept.append((name, tensor))
+    return kept
+
+
 def _unstacked(
     name: str, tensor: Tensor, config: ModelConfig, table: WeightTable
 ) -> list[tuple[str, Tensor]]:
@@ -71,16 +92,15 @@ def _unstacked(
     ]
 
 
-def _drop_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
-    head = tensors.pop(HEAD)
+def _check_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
+    head = tensors[HEAD]
     shape = (config.vocab_size, config.hidden_size)
     if head.shape != shape:
         raise RequestError(
             f"tensor {HEAD} has shape {tuple(head.shape)}, but the config gives {shape}"
         )
-    embedding = tensors.get(EMBEDDING, head)
-    if embedding.data_ptr() != head.data_ptr() and not torch.equal(embedding, head.to(embedding)):
-        raise RequestError(f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them")
+    if not are_tied(tensors.get(EMBEDDING, head), head):
+        raise RequestError(UNTIED)
 
 
 def published_tensors(
@@ -101,11 +121,11 @@ def published_tensors(
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.synchronize(device)  # the trainer may have written them on any stream
     if config.tied_embeddings and HEAD in tensors:
-        _drop_tied_head(tensors, config)
+        _check_tied_head(tensors, config)
     source = TensorSource(tensors)
     for name in tensors:
         weight = name.removesuffix(SCALES)
-        if weight not in table.placements:
+        if weight not in table.placements and name != HEAD:
             raise RequestError(f"the model has no tensor {name}")
         if weight != name and not source.is_fp8(weight):
             raise RequestError(f"tensor {name} must come in the same call as its FP8 weight")

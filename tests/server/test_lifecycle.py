@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from deepseek_det import EngineError
-from deepseek_det.server import status
+from deepseek_det.server import lifecycle, status
 from tests.helpers import Server, child_environment, free_port, running_server
 
 from .calls import DETERMINISTIC, ENDLESS, Api, finish, wait_until
@@ -199,3 +199,39 @@ def test_too_little_memory_is_one_line(model):
     assert "too little memory" in last_words(
         model, "--load-format", "dummy", "--json-model-override-args", huge
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+def test_sigterm_waits_for_a_reply_that_is_still_being_read(model, stream):
+    body = {
+        "input_ids": [2] * 500,
+        "sampling_params": {"max_new_tokens": 1},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+        "top_logprobs_num": 500,
+        "stream": stream,
+    }
+    with running_server(model, "--shutdown-timeout", 1000) as server:
+        api = Api(server)
+        unread = api.begin("/generate", body)
+        unread.sock.recv(1, socket.MSG_PEEK)
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(lifecycle.LAST_WRITES_SECONDS + 10)
+        reply = finish(unread)
+        result = reply.events[-1] if stream else reply.json
+        assert len(result["meta_info"]["input_top_logprobs"]) == 500
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_caller_that_never_ends_its_request_is_cut_after_the_timeout(model):
+    with (
+        running_server(model, "--shutdown-timeout", 0.2) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as stalled,
+    ):
+        stalled.sendall(b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        Api(server).ok("/get_load")
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log

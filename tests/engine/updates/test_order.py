@@ -5,6 +5,7 @@ Stepped by hand.
 
 import shutil
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -151,3 +152,22 @@ def test_later_requests_wait_and_the_core_rests(stop, start, flag, versions, exp
         expected[0][1],
         False,
     )
+
+
+def test_an_update_that_aborts_does_not_wait_behind_one_that_waits(versions, expected):
+    core = tight_core(versions[0].folder)
+    log = Log().step(core, *requests([0]), update(versions[0].folder), *requests([1]))
+    assert core.load()["pending_controls"] == ["update_weights_from_disk"]
+    second = replace(update(versions[1].folder, abort_all_requests=True), id=CALL + 1)
+    log.run(core, second, *requests([2]))
+    assert [log.last[number].finish for number in range(3)] == ["abort", "abort", "length"]
+    assert log.scores[2] == expected[1][2] and core.load()["pending_controls"] == []
+
+
+def test_a_withdrawn_update_changes_nothing_and_holds_no_request_back(versions, expected):
+    core = tight_core(versions[0].folder)
+    log = Log().step(core, *requests([0]), update(versions[1].folder), *requests([1]))
+    log.step(core, Abort([CALL]))
+    assert core.load()["running"] == 2 and "withdrawn" in log.replies[CALL].refusal
+    log.run(core)
+    assert log.scores[1] == expected[0][1] and core.load()["weight_version"] == "old"

@@ -2,8 +2,10 @@
 after a refusal, as it did before.
 """
 
+import itertools
 import json
 import shutil
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -169,6 +171,13 @@ def test_a_refused_checkpoint_leaves_the_old_weights_serving(engine, versions, t
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 500}))
     refused(folder, "holds another model: its rope")
+    values = json.loads((versions[1].folder / "config.json").read_text())
+    for key, value in (("rope_theta", 10**400), ("num_hidden_layers", 10**12)):
+        config.write_text(json.dumps(values | {key: value}))
+        refused(folder, f"config.json: {key} is 1000")
+    too_long = values["rope_scaling"] | {"original_max_position_embeddings": 10**400}
+    config.write_text(json.dumps(values | {"rope_scaling": too_long}))
+    refused(folder, "too large")
     assert_serves(engine, versions[0], "old")
 
 
@@ -255,3 +264,70 @@ def test_the_engine_keeps_none_of_the_callers_tensors(engine, versions):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert_serves(engine, versions[1], "old")
+
+
+def test_a_generator_may_reuse_its_buffer(engine, versions):
+    def through_one_buffer(wrap):
+        buffer = torch.empty(2**16)
+        for name, tensor in versions[1].tensors.items():
+            yield name, wrap(buffer[: tensor.numel()].view(tensor.shape).copy_(tensor))
+
+    with pytest.raises(RequestError, match="share their memory"):
+        engine.update_weights_from_tensor(through_one_buffer(torch.nn.Parameter))
+    engine.update_weights_from_tensor(through_one_buffer(lambda view: view), weight_version="new")
+    assert_serves(engine, versions[1], "new")
+
+
+@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_tied_head_counts_in_whichever_call_it_comes(checkpoint, tmp_path, tp_size):
+    folder = checkpoint("llama", tie_word_embeddings=True)
+    old = fresh(folder)
+    new = fresh(other_checkpoint(folder, tmp_path))
+    name = "model.embed_tokens.weight"
+
+    def buckets(version):
+        rest = version.tensors
+        table = rest.pop(name)
+        return {"head": {"lm_head.weight": table}, "embedding": {name: table}, "rest": rest}
+
+    with small_engine(folder, tp_size=tp_size) as engine:
+        for turn, order in enumerate(itertools.permutations(buckets(old))):
+            version, other = (old, new) if turn % 2 else (new, old)
+            engine.pause_generation()
+            for place, key in enumerate(order):
+                if place == 1 and order[2] == "rest":
+                    with pytest.raises(RequestError, match="this model ties them"):
+                        engine.update_weights_from_tensor(buckets(other)[key])
+                engine.update_weights_from_tensor(buckets(version)[key], weight_version=str(turn))
+            engine.continue_generation()
+            assert_serves(engine, version, str(turn))
+        for key in ("rest", "head"):
+            engine.update_weights_from_tensor(buckets(new)[key], weight_version="7", partial=True)
+        assert_serves(engine, new, "7")
+
+
+def test_the_engine_reports_during_a_long_update_and_loses_no_request(
+    engine, versions, monkeypatch
+):
+    load = weight_updates.load_weights
+    copying = threading.Event()
+    may_end = threading.Event()
+
+    def slow_load(*arguments, **options):
+        copying.set()
+        may_end.wait()
+        load(*arguments, **options)
+
+    monkeypatch.setattr(weight_updates, "load_weights", slow_load)
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(engine.update_weights_from_disk, versions[1].folder)
+            assert copying.wait(60)
+            later = pool.submit(answers, engine)
+            while not engine._client.unfinished:
+                time.sleep(0.01)
+            during = pool.submit(state, engine).result(60)
+        finally:
+            may_end.set()
+        assert during["pending_controls"] == ["update_weights_from_disk"]
+        assert later.result() == versions[1].answers
