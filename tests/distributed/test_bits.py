@@ -50,7 +50,9 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        *((name, size) for name in ("v2", "v3", "v3-fp8", "qwen3-moe") for size in (2, 4)),
+        *((name, 2) for name in ("v2", "v3", "v3-fp8", "qwen3-moe")),
+        ("v3-fp8", 4),
+        *(slow(name, 4) for name in ("v2", "v3", "qwen3-moe")),
         *(
             slow(name, 4)
             for name in ("v2-lite", "llama", "qwen2", "qwen3", "gpt-oss", "gpt-oss-mxfp4")

@@ -73,6 +73,7 @@ def load_on_meta(values):
     return source, table, decoder
 
 
+@pytest.mark.slow
 def test_all_of_v3s_91991_tensors_load_without_being_allocated():
     source, _, decoder = load_on_meta(V3)
     assert len(source.tensors) == 91_991

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -90,6 +91,7 @@ def check_transformers(kind: Any, patch: Callable[[Any], Any]) -> None:
         torch.inference_mode(False),
         torch.enable_grad(),
         _true_float32(),
+        warnings.catch_warnings(action="ignore"),  # the twin is not the caller's concern
         torch.autocast("cpu", enabled=False),
     ):
         try:
