@@ -11,17 +11,18 @@ from .server_args import ResolvedArgs, ServerArgs, option
 GIB = 2**30
 WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
 CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
-INSTALL = {
-    "fa3": "pip install sglang-kernel",
-    "flashinfer": "pip install flashinfer-python",
-    "triton": "pip install triton",
-}
 
 
 class Choice(NamedTuple):
     flag: str
     value: Any
     why: str
+
+
+def install_advice(backend: str) -> str:
+    """A backend's package, installed alone, may bring another torch or not fit this one."""
+    extra = "gpu" if backend == "triton" else backend
+    return f"run pip install '.[{extra}]' in deepseek-det's checkout, for a set with its own torch"
 
 
 def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
@@ -48,10 +49,8 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
         yield Choice("dtype", dtype, f"the checkpoint's is {model.dtype}")
     if args.context_length is None:
         yield Choice("context_length", min(model.max_positions, 2**24), "the model's")
-    elif args.context_length > model.max_positions:
-        raise StartupError(
-            f"--context-length {args.context_length}: this model allows {model.max_positions}"
-        )
+    elif args.context_length > (most := max(model.max_positions, model.rope.reach)):
+        raise StartupError(f"--context-length {args.context_length}: this model allows {int(most)}")
     if args.enable_return_routed_experts and not model.experts:
         raise StartupError("--enable-return-routed-experts: this model has no experts")
 
@@ -87,7 +86,7 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
         if args.dtype == "float32":
             return "it has no float32 kernels; use triton"
     if backend not in hardware.libraries:
-        return f"its package is not installed: {INSTALL[backend]}"
+        return f"its package is not installed: {install_advice(backend)}"
     return None
 
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from ..attention.registry import backend_class
 from ..config.files import model_folder
 from ..config.fingerprint import fingerprint, fingerprint_parts
 from ..config.hardware import Hardware, detect_hardware
+from ..config.libraries import untested_libraries
 from ..config.model_config import ModelConfig
-from ..config.resolution import keeps_fp8, resolve
+from ..config.resolution import install_advice, keeps_fp8, resolve
 from ..config.server_args import ResolvedArgs, ServerArgs
 from ..distributed.parallel import Parallel, Shard
 from ..distributed.topology import check_alike, gpu_of, local_ranks
@@ -23,8 +25,9 @@ from ..runner.memory import pool_capacity
 from ..runner.model_runner import ModelRunner
 from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
-from ..weights.sources import RandomSource, SafetensorsSource, Source
+from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
+from .controls import is_out_of_memory
 from .core import Core
 from .messages import Ready
 
@@ -41,6 +44,23 @@ class Plan(NamedTuple):
     started: float
 
 
+def _check_libraries(args: ResolvedArgs) -> None:
+    """Before the weights, which may take long to load."""
+    on_gpu = ["triton", args.attention_backend] if args.device == "cuda" else []
+    for notice in untested_libraries(dict.fromkeys(["torch", *on_gpu])):
+        logger.warning("%s", notice)
+    try:
+        backend_class(args.attention_backend)
+    except Exception as error:  # a library that was built for another torch fails in many ways
+        other = (
+            "--device cpu" if args.attention_backend == "triton" else "--attention-backend triton"
+        )
+        raise StartupError(
+            f"the {args.attention_backend} backend does not load ({error.__cause__ or error}); "
+            f"start with {other}, or {install_advice(args.attention_backend)}"
+        ) from error
+
+
 def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     started = time.perf_counter()
     overrides = json.loads(args.json_model_override_args)
@@ -51,6 +71,7 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     resolved, reasons = resolve(args, config, hardware)
     for reason in reasons:
         logger.info("%s", reason)
+    _check_libraries(resolved)
     device = torch.device("cpu")
     if resolved.device == "cuda":
         device = torch.device("cuda", torch.cuda.current_device())
@@ -62,7 +83,8 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
     config = plan.config
     source: Source = RandomSource(plan.device, fp8=config.is_fp8)
     if args.load_format != "dummy":
-        source = SafetensorsSource(model_folder(args.model_path, args.revision, weights=True))
+        folder = model_folder(args.model_path, args.revision, weights=True)
+        source = open_checkpoint(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     if config.quantization and keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
@@ -100,10 +122,8 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         capacity = pool_capacity(model, args, plan.hardware.memory)
         runner = ModelRunner(model, args, capacity)
         capture_graphs(runner)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
-            error
-        ):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         summary = ". ".join(str(error).split(". ")[:3])
         raise StartupError(f"too little memory for this model: {summary}") from error
