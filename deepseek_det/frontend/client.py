@@ -282,12 +282,18 @@ class Client:
         call_id = next(self._ids)
         self._send(Call(call_id, name, arguments))
         self._calls[call_id] = asyncio.get_running_loop().create_future()
-        return await self._calls[call_id]
+        try:
+            return await self._calls[call_id]
+        except asyncio.CancelledError:  # its caller left, so it is withdrawn if it still waits
+            with suppress(EngineError):
+                self._send(Abort([call_id]))
+            raise
 
     def _identity(self, load: dict[str, Any]) -> dict[str, Any]:
         """A weight update changes the path and the version."""
         return {
             "model_path": load["model_path"],
+            "load_format": load["load_format"],
             "weight_version": load["weight_version"],
             "served_model_name": self.model_name,
             "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
@@ -300,7 +306,6 @@ class Client:
             "model_type": self.ready.model_type,
             "architectures": [self.ready.architecture],
             "vocab_size": self.ready.vocab_size,
-            "load_format": self.args.load_format,
             "reasoning_parser": self.args.reasoning_parser,
             "is_generation": True,
             "preferred_sampling_params": None,

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.helpers import scored_output, small_engine
 
-from .calls import ENDLESS, finish
+from .calls import ENDLESS, finish, wait_until
 
 PROMPT = {"input_ids": [5, 6, 7], "sampling_params": {"max_new_tokens": 8}, "return_logprob": True}
 
@@ -100,3 +100,27 @@ def test_a_pause_may_abort_what_runs(api):
 def test_a_web_page_cannot_use_the_controls(api):
     assert api.call("/pause_generation", {}, headers={"Origin": "null"}).status == 403
     assert not api.ok("/get_load")[0]["paused"]
+
+
+def test_an_update_whose_caller_leaves_while_it_waits_is_withdrawn(api, model):
+    def pending():
+        return api.ok("/get_load")[0]["pending_controls"]
+
+    before = api.ok("/model_info")
+    running = api.begin("/generate", ENDLESS)
+    api.wait_for_requests(1)
+    body = {"model_path": str(model), "weight_version": "left"}
+    update = api.begin("/update_weights_from_disk", body)
+    wait_until(lambda: pending() == ["update_weights_from_disk"])
+    update.close()
+    wait_until(lambda: not pending())
+    running.close()
+    api.wait_for_requests(0)
+    assert api.ok("/model_info") == before
+
+
+def test_the_info_routes_say_when_the_weights_are_dummies(api, model):
+    api.ok("/update_weights_from_disk", {"model_path": str(model), "load_format": "dummy"})
+    formats = [api.ok(route)["load_format"] for route in ("/model_info", "/server_info")]
+    api.ok("/update_weights_from_disk", {"model_path": str(model)})
+    assert formats == ["dummy", "dummy"] and api.ok("/model_info")["load_format"] == "auto"
