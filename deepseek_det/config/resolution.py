@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from deepseek_det_kernels.chips import ABILITIES
+
 from ..errors import StartupError
 from .hardware import Hardware
 from .model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
@@ -27,13 +29,20 @@ def install_advice(backend: str) -> str:
 
 def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
     """Whether FP8 weights stay so in memory."""
-    return model.is_fp8 and (hardware.capability or 0) >= 89 and args.dtype != "float32"
+    abilities = ABILITIES.get(hardware.capability or 0)
+    return model.is_fp8 and bool(abilities and abilities.has_fp8) and args.dtype != "float32"
 
 
 def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
     if hardware.capability is not None and hardware.capability < 80:
         raise StartupError(
             f"this GPU is SM{hardware.capability}, and SM80 or newer is needed; use --device cpu"
+        )
+    if hardware.capability is not None and hardware.capability not in ABILITIES:
+        known = ", ".join(f"SM{capability}" for capability in ABILITIES)
+        raise StartupError(
+            f"this GPU is SM{hardware.capability}, and the kernels are built for {known}; "
+            "use --device cpu"
         )
     if args.device is None:
         yield Choice("device", "cuda" if hardware.capability else "cpu", "detected")

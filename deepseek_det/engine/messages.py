@@ -90,7 +90,9 @@ def encode(messages: Sequence[Command | Event]) -> bytes:
 
 
 def decode(line: bytes) -> list[Any]:
-    return [_message(_KINDS[kind], fields) for kind, fields in json.loads(line or b"[]")]
+    # With a function of Python's in it, a long parse lets other threads run.
+    items = json.loads(line or b"[]", parse_float=lambda digits: float(digits))
+    return [_message(_KINDS[kind], fields) for kind, fields in items]
 
 
 def _without_tensors(call: Call) -> Call:

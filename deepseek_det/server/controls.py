@@ -29,11 +29,12 @@ async def _read(request: Request) -> dict[str, Any]:
     return await read_body(request, optional=True)
 
 
-def _flush_timeout(request: Request) -> float:
+async def _flush_timeout(request: Request) -> float:
     seconds: Any = request.query_params.get("timeout", 0)
     with suppress(ValueError):
         seconds = float(seconds)
-    return FlushQuery.read({"timeout": seconds}).timeout
+    body = await read_body(request, optional=True)
+    return FlushQuery.read({"timeout": seconds} | body).timeout
 
 
 async def _flush(client: Client, deadline: float) -> None:
@@ -62,7 +63,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
         Refused if requests still run or wait after `timeout` seconds.
         """
-        deadline = time.monotonic() + _flush_timeout(request)
+        deadline = time.monotonic() + await _flush_timeout(request)
         await while_connected(request.receive, _flush(client, deadline))
         return PlainTextResponse("Cache flushed.\n")
 
