@@ -52,7 +52,7 @@ class NoModel:
     def forward(self, batch: SimpleNamespace) -> None:
         pass
 
-    def sample(self, batch: Batch, hidden: None) -> PendingResult:
+    def sample(self, batch: Batch, hidden: None, masks: None) -> PendingResult:
         draws = Draws(batch.sites, np.zeros(batch.sites.size, np.int32))
         return PendingResult(StepResult([draws], None), None)
 

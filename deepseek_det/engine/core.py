@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ from .pipeline import Pipeline
 from .stand_in import Receive, Send, StandIn
 from .weight_updates import WeightUpdater
 
-QUERIES = ("flush_cache", "load")  # calls that are answered at once; all others name a control
+QUERIES = ("flush_cache", "load", "set_vocabulary")  # calls that are answered at once
+COMPILE = "compile_grammar"  # answered from another thread. All other calls name a control.
 
 
 class _PendingControl(NamedTuple):
@@ -115,8 +117,16 @@ class Core:
                 self._events.append(Reply(command.id, result))
             except RequestError as error:
                 self._events.append(Reply(command.id, refusal=str(error)))
+        elif isinstance(command, Call) and command.name == COMPILE:
+            compiled = self.pipeline.grammars.compiled(command.arguments["grammar"])
+            compiled.add_done_callback(partial(self._report_compiled, command.id))
         elif isinstance(command, Call):
             self._accept(command)
+
+    def _report_compiled(self, call_id: int, compiled: Future[Any]) -> None:
+        error = compiled.exception()
+        if self._stand_in:
+            self._stand_in.send([Reply(call_id, refusal=str(error) if error else None)])
 
     def _occupied(self, *arriving: str) -> AbstractContextManager[None]:
         """Around a control's checks and its work, either of which may take minutes."""
@@ -144,7 +154,7 @@ class Core:
         while self._queue:
             first = self._queue[0]
             if isinstance(first, Request):
-                self.scheduler.add(first)
+                self.scheduler.add(first, self.pipeline.grammars.constraint(first.params))
             elif first.control.drains and self.pipeline.working:
                 return
             else:
@@ -174,6 +184,9 @@ class Core:
                 self._events.append(Reply(item.call_id, refusal=f"{item.name} was withdrawn"))
             else:
                 self._queue.append(item)
+
+    def set_vocabulary(self, description: str) -> None:
+        self.pipeline.grammars.set_vocabulary(description)
 
     def flush_cache(self) -> None:
         running = len(self.scheduler.running)

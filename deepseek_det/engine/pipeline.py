@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..runner.model_runner import ModelRunner, PendingResult
-from ..scheduler.batch import Batch
+from ..sampling.grammars import Grammars
+from ..scheduler.batch import Batch, constrained_runs
 from ..scheduler.commit import commit
 from ..scheduler.request import FinishReason, OutputDelta
 from ..scheduler.scheduler import Scheduler
@@ -31,6 +32,7 @@ class Pipeline:
         self.scheduler = scheduler
         self.runner: ModelRunner | None = runner  # None while its memory is lent
         self.log = log
+        self.grammars = Grammars(runner.model.config.vocab_size)
         self._overlap = overlap
         self._in_flight: _Launched | None = None
         self._spare_seconds = deque([0.0], maxlen=4)  # that the host had in the last steps
@@ -45,14 +47,33 @@ class Pipeline:
     def step(self) -> list[OutputDelta]:
         """With overlap, the device runs this step while the host commits the one before."""
         batch = self.scheduler.schedule()
-        launched = self._launch(self.runner, batch) if batch and self.runner else None
-        due = launched
-        if self._overlap:
-            due = self._in_flight
-            self._in_flight = launched
-        if due is None:
+        runner = self.runner
+        if batch is None or runner is None:
             self._spare_seconds.append(0.0)
+            return self._commit_in_flight()
+        deltas = []
+        # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
+        with torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext():
+            forward_batch = runner.prepare(batch.inputs)
+            hidden = runner.forward(forward_batch)
+            self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
+            masks = None
+            if batch.sites.settings["grammar"].any():  # in the shadow of the forward pass
+                deltas += self._commit_in_flight()
+                runs = constrained_runs(self.scheduler.table, batch)
+                masks = self.grammars.masks(runs, batch.sites.size)
+            result = runner.sample(batch, hidden, masks)
+        deltas += self._commit_in_flight()
+        self._in_flight = _Launched(batch, result)
+        if not self._overlap:
+            deltas += self._commit_in_flight()
+        return deltas
+
+    def _commit_in_flight(self) -> list[OutputDelta]:
+        due = self._in_flight
+        if due is None:
             return []
+        self._in_flight = None
         started = time.perf_counter()
         result = due.result.wait()
         waited = time.perf_counter() - started
@@ -70,15 +91,6 @@ class Pipeline:
         self._lingered = max(seconds, 0.0) if has_next_step else 0.0
         if self._lingered:
             time.sleep(self._lingered)
-
-    def _launch(self, runner: ModelRunner, batch: Batch) -> _Launched:
-        # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
-        with torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext():
-            forward_batch = runner.prepare(batch.inputs)
-            hidden = runner.forward(forward_batch)
-            result = runner.sample(batch, hidden)
-        self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
-        return _Launched(batch, result)
 
     def finish_all(self, reason: FinishReason, error: str = "") -> list[OutputDelta]:
         scheduler = self.scheduler

@@ -14,6 +14,7 @@ from .protocol import PER_PROMPT, FieldNames, GenerateRequest
 LIGHT_VALUES = 1024
 LIGHT_CHARACTERS_PER_VALUE = 4
 LIGHT_SAMPLES = 16
+CHARACTERS_PER_ID = 4  # of a grammar, which take as much room
 
 
 def is_batch(key: str, prompts: object) -> bool:
@@ -75,6 +76,8 @@ class Totals:
         sampling = body.sampling_params
         answers = sampling.n * times
         listed = len(sampling.stop_token_ids) + len(sampling.logit_bias) + len(sampling.stop)
+        grammars = (sampling.json_schema, sampling.regex, sampling.ebnf, sampling.structural_tag)
+        listed += len(sampling.grammar_start_ids) + sum(map(len, grammars)) // CHARACTERS_PER_ID
         logprobs = 0
         if body.return_logprob:
             listed += len(body.token_ids_logprob)

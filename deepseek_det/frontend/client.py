@@ -18,6 +18,7 @@ from ..errors import EngineError, RequestError, StartupError
 from ..scheduler.request import OutputDelta, Request
 from ..version import __version__
 from .batching import is_light
+from .grammar_checker import GrammarChecker
 from .ipc import Deliver, Link
 from .offload import offloaded
 from .pacing import EventQueue, as_messages
@@ -101,6 +102,7 @@ class Client:
                 raise StartupError(str(error)) from None
             raise
         self.parser = Parser(self.ready, self.tokenizer)
+        self._grammars = GrammarChecker(self.call, self.parser)
 
     def close(self) -> None:
         self._fail("the engine was shut down")
@@ -171,7 +173,13 @@ class Client:
         return await asyncio.to_thread(work, body)
 
     async def parse(self, body: Mapping[str, Any]) -> Parsed:
-        return await self.prepare(body, self.parser.parse)
+        parsed = await self.prepare(body, self.parser.parse)
+        await self.check_grammars(parsed.requests)
+        return parsed
+
+    async def check_grammars(self, requests: list[Request]) -> None:
+        """`outputs` does this too, but by then a stream has its status."""
+        await self._grammars.check(requests)
 
     @property
     def unfinished(self) -> int:
@@ -200,6 +208,7 @@ class Client:
         Closing the generator aborts those that are unfinished.
         """
         self.check_room(len(requests))
+        await self.check_grammars(requests)
         ids = list(itertools.islice(self._ids, len(requests)))
         outputs = await offloaded(len(ids) <= LIGHT_OUTPUTS, self._new_outputs, requests, ids)
         self.check_room(len(requests))

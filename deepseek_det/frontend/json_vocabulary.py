@@ -67,6 +67,7 @@ class JsonVocabulary:
         _add_tokens(backend, config, path)
         added = backend.get_added_tokens_decoder()
         self.special_ids = {index for index, token in added.items() if token.special}
+        self.added = {token.content: index for index, token in added.items()}
         # The post-processor would trim offsets, so keep only the ids that it puts around a text.
         own = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
         probe = backend.post_process(own)
@@ -78,6 +79,9 @@ class JsonVocabulary:
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def describe(self) -> dict[str, object]:
+        return {"tokenizer_json": self._backend.to_str()}
 
     # Only the library's calls for batches free the GIL.
     def encode(self, text: str) -> list[int]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..engine.messages import Event
 from ..scheduler.request import Request
+from .batching import CHARACTERS_PER_ID
 
 TURN_SECONDS = 0.02
 # Steps that may wait while streams write the last. Beyond it, streams get several in one event.
@@ -23,6 +24,7 @@ def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
         message.append(request)
         ids += len(request.prompt) + len(params.stop_token_ids) + len(params.chosen_token_ids)
         ids += 4 * (len(params.logit_bias) + len(vars(params)))  # which are slower to write
+        ids += len(params.grammar) // CHARACTERS_PER_ID
         if ids > MESSAGE_IDS:
             yield message
             message = []

@@ -12,6 +12,7 @@ from ..sampling.params import GREEDY_BELOW, SamplingParams
 from ..scheduler.request import OutputOptions, Request
 from . import limits
 from .batching import Totals, has_an_entry_per_prompt, is_batch, split_batch
+from .grammars import read_grammar
 from .protocol import KEYS, OWN_NAMES, FieldNames, GenerateRequest, GenerateSampling
 from .tokenizer import Tokenizer
 
@@ -147,15 +148,20 @@ class Parser:
             raise self._too_long(f"{names.of(key)} has {prompt} tokens and {name} is {count}")
         return count
 
+    @property
+    def eos_ids(self) -> list[int]:
+        eos_ids = set(self.ready.eos_token_ids)
+        eos_id = self.tokenizer.eos_id if self.tokenizer else None
+        if eos_id is not None and eos_id < self.ready.vocab_size:
+            eos_ids.add(eos_id)
+        return sorted(eos_ids)
+
     def _stop_ids(self, sampling: GenerateSampling, names: FieldNames) -> list[int]:
         path = "sampling_params.stop_token_ids"
         self.check_ids(names, path, sampling.stop_token_ids)
         stop_ids = set(sampling.stop_token_ids)
         if not sampling.ignore_eos:
-            stop_ids.update(self.ready.eos_token_ids)
-            eos_id = self.tokenizer.eos_id if self.tokenizer else None
-            if eos_id is not None and eos_id < self.ready.vocab_size:
-                stop_ids.add(eos_id)
+            stop_ids.update(self.eos_ids)
         if sampling.min_new_tokens and len(stop_ids) == self.ready.vocab_size:
             raise names.refuse(path, "leaves no token for min_new_tokens", sampling.stop_token_ids)
         return sorted(stop_ids)
@@ -234,13 +240,19 @@ class Parser:
         prompt = self._prompt(body, names, key)
         new_tokens = self._new_tokens(sampling.max_new_tokens, len(prompt), names, key)
         params = self._params(sampling, new_tokens, names)
+        grammar = read_grammar(sampling, self.tokenizer, names)
+        if grammar.source:
+            self.check_ids(names, "sampling_params.grammar_start_ids", sampling.grammar_start_ids)
+            params = replace(
+                params, grammar=grammar.source, grammar_start=sampling.grammar_start_ids
+            )
         request = Request(
             id=0,
             prompt=prompt,
             params=self._with_logprobs(params, body, len(prompt), names),
             incremental=body.stream or bool(sampling.stop),
             return_routed_experts=body.return_routed_experts,
-            output=self._output(body, len(prompt), names),
+            output=replace(self._output(body, len(prompt), names), grammar_field=grammar.field),
         )
         totals.add(body, len(prompt), new_tokens)
         return request

@@ -26,8 +26,7 @@ from . import limits
 HOTTEST = 1e6
 SLICE = 2**14  # ids that are checked in one call, which holds the GIL
 
-UNSUPPORTED_SAMPLING_KEYS = """stop_regex json_schema regex ebnf structural_tag custom_params
-    stream_interval""".split()  # noqa: SIM905
+UNSUPPORTED_SAMPLING_KEYS = ["stop_regex", "custom_params", "stream_interval"]
 UNSUPPORTED_KEYS = """input_embeds lora_path lora_id image_data video_data audio_data
     return_hidden_states return_entropy return_bytes custom_logit_processor session_params priority
     extra_key background session_id cache_salt watermark token_ids_logprob_rows
@@ -161,6 +160,7 @@ DecodedIds = Annotated[
 PromptIds = Annotated[_Ids, listing("token ids", least=1), _long_ids()]
 ListedIds = Annotated[_Ids, listing("token ids", most=limits.LISTED_IDS)]
 PromptText = Annotated[str, text(empty=False)]
+GrammarText = Annotated[str, text(limits.GRAMMAR_LENGTH)]
 TokenCount = Annotated[int, integer(0, 2**31)]
 Seed = Annotated[int, integer(-(2**63), 2**63 - 1)]
 Rid = Annotated[str, text(limits.RID_LENGTH)]
@@ -200,6 +200,11 @@ class GenerateSampling(SharedSampling):
     max_new_tokens: TokenCount | None = 128  # null runs to the limit
     min_new_tokens: TokenCount = 0
     sampling_seed: Seed | None = None
+    json_schema: GrammarText = ""
+    regex: GrammarText = ""
+    ebnf: GrammarText = ""
+    structural_tag: GrammarText = ""
+    grammar_start_ids: ListedIds = Field(default_factory=list)
 
     @classmethod
     def check_other_key(cls, key: Any, value: object) -> None:

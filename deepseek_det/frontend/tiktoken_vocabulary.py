@@ -91,16 +91,21 @@ class TiktokenVocabulary:
                 f"{path} is truncated: it ends before the first token that "
                 "tokenizer_config.json adds"
             )
-        self._added = {text: index for index, text in added.items()}
+        self.added = {text: index for index, text in added.items()}
         self._bytes = {rank: token for token, rank in ranks.items()} | {
             i: text.encode() for i, text in added.items()
         }
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=self._added
+            path.name, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=self.added
         )
 
     def token_to_id(self, token: str) -> int | None:
-        return self._added.get(token)
+        return self.added.get(token)
+
+    def describe(self) -> dict[str, object]:
+        ranks = range(min(self.added.values()))
+        ranked = [base64.b64encode(self._bytes[rank]).decode() for rank in ranks]
+        return {"ranked": ranked, "added": self.added, "pattern": PATTERN}
 
     def encode(self, text: str) -> list[int]:
         return [

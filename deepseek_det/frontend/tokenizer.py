@@ -1,6 +1,8 @@
 """Text to ids and back."""
 
+import json
 import logging
+import re
 import threading
 from contextlib import nullcontext
 from functools import cache
@@ -88,6 +90,24 @@ class Tokenizer:
             starts = self._vocabulary.offsets(text)
         ends = [len(text)] * len(self._vocabulary.suffix)
         return [0] * (len(ids) - len(starts) - len(ends)) + starts + ends
+
+    def split_added(self, text: str) -> list[str | int]:
+        """The text, with its id in the place of each added token that is written as `<...>`.
+
+        To llguidance those are not text.
+        """
+        added = self._vocabulary.added
+        marks = [
+            mark
+            for mark in sorted(added, key=len, reverse=True)
+            if mark in text and (added[mark] in self.special_ids or mark[0] + mark[-1] == "<>")
+        ]
+        pieces = re.split(f"({'|'.join(map(re.escape, marks))})", text) if marks else [text]
+        return [added[piece] if piece in marks else piece for piece in pieces if piece]
+
+    def describe(self, eos_ids: list[int]) -> str:
+        """For the core's grammars."""
+        return json.dumps(self._vocabulary.describe() | {"eos_ids": eos_ids})
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Ids beyond the tokenizer's last have no text."""

@@ -16,6 +16,7 @@ from ..cache.pool import KvPool
 from ..config.server_args import ResolvedArgs
 from ..layers.step import AttnForwardMethod, WantedRows
 from ..models.model import Model
+from ..sampling.grammars import Masks
 from ..sampling.sampler import sample
 from ..scheduler.batch import Batch, ModelInputs, StepResult
 from ..scheduler.request_table import IN_FLIGHT
@@ -153,14 +154,15 @@ class ModelRunner:
             steps[-1].wanted = WantedRows(batch.wanted_rows, narrowed)
         return model.decoder.forward(steps, token_ids)
 
-    def sample(self, batch: Batch, hidden: Tensor) -> PendingResult:
+    def sample(self, batch: Batch, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
         model = self.model
         draws = []
         for start in range(0, batch.sites.size, self.logit_rows):
             part = slice(start, start + self.logit_rows)
             logits = model.logits(hidden[part])
             sites = batch.sites.take(part)
-            draws.append(sample(model.ops, logits, sites, self.pool, self.last_tokens))
+            own_masks = masks and masks.take(part)
+            draws.append(sample(model.ops, logits, sites, self.pool, self.last_tokens, own_masks))
             del logits  # or two slabs would be held at once
         experts = None
         if len(batch.expert_slots):

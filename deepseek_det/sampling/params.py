@@ -23,6 +23,8 @@ class SamplingParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: list[tuple[int, float]] = field(default_factory=list)
+    grammar: str = ""  # in llguidance's form
+    grammar_start: list[int] = field(default_factory=list)  # it holds once these have been drawn
     return_logprob: bool = False
     logprob_start: int = -1  # the prompt tokens after this position are scored; -1 for none
     logprob_temperature: float | None = None

@@ -14,6 +14,7 @@ from deepseek_det_kernels.transfer import Uploader, download
 
 from ..layers.ops import Ops
 from . import filters
+from .grammars import Masks
 from .logprobs import logprobs_at
 from .penalties import History, adjusted, needs_adjusting, padded
 from .sites import Draws, SampleSites
@@ -67,8 +68,19 @@ def _logprob_ids(logits: Tensor, own: Tensor, sites: SampleSites, upload: Upload
     return torch.cat(columns, 1)
 
 
+def _mask(logits: Tensor, masks: Masks, upload: Uploader) -> None:
+    bits, of_sites, places = upload(masks.bits, masks.of_sites, 1 << np.arange(8))
+    is_banned = bits[of_sites].view(torch.uint8)[:, :, None] & places.byte() == 0
+    logits.masked_fill_(is_banned.flatten(1)[:, : logits.shape[1]], -torch.inf)
+
+
 def sample(
-    ops: Ops, logits: Tensor, sites: SampleSites, history: History, last_tokens: Tensor
+    ops: Ops,
+    logits: Tensor,
+    sites: SampleSites,
+    history: History,
+    last_tokens: Tensor,
+    masks: Masks | None = None,
 ) -> Draws:
     """Draw for output sites and score prompt sites.
 
@@ -77,11 +89,18 @@ def sample(
     upload = Uploader(logits.device)
     settings = sites.settings
     is_draw = sites.is_draw
-    changed = np.flatnonzero(needs_adjusting(sites))
-    if len(changed):
-        which, wants_plain = upload(changed, settings["logprob_temperature"][changed] > 0)
-        plain = logits[which]
-        logits[which] = adjusted(plain, sites.take(changed), history, upload)
+    is_adjusted = needs_adjusting(sites)
+    wants_plain = (settings["logprob_temperature"] > 0) & (is_adjusted | settings["grammar"])
+    plain = None
+    if wants_plain.any():
+        (plain_rows,) = upload(np.flatnonzero(wants_plain))
+        plain = logits[plain_rows]
+    if is_adjusted.any():
+        changed = np.flatnonzero(is_adjusted)
+        (which,) = upload(changed)
+        logits[which] = adjusted(logits[which], sites.take(changed), history, upload)
+    if masks:
+        _mask(logits, masks, upload)
 
     is_sampled = is_draw & (settings["temperature"] > 0)
     temperatures = np.where(is_sampled, settings["temperature"], 1.0)
@@ -106,8 +125,8 @@ def sample(
     if not settings["return_logprob"].any():
         return Draws(sites, download(token_ids))
 
-    if len(changed):
-        logits[which] = torch.where(wants_plain[:, None] > 0, plain, logits[which])
+    if plain is not None:
+        logits[plain_rows] = plain
     asked = settings["logprob_temperature"]
     scales, prompt_ids = upload(
         1 / np.where(asked > 0, asked, temperatures),

@@ -28,6 +28,7 @@ SETTINGS = np.dtype(
         ("is_filtered", np.bool_),
         ("logit_bias", np.bool_),  # whether there is any
         ("chosen_token_ids", np.bool_),  # likewise
+        ("grammar", np.bool_),  # likewise
     ],
     align=True,
 )
@@ -35,7 +36,7 @@ SETTINGS = np.dtype(
 
 def settings_record(params: SamplingParams) -> tuple[float, ...]:
     values = [getattr(params, name) for name in SETTINGS.names or ()]
-    return tuple(bool(value) if isinstance(value, list | None) else value for value in values)
+    return tuple(bool(value) if isinstance(value, list | str | None) else value for value in values)
 
 
 class SampleSites(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 
 from deepseek_det_kernels.attention.plan import Spans, offsets
 
+from ..sampling.grammars import ConstrainedRun
 from ..sampling.sites import Draws, SampleSites
 from .request_table import IN_FLIGHT, RequestTable
 
@@ -87,6 +88,25 @@ def _expert_reads(table: RequestTable, spans: Spans) -> tuple[np.ndarray, list[E
         reads.append(ExpertsRead(chunk, first, offset))
         offset += len(slots[-1])
     return np.concatenate(slots), reads
+
+
+def constrained_runs(table: RequestTable, batch: Batch) -> list[ConstrainedRun]:
+    """The step before must have been committed."""
+    logits = batch.logits
+    rows = logits.table_rows
+    first_draws = np.maximum(logits.positions + 1, table.prompt_length[rows])
+    counts = np.minimum(logits.stops + 1 - first_draws, logits.counts)
+    is_live = table.admission[rows] == batch.admissions
+    chunks = np.flatnonzero(table.settings["grammar"][rows] & is_live & (counts > 0))
+    columns = (rows, table.prompt_length[rows], logits.stops, np.cumsum(logits.counts), counts)
+    return [
+        ConstrainedRun(
+            constraint=table.sequences[row].constraint,
+            output=table.tokens[row, start:stop],
+            sites=range(sites_stop - count, sites_stop),
+        )
+        for row, start, stop, sites_stop, count in np.stack(columns, 1)[chunks].tolist()
+    ]
 
 
 def make_batch(

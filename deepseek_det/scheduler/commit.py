@@ -10,6 +10,7 @@ from ..cache.radix_cache import NOTHING, common_length
 from ..sampling.sites import NOT_FINITE
 from .batch import Batch, StepResult
 from .request import FinishReason, OutputDelta
+from .request_table import Sequence
 from .scheduler import Scheduler
 
 
@@ -111,6 +112,14 @@ class _Commit:
         for chunk in np.flatnonzero(is_whole).tolist():
             self.endings.setdefault(chunk, "length")
 
+    def _error(self, sequence: Sequence) -> str:
+        """Why no token could be drawn."""
+        position = int(self.table.logits_done[sequence.row]) + 1
+        errors = sequence.constraint.errors if sequence.constraint else {}
+        if error := errors.get(position - len(sequence.request.prompt)):
+            return f"the grammar failed at position {position}: {error}"
+        return f"the model's logits for position {position} are not finite"
+
     def _deltas(self, drawn: np.ndarray) -> list[OutputDelta]:
         reports = np.zeros_like(self.is_live)
         reports[self.chunk_of_site[drawn]] = True
@@ -122,9 +131,7 @@ class _Commit:
             sequence = self.table.sequences[row]
             ending = self.endings.get(chunk)
             if ending == "error":
-                position = self.table.logits_done[row] + 1
-                error = f"the model's logits for position {position} are not finite"
-                deltas.append(self.scheduler.finish(sequence, ending, error))
+                deltas.append(self.scheduler.finish(sequence, ending, self._error(sequence)))
             elif ending:
                 deltas.append(self.scheduler.finish(sequence, ending))
             else:

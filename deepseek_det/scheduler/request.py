@@ -18,6 +18,7 @@ class OutputOptions:
     skip_special_tokens: bool = True
     text_in_logprobs: bool = False
     routed_experts_start: int = 0
+    grammar_field: str = ""  # for a refusal to name
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 
 from ..cache.radix_cache import Node
+from ..sampling.grammars import Constraint
 from ..sampling.sites import SETTINGS, settings_record
 from .request import OutputDelta, Request
 
@@ -18,8 +19,9 @@ IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has 
 class Sequence:
     """A request in the engine."""
 
-    def __init__(self, request: Request, root: Node) -> None:
+    def __init__(self, request: Request, root: Node, constraint: Constraint | None = None) -> None:
         self.request = request
+        self.constraint = constraint
         self.row = 0  # in the request table; 0 while it does not run
         # These two are the table's while it runs.
         self.tokens = np.array(request.prompt, np.int32)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 import numpy as np
 
 from ..cache.radix_cache import RadixCache
+from ..sampling.grammars import Constraint
 from .batch import Batch, CachedPrefix, Chunk, make_batch
 from .request import FinishReason, OutputDelta, Request
 from .request_table import RequestTable, Sequence
@@ -26,8 +27,8 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.admitting = True  # when False, only preempted requests start again
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence(request, self.cache.root)
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.waiting[request.id] = Sequence(request, self.cache.root, constraint)
 
     def find(self, request_id: int) -> Sequence | None:
         return self.running.get(request_id) or self.waiting.get(request_id)

@@ -64,6 +64,7 @@ def test_a_server_that_does_less_work_gets_no_figure(run, fake_server, capsys):
 
 @pytest.mark.slow
 def test_every_workload_runs_on_a_real_server(run, checkpoint):
+    names = "gsm8k single rollout prefill long chat serve groups score agents one-4k book"
     with running_server(checkpoint("v2-lite"), "--api-key", "key") as server:
         output = run(
             "compare_servers.py",
@@ -75,7 +76,7 @@ def test_every_workload_runs_on_a_real_server(run, checkpoint):
             "--api-key",
             "key",
             "--only",
-            *"gsm8k single rollout prefill long chat serve groups score agents one-4k book".split(),
+            *names.split(),
         )
     assert output.count(" tokens/s\n") == 11 and output.count("| chat-") == 4
 

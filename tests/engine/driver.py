@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
+from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.runner.warmup import capture_graphs
 
@@ -40,6 +42,9 @@ class Bench:
         )
         core, self.ready = start_core(args)
         self.args = core.args
+        self.vocabulary = None
+        if (Path(folder) / "tokenizer.json").exists():
+            self.vocabulary = Tokenizer(Path(folder)).describe([1])
         self.model = core.pipeline.runner.model
 
     def core(self, pool=8192, **flags):
@@ -51,7 +56,10 @@ class Bench:
         for layer in runner.pool.layers:  # whatever reads a slot before it is written shows
             layer.keys[1:] = torch.nan
             layer.values[1:] = torch.nan
-        return Core(args, runner, pool)
+        core = Core(args, runner, pool)
+        if self.vocabulary:
+            core.set_vocabulary(self.vocabulary)
+        return core
 
     def alone(self, request):
         flags = {

@@ -31,6 +31,14 @@ SETTINGS = [
         "incremental": True,
     },
     {"logprob_start": 0, "logprob_temperature": 0.5, "logit_bias": [(7, 3.0)]},
+    {"temperature": 1.0, "grammar": 'start: %json {"type": "object"}', "stop_token_ids": [1]},
+    {
+        "temperature": 1.0,
+        "grammar": "start: /[a-c]{3}( w4[0-9]+)+/",
+        "grammar_start": [9],
+        "logit_bias": [(9, 6.0)],
+        "logprob_temperature": 1.0,
+    },
 ]
 
 
@@ -43,7 +51,7 @@ def mixed_requests(stem_length, with_experts):
             number,
             stems[number % 2][: draw.randint(6, stem_length)]
             + random_prompt(draw.randrange(3), number),
-            draw.choice([0, 1, 14, 20, 26]) if number > 3 else 24,
+            draw.choice([0, 1, 14, 20, 26]) if 3 < number < 7 else 24,
             seed=number % 3,
             return_logprob=True,
             return_routed_experts=with_experts and number % 3 == 0,

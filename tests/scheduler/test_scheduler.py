@@ -79,7 +79,7 @@ class PaperRunner:
             assert seen == [seen[-1][: index + 1] for index in range(len(seen))]
         return hidden if inputs.wanted is None else [hidden[i] for i in inputs.wanted.each().tokens]
 
-    def sample(self, batch, hidden):
+    def sample(self, batch, hidden, masks):
         sites = batch.sites
         assert list(map(len, hidden)) == sites.positions.tolist()
         tokens = np.array([next_token(seen) for seen in hidden], int)
