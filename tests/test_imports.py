@@ -9,8 +9,9 @@ import sys
 from .helpers import ROOT, child_environment
 
 # Each may import those after it.
-ORDER = """__main__ test tools launch_server server frontend engine runner scheduler cache sampling
-    models weights attention layers distributed config logs errors version""".split()  # noqa: SIM905
+ORDER = """__main__ test tools launch_server server frontend engine speculation runner scheduler
+    cache sampling models weights attention layers distributed config logs errors version
+    """.split()  # noqa: SIM905
 
 
 def imports():

@@ -11,6 +11,7 @@ from .model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
 from .server_args import ResolvedArgs, ServerArgs, option
 
 GIB = 2**30
+DRAFT_PATH = "speculative_draft_model_path"
 WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
 CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
 
@@ -141,12 +142,45 @@ def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator
         yield Choice("disable_cuda_graph", True, "there is no GPU")
 
 
+def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
+    algorithm = args.speculative_algorithm
+    draft_path = args.speculative_draft_model_path
+    if algorithm == "STANDALONE" and draft_path is None:
+        raise StartupError(f"--speculative-algorithm {algorithm} needs {option(DRAFT_PATH)}")
+    if algorithm != "STANDALONE" and draft_path not in (None, args.model_path):
+        raise StartupError(
+            f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE reads "
+            "the prediction layer in the model's own checkpoint"
+        )
+    if algorithm in ("EAGLE", "NEXTN") and not model.has_prediction_layer:
+        raise StartupError(
+            f"--speculative-algorithm {algorithm}: this model has no prediction layer "
+            "(num_nextn_predict_layers); use NGRAM or STANDALONE"
+        )
+
+
+def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+    if args.speculative_algorithm is None:
+        for flag in (DRAFT_PATH, "speculative_num_steps", "speculative_num_draft_tokens"):
+            if getattr(args, flag) is not None:
+                raise StartupError(f"{option(flag)} needs --speculative-algorithm")
+        return
+    _check_drafter(args, model)
+    steps = args.speculative_num_steps
+    tokens = args.speculative_num_draft_tokens
+    if steps is None:
+        steps = tokens - 1 if tokens else 11 if args.speculative_algorithm == "NGRAM" else 3
+        yield Choice("speculative_num_steps", steps, "the most drafts in a step")
+    if tokens != steps + 1:
+        yield Choice("speculative_num_draft_tokens", steps + 1, "a chain has a draft for each step")
+
+
 def resolve(
     args: ServerArgs, model: ModelConfig, hardware: Hardware
 ) -> tuple[ResolvedArgs, list[str]]:
     """The complete flags, and a line for each choice made."""
     reasons = []
-    for rule in (_basics, _backend, _sizes):
+    for rule in (_basics, _backend, _sizes, _speculation):
         for choice in list(rule(args, model, hardware)):
             args = args.replace(**{choice.flag: choice.value})
             reasons.append(f"{option(choice.flag)} {choice.value}: {choice.why}")

@@ -76,6 +76,18 @@ class ServerArgs(BaseModel):
     cuda_graph_max_bs: Annotated[int, _count(1, 4096)] = _flag(512, "tokens in the largest graph")
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
+    speculative_algorithm: Literal["NGRAM", "EAGLE", "NEXTN", "STANDALONE"] | None = _flag(
+        None, "where drafts come from; EAGLE and NEXTN are the model's own prediction layer"
+    )
+    speculative_draft_model_path: str | None = _flag(None, "STANDALONE's smaller model")
+    speculative_num_steps: Annotated[int | None, _count(1, 63)] = _flag(
+        None, "the most drafts in a step; default: 3, or 11 for NGRAM"
+    )
+    speculative_num_draft_tokens: Annotated[int | None, _count(2, 64)] = _flag(
+        None, "one more than --speculative-num-steps"
+    )
+    speculative_eagle_topk: Annotated[int, _count(1)] = _flag(1, "only 1: drafts form a chain")
+
     tp_size: Annotated[int, _count(1, 1024)] = _flag(1, "ranks that share the model")
     nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
     node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
@@ -130,6 +142,13 @@ class ServerArgs(BaseModel):
             raise Invalid("must be a positive size, or -1 to turn chunking off")
         return size
 
+    @field_validator("speculative_eagle_topk")
+    @classmethod
+    def _is_a_chain(cls, branches: int) -> int:
+        if branches > 1:
+            raise Invalid("asks for a tree of drafts, and only chains are verified; use 1")
+        return branches
+
     @field_validator("api_key")
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
@@ -161,6 +180,11 @@ class ResolvedArgs(ServerArgs):
     mem_fraction_static: float
 
     __init__ = ServerArgs.__init__  # or a type checker would infer another from the fields
+
+    @property
+    def most_drafts(self) -> int:
+        """For one request in one step."""
+        return self.speculative_num_steps or 0
 
 
 def option(name: str) -> str:

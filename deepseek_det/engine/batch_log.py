@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections import Counter
+
+import numpy as np
 
 from ..scheduler.batch import Batch
 from ..scheduler.scheduler import Scheduler
@@ -16,6 +19,22 @@ class BatchLog:
         self._steps = 0
         self._tokens = 0
         self._since = time.perf_counter()
+        self._drafts: Counter[str] = Counter()  # since the last line
+
+    def note_drafts(self, batch: Batch, accepted: np.ndarray) -> None:
+        count = int(accepted.sum())
+        proposed = int(batch.drafts[: batch.decodes].sum())
+        self._drafts.update(decodes=batch.decodes, proposed=proposed, accepted=count)
+        self._tokens += count
+
+    def _acceptance(self) -> str:
+        drafts = self._drafts
+        if not drafts["decodes"]:
+            return ""
+        length = 1 + drafts["accepted"] / drafts["decodes"]
+        rate = drafts["accepted"] / max(drafts["proposed"], 1)
+        drafts.clear()
+        return f"accept len: {length:.2f}, accept rate: {rate:.2f}, "
 
     def note(self, batch: Batch, scheduler: Scheduler, graphed: bool) -> None:
         used = scheduler.cache.capacity - scheduler.cache.available
@@ -40,6 +59,6 @@ class BatchLog:
             self._since = now
             logger.info(
                 f"Decode batch, #running-req: {batch.decodes}, #token: {used}, "
-                f"token usage: {usage:.2f}, cuda graph: {graphed}, "
+                f"token usage: {usage:.2f}, {self._acceptance()}cuda graph: {graphed}, "
                 f"gen throughput (token/s): {self.throughput:.2f}, #queue-req: {queued}"
             )

@@ -16,9 +16,8 @@ from ..runner.model_runner import ModelRunner
 from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
 from ..scheduler.scheduler import Scheduler
-from .batch_log import BatchLog
 from .controls import Control, Controls
-from .messages import Abort, Call, Command, Event, Reply, Shutdown, encode_for_ranks
+from .messages import Abort, Call, Command, DraftLength, Event, Reply, Shutdown, encode_for_ranks
 from .pipeline import Pipeline
 from .stand_in import Receive, Send, StandIn
 from .weight_updates import WeightUpdater
@@ -48,9 +47,7 @@ class Core:
         longest = min(capacity, args.context_length)
         table = RequestTable(args.max_running_requests, longest, model.config.vocab_size)
         self.scheduler = Scheduler(cache, table, args.chunked_prefill_size)
-        log = BatchLog(args.decode_log_interval)
-        overlap = not args.disable_overlap_schedule
-        self.pipeline = Pipeline(self.scheduler, runner, log, overlap)
+        self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
         self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after
         self._controls = Controls(args, self.pipeline, self.weights, partial(_names, self._queue))
@@ -84,6 +81,11 @@ class Core:
     @torch.no_grad()
     def step(self, commands: list[Command]) -> list[Event]:
         shard = self.parallel.shard
+        speculator = self.pipeline.speculator
+        if speculator and shard.rank == 0:
+            length = speculator.budget.choose(len(self.scheduler.running))
+            if length != speculator.length:
+                commands = [*commands, DraftLength(length)]
         if shard.size > 1 and shard.rank == 0:
             self.parallel.broadcast_bytes(encode_for_ranks(commands))
         self._advance_queue()
@@ -109,6 +111,8 @@ class Core:
     def _handle(self, command: Command) -> None:
         if isinstance(command, Request):
             self._queue.append(command)
+        elif isinstance(command, DraftLength) and self.pipeline.speculator:
+            self.pipeline.speculator.length = command.length
         elif isinstance(command, Abort):
             self._abort(command.ids)
         elif isinstance(command, Call) and command.name in QUERIES:

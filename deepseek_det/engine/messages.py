@@ -27,6 +27,13 @@ class Call:
 
 
 @dataclass
+class DraftLength:
+    """From rank 0, whose clock decides it."""
+
+    length: int
+
+
+@dataclass
 class Shutdown:
     pass
 
@@ -58,7 +65,7 @@ class Failed:
     reason: str
 
 
-Command = Request | Abort | Call | Shutdown
+Command = Request | Abort | Call | DraftLength | Shutdown
 Event = OutputDelta | Reply | Ready | Failed
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
 

@@ -3,16 +3,18 @@
 import time
 from collections import deque
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import torch
 
-from ..runner.model_runner import ModelRunner, PendingResult
+from ..config.server_args import ResolvedArgs
+from ..runner.model_runner import ModelRunner
 from ..sampling.grammars import Grammars
 from ..scheduler.batch import Batch, constrained_runs
 from ..scheduler.commit import commit
 from ..scheduler.request import FinishReason, OutputDelta
 from ..scheduler.scheduler import Scheduler
+from ..speculation.drafter import Launched
+from ..speculation.speculator import Speculator
 from .batch_log import BatchLog
 
 # Of a step's spare time, this share and these seconds are left for launching the next one.
@@ -20,21 +22,15 @@ MARGIN_SHARE = 0.2
 MARGIN_SECONDS = 0.002
 
 
-class _Launched(NamedTuple):
-    batch: Batch
-    result: PendingResult
-
-
 class Pipeline:
-    def __init__(
-        self, scheduler: Scheduler, runner: ModelRunner, log: BatchLog, overlap: bool
-    ) -> None:
+    def __init__(self, args: ResolvedArgs, scheduler: Scheduler, runner: ModelRunner) -> None:
         self.scheduler = scheduler
         self.runner: ModelRunner | None = runner  # None while its memory is lent
-        self.log = log
+        self.log = BatchLog(args.decode_log_interval)
         self.grammars = Grammars(runner.model.config.vocab_size)
-        self._overlap = overlap
-        self._in_flight: _Launched | None = None
+        self.speculator = Speculator(args, scheduler) if args.speculative_algorithm else None
+        self._overlap = not args.disable_overlap_schedule
+        self._in_flight: Launched | None = None
         self._spare_seconds = deque([0.0], maxlen=4)  # that the host had in the last steps
         self._lingered = 0.0
 
@@ -46,26 +42,35 @@ class Pipeline:
 
     def step(self) -> list[OutputDelta]:
         """With overlap, the device runs this step while the host commits the one before."""
-        batch = self.scheduler.schedule()
         runner = self.runner
-        if batch is None or runner is None:
-            self._spare_seconds.append(0.0)
+        if runner is None:
             return self._commit_in_flight()
-        deltas = []
         # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
         with torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext():
-            forward_batch = runner.prepare(batch.inputs)
-            hidden = runner.forward(forward_batch)
-            self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
-            masks = None
-            if batch.sites.settings["grammar"].any():  # in the shadow of the forward pass
-                deltas += self._commit_in_flight()
-                runs = constrained_runs(self.scheduler.table, batch)
-                masks = self.grammars.masks(runs, batch.sites.size)
-            result = runner.sample(batch, hidden, masks)
+            drafting = self.speculator.drafting(runner) if self.speculator else None
+            batch = self.scheduler.schedule(drafting)
+            if batch is not None:
+                return self._run(runner, batch)
+        deltas = self._commit_in_flight()
+        self._spare_seconds.append(0.0)
+        return deltas
+
+    def _run(self, runner: ModelRunner, batch: Batch) -> list[OutputDelta]:
+        forward_batch = runner.prepare(batch.inputs)
+        hidden = runner.forward(forward_batch)
+        self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
+        deltas = []
+        masks = None
+        if batch.sites.settings["grammar"].any():  # while the device runs the forward pass
+            deltas += self._commit_in_flight()
+            runs = constrained_runs(self.scheduler.table, batch)
+            masks = self.grammars.masks(runs, batch.sites.size)
+        launched = Launched(batch, forward_batch, runner.sample(batch, hidden, masks))
+        if self.speculator:
+            self.speculator.follow(runner, launched)
         deltas += self._commit_in_flight()
-        self._in_flight = _Launched(batch, result)
-        if not self._overlap:
+        self._in_flight = launched
+        if not self._overlap or (self.speculator and self.speculator.length):
             deltas += self._commit_in_flight()
         return deltas
 
@@ -79,7 +84,11 @@ class Pipeline:
         waited = time.perf_counter() - started
         was_late = waited < MARGIN_SECONDS / 4
         self._spare_seconds.append(0.0 if was_late else self._lingered + waited)
-        return commit(self.scheduler, due.batch, result)
+        deltas, accepted = commit(self.scheduler, due.batch, result)
+        if self.speculator:
+            self.speculator.observe(due.batch, accepted)
+            self.log.note_drafts(due.batch, accepted)
+        return deltas
 
     def linger(self) -> None:
         """Let most of the step in flight pass, so that what arrives meanwhile joins the next.

@@ -3,6 +3,9 @@
 import json
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +22,7 @@ from ..distributed.parallel import Parallel, Shard
 from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
 from ..layers.ops import pick_ops
+from ..models.deepseek import build_prediction_layer
 from ..models.families import build_decoder, read_config
 from ..models.model import Model
 from ..runner.memory import pool_capacity
@@ -78,7 +82,8 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     return Plan(args=resolved, config=config, hardware=hardware, device=device, started=started)
 
 
-def load_model(plan: Plan, parallel: Parallel) -> Model:
+def _load_one(plan: Plan, parallel: Parallel) -> Model:
+    """With its prediction layer, if that drafts. Updates then reach the layer like any other."""
     args = plan.args
     config = plan.config
     source: Source = RandomSource(plan.device, fp8=config.is_fp8)
@@ -91,9 +96,14 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
         table.power_of_two_scales = config.quantization.power_of_two_scales
     decoder = build_decoder(config, table)
     check_weights(table, source)
+    prediction = None
+    if args.speculative_algorithm in ("EAGLE", "NEXTN"):
+        with _blamed(f"{args.speculative_algorithm} needs the prediction layer"):
+            prediction = build_prediction_layer(config, table, decoder)
+            check_weights(table, source)
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     positions = max(args.context_length, probe_length(args))
-    return Model(
+    model = Model(
         config=config,
         weights=table,
         decoder=decoder,
@@ -101,6 +111,39 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
         parallel=parallel,
         rotary=config.rope.for_context(args.context_length).rotary(positions, plan.device),
     )
+    return replace(model, draft=replace(model, decoder=prediction)) if prediction else model
+
+
+@contextmanager
+def _blamed(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{subject}: {error}") from error
+
+
+def _draft_plan(plan: Plan) -> Plan:
+    args = plan.args.replace(
+        model_path=plan.args.speculative_draft_model_path,
+        revision=None,
+        enable_return_routed_experts=False,
+    )
+    config = read_config(model_folder(args.model_path))
+    if config.vocab_size != plan.config.vocab_size:
+        raise StartupError(
+            f"it has {config.vocab_size} tokens, and the served model {plan.config.vocab_size}"
+        )
+    # The backend must suit it. Beyond its own context length it only guesses badly.
+    resolve(args.replace(context_length=2), config, plan.hardware)
+    return plan._replace(args=args, config=config)
+
+
+def load_model(plan: Plan, parallel: Parallel) -> Model:
+    if plan.args.speculative_algorithm != "STANDALONE":
+        return _load_one(plan, parallel)
+    with _blamed("--speculative-draft-model-path"):
+        draft = _load_one(_draft_plan(plan), parallel)
+    return replace(_load_one(plan, parallel), draft=draft)
 
 
 @torch.no_grad()

@@ -49,6 +49,7 @@ class RequestOutput:
         self._tokenizer = tokenizer
         self._routed_experts = array("i")
         self._hides_last = False
+        self._drawn = 0  # tokens, counting those behind a stop string
         # By the number of positions in them. Snapshots share it, so a stream builds them once.
         self._input_tables: dict[int, Tables] = {}
         self._detokenizer = None
@@ -66,6 +67,7 @@ class RequestOutput:
         self.last_delta = delta
         self.last_heard = time.perf_counter()
         self.token_ids += delta.token_ids
+        self._drawn += len(delta.token_ids)
         self.input_logprobs += delta.input_logprobs
         self.output_logprobs += delta.output_logprobs
         if delta.routed_experts:
@@ -138,6 +140,8 @@ class RequestOutput:
         }
         if self.finish_reason:
             meta["e2e_latency"] = self.last_heard - self.started
+            if self._ready.args.speculative_algorithm:
+                meta |= self._acceptance()
         if request.params.return_logprob:
             if sent is None or self.finish_reason:
                 meta |= self._prompt_tables()
@@ -150,6 +154,22 @@ class RequestOutput:
             meta["routed_experts"] = base64.b64encode(ids.tobytes()).decode()
         text = {"text": self.text[characters:]} if self._tokenizer else {}
         return {**text, "output_ids": self.token_ids[tokens:], "meta_info": meta}
+
+    @property
+    def decode_steps(self) -> int:
+        """The prompt's step draws the first token; each later one, a token after its drafts."""
+        return max(self._drawn - 1 - self.last_delta.accepted_drafts, 0)
+
+    def _acceptance(self) -> dict[str, float]:
+        proposed = self.last_delta.proposed_drafts
+        accepted = self.last_delta.accepted_drafts
+        return {
+            "spec_verify_ct": self.decode_steps,
+            "spec_num_proposed_drafts": proposed,
+            "spec_num_correct_drafts": accepted,
+            "spec_accept_rate": accepted / max(proposed, 1),
+            "spec_accept_length": self._drawn / max(self.decode_steps, 1),
+        }
 
     def _prompt_tables(self) -> Tables:
         positions = len(self.input_logprobs)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Mixture, Routing
+from deepseek_det_kernels.formats import Mixture, Routing, Weight
 
 from ..distributed.parallel import Parallel
 from .cache_spec import ROUTED_EXPERTS, BufferSpec, CacheSpec
@@ -74,16 +74,48 @@ class DecoderLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InputMixer:
+    """A prediction layer's input: a token's embedding, joined with the hidden state before it."""
+
+    embedding_norm: Tensor
+    hidden_norm: Tensor
+    projection: Weight
+    norm_eps: float
+
+    def forward(self, step: Step, embedded: Tensor, previous: Tensor) -> Tensor:
+        ops = step.ops
+        embedded = ops.rms_norm(embedded, self.embedding_norm, self.norm_eps)
+        previous = ops.rms_norm(previous, self.hidden_norm, self.norm_eps)
+        return step.parallel.gather(ops.linear(torch.cat([embedded, previous], 1), self.projection))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     embedding: Tensor
     layers: tuple[DecoderLayer, ...]
     norm: Tensor
     head: Tensor
     norm_eps: float
+    mixer: InputMixer | None = None  # reads `previous`, another decoder's hidden states
 
-    def forward(self, steps: Sequence[Step], token_ids: Tensor) -> Tensor:
+    def _inputs(self, step: Step, token_ids: Tensor, previous: Tensor | None) -> HiddenState:
+        x = step.parallel.gather(F.embedding(token_ids, self.embedding))
+        if self.mixer and previous is not None:
+            x = self.mixer.forward(step, x, previous)
+        return HiddenState(x)
+
+    def store(self, step: Step, token_ids: Tensor, previous: Tensor) -> None:
+        """Fill the first layer's cache, which needs no attention."""
+        layer = self.layers[0]
+        state = self._inputs(step, token_ids, previous)
+        x, _ = state.normalized(step.ops, layer.attention_norm, layer.norm_eps)
+        layer.attention.store(step, x)
+
+    def forward(
+        self, steps: Sequence[Step], token_ids: Tensor, previous: Tensor | None = None
+    ) -> Tensor:
         """The final hidden states [tokens, hidden]. `steps` has one for each layer."""
-        state = HiddenState(steps[0].parallel.gather(F.embedding(token_ids, self.embedding)))
+        state = self._inputs(steps[0], token_ids, previous)
         for layer, step in zip(self.layers, steps, strict=True):
             state = layer.forward(step, state)
         hidden, _ = state.normalized(steps[-1].ops, self.norm, self.norm_eps)

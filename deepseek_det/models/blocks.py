@@ -115,22 +115,33 @@ def mlp(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Mlp
     )
 
 
+def decoder_layer(
+    config: ModelConfig,
+    table: WeightTable,
+    attention: AttentionBuilder,
+    feed_forward: MlpBuilder,
+    index: int,
+) -> DecoderLayer:
+    prefix = f"model.layers.{index}"
+    hidden = config.hidden_size
+    return DecoderLayer(
+        attention_norm=table.vector(f"{prefix}.input_layernorm.weight", hidden),
+        attention=attention(config, table, f"{prefix}.self_attn", index),
+        mlp_norm=table.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
+        mlp=feed_forward(config, table, f"{prefix}.mlp", index),
+        norm_eps=config.norm_eps,
+    )
+
+
 def decoder(
     config: ModelConfig, table: WeightTable, attention: AttentionBuilder, feed_forward: MlpBuilder
 ) -> Decoder:
     vocab = config.vocab_size
     hidden = config.hidden_size
-    layers = []
-    for index in range(config.layers):
-        prefix = f"model.layers.{index}"
-        layer = DecoderLayer(
-            attention_norm=table.vector(f"{prefix}.input_layernorm.weight", hidden),
-            attention=attention(config, table, f"{prefix}.self_attn", index),
-            mlp_norm=table.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-            mlp=feed_forward(config, table, f"{prefix}.mlp", index),
-            norm_eps=config.norm_eps,
-        )
-        layers.append(layer)
+    layers = [
+        decoder_layer(config, table, attention, feed_forward, index)
+        for index in range(config.layers)
+    ]
     columns = table.shard.of(hidden, "hidden columns")
     embedding = table.tensor(Piece("model.embed_tokens.weight", (vocab, hidden), columns=columns))
     if config.tied_embeddings and table.shard.size == 1:

@@ -1,5 +1,6 @@
 """DeepSeek V2 and V3."""
 
+from dataclasses import replace
 from typing import Literal, cast
 
 from deepseek_det_kernels.formats import Routing
@@ -9,7 +10,7 @@ from ..config.model_config import ExpertsConfig, LatentAttentionConfig, ModelCon
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
 from ..config.validation import Document
 from ..layers.attention import LatentAttention
-from ..layers.decoder import Decoder
+from ..layers.decoder import Decoder, InputMixer
 from ..weights.table import Piece, WeightTable
 from . import blocks
 from .keys import CommonKeys, model_config
@@ -25,6 +26,7 @@ class _Keys(CommonKeys):
     v_head_dim: Size
     first_k_dense_replace: Count = 0
     moe_layer_freq: Size = 1
+    num_nextn_predict_layers: Count = 0
 
 
 class _V3Keys(Document):
@@ -115,7 +117,8 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     experts = None
     if layers and "n_routed_experts" in config:
         experts = _read_experts(config, layers, is_v3)
-    return model_config(config, architecture, attention, rope, experts)
+    described = model_config(config, architecture, attention, rope, experts)
+    return replace(described, has_prediction_layer=keys.num_nextn_predict_layers > 0)
 
 
 def _latent_attention(
@@ -154,3 +157,21 @@ def _latent_attention(
 
 def build(config: ModelConfig, table: WeightTable) -> Decoder:
     return blocks.decoder(config, table, _latent_attention, blocks.mlp)
+
+
+def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
+    """The layer after the last. Its embedding and head are copies in the files, and stay there."""
+    index = config.layers
+    prefix = f"model.layers.{index}"
+    hidden = config.hidden_size
+    if config.experts:
+        config = replace(config, experts=replace(config.experts, layers=(index,)))
+    mixer = InputMixer(
+        embedding_norm=table.vector(f"{prefix}.enorm.weight", hidden),
+        hidden_norm=table.vector(f"{prefix}.hnorm.weight", hidden),
+        projection=table.matrix(blocks.projection(table, f"{prefix}.eh_proj", hidden, 2 * hidden)),
+        norm_eps=config.norm_eps,
+    )
+    layer = blocks.decoder_layer(config, table, _latent_attention, blocks.mlp, index)
+    norm = table.vector(f"{prefix}.shared_head.norm.weight", hidden)
+    return replace(served, mixer=mixer, layers=(layer,), norm=norm)

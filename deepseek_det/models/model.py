@@ -24,6 +24,7 @@ class Model:
     ops: Ops
     parallel: Parallel
     rotary: Rotary
+    draft: "Model | None" = None  # that guesses its tokens, and keeps keys in the same slots
 
     @property
     def device(self) -> torch.device:

@@ -15,6 +15,7 @@ from ..weights.loader import scales_shape
 from ..weights.names import SCALES
 from ..weights.sources import RandomSource
 from ..weights.table import WeightTable
+from .deepseek import build_prediction_layer
 from .families import build_decoder, parse_config
 
 _YARN = {
@@ -164,7 +165,9 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     config = parse_config(values)
     table = WeightTable(torch.float32, torch.device("meta"))
     dtype = getattr(torch, config.dtype)
-    build_decoder(config, table)
+    decoder = build_decoder(config, table)
+    if config.has_prediction_layer:
+        build_prediction_layer(config, table, decoder)
     source = RandomSource(torch.device("cpu"), fp8=config.is_fp8)
     tensors = {}
     for name, ((piece, _), *_) in table.placements.items():

@@ -38,7 +38,7 @@ PIECEWISE_SIZES = (
 # Tokens times a rank's hidden columns, from which a layer takes the GPU longer than the host.
 PIECEWISE_ELEMENTS = 2**23
 
-RunModel = Callable[[ForwardBatch], Tensor]
+RunModel = Callable[[ForwardBatch, Tensor], Tensor]
 
 
 class _Piece(NamedTuple):
@@ -113,7 +113,7 @@ def _rounded_up(sizes: list[int], tokens: int) -> int | None:
 class Graphs:
     def __init__(self, model: Model, args: ResolvedArgs) -> None:
         hidden = model.config.hidden_size
-        rows = args.max_running_requests
+        rows = args.max_running_requests * (1 + args.most_drafts)
         self.whole_sizes = _up_to(WHOLE_SIZES, min(rows, args.cuda_graph_max_bs))
         largest = min(PIECEWISE_ELEMENTS * args.tp_size // hidden, PIECEWISE_SIZES[-1])
         if args.chunked_prefill_size > 0:
@@ -121,7 +121,8 @@ class Graphs:
         self.piecewise_sizes = _up_to(PIECEWISE_SIZES, largest)
         most_tokens = max(largest, self.whole_sizes[-1])
         self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
-        self._output = torch.empty(most_tokens, hidden, dtype=model.dtype, device=model.device)
+        # A prediction layer's graphs start by reading their other input from here.
+        self._output = torch.zeros(most_tokens, hidden, dtype=model.dtype, device=model.device)
         self._pieces: dict[GraphKey | None, list[_Piece]] = {}
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(model.device)
@@ -145,9 +146,11 @@ class Graphs:
         """For all that a graph reads of its step."""
         return Uploader(self._inputs.device, self._inputs)
 
-    def replay(self, batch: ForwardBatch) -> Tensor:
+    def replay(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         """The hidden states, valid until the next replay."""
         real = slice(batch.size)
+        if previous is not None:
+            self._output[real] = previous
         for graph, operands in self._pieces[batch.graph_key]:
             graph.replay()
             if operands is None or operands.out is None:
@@ -173,7 +176,8 @@ class Graphs:
         with torch.cuda.stream(self._stream), _collector_paused():
             capture.begin()
             try:
-                self._output[: len(batch.token_ids)].copy_(run_model(batch))
+                hidden = self._output[: len(batch.token_ids)]
+                hidden.copy_(run_model(batch, hidden))
             finally:
                 capture.end()
         self._stream.synchronize()

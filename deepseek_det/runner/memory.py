@@ -21,7 +21,8 @@ def _memory_in_use(model: Model, memory: int) -> int:
         model.parallel.barrier()  # ranks that share a card measure it when all have loaded
         free, _ = torch.cuda.mem_get_info(model.device)
         return memory - free
-    placements = [item for items in model.weights.placements.values() for item in items]
+    tables = {id(own.weights): own.weights for own in (model, model.draft or model)}.values()
+    placements = [item for table in tables for items in table.placements.values() for item in items]
     elements = sum(item.target.shape.numel() for item in placements)
     return elements * model.dtype.itemsize * model.parallel.neighbours
 
@@ -38,6 +39,8 @@ def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
     room = int(memory * args.mem_fraction_static - used) // model.parallel.neighbours
     room -= _page_table_bytes(args)
     slot = slot_bytes(model.cache_specs(args.enable_return_routed_experts))
+    if model.draft:
+        slot += slot_bytes(model.draft.cache_specs())
     fit, used = min(model.parallel.exchange((room // slot, used)))
     if fit < 1:
         raise StartupError(

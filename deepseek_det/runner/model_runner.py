@@ -18,6 +18,7 @@ from ..layers.step import AttnForwardMethod, WantedRows
 from ..models.model import Model
 from ..sampling.grammars import Masks
 from ..sampling.sampler import sample
+from ..sampling.sites import Draws, SampleSites
 from ..scheduler.batch import Batch, ModelInputs, StepResult
 from ..scheduler.request_table import IN_FLIGHT
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
@@ -40,19 +41,28 @@ class PendingResult(NamedTuple):
 class ModelRunner:
     """Owns the KV pool and all that points into it. Dropping a runner leaves only the weights."""
 
-    def __init__(self, model: Model, args: ResolvedArgs, slots: int) -> None:
+    draft: "ModelRunner"  # if the model has a draft model. The two share the page table.
+    all_hidden: Tensor  # of the last forward pass, if a prediction layer reads them
+
+    def __init__(
+        self, model: Model, args: ResolvedArgs, slots: int, page_table: Tensor | None = None
+    ) -> None:
         self.model = model
         self._keeps_experts = args.enable_return_routed_experts
         rows = args.max_running_requests
         self.positions = min(slots, len(model.rotary.table))
         specs = model.cache_specs(self._keeps_experts)
-        self.pool = KvPool(specs, slots, rows, self.positions, model.device)
+        self.pool = KvPool(specs, slots, rows, self.positions, model.device, page_table)
         self.backend = backend_class(args.attention_backend)(
             model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
         )
         self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
+        self._keeps_hidden = bool(model.draft and model.draft.decoder.mixer)
+        if model.draft:
+            draft_args = args.replace(enable_return_routed_experts=False)
+            self.draft = ModelRunner(model.draft, draft_args, slots, self.pool.table)
 
     def prepare(self, inputs: ModelInputs) -> ForwardBatch:
         """Upload the step, enter its slots in the page table, and plan its attention."""
@@ -71,7 +81,8 @@ class ModelRunner:
         rows = wanted.each().tokens
         batch = replace(batch, wanted_rows=upload(rows)[0])
         spared = batch.size - len(rows)
-        if batch.graph_key or self._keeps_experts or spared < SPARED_ROWS[self.model.device.type]:
+        needs_all = self._keeps_experts or self._keeps_hidden
+        if batch.graph_key or needs_all or spared < SPARED_ROWS[self.model.device.type]:
             return batch
         packed = wanted._replace(tokens=offsets(wanted.counts)[:-1])
         last_layer = self.upload(ModelInputs(packed, inputs.token_ids[rows], inputs.slots[rows]))
@@ -133,17 +144,22 @@ class ModelRunner:
             graph_key=graph_key,
         )
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
-        """The wanted rows' hidden states, valid until the next call."""
+    def forward(self, batch: ForwardBatch, previous: Tensor | None = None) -> Tensor:
+        """The wanted rows' hidden states, valid until the next call.
+
+        A prediction layer reads `previous`, a hidden state for each token.
+        """
         if self.graphs and batch.graph_key:
-            hidden = self.graphs.replay(batch)
+            hidden = self.graphs.replay(batch, previous)
         else:
-            hidden = self.run_model(batch)
+            hidden = self.run_model(batch, previous)
+        if self._keeps_hidden:
+            self.all_hidden = hidden
         if batch.wanted_rows is None or batch.last_layer:
             return hidden
         return hidden[batch.wanted_rows]
 
-    def run_model(self, batch: ForwardBatch) -> Tensor:
+    def run_model(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         model = self.model
         last_draws = self.last_tokens[batch.table_rows]
         token_ids = torch.where(batch.token_ids == IN_FLIGHT, last_draws, batch.token_ids)
@@ -152,21 +168,39 @@ class ModelRunner:
         if batch.last_layer and batch.wanted_rows is not None:
             narrowed = PagedStep(model, batch.last_layer, self.pool.layers[-1])
             steps[-1].wanted = WantedRows(batch.wanted_rows, narrowed)
-        return model.decoder.forward(steps, token_ids)
+        return model.decoder.forward(steps, token_ids, previous)
 
-    def sample(self, batch: Batch, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
+    def store(self, batch: ForwardBatch, token_ids: Tensor, previous: Tensor) -> None:
+        """Keep a prediction layer's keys for the served model's batch, and compute no more."""
+        real = slice(batch.size)
+        batch = replace(batch, positions=batch.positions[real], slots=batch.slots[real])
+        step = PagedStep(self.model, batch, self.pool.layers[0])
+        self.model.decoder.store(step, token_ids, previous)
+
+    def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
         model = self.model
         draws = []
-        for start in range(0, batch.sites.size, self.logit_rows):
+        for start in range(0, sites.size, self.logit_rows):
             part = slice(start, start + self.logit_rows)
             logits = model.logits(hidden[part])
-            sites = batch.sites.take(part)
+            own_sites = sites.take(part)
             own_masks = masks and masks.take(part)
-            draws.append(sample(model.ops, logits, sites, self.pool, self.last_tokens, own_masks))
+            draws.append(
+                sample(model.ops, logits, own_sites, self.pool, self.last_tokens, own_masks)
+            )
             del logits  # or two slabs would be held at once
+        return draws
+
+    def pending(self, draws: list[Draws], experts: np.ndarray | None = None) -> PendingResult:
+        """Valid once the device has done all that was launched so far."""
+        on_gpu = self.model.device.type == "cuda"
+        done = torch.cuda.current_stream().record_event() if on_gpu else None
+        return PendingResult(StepResult(draws, experts), done)
+
+    def sample(self, batch: Batch, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
+        draws = self.draw(batch.sites, hidden, masks)
         experts = None
         if len(batch.expert_slots):
-            (slots,) = Uploader(model.device)(batch.expert_slots)
+            (slots,) = Uploader(self.model.device)(batch.expert_slots)
             experts = download(self.pool.routed_experts(slots))
-        done = torch.cuda.current_stream().record_event() if model.device.type == "cuda" else None
-        return PendingResult(StepResult(draws, experts), done)
+        return self.pending(draws, experts)

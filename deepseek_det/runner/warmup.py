@@ -49,7 +49,7 @@ def _one_of_each_layer(model: Model) -> Model:
     """Layers of one kind launch the same kernels."""
     layers = model.decoder.layers
     kinds = {(type(layer.mlp), layer.cache_spec(model.dtype)): layer for layer in layers}
-    return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())))
+    return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())), draft=None)
 
 
 def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
@@ -57,7 +57,12 @@ def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
     spans = Spans.single(start=positions[0], stop=probe.stop, table_row=1)
     token_ids = (positions * 7919 + 1) % runner.model.config.vocab_size
     inputs = ModelInputs(spans.each() if probe.size == DECODES else spans, token_ids, positions + 1)
-    return runner.forward(runner.prepare(inputs))
+    model = runner.model
+    previous = None
+    if model.decoder.mixer:
+        shape = probe.size, model.config.hidden_size
+        previous = torch.zeros(shape, dtype=model.dtype, device=model.device)
+    return runner.forward(runner.prepare(inputs), previous)
 
 
 def _last_logits(runner: ModelRunner, hidden: Tensor) -> Tensor:
@@ -106,6 +111,12 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
         return
     length = probe_length(args)
     alone = args.replace(max_running_requests=1, disable_cuda_graph=True)
+    if model.draft and args.device == "cuda":  # its bits do not matter, but no request may wait
+        draft_args = alone.replace(enable_return_routed_experts=False)
+        draft = ModelRunner(_one_of_each_layer(model.draft), draft_args, length)
+        for probe in (Probe(length, length), *_compile(draft, length)):
+            _last_logits(draft, _hidden_states(draft, probe))
+        del draft
     runner = ModelRunner(_one_of_each_layer(model), alone, length)
     probes = _compile(runner, length) if args.device == "cuda" else [Probe(length, 1)]
     whole = _hidden_states(runner, Probe(length, length))
@@ -151,6 +162,8 @@ def capture_graphs(runner: ModelRunner) -> None:
     graphs = runner.graphs
     if graphs is None:
         return
+    if runner.model.draft:
+        capture_graphs(runner.draft)
     for size in reversed(graphs.piecewise_sizes):
         batch = runner.upload(_padding(np.zeros(1, int)), size, piecewise=True)
         graphs.capture(batch, runner.run_model)

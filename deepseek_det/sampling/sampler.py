@@ -123,7 +123,7 @@ def sample(
     valid_ids = token_ids.clamp(min=0)
     last_tokens[table_rows] = valid_ids
     if not settings["return_logprob"].any():
-        return Draws(sites, download(token_ids))
+        return Draws(sites, download(token_ids), on_device=valid_ids)
 
     if plain is not None:
         logits[plain_rows] = plain
@@ -134,4 +134,4 @@ def sample(
     )
     ids = _logprob_ids(logits, torch.where(prompt_ids < 0, valid_ids, prompt_ids), sites, upload)
     logprobs = logprobs_at(ops, logits, scales, ids)
-    return Draws(sites, download(token_ids), download(ids), download(logprobs))
+    return Draws(sites, download(token_ids), download(ids), download(logprobs), valid_ids)

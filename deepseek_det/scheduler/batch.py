@@ -20,6 +20,14 @@ class Chunk(NamedTuple):
     drafts: int = 0
 
 
+class Decodes(NamedTuple):
+    """The chunks of one known token, as arrays."""
+
+    table_rows: np.ndarray
+    drafts: np.ndarray | int = 0
+    draft_length: int = 0
+
+
 class CachedPrefix(NamedTuple):
     table_row: int
     slots: np.ndarray
@@ -48,9 +56,11 @@ class ExpertsRead(NamedTuple):
 class Batch:
     inputs: ModelInputs  # a span for each chunk
     decodes: int  # the first chunks
+    draft_length: int  # the most drafts that a decode might have had
     # For each chunk:
     admissions: np.ndarray
     drafts: np.ndarray  # how many of its tokens are
+    awaited: np.ndarray  # whether its request waits for the commit, to learn where it goes on
     logits: Spans  # the tokens whose logits are sampled; a run may be empty
     sites: SampleSites  # those logits, chunk after chunk
     expert_slots: np.ndarray
@@ -62,7 +72,7 @@ class StepResult(NamedTuple):
     routed_experts: np.ndarray | None  # for the batch's `expert_slots`
 
 
-def _sample_sites(table: RequestTable, logits: Spans) -> SampleSites:
+def sample_sites(table: RequestTable, logits: Spans) -> SampleSites:
     each = logits.each()
     rows = each.table_rows
     positions = each.positions + 1
@@ -110,16 +120,22 @@ def constrained_runs(table: RequestTable, batch: Batch) -> list[ConstrainedRun]:
 
 
 def make_batch(
-    table: RequestTable, decodes: np.ndarray, chunks: list[Chunk], prefixes: list[CachedPrefix]
+    table: RequestTable, decodes: Decodes, chunks: list[Chunk], prefixes: list[CachedPrefix]
 ) -> Batch:
-    """A token for each of the rows `decodes`, then `chunks`. The table moves on past them."""
-    columns = np.zeros((len(decodes) + len(chunks), len(Chunk._fields)), np.int64)
-    rows, known, drafts = columns.T
-    rows[: len(decodes)] = decodes
-    known[: len(decodes)] = 1
+    """`decodes`, then `chunks`. The table moves on past them."""
+    count = len(decodes.table_rows)
+    columns = np.zeros((len(Chunk._fields), count + len(chunks)), np.int64)
+    rows, known, drafts = columns
+    rows[:count] = decodes.table_rows
+    known[:count] = 1
+    drafts[:count] = decodes.drafts
     if chunks:
-        columns[len(decodes) :] = chunks
+        columns.T[count:] = chunks
     starts = table.computed[rows]
+    computed = starts + known
+    # The next step can follow a draw unseen. Behind drafts it waits, to learn how many held.
+    draws = (computed == table.length[rows]) & (computed < table.final_length[rows])
+    awaited = draws & (table.drafting[rows] | (drafts > 0))
     spans = Spans(offsets(known + drafts)[:-1], known + drafts, starts, rows)
     first_logits = table.next_logits[rows]
     logit_counts = np.maximum(np.minimum(spans.stops, table.logits_stop[rows]) - first_logits, 0)
@@ -136,21 +152,20 @@ def make_batch(
     expert_slots, expert_reads = _expert_reads(table, spans)
     batch = Batch(
         inputs=inputs,
-        decodes=len(decodes),
+        decodes=count,
+        draft_length=decodes.draft_length,
+        awaited=awaited,
         admissions=table.admission[rows],
         drafts=drafts,
         logits=logits,
-        sites=_sample_sites(table, logits),
+        sites=sample_sites(table, logits),
         expert_slots=expert_slots,
         expert_reads=expert_reads,
     )
 
-    computed = starts + known
     table.computed[rows] = computed
     table.next_logits[rows] = first_logits + logit_counts
-    # The next step can follow a draw unseen. Behind drafts it waits, to learn how many held.
-    draws = (computed == table.length[rows]) & (computed < table.final_length[rows])
-    goes_on = rows[draws & ~table.drafting[rows]]
+    goes_on = rows[draws & ~awaited]
     table.tokens[goes_on, table.length[goes_on]] = IN_FLIGHT
     table.length[goes_on] += 1
     return batch

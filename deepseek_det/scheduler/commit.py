@@ -1,17 +1,23 @@
 """Takes a step's results into the request table, and says what has to be reported."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from deepseek_det_kernels.attention.plan import offsets, unroll
 
-from ..cache.radix_cache import NOTHING, common_length
+from ..cache.radix_cache import NOTHING
 from ..sampling.sites import NOT_FINITE
 from .batch import Batch, StepResult
 from .request import FinishReason, OutputDelta
 from .request_table import Sequence
 from .scheduler import Scheduler
+
+
+class Committed(NamedTuple):
+    deltas: list[OutputDelta]
+    accepted: np.ndarray  # drafts, for each of the batch's decodes
 
 
 class _Commit:
@@ -29,11 +35,12 @@ class _Commit:
         self.is_live = self.table.admission[self.rows] == batch.admissions
         self.site_counts = batch.logits.counts * self.is_live  # the first sites, which count
         self.computed = batch.inputs.spans.stops - batch.drafts
+        self.accepted = np.zeros_like(batch.drafts)
         self.endings: dict[int, FinishReason] = {}  # by chunk
 
-    def run(self) -> list[OutputDelta]:
-        for chunk in np.flatnonzero(self.is_live & self.table.drafting[self.rows]).tolist():
-            self._verify_drafts(chunk)
+    def run(self) -> Committed:
+        if self.batch.awaited.any():
+            self._verify_drafts()
         self._find_errors()
         is_kept = self.place_in_chunk < self.site_counts[self.chunk_of_site]
         drawn = np.flatnonzero(is_kept & self.batch.sites.is_draw)
@@ -41,24 +48,42 @@ class _Commit:
         self._take_logprobs(is_kept)
         self._take_experts()
         self._find_stops(drawn)
-        return self._deltas(drawn)
+        return Committed(self._deltas(drawn), self.accepted[: self.batch.decodes])
 
-    def _verify_drafts(self, chunk: int) -> None:
+    def _stops(self, sites: np.ndarray) -> list[int]:
+        """Those of the sites that drew one of their request's stop tokens."""
+        candidates = sites[self.table.stop_users[self.token_ids[sites]] > 0].tolist()
+        params = self.batch.sites.params
+        return [site for site in candidates if self.token_ids[site] in params[site].stop_token_ids]
+
+    def _verify_drafts(self) -> None:
         """The draws count up to the first that is not the draft which was computed after it."""
+        batch = self.batch
+        sites = batch.sites
+        depths = sites.positions - self.computed[self.chunk_of_site]
+        drafted = np.flatnonzero((depths >= 0) & (depths < batch.drafts[self.chunk_of_site]))
+        wrong = drafted[self.token_ids[drafted] != sites.token_ids[drafted]]
+        last = [*wrong.tolist(), *self._stops(drafted)]
+        self.accepted = batch.drafts * self.is_live
+        np.minimum.at(self.accepted, self.chunk_of_site[last], depths[last])
+        self.computed += self.accepted
+        self.site_counts -= (batch.drafts - self.accepted) * self.is_live
+
+        chunks = np.flatnonzero(batch.awaited & self.is_live)
+        self.scheduler.accept(self.rows[chunks], self.accepted[chunks])
+        decodes = chunks[chunks < batch.decodes]
+        self.table.draft_counts[self.rows[decodes], 0] += batch.drafts[decodes]
+        self.table.draft_counts[self.rows[decodes], 1] += self.accepted[decodes]
+        last_sites = offsets(batch.logits.counts)[:-1] + self.site_counts - 1
+        for chunk in chunks[self.table.drafting[self.rows[chunks]]].tolist():
+            self._check_own_drafts(chunk, int(self.token_ids[last_sites[chunk]]))
+
+    def _check_own_drafts(self, chunk: int, last_draw: int) -> None:
+        """A request's own drafts go on as long as every draw has been one of them."""
         row = self.rows[chunk]
         request = self.table.sequences[row].request
-        sites = slice(*offsets(self.batch.logits.counts)[chunk : chunk + 2])
-        draws = self.token_ids[sites][self.batch.sites.is_draw[sites]]
-        if not len(draws):
-            return
-        first = self.computed[chunk] - len(request.prompt)
-        matching = common_length(draws, np.array(request.drafts[first : first + len(draws)]))
-        stops = np.flatnonzero(np.isin(draws, request.params.stop_token_ids))
-        accepted = min(matching, self.batch.drafts[chunk], *stops[:1])
-        self.scheduler.accept(row, accepted)
-        self.computed[chunk] += accepted
-        self.site_counts[chunk] -= self.batch.drafts[chunk] - accepted
-        if matching == accepted:
+        index = self.computed[chunk] - len(request.prompt)
+        if request.drafts[index : index + 1] != [last_draw]:
             self.table.drafting[row] = False
             if request.ends_with_drafts:
                 self.endings[chunk] = "length"
@@ -105,9 +130,8 @@ class _Commit:
 
     def _find_stops(self, drawn: np.ndarray) -> None:
         table = self.table
-        for site in drawn[table.stop_users[self.token_ids[drawn]] > 0].tolist():
-            if int(self.token_ids[site]) in self.batch.sites.params[site].stop_token_ids:
-                self.endings[int(self.chunk_of_site[site])] = "stop"
+        for site in self._stops(drawn):
+            self.endings[int(self.chunk_of_site[site])] = "stop"
         is_whole = self.is_live & (self.computed == table.final_length[self.rows])
         for chunk in np.flatnonzero(is_whole).tolist():
             self.endings.setdefault(chunk, "length")
@@ -139,6 +163,6 @@ class _Commit:
         return deltas
 
 
-def commit(scheduler: Scheduler, batch: Batch, result: StepResult) -> list[OutputDelta]:
+def commit(scheduler: Scheduler, batch: Batch, result: StepResult) -> Committed:
     """Batches are committed in the order in which they were scheduled."""
     return _Commit(scheduler, batch, result).run()

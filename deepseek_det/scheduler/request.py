@@ -47,6 +47,8 @@ class OutputDelta:
     routed_experts: list[int] = field(default_factory=list)  # flat [tokens, expert layers, top_k]
     cached_tokens: int = 0
     retractions: int = 0
+    proposed_drafts: int = 0  # by the server's drafter, so far; likewise the next
+    accepted_drafts: int = 0
     weight_version: str = ""
     finish: FinishReason | None = None
     error: str = ""

@@ -33,6 +33,7 @@ class Sequence:
         self.shared = 0
         self.cached_tokens = 0
         self.retractions = 0
+        self.draft_counts = [0, 0]  # proposed and accepted; the table's while it runs
         self.delta = OutputDelta(request.id)  # gathered here until it is sent
         self.tokens_reported = len(request.prompt)
         self.experts_reported = 0
@@ -67,6 +68,7 @@ class RequestTable:
         # As of the last step that was committed:
         self.known = column()  # tokens
         self.logits_done = column()
+        self.draft_counts = np.zeros((rows + 1, 2), np.int64)
 
         self.stop_users = np.zeros(vocab_size, np.int32)  # by token: the requests that it stops
         self.free_rows = list(range(rows, 0, -1))
@@ -106,6 +108,7 @@ class RequestTable:
         self.computed[row] = len(cached)
         self.next_logits[row] = sequence.next_logits
         self.logits_done[row] = sequence.next_logits
+        self.draft_counts[row] = sequence.draft_counts
         self.stop_users[params.stop_token_ids] += 1
         return row
 
@@ -114,6 +117,7 @@ class RequestTable:
         row = sequence.row
         sequence.tokens = self.tokens[row, : self.known[row]].copy()
         sequence.next_logits = int(self.logits_done[row])
+        sequence.draft_counts = self.draft_counts[row].tolist()
         sequence.row = 0
         self.sequences[row] = None
         self.params[row] = None
@@ -124,6 +128,9 @@ class RequestTable:
     def known_tokens(self, sequence: Sequence) -> np.ndarray:
         row = sequence.row
         return self.tokens[row, : self.known[row]] if row else sequence.tokens
+
+    def drafts_so_far(self, sequence: Sequence) -> list[int]:
+        return self.draft_counts[sequence.row].tolist() if sequence.row else sequence.draft_counts
 
     def add_drafts(self, row: int, drafts: list[int], slots: np.ndarray) -> None:
         positions = slice(self.length[row], self.length[row] + len(drafts))

@@ -4,18 +4,29 @@ It has no deterministic special case: the kernels give the same bits for every b
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from deepseek_det_kernels.attention.plan import unroll
+
 from ..cache.radix_cache import RadixCache
 from ..sampling.grammars import Constraint
-from .batch import Batch, CachedPrefix, Chunk, make_batch
+from .batch import Batch, CachedPrefix, Chunk, Decodes, make_batch
 from .request import FinishReason, OutputDelta, Request
 from .request_table import RequestTable, Sequence
 
 UNCHUNKED_BATCH = 16384  # with chunking off, prompts join a step until it has this many tokens
 LONGEST_UNCUT = 32768  # a longer prompt is cut even then, to bound the working memory
 HEADROOM = 16  # slots per running request that a newcomer must leave, or it is preempted at once
+
+
+class Drafting(NamedTuple):
+    """No step may be in flight, unless the length is 0."""
+
+    length: int
+    propose: Callable[[np.ndarray, np.ndarray], np.ndarray]  # as `Drafter.propose`
 
 
 class Scheduler:
@@ -33,12 +44,15 @@ class Scheduler:
     def find(self, request_id: int) -> Sequence | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
-    def schedule(self) -> Batch | None:
+    def schedule(self, drafting: Drafting | None = None) -> Batch | None:
         """The next step: a token for each decoding request, then prompts up to the chunk size."""
         table = self.table
         waiting = len(self.waiting)
-        decodes, prefills = self._continuing_rows()
+        decoding, prefills = self._continuing_rows()
         memory_is_short = len(self.waiting) > waiting
+        decodes = Decodes(decoding)
+        if drafting and drafting.length and len(decoding):
+            decodes = self._with_drafts(decoding, drafting)
 
         chunks: list[Chunk] = []
         prefixes: list[CachedPrefix] = []
@@ -54,7 +68,7 @@ class Scheduler:
             chunk = self._next_chunk(row, budget if self.chunk_size > 0 else LONGEST_UNCUT)
             chunks.append(chunk)
             budget -= chunk.known + chunk.drafts
-        return make_batch(table, decodes, chunks, prefixes) if len(decodes) or chunks else None
+        return make_batch(table, decodes, chunks, prefixes) if len(decoding) or chunks else None
 
     def _continuing_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """Give each drawn token a slot. Returns the rows that decode, and those with more to do."""
@@ -70,6 +84,29 @@ class Scheduler:
         table.allocated[growing] += 1
         decodes = grows & ~table.drafting[rows]
         return rows[decodes], rows[~decodes & (table.computed[rows] < table.length[rows])]
+
+    def _with_drafts(self, rows: np.ndarray, drafting: Drafting) -> Decodes:
+        table = self.table
+        most = min(drafting.length, self.cache.available // len(rows))
+        counts = np.minimum(most, table.final_length[rows] - table.length[rows])
+        with_room = np.flatnonzero(counts)
+        if len(with_room):
+            own = rows[with_room]
+            room = counts[with_room]
+            owners, places = unroll(room)
+            cells = own[owners], table.length[own][owners] + places
+            table.slots[cells] = self.cache.allocate(len(owners))
+            table.allocated[own] += room
+            counts[with_room] = drafting.propose(own, room)
+            self._keep_slots(rows, table.length[rows] + counts)
+        return Decodes(rows, counts, drafting.length)
+
+    def _keep_slots(self, rows: np.ndarray, kept: np.ndarray) -> None:
+        """Free each row's slots from that position on."""
+        table = self.table
+        owners, places = unroll(table.allocated[rows] - kept)
+        self.cache.free(table.slots[rows[owners], kept[owners] + places])
+        table.allocated[rows] = kept
 
     def _next_chunk(self, row: int, most: int) -> Chunk:
         table = self.table
@@ -87,15 +124,14 @@ class Scheduler:
         table.add_drafts(row, drafts, self.cache.allocate(len(drafts)))
         return Chunk(row, known, len(drafts))
 
-    def accept(self, row: int, accepted: int) -> None:
-        """Keep a chunk's first drafts, and free the others' slots. The next token is known."""
+    def accept(self, rows: np.ndarray, accepted: np.ndarray) -> None:
+        """Keep each chunk's first drafts, and free the others' slots. The next token is known."""
         table = self.table
-        kept = table.computed[row] + accepted
-        self.cache.free(table.slots[row, kept : table.allocated[row]])
-        table.allocated[row] = kept
-        table.computed[row] = kept
-        table.next_logits[row] = kept
-        table.length[row] = kept + 1
+        kept = table.computed[rows] + accepted
+        self._keep_slots(rows, kept)
+        table.computed[rows] = kept
+        table.next_logits[rows] = kept
+        table.length[rows] = kept + 1
 
     def _share(self, sequence: Sequence, stop: int) -> None:
         cells = sequence.row, slice(sequence.shared, stop)
@@ -159,6 +195,7 @@ class Scheduler:
         delta.token_ids = tokens[sequence.tokens_reported :].tolist()
         delta.cached_tokens = sequence.cached_tokens
         delta.retractions = sequence.retractions
+        delta.proposed_drafts, delta.accepted_drafts = self.table.drafts_so_far(sequence)
         sequence.tokens_reported = len(tokens)
         sequence.delta = OutputDelta(delta.id)
         return delta

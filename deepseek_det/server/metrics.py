@@ -26,6 +26,8 @@ GAUGES = {
     "gen_throughput": "Tokens generated per second.",
     "cache_hit_rate": "The share of all prompt tokens that came from the radix cache.",
     "num_retracted_reqs": "Preemptions suffered by the requests that have ended.",
+    "spec_accept_length": "Tokens per decode step, of the requests that have ended.",
+    "spec_accept_rate": "The share of their drafts that was accepted.",
 }
 COUNTERS = {
     "prompt_tokens_total": "Prompt tokens of the requests that have ended.",
@@ -49,6 +51,9 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._prompt_tokens = 0
         self._cached_tokens = 0
+        self._decode_steps = 0
+        self._proposed_drafts = 0
+        self._accepted_drafts = 0
 
         def made(kind: Any, helps: dict[str, str], **options: Any) -> dict[str, Any]:
             options |= {"labelnames": ["model_name"], "registry": self._registry}
@@ -82,6 +87,12 @@ class Metrics:
         series["cached_tokens_total"].inc(output.last_delta.cached_tokens)
         series["num_retracted_reqs"].inc(output.last_delta.retractions)
         series["cache_hit_rate"].set(self._cached_tokens / self._prompt_tokens)
+        self._decode_steps += output.decode_steps
+        self._proposed_drafts += output.last_delta.proposed_drafts
+        self._accepted_drafts += output.last_delta.accepted_drafts
+        if self._proposed_drafts:
+            series["spec_accept_length"].set(1 + self._accepted_drafts / self._decode_steps)
+            series["spec_accept_rate"].set(self._accepted_drafts / self._proposed_drafts)
         if output.finish_reason is None or output.finish_reason["type"] == "abort":
             series["num_aborted_requests_total"].inc()
         else:

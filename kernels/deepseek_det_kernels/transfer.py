@@ -18,26 +18,29 @@ class Uploader:
         self.device = device
         self.buffer = buffer
         self._used = 0
+        self._is_gpu = device.type == "cuda"
 
     def __call__(self, *arrays: np.ndarray) -> list[Tensor]:
-        sizes = [-(-array.size // ALIGNMENT) * ALIGNMENT for array in arrays]
-        staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        # A decode step makes several of these calls, and each of torch's operations shows in it.
+        sizes = [size for array in arrays for size in (array.size, -array.size % ALIGNMENT)]
+        total = sum(sizes)
+        staged = torch.empty(total, dtype=torch.int32, pin_memory=self._is_gpu)
         if self.buffer is None:
-            target = torch.empty_like(staged, device=self.device, pin_memory=False)
+            target = torch.empty(total, dtype=torch.int32, device=self.device)
         else:
-            target = self.buffer[self._used : self._used + len(staged)]
-            self._used += len(staged)
+            target = self.buffer[self._used : self._used + total]
+            self._used += total
         words = staged.numpy()
         start = 0
         tensors = []
-        for array, size in zip(arrays, sizes, strict=True):
-            place = slice(start, start + array.size)
-            is_float = array.dtype.kind == "f"
-            words[place].view(np.float32 if is_float else np.int32)[:] = array.ravel()
-            tensors.append(
-                (target[place].view(torch.float32) if is_float else target[place]).view(array.shape)
-            )
-            start += size
+        for array, tensor in zip(arrays, target.split_with_sizes(sizes)[::2], strict=True):
+            place = words[start : start + array.size]
+            if array.dtype.kind == "f":
+                place = place.view(np.float32)
+                tensor = tensor.view(torch.float32)
+            place[:] = array.ravel()
+            tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
+            start += array.size + -array.size % ALIGNMENT
         target.copy_(staged, non_blocking=True)
         return tensors
 

@@ -24,6 +24,8 @@ class Outcome:
     finish: str | None = None
     cached_tokens: int = field(default=0, compare=False)
     retractions: int = field(default=0, compare=False)
+    proposed: int = field(default=0, compare=False)
+    accepted: int = field(default=0, compare=False)
     error: str = ""
 
 
@@ -53,7 +55,8 @@ class Bench:
         )
         runner = ModelRunner(self.model, args, pool)
         capture_graphs(runner)
-        for layer in runner.pool.layers:  # whatever reads a slot before it is written shows
+        layers = runner.pool.layers + (runner.draft.pool.layers if self.model.draft else [])
+        for layer in layers:  # whatever reads a slot before it is written shows
             layer.keys[1:] = torch.nan
             layer.values[1:] = torch.nan
         core = Core(args, runner, pool)
@@ -66,6 +69,7 @@ class Bench:
             "disable_radix_cache": True,
             "disable_overlap_schedule": True,
             "disable_cuda_graph": True,
+            "speculative_algorithm": None,
         }
         core = self.core(
             len(request.prompt) + request.params.max_new_tokens, chunked_prefill_size=-1, **flags
@@ -99,4 +103,6 @@ def run(core, requests, arrivals=None, aborts=None):
             outcome.error = delta.error
             outcome.cached_tokens = delta.cached_tokens
             outcome.retractions = delta.retractions
+            outcome.proposed = delta.proposed_drafts
+            outcome.accepted = delta.accepted_drafts
     raise AssertionError("the core makes no progress")

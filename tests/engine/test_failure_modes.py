@@ -46,8 +46,8 @@ class PaddedWithoutCapture:
     def uploader(self):
         return Uploader(self.runner.model.device)
 
-    def replay(self, batch):
-        return self.runner.run_model(batch)[: batch.size]
+    def replay(self, batch, previous):
+        return self.runner.run_model(batch, previous)[: batch.size]
 
 
 @pytest.mark.parametrize("name", ["v3", "gpt-oss"])

@@ -11,6 +11,7 @@ from deepseek_det.models.synthetic import CONFIGS
 from tests.helpers import changed, make_request
 
 from ..helpers import random_prompt
+from ..speculation.drafters import script_drafts
 from .driver import Bench, run
 
 SETTINGS = [
@@ -74,6 +75,7 @@ def check_random_schedules(bench, requests, examples):
 
     def check(seed):
         draw = random.Random(seed)
+        algorithm = bench.args.speculative_algorithm or draw.choice([None, "NGRAM"])
         core = bench.core(
             longest + draw.choice([0, 10, 30, longest // 2, 4 * longest]),
             chunked_prefill_size=draw.choice([-1, longest // 20 + 1, 17, 64, 1000]),
@@ -81,7 +83,12 @@ def check_random_schedules(bench, requests, examples):
             disable_radix_cache=draw.random() < 0.2,
             disable_overlap_schedule=draw.random() < 0.3,
             disable_cuda_graph=bench.args.disable_cuda_graph or draw.random() < 0.3,
+            speculative_algorithm=algorithm,
+            speculative_num_steps=draw.choice([1, 3, 6]),
         )
+        if algorithm:
+            answers = {number: outcome.tokens for number, outcome in alone.items()}
+            script_drafts(core, draw, answers, bench.ready.vocab_size)
         order = [
             with_drafts(draw, request, alone[request.id].tokens)
             for request in draw.sample(requests, len(requests))
@@ -103,15 +110,17 @@ def check_random_schedules(bench, requests, examples):
                 hits=outcome.cached_tokens,
                 preemptions=outcome.retractions,
                 aborts=outcome.finish == "abort",
+                accepted=outcome.accepted,
+                rejected=outcome.proposed - outcome.accepted,
             )
 
     settings(max_examples=examples, phases=[Phase.generate], database=None)(
         given(st.integers())(check)
     )()
     for seed in range(30):
-        if not seen["preemptions"]:  # which few schedules of long prompts have
+        if not all(seen.values()):  # few schedules of long prompts have preemptions
             check(seed)
-    assert seen["hits"] and seen["preemptions"] and seen["aborts"], seen
+    assert all(seen.values()), seen
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -123,6 +132,19 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
         mixed_requests(300 if device == "cuda" else 60, with_experts),
         12 if name == "v3" else 4,
     )
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "STANDALONE"])
+def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
+    draft = str(checkpoint("llama", num_hidden_layers=1)) if algorithm == "STANDALONE" else None
+    bench = Bench(
+        checkpoint("v3", num_hidden_layers=2, num_nextn_predict_layers=1),
+        device,
+        enable_return_routed_experts=True,
+        speculative_algorithm=algorithm,
+        speculative_draft_model_path=draft,
+    )
+    check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 60, True), 4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

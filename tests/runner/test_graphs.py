@@ -28,10 +28,10 @@ def test_an_old_graph_that_becomes_garbage_during_a_capture_does_not_break_it(be
     runner = bench.core().pipeline.runner
     batch = prepared(runner, 0, 1)
 
-    def run_model(batch):
+    def run_model(batch, previous):
         old.clear()
         count = len([[] for _ in range(1_000_000)])  # enough objects to start a full collection
-        return runner.run_model(batch).fill_(count // 10**6)
+        return runner.run_model(batch, previous).fill_(count // 10**6)
 
     runner.graphs.capture(batch, run_model)
     assert runner.forward(batch).unique().tolist() == [1]

@@ -18,6 +18,7 @@ from deepseek_det.scheduler.request_table import IN_FLIGHT
 
 from ..engine.driver import run
 from ..helpers import changed, make_request, resolved_args
+from ..speculation.drafters import script_drafts
 
 VOCAB = 7
 
@@ -190,7 +191,11 @@ def test_any_schedule_reads_the_right_slots_reports_each_position_once_and_leaks
             max_running_requests=draw.choice([1, 3, 8]),
             disable_radix_cache=draw.random() < 0.2,
             disable_overlap_schedule=draw.random() < 0.3,
+            speculative_algorithm=draw.choice([None, "NGRAM"]),
+            speculative_num_steps=3,
         )
+        if core.pipeline.speculator:
+            script_drafts(core, draw, {own.id: answer_to(own) for own in requests}, VOCAB)
         aborts = {request.id: draw.randrange(25) for request in requests[:2]}
         outcomes = run(core, requests, [draw.randrange(8) for _ in requests], aborts)
         for request in requests:
@@ -209,11 +214,13 @@ def test_any_schedule_reads_the_right_slots_reports_each_position_once_and_leaks
                 expected = [whole[: len(part)] for whole, part in zip(expected, found, strict=True)]
             assert found == expected, seed
             seen.update(
-                [outcome.finish], hits=outcome.cached_tokens, preemptions=outcome.retractions
+                [outcome.finish],
+                hits=outcome.cached_tokens,
+                preemptions=outcome.retractions,
+                accepted=outcome.accepted,
+                rejected=outcome.proposed - outcome.accepted,
             )
-    assert all(seen[event] > 100 for event in ("stop", "length", "abort", "hits", "preemptions")), (
-        seen
-    )
+    assert len(seen) == 7 and min(seen.values()) > 100, seen
 
 
 def lines_in_20_steps(running, waiting, new_tokens):

@@ -44,6 +44,8 @@ class Spans(NamedTuple):
 
     def each(self) -> "Spans":
         """A run for every token."""
+        if not np.count_nonzero(self.counts != 1):  # as in every decode step
+            return self
         owners, steps = unroll(self.counts)
         return Spans(
             tokens=self.tokens[owners] + steps,
@@ -72,13 +74,15 @@ class Spans(NamedTuple):
 
 def offsets(counts: np.ndarray) -> np.ndarray:
     """[0, c0, c0 + c1, ...]"""
-    return np.concatenate([[0], np.cumsum(counts)])
+    sums = np.zeros(len(counts) + 1, int)
+    counts.cumsum(out=sums[1:])
+    return sums
 
 
 def unroll(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts [2, 3]: the owners [0, 0, 1, 1, 1] and the steps [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
 @functools.cache

@@ -1,0 +1,56 @@
+"""A drafter, and the length that its drafts may have from step to step."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from ..config.server_args import ResolvedArgs
+from ..runner.model_runner import ModelRunner
+from ..scheduler.batch import Batch
+from ..scheduler.scheduler import UNCHUNKED_BATCH, Drafting, Scheduler
+from .budget import DraftBudget
+from .drafter import Drafter, Launched
+from .ngram import NgramDrafter
+from .prediction import PredictionDrafter
+from .standalone import StandaloneDrafter
+
+
+def _make_drafter(args: ResolvedArgs, scheduler: Scheduler) -> Drafter:
+    if args.speculative_algorithm == "NGRAM":
+        return NgramDrafter(scheduler.table)
+    if args.speculative_algorithm == "STANDALONE":
+        chunk_size = scheduler.chunk_size if scheduler.chunk_size > 0 else UNCHUNKED_BATCH
+        return StandaloneDrafter(scheduler.table, scheduler.cache.capacity, chunk_size)
+    return PredictionDrafter(scheduler.table)
+
+
+class Speculator:
+    """Drafts follow committed tokens. So while `length` is not 0, steps do not overlap."""
+
+    def __init__(self, args: ResolvedArgs, scheduler: Scheduler) -> None:
+        self.drafter = _make_drafter(args, scheduler)
+        self.budget = DraftBudget(args.most_drafts)
+        self.length = 0  # rank 0's budget sets it, on every rank
+        self._is_prepared = False  # whether the last step was run for drafts to follow
+        self._last_kind: int | None = None
+        self._last_commit = 0.0
+
+    def drafting(self, runner: ModelRunner) -> Drafting:
+        length = self.length if self._is_prepared else 0
+        return Drafting(length, partial(self.drafter.propose, runner))
+
+    def follow(self, runner: ModelRunner, step: Launched) -> None:
+        self._is_prepared = self.length > 0
+        self.drafter.follow(runner, step, will_propose=self._is_prepared)
+
+    def observe(self, batch: Batch, accepted: np.ndarray) -> None:
+        """`accepted` is for each of the committed batch's decodes."""
+        now = time.perf_counter()
+        is_usual = batch.decodes == len(batch.drafts) and batch.draft_length == self.length
+        kind = batch.draft_length if is_usual else None
+        is_timed = is_usual and kind == self._last_kind
+        seconds = now - self._last_commit if is_timed else None
+        self.budget.observe(batch.draft_length, accepted, seconds)
+        self._last_kind = kind
+        self._last_commit = now
