@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     top_p: float = 1.0
     logprob_start: int | None = None
     per_second: float = 0.0  # Poisson arrivals, streamed and timed by latency
+    json_every: int = 0  # one request in so many must follow SCHEMA
 
     def scaled(self, factor: float) -> "Workload":
         def shrunk(size: int) -> int:
@@ -55,7 +56,21 @@ TRAFFIC = {
     "one-4k": Workload(1, 1, (4000, 4000), (384, 384), all_cached=True, temperature=0.7),
     "book": Workload(2, 2, (30000, 30000), (1, 1), temperature=0.7),
 }
-WORKLOADS = EVEN | TRAFFIC
+STRUCTURED = {
+    "free": Workload(64, 64, (72, 72), (256, 256), temperature=1.0),
+    "json": Workload(64, 64, (72, 72), (256, 256), temperature=1.0, json_every=1),
+    "json-half": Workload(64, 64, (72, 72), (256, 256), temperature=1.0, json_every=2),
+}
+WORKLOADS = EVEN | TRAFFIC | STRUCTURED
+_PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["author", "editor", "reader"]},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+}
+_RECORD = {"properties": _PERSON, "required": list(_PERSON), "additionalProperties": False}
+# Too long for any answer to complete, so that every token has a real mask.
+SCHEMA = json.dumps({"type": "array", "minItems": 100, "items": {"type": "object", **_RECORD}})
 
 
 class ServerError(Exception):
@@ -118,6 +133,8 @@ async def generate(session: aiohttp.ClientSession, workload: Workload, job: Job)
     }
     if workload.logprob_start is not None:
         body.update(return_logprob=True, logprob_start_len=workload.logprob_start)
+    if workload.json_every and job.seed % workload.json_every == 0:
+        body["sampling_params"]["json_schema"] = SCHEMA
     sent = time.perf_counter()
     async with session.post("generate", json=body) as reply:
         if reply.status != 200:

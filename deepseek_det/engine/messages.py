@@ -1,6 +1,8 @@
 """What the front end and the core say to each other, and its form between processes."""
 
+import base64
 import json
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,7 +72,26 @@ Event = OutputDelta | Reply | Ready | Failed
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
 
 
+_LOGPROB_LISTS = ("input_logprobs", "output_logprobs")
+
+
+def _packed(entries: list[TokenLogprobs]) -> list[Any]:
+    """By column, with the floats as bytes. Their digits would take longer than all the rest."""
+    logprobs, token_ids, top, chosen = zip(*entries, strict=True)
+    tables = [top, chosen] if top[0] or chosen[0] else None
+    return [base64.b64encode(array("d", logprobs)).decode(), token_ids, tables]
+
+
+def _unpacked(logprobs: str, token_ids: list[int], tables: list[Any] | None) -> list[TokenLogprobs]:
+    top, chosen = tables or [[[]] * len(token_ids)] * 2
+    floats = array("d", base64.b64decode(logprobs))
+    return list(map(TokenLogprobs._make, zip(floats, token_ids, top, chosen, strict=True)))
+
+
 def _fields(message: Command | Event) -> dict[str, Any]:
+    if isinstance(message, OutputDelta):  # one for each token of a stream, so only what is set
+        own = {name: value for name, value in vars(message).items() if value or name == "id"}
+        return own | {name: _packed(own[name]) for name in _LOGPROB_LISTS if name in own}
     if isinstance(message, Request):
         sent = {name: value for name, value in vars(message).items() if name != "output"}
         return sent | {"params": vars(message.params)}
@@ -85,8 +106,7 @@ def _message(kind: type, fields: dict[str, Any]) -> Any:
     elif kind is Ready:
         fields["args"] = ResolvedArgs(**fields["args"])
     elif kind is OutputDelta:
-        for name in ("input_logprobs", "output_logprobs"):
-            fields[name] = [TokenLogprobs(*entry) for entry in fields[name]]
+        fields |= {name: _unpacked(*fields[name]) for name in _LOGPROB_LISTS if name in fields}
     return kind(**fields)
 
 

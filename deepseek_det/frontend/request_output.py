@@ -5,6 +5,7 @@ import copy
 import math
 import time
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..engine.messages import Ready
@@ -182,24 +183,29 @@ class RequestOutput:
             self._input_tables[positions] = tables
         return tables
 
-    def _entry(self, logprob: float | None, token: int) -> list[Any]:
-        text = None
+    def _entries(self, pairs: Iterable[tuple[float, int]]) -> list[list[Any]]:
+        """JSON has no infinity, so that is null."""
+        lowest = -math.inf
+        entries: list[list[Any]] = [
+            [None if logprob == lowest else logprob, token, None] for logprob, token in pairs
+        ]
         if self._tokenizer and self.request.output.text_in_logprobs:
-            text = self._tokenizer.token_text(token)
-        return [None if logprob == -math.inf else logprob, token, text]  # JSON has no infinity
+            for entry in entries:
+                entry[2] = self._tokenizer.token_text(entry[1])
+        return entries
 
     def _tables(self, side: str, positions: list[TokenLogprobs], unscored: list[int]) -> Tables:
         """`unscored` is the first prompt token that is reported, which has no log-prob."""
         params = self.request.params
-        own = [self._entry(None, token) for token in unscored]
-        own += [self._entry(item.logprob, item.token_id) for item in positions]
+        own = self._entries((-math.inf, token) for token in unscored)
+        own += self._entries((item.logprob, item.token_id) for item in positions)
         lists: Tables = {f"{side}_token_logprobs": own}
         for name, wanted, tables in (
             ("top", params.top_logprobs, (item.top for item in positions)),
             ("token_ids", params.chosen_token_ids, (item.chosen for item in positions)),
         ):
             if wanted:
-                rows = [[self._entry(*pair) for pair in table] for table in tables]
+                rows = list(map(self._entries, tables))
                 lists[f"{side}_{name}_logprobs"] = [None] * len(unscored) + rows
         return lists
 

@@ -87,13 +87,11 @@ class Draws(NamedTuple):
             return list(zip(logprobs[cells].tolist(), ids[cells].tolist(), strict=True))
 
         wanted = np.flatnonzero(self.sites.settings["return_logprob"])
-        own = zip(
-            wanted.tolist(), logprobs[wanted, 0].tolist(), ids[wanted, 0].tolist(), strict=True
-        )
-        found = []
-        for site, logprob, token_id in own:
-            params = self.sites.params[site]
-            top = pairs(site, 1, params.top_logprobs)
-            chosen = pairs(site, first_chosen, len(params.chosen_token_ids))
-            found.append(TokenLogprobs(logprob, token_id, top, chosen))
-        return found
+        top: list[list[tuple[float, int]]] = [[]] * len(wanted)
+        chosen = top
+        if logprobs.shape[1] > 1:
+            asked = list(zip(wanted.tolist(), self.sites.params[wanted], strict=True))
+            top = [pairs(site, 1, own.top_logprobs) for site, own in asked]
+            chosen = [pairs(site, first_chosen, len(own.chosen_token_ids)) for site, own in asked]
+        columns = (logprobs[wanted, 0].tolist(), ids[wanted, 0].tolist(), top, chosen)
+        return list(map(TokenLogprobs._make, zip(*columns, strict=True)))

@@ -58,13 +58,17 @@ def _object(members: dict[str, Any]) -> dict[str, Any]:
     return members
 
 
+def _parse_in_turns(source: str) -> Any:
+    return json.loads(
+        source, parse_int=_int, parse_float=_float, parse_constant=_float, object_hook=_object
+    )
+
+
 def _parse(raw: bytearray) -> dict[str, Any]:
     try:
         source = raw.decode(json.detect_encoding(raw), "surrogatepass")
         _check_shape(source)
-        body = json.loads(
-            source, parse_int=_int, parse_float=_float, parse_constant=_float, object_hook=_object
-        )
+        body = (json.loads if len(raw) <= LIGHT_BYTES else _parse_in_turns)(source)
     except RequestError:
         raise
     except ValueError as error:

@@ -1,7 +1,6 @@
 """The server from start to stop: listen, load, serve, drain."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -14,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..config.server_args import ServerArgs
+from ..distributed.processes import calm_collector
 from ..errors import EngineError, StartupError
 from ..frontend.chat import Chat, read_template_file
 from ..frontend.client import Client
@@ -86,7 +86,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
     await client.start()
     availability.open(make_app(client, Chat(client.tokenizer, client.args, template)))
-    gc.freeze()  # spares start-up's objects every later collection
+    calm_collector()
     logger.info("Listening on %s", url)
     logger.info("The server is fired up and ready to roll!")
     await client.stopped.wait()
