@@ -241,7 +241,7 @@ class Forwards:
         ops = trainer_ops(x.device.type)
         self._check_dtype(weight.dtype, "the weights are")
         with on_device_of(x):
-            return ops.matmul(x.to(self._dtype), weight.to(self._dtype).T, out_dtype=torch.float32)
+            return ops.linear(x.to(self._dtype), weight.to(self._dtype), out_dtype=torch.float32)
 
 
 def _report_router_logits(mlp: nn.Module, x: Tensor) -> None:
