@@ -16,6 +16,7 @@ Device = Literal["cuda", "cpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 BackendName = Literal["triton", "fa3", "flashinfer", "torch_native"]
+PauseMode = Literal["drain", "abort", "retract", "in_place"]
 
 ALIASES = {
     "model_path": ("--model",),
@@ -52,6 +53,14 @@ class ServerArgs(BaseModel):
     )
     fresh_seeds: bool = _flag(False, "draw a seed for each request that has none, instead of 42")
     enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
+    routed_experts_layers: Literal["moe", "all"] = _flag(
+        "moe", "all: routed experts have zeros for each dense layer, as in SGLang"
+    )
+    random_seed: Annotated[int | None, _count(0, 2**63 - 1)] = _flag(
+        None, "makes the seeds that are drawn for requests repeat, in their order of arrival"
+    )
+    default_pause_mode: PauseMode = _flag("drain", "of a pause that names none; SGLang's is abort")
+    enable_memory_saver: bool = _flag(False, "a release without tags frees the weights too")
 
     device: Device | None = _flag(None, "default: cuda if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
@@ -77,6 +86,7 @@ class ServerArgs(BaseModel):
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
     tp_size: Annotated[int, _count(1, 1024)] = _flag(1, "ranks that share the model")
+    dp_size: Annotated[int, _count(1, 1)] = _flag(1, "only 1; put replicas behind a router")
     nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
     node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
     dist_init_addr: str | None = _flag(None, "HOST:PORT on machine 0, where the ranks meet")

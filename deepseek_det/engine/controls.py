@@ -3,21 +3,21 @@
 They take effect in the order of arrival, among requests too. A call is checked when it arrives, and
 gives a `Control`. Its work is done when the requests before it have finished, and those after it
 are held meanwhile. A refusal, at either time, is a RequestError.
+
+A trainer's group cannot wait its turn. It is joined, read and left when the call arrives.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import torch
-
-from ..config.server_args import ResolvedArgs
+from ..config.server_args import PauseMode, ResolvedArgs
+from ..distributed.weight_group import Seat
 from ..errors import RequestError
-from ..runner.memory import return_memory
-from ..runner.model_runner import ModelRunner
-from ..runner.warmup import capture_graphs
+from ..scheduler.request import OutputDelta
+from .lending import WEIGHTS, Lender
 from .pipeline import Pipeline
-from .weight_updates import WeightUpdater, listed
+from .weight_groups import WeightGroups
+from .weight_updates import Checked, WeightUpdater, listed
 
 
 class Control(NamedTuple):
@@ -33,13 +33,17 @@ class Controls:
         pipeline: Pipeline,
         weights: WeightUpdater,
         pending: Callable[[], list[str]],
+        report: Callable[[Iterable[OutputDelta]], None],
     ) -> None:
-        """`pending` names the controls that wait."""
+        """`pending` names the controls that wait, and `report` sends deltas."""
         self._pending = pending
+        self._report = report
         self.args = args
         self.pipeline = pipeline
         self.weights = weights
         self.parallel = weights.model.parallel
+        self.lender = Lender(args, pipeline, weights.model)
+        self.groups = WeightGroups(self.parallel, weights.model.device)
         self.paused = False
 
     @property
@@ -61,11 +65,16 @@ class Controls:
                 if not isinstance(value, bool):
                     raise RequestError(f"{name} must be true or false")
 
-    def pause_generation(self) -> Control:
+    def pause_generation(self, mode: PauseMode | None = None) -> Control:
+        mode = mode or self.args.default_pause_mode
+
         def pause() -> None:
             self.paused = True
+            # Their keys stay in the radix tree, so a pause in place needs nothing more.
+            # Their tokens go out now, under the version that drew them.
+            self._report(self.pipeline.scheduler.retract_all())
 
-        return Control(pause)
+        return Control(pause, drains=mode in ("drain", "abort"), aborts=mode == "abort")
 
     def continue_generation(self) -> Control:
         def go_on() -> None:
@@ -78,6 +87,20 @@ class Controls:
 
         return Control(go_on, drains=False)
 
+    def _check_resident(self, on_arrival: bool = False) -> None:
+        may_return = on_arrival and "resume_memory_occupation" in self._pending()
+        if WEIGHTS in self.lender.lent and not may_return:
+            raise RequestError(
+                "the weights' memory is released; "
+                'call resume_memory_occupation with tags ["weights"] first'
+            )
+
+    def _copy(self, checked: Checked, version: str | None, keep_others: bool = False) -> None:
+        self._check_resident()
+        self.pipeline.scheduler.cache.flush()
+        self.pipeline.scheduler.restart_prefills()
+        self.weights.copy(checked, version, keep_others)
+
     def update_weights_from_disk(
         self,
         model_path: str,
@@ -86,13 +109,12 @@ class Controls:
         abort_all_requests: bool = False,
     ) -> Control:
         self._check_options(weight_version, abort_all_requests=abort_all_requests)
+        self._check_resident(on_arrival=True)
         self.weights.from_disk(model_path, load_format)
 
         def update() -> None:
             # The files may have changed while it waited.
-            checked = self.weights.from_disk(model_path, load_format)
-            self.pipeline.scheduler.cache.flush()
-            self.weights.copy(checked, weight_version)
+            self._copy(self.weights.from_disk(model_path, load_format), weight_version)
 
         return Control(update, aborts=abort_all_requests)
 
@@ -104,6 +126,7 @@ class Controls:
         partial: bool = False,
     ) -> Control:
         self._check_options(weight_version, abort_all_requests=abort_all_requests, partial=partial)
+        self._check_resident(on_arrival=True)
         checked = self.weights.from_tensors(named_tensors)
         absent = self.weights.model.weights.placements.keys() - checked.names
 
@@ -117,61 +140,56 @@ class Controls:
 
         def update() -> None:
             check_whole(self.paused)
-            self.pipeline.scheduler.cache.flush()
-            self.weights.copy(checked, weight_version, keep_others=partial)
+            self._copy(checked, weight_version, keep_others=partial)
 
         check_whole(self.paused or "pause_generation" in self._pending())
         return Control(update, aborts=abort_all_requests)
 
-    def release_memory_occupation(self) -> Control:
-        def release() -> None:
-            self.pipeline.scheduler.cache.flush()
-            self.pipeline.runner = None
-            return_memory()
-            self.parallel.barrier()  # reply only when every rank's memory is free
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str,
+        backend: str,
+    ) -> None:
+        first = Seat(group_name, backend, rank_offset, world_size)
+        self.groups.join(master_address, master_port, first)
 
-        return Control(release)
+    def destroy_weights_update_group(self, group_name: str) -> None:
+        self.groups.leave(group_name)
 
-    def resume_memory_occupation(self) -> Control:
-        return Control(self._resume, drains=False)
+    def update_weights_from_distributed(
+        self,
+        names: list[str],
+        dtypes: list[str],
+        shapes: list[list[int]],
+        group_name: str,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> Control:
+        # Before any check, so that a refusal leaves the trainer and the group in step.
+        tensors = self.groups.receive(group_name, dtypes, shapes)
+        self._check_resident(on_arrival=True)
+        pairs = list(zip(names, tensors, strict=True))
+        checked = self.weights.from_tensors(pairs, on_every_rank=True)
+        return Control(
+            lambda: self._copy(checked, weight_version, keep_others=True), aborts=abort_all_requests
+        )
 
-    def _resume(self) -> None:
-        if self.pipeline.runner is not None:
-            return
-        return_memory()
-        try:
-            self.pipeline.runner = self._new_runner()
-        except RequestError as error:
-            refusal = str(error)
-        else:
-            return
-        return_memory()  # only now has the traceback let go of what was allocated
-        raise RequestError(refusal)
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Control:
+        def relabel() -> None:
+            if self.weights.missing:
+                raise RequestError(
+                    f"the weights have no version yet: they lack {listed(self.weights.missing)}"
+                )
+            self.weights.version = new_version
 
-    def _new_runner(self) -> ModelRunner:
-        with self.parallel.unanimous(), _refusing_without_memory():
-            capacity = self.pipeline.scheduler.cache.capacity
-            runner = ModelRunner(self.weights.model, self.args, capacity)
-            if self.parallel.shard.size == 1:
-                capture_graphs(runner)
-        if self.parallel.shard.size > 1:  # a failure here is fatal: the others wait in a gather
-            capture_graphs(runner)
-        return runner
+        return Control(relabel, aborts=abort_all_requests)
 
+    def release_memory_occupation(self, tags: list[str] | None = None) -> Control:
+        return Control(lambda: self.lender.release(tags))
 
-def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
-    is_plain = "DefaultCPUAllocator" in str(error)
-    return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-@contextmanager
-def _refusing_without_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RequestError(
-            "too little memory is free for the KV pool; free some and resume again"
-        ) from None
+    def resume_memory_occupation(self, tags: list[str] | None = None) -> Control:
+        return Control(lambda: self.lender.resume(tags), drains=False)

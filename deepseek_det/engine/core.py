@@ -51,7 +51,8 @@ class Core:
         self.pipeline = Pipeline(self.scheduler, runner, log, overlap)
         self.weights = WeightUpdater(model, args)
         self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after
-        self._controls = Controls(args, self.pipeline, self.weights, partial(_names, self._queue))
+        pending = partial(_names, self._queue)
+        self._controls = Controls(args, self.pipeline, self.weights, pending, self._report)
         self._events: list[Event] = []
         self._stand_in: StandIn | None = None
 
@@ -72,6 +73,7 @@ class Core:
 
     def close(self, failure: str | None = None) -> None:
         self.pipeline.runner = None  # NCCL cannot close while a graph holds one of its gathers
+        self._controls.groups.close()
         self.parallel.close(failure)
 
     @property
@@ -134,6 +136,9 @@ class Core:
                 control = getattr(self._controls, call.name)(**call.arguments)
         except RequestError as error:
             self._events.append(Reply(call.id, refusal=str(error)))
+            return
+        if control is None:  # it had nothing to wait for
+            self._events.append(Reply(call.id))
             return
         if control.aborts:  # now, or it would wait behind a control that waits for those requests
             self._report(self.pipeline.finish_all("abort"))
@@ -203,4 +208,5 @@ class Core:
             "pending_controls": _names(self._queue),
             "paused": self._controls.paused,
             "memory_released": self.pipeline.runner is None,
+            "released_tags": sorted(self._controls.lender.lent),
         }

@@ -49,6 +49,7 @@ class Ready:
     eos_token_ids: list[int]
     max_total_tokens: int
     routed_experts_per_token: int
+    has_experts: list[bool] = field(default_factory=list)  # by layer
 
 
 @dataclass
@@ -95,11 +96,14 @@ def decode(line: bytes) -> list[Any]:
     return [_message(_KINDS[kind], fields) for kind, fields in items]
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)
+
+
 def _without_tensors(call: Call) -> Call:
-    plain = {
-        name: value if isinstance(value, str | int | float) else None
-        for name, value in call.arguments.items()
-    }
+    plain = {name: value if _is_plain(value) else None for name, value in call.arguments.items()}
     return replace(call, arguments=plain)
 
 

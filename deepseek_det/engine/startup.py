@@ -27,8 +27,8 @@ from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
 from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
-from .controls import is_out_of_memory
 from .core import Core
+from .lending import is_out_of_memory
 from .messages import Ready
 
 logger = logging.getLogger(__name__)
@@ -140,6 +140,7 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         eos_token_ids=[token for token in config.eos_token_ids if token < config.vocab_size],
         max_total_tokens=capacity,
         routed_experts_per_token=len(experts.layers) * experts.routing.top_k if experts else 0,
+        has_experts=[bool(experts and layer in experts.layers) for layer in range(config.layers)],
     )
     logger.info(
         "Engine ready after %.1f s, with %d KV slots; fingerprint %s",

@@ -49,6 +49,10 @@ def listed(names: Iterable[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
+def _at_hand(tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Portion]:
+    return [Portion(TensorSource(tensors), names)]
+
+
 class WeightUpdater:
     def __init__(self, model: Model, args: ServerArgs) -> None:
         self.model = model
@@ -98,13 +102,13 @@ class WeightUpdater:
         except (OSError, RuntimeError) as error:
             raise RequestError(f"{path} cannot be read: {error}") from error
 
-    def from_tensors(self, named_tensors: Any) -> Checked:
-        """Only rank 0 has the tensors."""
+    def from_tensors(self, named_tensors: Any, on_every_rank: bool = False) -> Checked:
+        """Unless `on_every_rank`, only rank 0 has the tensors."""
         tensors = {}
         is_lone_head = False
         table = self.model.weights
         with self.parallel.unanimous():
-            if self.parallel.shard.rank == 0:
+            if on_every_rank or self.parallel.shard.rank == 0:
                 tensors = published_tensors(named_tensors, self.model.config, table)
                 if self.model.config.tied_embeddings and HEAD in tensors:
                     is_lone_head = EMBEDDING not in tensors
@@ -114,7 +118,8 @@ class WeightUpdater:
                     TensorSource(tensors),
                     (name for name in tensors if name in table.placements),
                 )
-        if self.parallel.shard.size > 1:
+        must_share = self.parallel.shard.size > 1 and not on_every_rank
+        if must_share:
             headers = [
                 (name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()
             ]
@@ -125,15 +130,12 @@ class WeightUpdater:
         names = [name for name in tensors if name in table.placements]
         return Checked(
             names,
-            partial(self._shared, tensors),
+            partial(self._shared if must_share else _at_hand, tensors),
             Origin(self.origin.model_path, "tensor"),
             self.parallel.exchange(is_lone_head)[0],
         )
 
     def _shared(self, tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Portion]:
-        if self.parallel.shard.size == 1:
-            yield Portion(TensorSource(tensors), names)
-            return
         for name in names:  # one at a time, so that no rank holds a second model
             keys = [key for key in (name, name + SCALES) if key in tensors]
             received = {key: self.parallel.broadcast(tensors[key]) for key in keys}

@@ -4,16 +4,17 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..config.server_args import ServerArgs
-from ..errors import EngineError
+from ..errors import EngineError, RequestError
 from ..logs import configure_logging
+from . import control_bodies as bodies
 from .client import Client
 from .ipc import ThreadLink
-from .protocol import OPTIONS
+from .protocol import OPTIONS, Body
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -60,6 +61,9 @@ class Engine:
 
     def _call(self, name: str, **arguments: Any) -> None:
         self._run(self._client.call(name, **arguments))
+
+    def _checked_call(self, name: str, kind: type[Body], **arguments: Any) -> None:
+        self._call(name, **kind.read(arguments).model_dump())
 
     async def _start(self, body: dict[str, Any]) -> Any:
         parsed = await self._client.parse(body)
@@ -151,12 +155,72 @@ class Engine:
             path = os.path.abspath(path)
         self._call("update_weights_from_disk", model_path=path, load_format=load_format, **options)
 
-    def pause_generation(self) -> None:
-        """Return when the earlier requests have finished.
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = bodies.DEFAULT_GROUP,
+        backend: str = "nccl",
+    ) -> None:
+        """Join the torch.distributed group whose rank 0, a trainer, will broadcast weights."""
+        self._checked_call(
+            "init_weights_update_group",
+            bodies.JoinGroupRequest,
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
 
-        Later ones wait for `continue_generation`.
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = bodies.DEFAULT_GROUP,
+        flush_cache: bool = True,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:
+        """Replace these tensors with what the trainer broadcasts, one by one. The rest stay."""
+        self._checked_call(
+            "update_weights_from_distributed",
+            bodies.DistributedUpdateRequest,
+            names=names,
+            dtypes=dtypes,
+            shapes=shapes,
+            group_name=group_name,
+            flush_cache=flush_cache,
+            weight_version=weight_version,
+            abort_all_requests=abort_all_requests,
+        )
+
+    def destroy_weights_update_group(self, group_name: str = bodies.DEFAULT_GROUP) -> None:
+        name = "destroy_weights_update_group"
+        self._checked_call(name, bodies.GroupRequest, group_name=group_name)
+
+    def abort_request(self, rid: str = "", abort_all: bool = False) -> None:
+        """End the requests whose ids start with `rid`, or all. Each returns with what it has."""
+        if not isinstance(rid, str) or not (rid or abort_all):
+            raise RequestError("rid must be a string that is not empty, unless abort_all is true")
+
+        async def abort() -> None:
+            self._client.abort("" if abort_all else rid)
+
+        self._run(abort())
+
+    def pause_generation(self, mode: str | None = None) -> None:
+        """Hold requests back until `continue_generation`.
+
+        The earlier ones finish first (`drain`), end at once (`abort`), or wait too (`retract`,
+        `in_place`). The default is the flag `default_pause_mode`.
         """
-        self._call("pause_generation")
+        self._checked_call("pause_generation", bodies.PauseRequest, mode=mode)
 
     def continue_generation(self) -> None:
         """End a pause.
@@ -165,19 +229,19 @@ class Engine:
         """
         self._call("continue_generation")
 
-    def release_memory_occupation(self) -> None:
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Free the KV pool and the CUDA graphs, once the earlier requests have finished.
 
-        Later ones wait.
+        Later ones wait. With the tag `weights`, those move to the host.
         """
-        self._call("release_memory_occupation")
+        self._checked_call("release_memory_occupation", bodies.MemoryRequest, tags=tags)
 
-    def resume_memory_occupation(self) -> None:
-        """Take the memory back.
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Take back the memory that `tags` names, or all of it.
 
         Raises RequestError, and may be called again, if too little is free.
         """
-        self._call("resume_memory_occupation")
+        self._checked_call("resume_memory_occupation", bodies.MemoryRequest, tags=tags)
 
     def get_server_info(self) -> Result:
         return self._run(self._client.server_info())

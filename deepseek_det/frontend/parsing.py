@@ -1,9 +1,10 @@
 """From the body of /generate to requests. Nothing reaches the core that it cannot run."""
 
-import secrets
+import random
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..engine.messages import Ready
@@ -160,12 +161,16 @@ class Parser:
             raise names.refuse(path, "leaves no token for min_new_tokens", sampling.stop_token_ids)
         return sorted(stop_ids)
 
+    @cached_property
+    def _seeds(self) -> random.Random:
+        return random.Random(self.ready.args.random_seed)
+
     def _seed(self, asked: int | None) -> int:
         if asked is not None:
             return asked
         args = self.ready.args
         is_fixed = args.enable_deterministic_inference and not args.fresh_seeds
-        return DEFAULT_SEED if is_fixed else secrets.randbits(53)
+        return DEFAULT_SEED if is_fixed else self._seeds.getrandbits(53)
 
     def _params(
         self, sampling: GenerateSampling, new_tokens: int, names: FieldNames
@@ -182,7 +187,7 @@ class Parser:
             min_new_tokens=sampling.min_new_tokens,
             stop_token_ids=self._stop_ids(sampling, names),
             temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
-            top_k=sampling.top_k if sampling.top_k < vocab_size else -1,
+            top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else -1,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             seed=self._seed(sampling.sampling_seed),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from ..config.validation import (
     Document,
@@ -147,12 +147,6 @@ def _biases_by_id(value: object) -> dict[str, object]:
     return biases
 
 
-def _is_not_zero(top_k: int) -> int:
-    if top_k == 0:
-        raise Invalid("must be -1 (off) or at least 1")
-    return top_k
-
-
 _Ids = Annotated[list[Annotated[int, integer(0, exact=True)]], Field(fail_fast=True)]
 _Stop = Annotated[str, text(limits.STOP_LENGTH, empty=False)]
 DecodedIds = Annotated[
@@ -172,7 +166,7 @@ class SharedSampling(Body):
 
     temperature: Annotated[float, number(0, HOTTEST)] = 1.0
     top_p: Annotated[float, number(0, 1, above=True)] = 1.0
-    top_k: Annotated[int, integer(-1, 2**63), AfterValidator(_is_not_zero)] = -1
+    top_k: Annotated[int, integer(-1, 2**63)] = -1  # 0 is off too, as in transformers
     min_p: Annotated[float, number(0, 1)] = 0.0
     frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
     presence_penalty: Annotated[float, number(-2, 2)] = 0.0

@@ -7,6 +7,8 @@ import time
 from array import array
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..engine.messages import Ready
 from ..sampling.params import TokenLogprobs
 from ..scheduler.request import OutputDelta, Request
@@ -48,6 +50,7 @@ class RequestOutput:
         self._ready = ready
         self._tokenizer = tokenizer
         self._routed_experts = array("i")
+        self._versions: tuple[tuple[int, str], ...] = ()  # each with the first token that it drew
         self._hides_last = False
         # By the number of positions in them. Snapshots share it, so a stream builds them once.
         self._input_tables: dict[int, Tables] = {}
@@ -65,6 +68,10 @@ class RequestOutput:
     def apply(self, delta: OutputDelta) -> None:
         self.last_delta = delta
         self.last_heard = time.perf_counter()
+        if delta.token_ids and not (
+            self._versions and self._versions[-1][1] == delta.weight_version
+        ):
+            self._versions += ((len(self.token_ids), delta.weight_version),)
         self.token_ids += delta.token_ids
         self.input_logprobs += delta.input_logprobs
         self.output_logprobs += delta.output_logprobs
@@ -132,7 +139,7 @@ class RequestOutput:
             "completion_tokens": len(self.token_ids),
             "cached_tokens": self.last_delta.cached_tokens,
             "num_retractions": self.last_delta.retractions,
-            "weight_version": self.last_delta.weight_version,
+            **self._weight_versions(),
             "sampling_seed": request.params.seed,
             "sample_index": request.params.sample_index,
         }
@@ -144,12 +151,38 @@ class RequestOutput:
             meta |= self._tables("output", self.output_logprobs[tokens:], [])
             meta["output_token_logprobs_length"] = len(self.output_logprobs)
         if request.return_routed_experts and self.finish_reason:
-            width = self._ready.routed_experts_per_token
-            stop = len(request.prompt) + len(self.token_ids) - 1
-            ids = self._routed_experts[request.output.routed_experts_start * width : stop * width]
-            meta["routed_experts"] = base64.b64encode(ids.tobytes()).decode()
+            meta["routed_experts"] = self._encoded_experts()
         text = {"text": self.text[characters:]} if self._tokenizer else {}
         return {**text, "output_ids": self.token_ids[tokens:], "meta_info": meta}
+
+    def _weight_versions(self) -> dict[str, Any]:
+        """The last token's version and, if there were several, the tokens that each drew."""
+        if not self._versions:
+            return {"weight_version": self.last_delta.weight_version}
+        meta: dict[str, Any] = {"weight_version": self._versions[-1][1]}
+        if len(self._versions) > 1:
+            ends = [start for start, _ in self._versions[1:]] + [len(self.token_ids)]
+            meta["weight_versions"] = [
+                {"version": version, "start": start, "end": end}
+                for (start, version), end in zip(self._versions, ends, strict=True)
+            ]
+        return meta
+
+    def _encoded_experts(self) -> str | None:
+        width = self._ready.routed_experts_per_token
+        start = self.request.output.routed_experts_start
+        stop = len(self.request.prompt) + len(self.token_ids) - 1
+        ids = np.array(self._routed_experts[start * width : stop * width], np.int32)
+        if width and self._ready.args.routed_experts_layers == "all":
+            tokens = max(stop - start, 0)
+            if len(ids) < tokens * width:  # aborted in its prompt; readers demand every token
+                return None
+            has_experts = self._ready.has_experts
+            top_k = width // sum(has_experts)
+            every_layer = np.zeros((tokens, len(has_experts), top_k), np.int32)
+            every_layer[:, has_experts] = ids.reshape(tokens, sum(has_experts), top_k)
+            ids = every_layer
+        return base64.b64encode(ids.tobytes()).decode()
 
     def _prompt_tables(self) -> Tables:
         positions = len(self.input_logprobs)

@@ -24,7 +24,7 @@ class Scheduler:
         self.chunk_size = chunk_size
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # oldest first
-        self.admitting = True  # when False, only preempted requests start again
+        self.admitting = True
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = Sequence(request, self.cache.root)
@@ -107,7 +107,7 @@ class Scheduler:
         sequence = next(iter(self.waiting.values()), None)
         if sequence is None or not self.table.free_rows:
             return None
-        if not (self.admitting or sequence.retractions):
+        if not self.admitting:
             return None
         match = self.cache.acquire(sequence.tokens[: sequence.next_logits])
         needed = len(sequence.tokens) - len(match.slots)
@@ -129,6 +129,19 @@ class Scheduler:
         victim.retractions += 1
         self.waiting[victim.request.id] = victim
         self.waiting.move_to_end(victim.request.id, last=False)
+
+    def retract_all(self) -> list[OutputDelta]:
+        """Make every running request wait, and report the tokens that are still unreported."""
+        while self.running:
+            self._preempt()
+        waiting = self.waiting.values()
+        return [self.report(item) for item in waiting if len(item.tokens) > item.tokens_reported]
+
+    def restart_prefills(self) -> None:
+        """So that no prompt is scored partly by old weights, and partly by new ones."""
+        for sequence in list(self.waiting.values()):
+            if sequence.retractions and len(sequence.tokens) == len(sequence.request.prompt):
+                self.add(sequence.request)
 
     def _stop_running(self, sequence: Sequence) -> None:
         """Leave what it computed in the tree, and free the rest.

@@ -5,6 +5,7 @@ One that waits for earlier requests is withdrawn if its caller leaves first.
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,12 +14,19 @@ from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from ..errors import RequestError
+from ..frontend import control_bodies as bodies
 from ..frontend.client import Client
 from ..frontend.protocol import Body
-from . import openapi
 from .bodies import read_body
-from .protocol import FlushQuery, PauseRequest, UpdateWeightsRequest
+from .openapi import asking, taking
+from .protocol import FlushQuery, UpdateWeightsRequest
 from .replies import json_reply, while_connected
+
+NO_PICKLE = (
+    "serialized_named_tensors is a pickle, which this server never loads; use "
+    "/update_weights_from_distributed, /update_weights_from_disk or deepseek_det.Engine. "
+    "In slime, leave out --colocate or give --update-weight-transport disk"
+)
 
 
 async def _read(request: Request) -> dict[str, Any]:
@@ -54,7 +62,7 @@ def _weights_refused(error: RequestError) -> Response:
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
-    waiting = openapi.asking(FlushQuery)
+    waiting = asking(FlushQuery)
 
     @app.get("/flush_cache", openapi_extra=waiting)
     @app.post("/flush_cache", openapi_extra=waiting)
@@ -67,48 +75,88 @@ def add_routes(app: FastAPI, client: Client) -> None:
         await while_connected(request.receive, _flush(client, deadline))
         return PlainTextResponse("Cache flushed.\n")
 
-    @app.post("/update_weights_from_disk", openapi_extra=openapi.taking(UpdateWeightsRequest))
-    async def update_weights_from_disk(request: Request) -> Response:
-        """Replace the weights with those of another checkpoint of the same model."""
-        try:
-            body = UpdateWeightsRequest.read(await _read(request))
-            arguments = body.model_dump(exclude={"flush_cache"})
-            update = client.call("update_weights_from_disk", **arguments)
-            await while_connected(request.receive, update)
-        except RequestError as error:
-            return _weights_refused(error)
-        return json_reply(
-            {"success": True, "message": "The weights were updated.", "num_paused_requests": 0}
-        )
+    def add_for_weights(
+        name: str,
+        kind: type[Body],
+        description: str,
+        done: str,
+        more: Callable[[Any], dict[str, Any]] = lambda body: {},
+    ) -> None:
+        """These say `success`, even in a refusal."""
+
+        @app.post(f"/{name}", name=name, description=description, openapi_extra=taking(kind))
+        async def control(request: Request) -> Response:
+            try:
+                body = kind.read(await _read(request))
+                call = client.call(name, **body.model_dump(exclude={"flush_cache"}))
+                await while_connected(request.receive, call)
+            except RequestError as error:
+                return _weights_refused(error)
+            return json_reply({"success": True, "message": done, **more(body)})
+
+    add_for_weights(
+        "update_weights_from_disk",
+        UpdateWeightsRequest,
+        "Replace the weights with those of another checkpoint of the same model.",
+        "The weights were updated.",
+        lambda body: {"num_paused_requests": 0},
+    )
+    add_for_weights(
+        "init_weights_update_group",
+        bodies.JoinGroupRequest,
+        "Join the torch.distributed group in which a trainer will broadcast weights.",
+        "The group was joined.",
+    )
+    add_for_weights(
+        "update_weights_from_distributed",
+        bodies.DistributedUpdateRequest,
+        "Replace the named tensors with those that the group's rank 0 broadcasts.",
+        "The weights were updated.",
+    )
+    add_for_weights(
+        "destroy_weights_update_group",
+        bodies.GroupRequest,
+        "Leave a trainer's group.",
+        "The group was left.",
+    )
+    add_for_weights(
+        "update_weight_version",
+        bodies.WeightVersionRequest,
+        "Give the current weights another label.",
+        "The weight version was updated.",
+        lambda body: {"new_version": body.new_version},
+    )
 
     @app.post("/update_weights_from_tensor")
     async def update_weights_from_tensor() -> Response:
         """Always refused."""
-        why = "serialized_named_tensors is a pickle, which this server never loads"
-        return _weights_refused(
-            RequestError(f"{why}; use /update_weights_from_disk, or deepseek_det.Engine")
-        )
+        return _weights_refused(RequestError(NO_PICKLE))
 
-    @app.post("/pause_generation", openapi_extra=openapi.taking(PauseRequest, required=False))
+    pausing = taking(bodies.PauseRequest, required=False)
+
+    @app.post("/pause_generation", openapi_extra=pausing)
     async def pause_generation(request: Request) -> Response:
         """Hold requests back until /continue_generation."""
-        if PauseRequest.read(await _read(request)).mode == "abort":
-            client.abort()
-        await while_connected(request.receive, client.call("pause_generation"))
+        mode = bodies.PauseRequest.read(await _read(request)).mode
+        await while_connected(request.receive, client.call("pause_generation", mode=mode))
         return json_reply({"status": "ok", "message": "Generation is paused."})
 
-    def add_plain(name: str, description: str, withdrawable: bool = False) -> None:
-        @app.post(f"/{name}", name=name, description=description)
+    def add_plain(
+        name: str, kind: type[Body], description: str, withdrawable: bool = False
+    ) -> None:
+        schema = taking(kind, required=False)
+
+        @app.post(f"/{name}", name=name, description=description, openapi_extra=schema)
         async def control(request: Request) -> Response:
-            Body.read(await _read(request))
-            call = client.call(name)
+            call = client.call(name, **kind.read(await _read(request)).model_dump())
             await (while_connected(request.receive, call) if withdrawable else call)
             return json_reply({"status": "ok"})
 
-    add_plain("continue_generation", "Undo /pause_generation.")
+    add_plain("continue_generation", Body, "Undo /pause_generation.")
     add_plain(
         "release_memory_occupation",
-        "Free the KV pool, so that a trainer can use its memory.",
+        bodies.MemoryRequest,
+        "Free the KV pool, the weights or both, so that a trainer can use their memory.",
         withdrawable=True,
     )
-    add_plain("resume_memory_occupation", "Undo /release_memory_occupation.")
+    add_plain("resume_memory_occupation", bodies.MemoryRequest, "Undo /release_memory_occupation.")

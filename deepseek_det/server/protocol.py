@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 
 from ..config.validation import Invalid, integer, number, text
 from ..frontend import limits
+from ..frontend.control_bodies import Name
 from ..frontend.conversation import Conversation
 from ..frontend.protocol import (
     ALWAYS_OFF,
@@ -22,11 +23,9 @@ from ..frontend.protocol import (
     listing,
 )
 
-LONGEST_NAME = 4096
 LONGEST_FLUSH_WAIT = 3600
 
 Text = Annotated[str, text()]
-Name = Annotated[str, text(LONGEST_NAME)]
 
 
 class StreamOptions(Body):
@@ -130,13 +129,15 @@ class UpdateWeightsRequest(Body):
     flush_cache: bool = True  # it is flushed either way: old keys would spoil new answers
 
 
-class PauseRequest(Body):
-    mode: Literal["abort"] | None = None
-
-
 class FlushQuery(Body):
     timeout: Annotated[float, number(0, LONGEST_FLUSH_WAIT)] = 0.0
 
 
 class LoadQuery(Body):
     audit: Literal["true", "false"] = "false"
+
+
+class LoadsQuery(Body):
+    include: Literal["core", "all"] = "all"  # there is only the core section
+    dp_rank: Literal["0"] = "0"
+    format: Literal["json"] = "json"

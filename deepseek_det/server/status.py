@@ -8,8 +8,9 @@ from fastapi import FastAPI, Request, Response
 
 from ..errors import EngineError
 from ..frontend.client import Client, QueueFull
+from ..version import __version__
 from . import openapi
-from .protocol import LoadQuery
+from .protocol import LoadQuery, LoadsQuery
 from .replies import json_reply, raise_if_failed
 
 STUCK_SECONDS = 60  # a long prefill on a CPU, or a kernel's first compilation, takes tens of them
@@ -85,6 +86,30 @@ def add_routes(app: FastAPI, client: Client) -> None:
             "num_waiting_reqs": load["waiting"],
         }
         return json_reply([{"dp_rank": 0, **counts, "num_tokens": load["used_tokens"], **load}])
+
+    @app.get("/v1/loads", openapi_extra=openapi.asking(LoadsQuery))
+    async def loads(request: Request) -> Response:
+        """The load, under the names of SGLang's later releases."""
+        LoadsQuery.read(dict(request.query_params))
+        load = await client.call("load")
+        capacity = client.ready.max_total_tokens
+        entry = {
+            "dp_rank": 0,
+            "num_running_reqs": load["running"],
+            "num_waiting_reqs": load["waiting"],
+            "num_used_tokens": load["used_tokens"],
+            "max_total_num_tokens": capacity,
+            "token_usage": load["used_tokens"] / capacity,
+            "gen_throughput": load["throughput"],
+            "max_running_requests": client.ready.args.max_running_requests,
+        }
+        return json_reply({"version": __version__, "loads": [entry]})
+
+    @app.get("/weight_version")
+    @app.get("/get_weight_version")
+    async def weight_version() -> Response:
+        """The label of the current weights."""
+        return json_reply({"weight_version": (await client.call("load"))["weight_version"]})
 
     @app.get("/get_model_info")
     @app.get("/model_info")

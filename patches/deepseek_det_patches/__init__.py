@@ -1,6 +1,6 @@
 """The server's arithmetic inside other programs.
 
-The names below are the package's whole public API.
+The names below, and the two trainers in `trl`, are the package's whole public API.
 """
 
 import importlib
@@ -8,31 +8,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .torch_ops import batch_invariant, disable_batch_invariant, enable_batch_invariant
+    from .trainer.adapters import merged_weights
+    from .trainer.gap import require_zero_gap
     from .trainer.logprobs import token_logprobs
     from .trainer.patch import ModelPatch, patch_model, unpatch_model
+    from .trainer.scoring import sequence_logprobs
 
 __all__ = [
     "ModelPatch",
     "batch_invariant",
     "disable_batch_invariant",
     "enable_batch_invariant",
+    "merged_weights",
     "patch_model",
+    "require_zero_gap",
+    "sequence_logprobs",
     "token_logprobs",
     "unpatch_model",
 ]
+
+_HOMES = {
+    "ModelPatch": "trainer.patch",
+    "batch_invariant": "torch_ops",
+    "disable_batch_invariant": "torch_ops",
+    "enable_batch_invariant": "torch_ops",
+    "merged_weights": "trainer.adapters",
+    "patch_model": "trainer.patch",
+    "require_zero_gap": "trainer.gap",
+    "sequence_logprobs": "trainer.scoring",
+    "token_logprobs": "trainer.logprobs",
+    "unpatch_model": "trainer.patch",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports wait for the first use:
     every SGLang process loads this package, with the plugin on or off.
     """
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = (
-        "torch_ops"
-        if "invariant" in name
-        else "trainer.logprobs"
-        if name == "token_logprobs"
-        else "trainer.patch"
-    )
-    return getattr(importlib.import_module(f".{home}", __name__), name)
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -27,7 +27,7 @@ BAD_SAMPLING = {
     "min_new_tokens": [-1, 129],
     "temperature": [-0.1, math.nan, math.inf, "hot", True, [1], 10**400],
     "top_p": [0, 1.01, math.nan],
-    "top_k": [0, -2, 2.5],
+    "top_k": [-2, 2.5],
     "min_p": [-0.1, 1.1],
     "frequency_penalty": [2.1, -2.1],
     "presence_penalty": [2.1, math.nan],
@@ -208,7 +208,7 @@ def test_a_long_text_that_just_fits_is_tokenized_whole(make_parser, smollm):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"sampling_params": [{}, {"top_k": 0}]},
+        {"sampling_params": [{}, {"top_k": -2}]},
         {"text": ["a", "a" * 10**6]},
         {"text": ["a"] * 5, "sampling_params": {"n": 4096}},
         {"text": ["a"] * 16384, "sampling_params": {"stop_token_ids": [2] * 4096}},
@@ -258,7 +258,7 @@ def test_a_batch_takes_a_value_for_all_or_one_for_each(make_parser):
     ):
         make_parser().parse(body | {"top_logprobs_num": [1]})
     with pytest.raises(RequestError, match="prompt 1: sampling_params.top_k"):
-        make_parser().parse(body | {"sampling_params": [{}, {"top_k": 0}]})
+        make_parser().parse(body | {"sampling_params": [{}, {"top_k": -2}]})
 
 
 def test_only_a_batch_or_several_samples_make_a_list(make_parser):

@@ -51,8 +51,14 @@ BAD_REQUESTS = [
     ("/abort_request", {"rid": 5}, "rid"),
     ("/flush_cache?timeout=nan", b"", "timeout"),
     ("/get_load?audit=maybe", None, "audit"),
-    ("/pause_generation", {"mode": "in_place"}, "mode"),
-    ("/release_memory_occupation", {"tags": ["weights"]}, "tags"),
+    ("/pause_generation", {"mode": "later"}, "mode"),
+    ("/release_memory_occupation", {"tags": ["optimizer"]}, "tags"),
+    ("/init_weights_update_group", {"master_address": "127.0.0.1"}, "master_port"),
+    ("/update_weights_from_distributed", {"names": ["a"], "dtypes": [], "shapes": []}, "as many"),
+    ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["int3"]}, "dtypes[0]"),
+    ("/destroy_weights_update_group", {"group_name": "absent"}, "no group 'absent'"),
+    ("/update_weight_version", {}, "new_version"),
+    ("/v1/loads?format=prometheus", None, "format"),
     ("/update_weights_from_disk", {"model_path": "/a\0b"}, "model_path"),
 ]
 
@@ -259,6 +265,7 @@ def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypa
 def test_schemathesis_finds_no_server_error(model, tmp_path, examples):
     pytest.importorskip("schemathesis")
     # A short context keeps valid requests short. A pause would hold all later ones.
+    # Joining a group would send the server to made-up hosts.
     with running_server(
         model, DETERMINISTIC, "--context-length", 160, "--max-queued-requests", 0
     ) as server:
@@ -280,7 +287,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path, examples):
             "examples,fuzzing" if examples < 100 else "examples,coverage,fuzzing",
             "--no-color",
             "--exclude-path-regex",
-            "pause_generation|release_memory",
+            "pause_generation|release_memory|init_weights_update_group",
             "--suppress-health-check",
             "all",
         ]

@@ -1,6 +1,8 @@
 """What stands in for each module's `forward`: the server's layers, on the module's parameters."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -18,6 +20,7 @@ from .conventions import (
     take_cache,
 )
 from .gradients import on_device_of
+from .head import Targets, scoring_head
 from .layout import Layout
 from .live import Shapes, layer_forms
 from .numerics import Numerics
@@ -79,6 +82,19 @@ class Forwards:
         forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
         self.by_module = {module: partial(forward, module) for module, forward in forwards.items()}
         self.trace = Trace()
+        self._targets: dict[int, Targets] = {}  # by thread
+
+    @contextmanager
+    def scoring(self, targets: Targets) -> Iterator[None]:
+        """In the block's one pass, the head gives `scoring_head`'s result in place of logits."""
+        thread = threading.get_ident()
+        self._targets[thread] = targets
+        self.trace.ran.clear()
+        try:
+            yield
+        finally:
+            del self._targets[thread]
+        self.trace.expect(["model", "lm_head"])  # PEFT calls the model past its hooks
 
     def numerics(self, device: torch.device | None = None) -> Numerics:
         """The model may have moved since it was patched."""
@@ -241,6 +257,8 @@ class Forwards:
         ops = trainer_ops(x.device.type)
         self._check_dtype(weight.dtype, "the weights are")
         with on_device_of(x):
+            if targets := self._targets.get(threading.get_ident()):
+                return scoring_head(x.to(self._dtype), weight.to(self._dtype), targets)
             return ops.linear(x.to(self._dtype), weight.to(self._dtype), out_dtype=torch.float32)
 
 

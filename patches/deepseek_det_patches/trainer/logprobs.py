@@ -43,15 +43,19 @@ class _Logprobs(torch.autograd.Function):
         return out.to(logits.dtype), None, None
 
 
-def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) -> Tensor:
-    """log_softmax(logits / temperature) at `token_ids`, in float32,
-    for logits [..., vocab] and ids [...].
-    """
+def check_temperature(temperature: float) -> None:
     if not GREEDY_BELOW <= temperature < math.inf:
         raise ValueError(
             f"temperature {temperature}: it must be finite and at least {GREEDY_BELOW}; "
             "the server reports a greedy request's log-probs at temperature 1"
         )
+
+
+def token_logprobs(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) -> Tensor:
+    """log_softmax(logits / temperature) at `token_ids`, in float32,
+    for logits [..., vocab] and ids [...].
+    """
+    check_temperature(temperature)
     if logits.dim() < 1 or logits.shape[:-1] != token_ids.shape:
         raise ValueError(
             f"logits of shape {tuple(logits.shape)} do not fit token_ids of shape "

@@ -14,9 +14,8 @@ from deepseek_det.config.fingerprint import fingerprint
 from deepseek_det.config.libraries import untested_libraries
 from deepseek_det.errors import StartupError
 
-from .conventions import (
-    uses_hub_kernels,
-)
+from .adapters import without_peft
+from .conventions import uses_hub_kernels
 from .forwards import Forwards
 from .self_check import check_transformers
 from .support import own_class, read_model
@@ -106,6 +105,7 @@ def patch_model(
     The options are the server's flags of the same names. With a `dtype`, weights are rounded to it
     on each pass. A refusal is a StartupError, and leaves the model as it was.
     """
+    model = without_peft(model)
     if "_deepseek_det_patch" in vars(model):
         raise StartupError("the model is already patched; call unpatch_model first")
     read_model(model)
@@ -118,5 +118,6 @@ def unpatch_model(model: nn.Module) -> None:
 
     An unpatched model is left alone.
     """
-    if patch := vars(model).get("_deepseek_det_patch"):
-        patch.undo()
+    for module in model.modules():  # PEFT may have wrapped it
+        if patch := vars(module).get("_deepseek_det_patch"):
+            patch.undo()

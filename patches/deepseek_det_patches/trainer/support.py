@@ -13,6 +13,7 @@ from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.errors import StartupError
 from deepseek_det.models.families import FAMILIES, parse_config
 
+from .adapters import ONLY_LORA, AdaptedTensors, is_lora, own_modules
 from .conventions import uses_hub_kernels
 from .live import Shapes
 
@@ -20,13 +21,10 @@ from .live import Shapes
 OLDEST = (5, 6)
 TOO_NEW = (6, 0)
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-NO_ADAPTERS = (
-    "adapters are not supported: the server computes with merged weights, so merge them first"
-)
 NO_QUANTIZATION = (
     "quantized weights are not supported: "
     "the server's quantized products round their inputs and have no gradient; "
-    "dequantize the checkpoint, and serve that too"
+    "load the checkpoint dequantized, and serve it so too"
 )
 
 
@@ -45,8 +43,6 @@ def read_model(model: Any) -> ModelConfig:
         raise StartupError(
             f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
         )
-    if hasattr(model, "peft_config"):
-        raise StartupError(NO_ADAPTERS)
     kind = own_class(model)
     if kind.__name__ not in FAMILIES or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
@@ -59,12 +55,19 @@ def read_model(model: Any) -> ModelConfig:
         raise StartupError(
             "attention_dropout is not supported, since the server has none; load the model with 0"
         )
-    for name, module in [*model.model.named_modules(prefix="model"), ("lm_head", model.lm_head)]:
+    if is_lora(model.lm_head) and model.config.tie_word_embeddings:
+        raise StartupError("lm_head cannot have an adapter: the server ties it to the embedding")
+    for name, module in [
+        *own_modules(model.model, "model"),
+        *own_modules(model.lm_head, "lm_head"),
+    ]:
         own = own_class(module)
-        is_stock = own.__module__ in (kind.__module__, "transformers.activations")
+        is_stock = own.__module__ in (kind.__module__, "transformers.activations") or is_lora(
+            module
+        )
         if not is_stock and own not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU):
             raise StartupError(
-                f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {NO_ADAPTERS}"
+                f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {ONLY_LORA}"
             )
         is_hub_kernel = uses_hub_kernels(model) and "_kernel_repo" in vars(module)
         if "forward" in vars(module) and not is_hub_kernel:
@@ -80,12 +83,12 @@ def live_tensors(
 ) -> dict[str, Tensor]:
     """The module's tensors, which must be just those in `needs`.
 
-    With a `device`, they must be ready to use there.
+    With a `device`, they must be ready to use there, and come with their adapters merged in.
     """
-    tensors: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
-    if extra := tensors.keys() - needs.keys():
-        raise StartupError(f"{prefix}.{min(extra)} is no weight that the server has; {NO_ADAPTERS}")
-    tensors.update(module.named_buffers())
+    adapted = AdaptedTensors(module, prefix)
+    if extra := adapted.parameters.keys() - needs.keys():
+        raise StartupError(f"{prefix}.{min(extra)} is no weight that the server has; {ONLY_LORA}")
+    tensors = adapted.parameters | adapted.buffers
     for name, shape in needs.items():
         tensor = tensors.get(name)
         if tensor is None or tensor.shape != shape:
@@ -109,4 +112,6 @@ def live_tensors(
             raise StartupError(
                 f"{prefix}.{name} is on {tensor.device}, but its input is on {device}"
             )
-    return tensors
+    if device is None:
+        return tensors
+    return {name: adapted.merged(name, tensors[name]) for name in needs}

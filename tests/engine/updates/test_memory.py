@@ -8,8 +8,9 @@ import torch
 
 from deepseek_det import RequestError
 from deepseek_det.cache.pool import KvPool
-from deepseek_det.engine import controls
+from deepseek_det.engine import lending
 from deepseek_det.models.model import Model
+from deepseek_det.weights import offload
 from tests.helpers import small_engine
 
 from .versions import answers, assert_serves, state
@@ -51,11 +52,26 @@ def test_a_resume_that_finds_no_memory_can_be_tried_again(engine, versions, monk
 
     engine.release_memory_occupation()
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="too little memory"):
-        patch.setattr(controls, "ModelRunner", full)
+        patch.setattr(lending, "ModelRunner", full)
         engine.resume_memory_occupation()
     assert state(engine)["memory_released"]
     engine.resume_memory_occupation()
     assert_serves(engine, versions[0], "old")
+
+
+@pytest.mark.parametrize("name", ["v3-fp8", "gpt-oss-mxfp4"])
+def test_released_weights_hold_no_memory_and_come_back_the_same(checkpoint, device, name):
+    others = instances(Model)
+    with small_engine(checkpoint(name), device, enable_memory_saver=True) as engine:
+        (model,) = (item for item in instances(Model) if all(item is not x for x in others))
+        storages = offload._storages(model.weights)
+        first = answers(engine)
+        engine.release_memory_occupation()
+        assert not any(storage.nbytes() for storage in storages)
+        engine.resume_memory_occupation(["kv_cache"])
+        assert state(engine)["memory_released"] and state(engine)["released_tags"] == ["weights"]
+        engine.resume_memory_occupation(["weights"])
+        assert answers(engine) == first
 
 
 @pytest.mark.gpu

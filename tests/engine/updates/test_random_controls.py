@@ -7,23 +7,26 @@ one, and knows nothing of steps, queues or buckets' bookkeeping.
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from deepseek_det.engine import controls, weight_updates
+from deepseek_det.engine import lending, weight_updates
 from deepseek_det.engine.messages import Call, Reply
 from deepseek_det.weights.loader import is_loaded, load_weights
 from deepseek_det.weights.tensor_source import TensorSource
 from tests.engine.driver import Bench
 from tests.helpers import make_request, random_prompt
 
+from .broadcaster import described
 from .versions import other_checkpoint, tensors_of
 
 NORM = "model.norm.weight"
 POOL = 40  # too small for all the requests that run together
 UNCOPYABLE = "uncopyable"
+GROUP = "trainer"
 
 
 class World:
@@ -58,13 +61,14 @@ class Plain:
     origin: tuple
     label: str = "default"
     paused: bool = False
-    released: bool = False
+    released: set = field(default_factory=set)
     broken: bool = False
     waiting: list = field(default_factory=list)
     # By id: a request's weights and label, or None for an error; whether a call is refused.
     answers: dict = field(default_factory=dict)
     refused: dict = field(default_factory=dict)
     may_be_aborted: set = field(default_factory=set)
+    broadcasts: list = field(default_factory=list)  # what the trainer's group will deliver
 
     def settle(self):
         if self.paused or (self.released and not self.broken):
@@ -107,12 +111,16 @@ class Script:
         self.commands.append(request)
         self.plain.waiting.append(request)
 
-    def from_disk(self):
-        which = self.random.randrange(2)
-        label = self.label()
+    def aborts(self):
         aborts = self.random.random() < 0.3
         if aborts:
             self.plain.may_be_aborted.update(range(len(self.commands)))
+        return aborts
+
+    def from_disk(self):
+        which = self.random.randrange(2)
+        label = self.label()
+        aborts = self.aborts()
         path = self.world.folders[which]
         options = {"weight_version": label, "abort_all_requests": aborts}
         self.call("update_weights_from_disk", model_path=str(path), **options)
@@ -130,6 +138,47 @@ class Script:
             label = self.label()
             self.send(which, names, weight_version=label, partial=True)
             self.loaded(which, names, label)
+
+    def broadcast(self, tensors, refused=False, **arguments):
+        self.plain.broadcasts.extend(tensors.values())
+        fields = described(tensors) | {"group_name": GROUP} | arguments
+        self.call("update_weights_from_distributed", refused, **fields)
+
+    def distributed(self):
+        which = self.random.randrange(2)
+        names = self.world.names if self.plain.broken else self.random.sample(self.world.names, 5)
+        label = self.label()
+        tensors = {name: self.world.tensors[which][name] for name in names}
+        self.broadcast(tensors, weight_version=label, abort_all_requests=self.aborts())
+        self.loaded(which, names, label)
+
+    def bad_distributed(self):
+        self.broadcast(self.world.tensors[1] | {NORM: torch.ones(3)}, True, weight_version="bad")
+
+    def relabel(self):
+        label = f"v{len(self.commands)}"
+        options = {"new_version": label, "abort_all_requests": self.aborts()}
+        self.call("update_weight_version", self.plain.broken, **options)
+        self.plain.label = self.plain.label if self.plain.broken else label
+
+    def hold(self):
+        """Running requests wait, and go on with the same weights."""
+        if not (self.plain.paused or self.plain.broken):
+            self.call("pause_generation", mode=self.random.choice(["retract", "in_place"]))
+            if not self.plain.released and self.random.random() < 0.5:
+                self.release()
+                self.resume()
+            self.call("continue_generation")
+
+    def lend_weights(self):
+        """No update gets in meanwhile, and a resume that fails leaves them lent."""
+        self.call("release_memory_occupation", tags=["weights"])
+        self.plain.released.add("weights")
+        if self.random.random() < 0.5:
+            self.resume(fails=True)
+        self.broadcast(self.world.tensors[1], refused=True, weight_version="bad")
+        self.call("resume_memory_occupation", tags=["weights"])
+        self.plain.released.remove("weights")
 
     def buckets(self):
         """Finished, or given up for the other checkpoint: whole, or in buckets again."""
@@ -162,7 +211,7 @@ class Script:
         self.plain.broken = True
 
     def pause(self):
-        self.call("pause_generation")
+        self.call("pause_generation", mode="abort" if self.aborts() else None)
         self.plain.paused = True
 
     def go_on(self):
@@ -171,11 +220,12 @@ class Script:
 
     def release(self):
         self.call("release_memory_occupation")
-        self.plain.released = True
+        self.plain.released.add("kv_cache")
 
     def resume(self, fails=False):
         self.call("resume_memory_occupation", refused=fails)
-        self.plain.released = fails
+        if not fails:
+            self.plain.released.clear()
 
     def failed_resume(self):
         if self.plain.released:
@@ -185,6 +235,7 @@ class Script:
         *[request] * 8,
         *[from_disk, go_on, resume, bad_update] * 2,
         *[dummy, partial, buckets, failed_copy, pause, release, failed_resume],
+        *[distributed, bad_distributed, relabel, hold, hold, lend_weights],
     ]
 
     def write(self, length):
@@ -204,7 +255,7 @@ def world(checkpoint, tmp_path_factory):
 
 
 def inject_faults(monkeypatch, core, plain):
-    runner = controls.ModelRunner
+    runner = lending.ModelRunner
 
     def load_or_fail(table, source, names, progress):
         fails = UNCOPYABLE in getattr(source, "files", ())
@@ -217,8 +268,13 @@ def inject_faults(monkeypatch, core, plain):
             torch.empty(2**60, dtype=torch.uint8)
         return runner(*arguments)
 
+    def deliver(tensors):
+        for tensor in tensors:
+            tensor.copy_(plain.broadcasts.pop(0))
+
+    core._controls.groups._groups[GROUP] = SimpleNamespace(device="cpu", broadcast=deliver)
     monkeypatch.setattr(weight_updates, "load_weights", load_or_fail)
-    monkeypatch.setattr(controls, "ModelRunner", allocate_or_fail)
+    monkeypatch.setattr(lending, "ModelRunner", allocate_or_fail)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -246,15 +302,17 @@ def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, m
         if not isinstance(event, Reply):
             deltas[event.id].append(event)
     assert deltas.keys() == plain.answers.keys()
-    for number, (delta,) in deltas.items():
+    for number, parts in deltas.items():
+        delta = parts[-1]
         if delta.finish == "abort":
             assert number in plain.may_be_aborted
         elif plain.answers[number] is None:
             assert delta.finish == "error"
         else:
             held, label = plain.answers[number]
-            assert delta.output_logprobs == world.answer(script.commands[number], held)
-            assert delta.weight_version == label
+            logprobs = [entry for part in parts for entry in part.output_logprobs]
+            assert logprobs == world.answer(script.commands[number], held)
+            assert {part.weight_version for part in parts} == {label}
     load = core.load(audit=True)
     assert (load["model_path"], load["load_format"]) == plain.origin
     assert (load["weight_version"], load["leaked_slots"]) == (plain.label, 0)

@@ -1,0 +1,107 @@
+"""A torch.distributed group in which a trainer, its rank 0, broadcasts weights to servers' ranks.
+
+It stands apart from torch's default group, and carries nothing but tensors' bytes.
+"""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+JOIN = timedelta(minutes=2)
+TRANSFER = timedelta(minutes=10)
+NCCL_FAULTS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+CLEAN_UP_ONLY = "2"
+
+
+class Seat(NamedTuple):
+    """One member's place in a group."""
+
+    group_name: str
+    backend: str  # nccl or gloo
+    rank: int
+    world_size: int
+
+
+def address_towards(host: str, port: int) -> tuple[socket.AddressFamily, str]:
+    """This machine's address on the network that leads to `host`."""
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # picks a route, and sends nothing
+        return family, probe.getsockname()[0]
+
+
+@contextmanager
+def _surviving_faults() -> Iterator[None]:
+    """By default, NCCL's watchdog ends the whole process when a peer is lost."""
+    before = os.environ.get(NCCL_FAULTS)
+    os.environ[NCCL_FAULTS] = CLEAN_UP_ONLY
+    try:
+        yield
+    finally:
+        del os.environ[NCCL_FAULTS]
+        if before is not None:
+            os.environ[NCCL_FAULTS] = before
+
+
+def _open_nccl(store: dist.Store, seat: Seat) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = TRANSFER
+    with _surviving_faults():
+        return dist.ProcessGroupNCCL(store, seat.rank, seat.world_size, options)
+
+
+def _open_gloo(store: dist.Store, seat: Seat, own_address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        options._devices = [gloo.create_device(interface=interface)]
+    else:
+        options._devices = [gloo.create_device(hostname=own_address)]
+    options._timeout = JOIN
+    group = gloo(store, seat.rank, seat.world_size, options)
+    group._set_default_timeout(TRANSFER)
+    return group
+
+
+class WeightGroup:
+    def __init__(
+        self, store: dist.Store, seat: Seat, own_address: str, device: torch.device
+    ) -> None:
+        """NCCL uses `device`. Gloo uses the host, and returns once every member has come."""
+        self._is_nccl = seat.backend == "nccl"
+        self.device = device if self._is_nccl else torch.device("cpu")
+        # The keys under which a trainer that used torch's own helpers looks for its peers.
+        for prefix in (seat.group_name, f"{seat.group_name}/", f"{self.device.type}/"):
+            store = dist.PrefixStore(prefix, store)
+        if self._is_nccl:
+            self._backend = _open_nccl(store, seat)
+        else:
+            self._backend = _open_gloo(store, seat, own_address)
+
+    @classmethod
+    def join(cls, host: str, port: int, seat: Seat, device: torch.device) -> "WeightGroup":
+        """As a receiver. The trainer's store listens at `host` and `port`."""
+        _, own_address = address_towards(host, port)
+        store = dist.TCPStore(host, port, seat.world_size, is_master=False, timeout=JOIN)
+        store.set_timeout(TRANSFER)
+        return cls(store, seat, own_address, device)
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Rank 0's values, one tensor at a time. Each must be contiguous, and on `device`."""
+        # Not every backend knows FP8.
+        plain = [x.view(torch.uint8) if x.element_size() == 1 else x for x in tensors]
+        for work in [self._backend.broadcast([x]) for x in plain]:
+            work.wait(TRANSFER)  # with a limit, NCCL too makes the host wait, and raises
+
+    def close(self) -> None:
+        """It does not wait for the other members, who may be gone."""
+        if self._is_nccl:
+            self._backend.abort()
+        self._backend = None

@@ -1,0 +1,87 @@
+"""The trainers' groups that this engine's ranks have joined, and what arrives through them."""
+
+import torch
+from torch import Tensor
+
+from ..distributed.parallel import Parallel
+from ..distributed.weight_group import Seat, WeightGroup
+from ..errors import RequestError
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]  # torch appends a C++ stack
+
+
+class WeightGroups:
+    def __init__(self, parallel: Parallel, device: torch.device) -> None:
+        self._parallel = parallel
+        self._device = device
+        self._groups: dict[str, WeightGroup] = {}
+
+    def join(self, host: str, port: int, first: Seat) -> None:
+        """The ranks take consecutive seats. A group of the same name is replaced."""
+        shard = self._parallel.shard
+        if first.rank + shard.size > first.world_size:
+            raise RequestError(
+                f"world_size {first.world_size} has no room for this engine's {shard.size} ranks "
+                f"from rank_offset {first.rank}"
+            )
+        if first.backend == "nccl" and self._device.type != "cuda":
+            raise RequestError("backend nccl needs an engine on a GPU; use gloo")
+        seat = first._replace(rank=first.rank + shard.rank)
+        with self._parallel.unanimous():
+            try:
+                group = WeightGroup.join(host, port, seat, self._device)
+            except (OSError, RuntimeError, UnicodeError) as error:
+                raise RequestError(
+                    f"the group at {host}:{port} cannot be joined: {_cause(error)}"
+                ) from None
+        if seat.group_name in self._groups:
+            self.leave(seat.group_name)
+        self._groups[seat.group_name] = group
+
+    def _find(self, name: str) -> WeightGroup:
+        if name not in self._groups:
+            raise RequestError(f"there is no group {name!r}; call init_weights_update_group first")
+        return self._groups[name]
+
+    def leave(self, name: str) -> None:
+        self._find(name).close()
+        del self._groups[name]
+
+    def close(self) -> None:
+        for name in list(self._groups):
+            self.leave(name)
+
+    def receive(self, name: str, dtypes: list[str], shapes: list[list[int]]) -> list[Tensor]:
+        """Every rank gets whole tensors."""
+        group = self._find(name)
+        try:
+            # In two parts, so that no rank waits for one that could not allocate.
+            with self._parallel.unanimous():
+                tensors = _buffers(dtypes, shapes, group.device)
+            with self._parallel.unanimous():
+                _fill(group, tensors)
+        except RequestError as error:
+            self.leave(name)  # nobody knows which broadcast would come next
+            raise RequestError(
+                f"{error}; no weight has changed, and the group {name!r} must be made again"
+            ) from None
+        return tensors
+
+
+def _buffers(dtypes: list[str], shapes: list[list[int]], device: torch.device) -> list[Tensor]:
+    try:
+        return [
+            torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            for dtype, shape in zip(dtypes, shapes, strict=True)
+        ]
+    except RuntimeError:
+        raise RequestError("too little memory is free for so large a bucket") from None
+
+
+def _fill(group: WeightGroup, tensors: list[Tensor]) -> None:
+    try:
+        group.broadcast(tensors)
+    except RuntimeError as error:
+        raise RequestError(f"the tensors did not arrive: {_cause(error)}") from None

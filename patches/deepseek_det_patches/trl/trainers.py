@@ -1,0 +1,260 @@
+"""TRL's trainers with three parts replaced: generation, log-probs, and a check between the two.
+
+They override private methods of TRL's. If a release goes round one, the check fails loudly.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+
+from deepseek_det import Engine
+from deepseek_det.errors import StartupError
+
+from ..trainer.adapters import merged_weights
+from ..trainer.gap import require_zero_gap
+from ..trainer.patch import patch_model, unpatch_model
+from ..trainer.scoring import score
+from .rollouts import Rollouts, roll_out, sampling_params
+from .samplers import LocalSampler, RemoteSampler, Sampler
+
+logger = logging.getLogger(__name__)
+
+TESTED_TRL = "1.20."
+SAMPLED = "sampling_per_token_logps"  # TRL's name
+SAMPLED_AT = "sampled_at_step"
+_OTHER_SAMPLER = "the engine makes the rollouts"
+_OTHER_ARITHMETIC = "the model must compute as the engine does"
+_SHARDED = "these trainers hold the whole model in each process"
+REFUSED_SETTINGS = {
+    "use_vllm": _OTHER_SAMPLER,
+    "use_transformers_continuous_batching": _OTHER_SAMPLER,
+    "rollout_func": _OTHER_SAMPLER,
+    "cast_lm_head_to_fp32": _OTHER_ARITHMETIC,
+    "use_liger_kernel": _OTHER_ARITHMETIC,
+    "torch_compile": _OTHER_ARITHMETIC,
+    "deepspeed": _SHARDED,
+    "fsdp": _SHARDED,
+}
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    for name, reason in REFUSED_SETTINGS.items():
+        if settings.get(name):
+            raise StartupError(f"{name} is not supported: {reason}")
+
+
+def _open_sampler(engine: Engine | str, api_key: str | None) -> Sampler:
+    if isinstance(engine, str):
+        return RemoteSampler(engine, api_key)
+    if not isinstance(engine, Engine):
+        raise StartupError(f"engine must be an Engine or a URL, not a {type(engine).__name__}")
+    return LocalSampler(engine)
+
+
+def _patch_like(server: dict[str, Any], model: nn.Module) -> None:
+    unpatch_model(model)
+    patch = patch_model(
+        model,
+        server["attention_backend"],
+        dtype=getattr(torch, server["dtype"]),
+        context_length=server["context_length"],
+    )
+    for name, own in patch.fingerprint_parts.items():
+        if own != (theirs := server["fingerprint_parts"][name]):
+            patch.undo()
+            advice = ""
+            if name == "quantization":
+                advice = (
+                    """; serve with --json-model-override-args '{"quantization_config":null}'"""
+                )
+            raise StartupError(
+                f"the gap would not be 0: the engine's {name} is {theirs}, "
+                f"and the trainer's is {own}{advice}"
+            )
+
+
+class _EngineTrainer:
+    """What GRPO and RLOO share. It comes before TRL's class among the bases."""
+
+    accelerator: Any
+    args: Any
+    eos_token_ids: list[int]
+    is_deepspeed_enabled: bool
+    is_fsdp_enabled: bool
+    model: nn.Module
+    ref_model: nn.Module | None
+    state: Any
+    temperature: float
+    _metrics: dict[str, Any]
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *more: Any,
+        engine: Engine | str,
+        api_key: str | None = None,
+        **options: Any,
+    ) -> None:
+        if not trl.__version__.startswith(TESTED_TRL):
+            logger.warning("TRL %s has not been tested; %sx has", trl.__version__, TESTED_TRL)
+        _check_settings(options | (vars(args) if args else {}))
+        self._sampler = _open_sampler(engine, api_key)
+        server = self._sampler.server_info()
+        if not (server.get("fingerprint_parts") or {}).get("deterministic"):
+            raise StartupError(
+                "the engine must be deepseek-det, started with --enable-deterministic-inference"
+            )
+        self._trl.__init__(model, reward_funcs, args, *more, **options)
+        _check_settings({"deepspeed": self.is_deepspeed_enabled, "fsdp": self.is_fsdp_enabled})
+        for own in filter(None, (self.model, self.ref_model)):
+            _patch_like(server, own)
+        self._served_step: int | None = None
+        self._calls = Counter[str]()  # of the engine since that step, by mode
+        self._passes: list[Tensor] | None = None
+
+    @property
+    def _trl(self) -> Any:
+        return super()
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        """Afterwards the engine serves the final weights."""
+        self._served_step = None  # a checkpoint may be loaded, and the steps count anew
+        try:
+            result = self._trl.train(*arguments, **options)
+            self._send_weights()
+        finally:
+            self._sampler.disconnect()
+        return result
+
+    def _send_weights(self) -> None:
+        step = self.state.global_step
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process or not self._sampler.is_shared:
+            model = self.accelerator.unwrap_model(self.model)
+            self._sampler.update(merged_weights(model), f"step-{step}")
+        self.accelerator.wait_for_everyone()
+        self._served_step = step
+        self._calls.clear()
+
+    def _roll_out(self, prompts: list[list[int]]) -> Rollouts:
+        step = self.state.global_step
+        if step != self._served_step:
+            self._send_weights()
+        mode = self._mode
+        self._calls[mode] += 1
+        process = self.accelerator.process_index
+        place = f"{self.args.seed} {step} {mode} {self._calls[mode]} {process}"
+        params = sampling_params(self.args, self.eos_token_ids)
+        return roll_out(self._sampler, prompts, params, self.temperature, place)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        **others: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if given := [name for name, value in others.items() if value is not None]:
+            raise ValueError(f"{given[0]} is not supported: the engine takes text alone")
+        size = batch_size or len(input_ids)
+        inputs = {"output_router_logits": True} if compute_aux_loss else {}
+        parts = [
+            score(model, ids, mask, self.temperature, logits_to_keep, compute_entropy, **inputs)
+            for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
+        ]
+        logprobs = torch.cat([part.logprobs for part in parts])
+        if self._passes is not None:
+            self._passes.append(logprobs.detach())
+        entropies = torch.cat([part.entropies for part in parts]) if compute_entropy else None
+        aux_loss = None
+        if compute_aux_loss:
+            losses = [part.aux_loss for part in parts if part.aux_loss is not None]
+            if not losses:
+                raise ValueError("this model has no balancing loss; set router_aux_loss_coef to 0")
+            aux_loss = torch.stack(losses).mean()
+        return logprobs, entropies, aux_loss
+
+    @contextmanager
+    def _noting_passes(self) -> Iterator[list[Tensor]]:
+        """The log-probs that TRL computes during the block, in order."""
+        self._passes = []
+        try:
+            yield self._passes
+        finally:
+            self._passes = None
+
+    def _check_gap(self, batch: dict[str, Any], passes: list[Tensor]) -> None:
+        if not passes:
+            raise RuntimeError(
+                f"TRL {trl.__version__} went round the patch; install TRL {TESTED_TRL}x"
+            )
+        trained = passes[0]
+        sampled = batch[SAMPLED][:, : trained.shape[1]]  # TRL trims each minibatch
+        mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+        require_zero_gap(sampled, trained, mask, batch["completion_ids"])
+        gap = torch.where(mask, sampled - trained, 0).abs().max()
+        self._metrics[self._mode]["sampling/gap"].append(gap.item())
+
+    def _stamped(self, batch: dict[str, Any]) -> dict[str, Any]:
+        steps = torch.full((len(batch["completion_ids"]),), self.state.global_step)
+        return batch | {SAMPLED_AT: steps}
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], *more: Any, **options: Any
+    ) -> Tensor:
+        """While the weights are those that sampled, the loss's own log-probs are checked."""
+        with self._noting_passes() as passes:
+            loss = self._trl.compute_loss(model, inputs, *more, **options)
+        if inputs[SAMPLED_AT][0] == self.state.global_step:
+            self._check_gap(inputs, passes)
+        return loss
+
+
+class GRPOTrainer(_EngineTrainer, trl.GRPOTrainer):
+    """TRL's, with `engine`: a deterministic `Engine`, or a server's URL with its `api_key`."""
+
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], *unused: Any, **options: Any
+    ) -> tuple[list[list[int]], list[list[float]], None]:
+        return *self._roll_out(prompt_ids), None
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        batch = self._trl._generate_and_score_completions(inputs)
+        if "old_per_token_logps" in batch:  # some will be trained on after the weights have moved
+            self._check_gap(batch, [batch["old_per_token_logps"]])
+        return self._stamped(batch)
+
+
+class RLOOTrainer(_EngineTrainer, trl.RLOOTrainer):
+    """TRL's, with `engine`: a deterministic `Engine`, or a server's URL with its `api_key`."""
+
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], *unused: Any, **options: Any
+    ) -> list[list[int]]:
+        self._rollouts = self._roll_out(prompt_ids)
+        return self._rollouts.token_ids
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        with self._noting_passes() as passes:  # the policy's comes before the reference's
+            batch = self._trl._generate_and_score_completions(inputs)
+        width = batch["completion_ids"].shape[1]
+        padded = [row + [0.0] * (width - len(row)) for row in self._rollouts.logprobs]
+        batch[SAMPLED] = torch.tensor(padded, dtype=torch.float32, device=self.accelerator.device)
+        self._check_gap(batch, passes)
+        return self._stamped(batch)
