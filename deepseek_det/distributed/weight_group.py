@@ -75,6 +75,7 @@ class WeightGroup:
         self, store: dist.Store, seat: Seat, own_address: str, device: torch.device
     ) -> None:
         """NCCL uses `device`. Gloo uses the host, and returns once every member has come."""
+        self._store = store  # it outlives `close`, for the members who have yet to leave
         self._is_nccl = seat.backend == "nccl"
         self.device = device if self._is_nccl else torch.device("cpu")
         # The keys under which a trainer that used torch's own helpers looks for its peers.

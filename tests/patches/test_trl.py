@@ -135,10 +135,10 @@ def test_two_processes_share_a_server_of_two_ranks(folder):
 
 
 @pytest.mark.slow
-def test_the_benchmark_finds_no_gap(checkpoint, monkeypatch, capsys):
-    flags = "--device cpu --steps 2 --batch 8 --new-tokens 4"
-    run("benchmark/bench_trl.py", monkeypatch, checkpoint("v2-lite"), *flags.split())
-    output = capsys.readouterr().out
+def test_the_benchmark_finds_no_gap(folder):
+    flags = ["--device", "cpu", "--steps", "2", "--batch", "8", "--new-tokens", "4"]
+    command = [sys.executable, ROOT / "benchmark/bench_trl.py", folder, *flags]
+    output = subprocess.check_output(command, env=child_environment(), text=True)
     assert output.count("gap 0,") == 2 and "x TRL's own" in output
 
 

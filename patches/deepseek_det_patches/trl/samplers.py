@@ -150,7 +150,8 @@ class RemoteSampler(Remote):
         self._group = None
 
     def disconnect(self) -> None:
-        if self._group:
+        if group := self._group:
+            self._group = None
             # The server may be gone, and that error is already on its way.
             with suppress(RemoteError), self._posting("/destroy_weights_update_group"):
-                self._leave()
+                group.close()

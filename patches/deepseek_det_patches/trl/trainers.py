@@ -4,6 +4,7 @@ They override private methods of TRL's. If a release goes round one, the check f
 """
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -150,9 +151,11 @@ class _EngineTrainer:
 
     def _roll_out(self, prompts: list[list[int]]) -> Rollouts:
         step = self.state.global_step
-        if step != self._served_step:
-            self._send_weights()
         mode = self._mode
+        if step != self._served_step:
+            started = time.perf_counter()
+            self._send_weights()
+            self._metrics[mode]["sampling/weight_update_time"].append(time.perf_counter() - started)
         self._calls[mode] += 1
         process = self.accelerator.process_index
         place = f"{self.args.seed} {step} {mode} {self._calls[mode]} {process}"
