@@ -166,6 +166,7 @@ def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Deco
     hidden = config.hidden_size
     if config.experts:
         config = replace(config, experts=replace(config.experts, layers=(index,)))
+    required = table.required
     mixer = InputMixer(
         embedding_norm=table.vector(f"{prefix}.enorm.weight", hidden),
         hidden_norm=table.vector(f"{prefix}.hnorm.weight", hidden),
@@ -174,4 +175,5 @@ def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Deco
     )
     layer = blocks.decoder_layer(config, table, _latent_attention, blocks.mlp, index)
     norm = table.vector(f"{prefix}.shared_head.norm.weight", hidden)
+    table.optional = frozenset(table.placements.keys() - required)
     return replace(served, mixer=mixer, layers=(layer,), norm=norm)

@@ -44,6 +44,12 @@ class WeightTable:
     stays_fp8: Callable[[str], bool] = lambda name: False
     power_of_two_scales: bool = False
     placements: dict[str, list[Placement]] = field(default_factory=dict)
+    # The tensors that only drafts depend on. Most trainers lack them, so an update may too.
+    optional: frozenset[str] = frozenset()
+
+    @property
+    def required(self) -> set[str]:
+        return self.placements.keys() - self.optional
 
     def _place(self, piece: Piece, target: Weight) -> None:
         self.placements.setdefault(piece.name, []).append(Placement(piece, target))

@@ -8,6 +8,7 @@ import urllib.request
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from deepseek_det import StartupError
 
@@ -40,6 +41,10 @@ def test_the_prediction_layer_follows_a_weight_update(folder):
         name = "model.layers.2.shared_head.norm.weight"
         engine.update_weights_from_tensor([(name, torch.full([96], torch.nan))], partial=True)
         after = engine.generate("a", settings)
+        # transformers drops the layer, so a trainer's whole update lacks it.
+        tensors = load_file(folder / "model.safetensors").items()
+        engine.update_weights_from_tensor([pair for pair in tensors if ".layers.2." not in pair[0]])
+        assert engine.generate("a", settings)["output_ids"] == before["output_ids"]
     assert after["output_ids"] == before["output_ids"]
     assert before["meta_info"]["spec_accept_rate"] == 1
     assert after["meta_info"]["spec_num_correct_drafts"] == 0
