@@ -77,8 +77,12 @@ class WeightUpdater:
             source: Source = RandomSource(model.device, fp8=model.config.is_fp8)
             if load_format != "dummy":
                 source = self._open(path)
-            check_weights(model.weights, source)
-        names = list(model.weights.placements)
+            names = [
+                name
+                for name, (first, *_) in model.weights.placements.items()
+                if name not in model.weights.optional or not source.problem(name, first.piece.shape)
+            ]
+            check_weights(model.weights, source, names)
         # Dummy weights follow from the config that the server started with.
         origin = Origin(
             self.args.model_path if load_format == "dummy" else path, load_format or "auto"
