@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ class Backend(ABC):
     table: Tensor  # int32 [sequences, positions]: the KV slot of each token
     dtype: torch.dtype
     deterministic: bool
+
+    plans_from_table: ClassVar[bool] = False  # whether `plan` reads what the step enters there
 
     @abstractmethod
     def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:

@@ -7,6 +7,7 @@ right.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +45,16 @@ def _merge_layout(earlier: np.ndarray) -> np.ndarray:
     return np.stack([len(earlier) + offsets(earlier)[:-1], np.ones_like(earlier), earlier], 1)
 
 
+class _SpreadLayout(NamedTuple):
+    """It holds until a token starts another block of keys, but for each last block's length."""
+
+    key: object
+    blocks: np.ndarray
+    segments: np.ndarray
+    merges: np.ndarray
+    last_blocks: np.ndarray  # by token
+
+
 class Fa3Backend(Backend):
     # Part of the numerics. FA3 pads a lone MLA query to 64 rows, so a segment takes long however
     # idle the GPU is. Late queries are mostly decoded, few at a time, and get half the length.
@@ -57,6 +68,7 @@ class Fa3Backend(Backend):
     # where that has FA3's bits.
     spread_blocks = 512
     spread_tiles = 32  # and the most tiles of heads, over all its tokens
+    _spread: _SpreadLayout | None = None  # the last step's
 
     def __init__(
         self, shape: AttentionConfig, table: Tensor, dtype: torch.dtype, deterministic: bool
@@ -112,6 +124,17 @@ class Fa3Backend(Backend):
         return np.stack([first, first + halves - 1], 1)
 
     def _plan_spread(self, spans: Spans, upload: Uploader, graphed: bool) -> SpreadPlan:
+        whole_blocks, last_key = np.divmod(spans.positions, SPREAD_KEYS)
+        key = graphed, spans.table_rows.tolist(), whole_blocks.tolist()
+        if self._spread is None or self._spread.key != key:
+            self._spread = self._spread_layout(key, spans, graphed)
+        _, blocks, segments, merges, last_blocks = self._spread
+        growth = last_key + 1 - blocks[last_blocks, 3]
+        blocks[last_blocks, 3] += growth
+        segments[: len(growth), 3] += growth
+        return SpreadPlan(self.table, *upload(blocks, segments, merges))
+
+    def _spread_layout(self, key: object, spans: Spans, graphed: bool) -> _SpreadLayout:
         count = len(spans.tokens)
         lengths = self._lengths(spans)
         earlier, last_key = np.divmod(spans.positions, lengths)
@@ -134,7 +157,8 @@ class Fa3Backend(Backend):
                 segments = pad_rows(segments, count + 2 * len(blocks) // segment_blocks)
             else:
                 blocks = pad_rows(blocks, count * segment_blocks)
-        return SpreadPlan(self.table, *upload(blocks, segments, _merge_layout(earlier)))
+        last_blocks = block_counts[:count].cumsum() - 1
+        return _SpreadLayout(key, blocks, segments, _merge_layout(earlier), last_blocks)
 
     def _plan_decode(
         self, pager: Pager, spans: Spans, upload: Uploader, graphed: bool

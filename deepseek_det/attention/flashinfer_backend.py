@@ -50,6 +50,8 @@ def _on_host(array: np.ndarray) -> Tensor:
 
 
 class FlashInferBackend(Backend):
+    plans_from_table = True
+
     def __init__(
         self, shape: AttentionConfig, table: Tensor, dtype: torch.dtype, deterministic: bool
     ) -> None:

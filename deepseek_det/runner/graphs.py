@@ -105,7 +105,7 @@ def _up_to(sizes: Sequence[int], largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-def _rounded_up(sizes: list[int], tokens: int) -> int | None:
+def rounded_up(sizes: list[int], tokens: int) -> int | None:
     index = bisect.bisect_left(sizes, tokens)
     return sizes[index] if index < len(sizes) else None
 
@@ -136,10 +136,10 @@ class Graphs:
 
     def whole_size(self, spans: Spans) -> int | None:
         reread = ((spans.counts - 1) * spans.stops).sum()
-        return _rounded_up(self.whole_sizes, spans.counts.sum()) if reread <= MOST_REREAD else None
+        return rounded_up(self.whole_sizes, spans.counts.sum()) if reread <= MOST_REREAD else None
 
     def piecewise_size(self, spans: Spans) -> int | None:
-        size = _rounded_up(self.piecewise_sizes, spans.counts.sum())
+        size = rounded_up(self.piecewise_sizes, spans.counts.sum())
         return size if size and GraphKey(size, PIECEWISE) in self else None
 
     def uploader(self) -> Uploader:
@@ -164,11 +164,8 @@ class Graphs:
                 out.copy_(found)
         return self._output[real]
 
-    def capture(self, batch: ForwardBatch, run_model: RunModel) -> None:
-        """Record `run_model` for the steps that have this batch's key. It does not run."""
-        capture = _Capture(self._memory)
-        if batch.graph_key and batch.graph_key.attention == PIECEWISE:
-            batch = replace(batch, attention=capture)
+    @contextmanager
+    def _capturing(self, capture: _Capture) -> Iterator[None]:
         torch.cuda.current_stream().synchronize()
         free, _ = torch.cuda.mem_get_info()
         if free < CAPTURE_BYTES:  # a capture cannot take back what the allocator caches
@@ -176,9 +173,24 @@ class Graphs:
         with torch.cuda.stream(self._stream), _collector_paused():
             capture.begin()
             try:
-                hidden = self._output[: len(batch.token_ids)]
-                hidden.copy_(run_model(batch, hidden))
+                yield
             finally:
                 capture.end()
         self._stream.synchronize()
+
+    def capture(self, batch: ForwardBatch, run_model: RunModel) -> None:
+        """Record `run_model` for the steps that have this batch's key. It does not run."""
+        capture = _Capture(self._memory)
+        if batch.graph_key and batch.graph_key.attention == PIECEWISE:
+            batch = replace(batch, attention=capture)
+        hidden = self._output[: len(batch.token_ids)]
+        with self._capturing(capture):
+            hidden.copy_(run_model(batch, hidden))
         self._pieces[batch.graph_key] = capture.pieces
+
+    def capture_whole(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Other work, in the same working memory. Its results must lie outside it."""
+        capture = _Capture(self._memory)
+        with self._capturing(capture):
+            run()
+        return capture.pieces[0].graph

@@ -21,6 +21,7 @@ from ..sampling.sampler import sample
 from ..sampling.sites import Draws, SampleSites
 from ..scheduler.batch import Batch, ModelInputs, StepResult
 from ..scheduler.request_table import IN_FLIGHT
+from .draw_graphs import DrawGraphs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
 from .graphs import Graphs
 
@@ -59,13 +60,17 @@ class ModelRunner:
         self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
+        self.draw_graphs = DrawGraphs(model, self.graphs, self.last_tokens) if self.graphs else None
+        self._stream = None
+        if model.device.type == "cuda":
+            self._stream = torch.cuda.current_stream(model.device)
         self._keeps_hidden = bool(model.draft and model.draft.decoder.mixer)
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
             self.draft = ModelRunner(model.draft, draft_args, slots, self.pool.table)
 
     def prepare(self, inputs: ModelInputs) -> ForwardBatch:
-        """Upload the step, enter its slots in the page table, and plan its attention."""
+        """Upload the step and plan its attention. Its slots enter the page table, now or later."""
         upload = Uploader(self.model.device)
         for table_row, slots in inputs.prefixes:
             if len(slots):
@@ -122,7 +127,8 @@ class ModelRunner:
                 spans = Spans(np.arange(graph_size), ones, columns[1], table_rows=columns[3])
         else:
             token_ids, positions, slots, table_rows = upload(*columns)
-        self.pool.table[table_rows, positions] = slots
+        if graph_key is None or self.backend.plans_from_table:
+            self.pool.table[table_rows, positions] = slots
 
         key_slots = None
         if self.backend.method(spans) is AttnForwardMethod.MHA:
@@ -164,6 +170,8 @@ class ModelRunner:
         last_draws = self.last_tokens[batch.table_rows]
         token_ids = torch.where(batch.token_ids == IN_FLIGHT, last_draws, batch.token_ids)
         self.pool.token_ids[batch.slots] = token_ids
+        if batch.graph_key:  # here it costs the host nothing
+            self.pool.table[batch.table_rows, batch.positions] = batch.slots
         steps = [PagedStep(model, batch, cache) for cache in self.pool.layers]
         if batch.last_layer and batch.wanted_rows is not None:
             narrowed = PagedStep(model, batch.last_layer, self.pool.layers[-1])
@@ -178,6 +186,8 @@ class ModelRunner:
         self.model.decoder.store(step, token_ids, previous)
 
     def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
+        if self.draw_graphs and not masks and (plain := self.draw_graphs.draw(sites, hidden)):
+            return [plain]
         model = self.model
         draws = []
         for start in range(0, sites.size, self.logit_rows):
@@ -193,8 +203,7 @@ class ModelRunner:
 
     def pending(self, draws: list[Draws], experts: np.ndarray | None = None) -> PendingResult:
         """Valid once the device has done all that was launched so far."""
-        on_gpu = self.model.device.type == "cuda"
-        done = torch.cuda.current_stream().record_event() if on_gpu else None
+        done = None if self._stream is None else self._stream.record_event()
         return PendingResult(StepResult(draws, experts), done)
 
     def sample(self, batch: Batch, hidden: Tensor, masks: Masks | None = None) -> PendingResult:

@@ -168,6 +168,8 @@ def capture_graphs(runner: ModelRunner) -> None:
         batch = runner.upload(_padding(np.zeros(1, int)), size, piecewise=True)
         graphs.capture(batch, runner.run_model)
         runner.forward(batch)  # the first replay is slow
+    if runner.draw_graphs:
+        runner.draw_graphs.capture(graphs)
     for size in reversed(graphs.whole_sizes):
         for inputs in map(_padding, _contexts(size, runner.positions)):
             if not runner.backend.fits_graph(inputs.spans):

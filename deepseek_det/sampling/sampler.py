@@ -34,15 +34,47 @@ def _sorted_cutoffs(logits: Tensor, scales: Tensor, limits: Filters, rows: Tenso
     return cutoffs
 
 
+def _temperatures(sites: SampleSites) -> np.ndarray:
+    """0 where nothing is sampled."""
+    return sites.settings["temperature"] * sites.is_draw
+
+
+def _scales(temperatures: np.ndarray) -> np.ndarray:
+    return 1 / np.where(temperatures > 0, temperatures, 1.0)
+
+
+def draw_columns(sites: SampleSites) -> list[np.ndarray]:
+    """What `draw_settings` takes, then the table row that keeps each draw."""
+    temperatures = _temperatures(sites)
+    return [
+        _scales(temperatures),
+        temperatures == 0,
+        sites.settings["seed"].copy().view(np.int32),
+        sites.positions,
+        sites.settings["sample_index"],
+        sites.table_rows * sites.is_draw,
+    ]
+
+
+def draw_settings(
+    scales: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor, sample_indices: Tensor
+) -> DrawSettings:
+    return DrawSettings(scales, greedy, seeds.view(torch.int64), positions, sample_indices)
+
+
+def filter_columns(sites: SampleSites, vocab_size: int) -> list[np.ndarray]:
+    settings = sites.settings
+    top_k = np.where(settings["top_k"] > 0, settings["top_k"], vocab_size)
+    return [top_k, settings["top_p"], settings["min_p"]]
+
+
 def _draw(
     ops: Ops, logits: Tensor, draws: DrawSettings, sites: SampleSites, upload: Uploader
 ) -> Tensor:
-    settings = sites.settings
-    filtered = np.flatnonzero(settings["is_filtered"] & sites.is_draw)
+    filtered = np.flatnonzero(sites.settings["is_filtered"] & sites.is_draw)
     if not len(filtered):
         return ops.draw(logits, draws)
-    top_k = np.where(settings["top_k"] > 0, settings["top_k"], logits.shape[1])
-    rows, *columns = upload(filtered, top_k, settings["top_p"], settings["min_p"])
+    rows, *columns = upload(filtered, *filter_columns(sites, logits.shape[1]))
     limits = Filters(*columns)
     if ops.redraw is None:
         return ops.draw(logits, draws, _sorted_cutoffs(logits, draws.scales, limits, rows))
@@ -102,24 +134,8 @@ def sample(
     if masks:
         _mask(logits, masks, upload)
 
-    is_sampled = is_draw & (settings["temperature"] > 0)
-    temperatures = np.where(is_sampled, settings["temperature"], 1.0)
-    scales, greedy, seeds, positions, sample_indices, table_rows = upload(
-        1 / temperatures,
-        ~is_sampled,
-        settings["seed"].copy().view(np.int32),
-        sites.positions,
-        settings["sample_index"],
-        np.where(is_draw, sites.table_rows, 0),
-    )
-    draw_settings = DrawSettings(
-        scales=scales,
-        greedy=greedy,
-        seeds=seeds.view(torch.int64),
-        positions=positions,
-        sample_indices=sample_indices,
-    )
-    token_ids = _draw(ops, logits, draw_settings, sites, upload)
+    *columns, table_rows = upload(*draw_columns(sites))
+    token_ids = _draw(ops, logits, draw_settings(*columns), sites, upload)
     valid_ids = token_ids.clamp(min=0)
     last_tokens[table_rows] = valid_ids
     if not settings["return_logprob"].any():
@@ -129,7 +145,7 @@ def sample(
         logits[plain_rows] = plain
     asked = settings["logprob_temperature"]
     scales, prompt_ids = upload(
-        1 / np.where(asked > 0, asked, temperatures),
+        _scales(np.where(asked > 0, asked, _temperatures(sites))),
         np.where(is_draw, -1, sites.token_ids),
     )
     ids = _logprob_ids(logits, torch.where(prompt_ids < 0, valid_ids, prompt_ids), sites, upload)

@@ -15,6 +15,7 @@ from deepseek_det.config.model_config import (
     LatentAttentionConfig,
 )
 from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.transfer import Uploader
 
 from ..kernels.conftest import INTERPRETED
 from ..kernels.test_attention import Case, check_close
@@ -114,3 +115,16 @@ def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_clos
     )
     assert case.backend.fits_graph(spans.take(slice(1))) and not case.backend.fits_graph(spans)
     check_close(case, runs, torch.float32)
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_spread_plan_that_is_carried_on_equals_a_fresh_one(fa3, graphed):
+    table = torch.zeros(4, 10240, dtype=torch.int32)
+    upload = Uploader(table.device)
+    carried, fresh = (fa3.Fa3Backend(SHAPES["mla"], table, torch.float32, True) for _ in range(2))
+    for step in range(150):
+        positions = np.array([0, 1000, 8150]) + step
+        spans = Spans(np.arange(3), np.ones(3, int), positions, np.arange(1, 4))
+        fresh._spread = None
+        plans = [backend._plan_spread(spans, upload, graphed) for backend in (carried, fresh)]
+        assert all(map(torch.equal, *plans))

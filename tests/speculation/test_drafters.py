@@ -87,6 +87,7 @@ def test_the_prediction_layer_drafts_as_a_float64_reference_does(
     )
     # Steps without drafts must leave the layer's keys too.
     set_lengths(core, itertools.cycle([0, 0, 3, 3, 3, 1]).__next__)
+    core.pipeline.runner.draft.draw_graphs = None  # a graph would hide the logits
     seen_logits = []
     logits_of = type(core.pipeline.runner.model).logits
 

@@ -1,0 +1,83 @@
+"""The head and the draw of a few plain sites as one CUDA graph.
+
+Launched one by one, they take the host longer than a lone request's step takes the GPU.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import Filters
+from deepseek_det_kernels.transfer import Uploader, download
+
+from ..models.model import Model
+from ..sampling.penalties import needs_adjusting
+from ..sampling.sampler import draw_columns, draw_settings, filter_columns
+from ..sampling.sites import SETTINGS, Draws, SampleSites
+from .graphs import Graphs, rounded_up
+
+MOST_SITES = 128
+WORDS_PER_SITE = 16
+
+
+def _padding(size: int) -> SampleSites:
+    zeros = np.zeros(size, int)
+    return SampleSites(zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
+
+
+class DrawGraphs:
+    def __init__(self, model: Model, graphs: Graphs, last_tokens: Tensor) -> None:
+        self._model = model
+        self._last_tokens = last_tokens
+        self._sizes = [size for size in graphs.whole_sizes if size <= MOST_SITES]
+        self._inputs = last_tokens.new_zeros(MOST_SITES * WORDS_PER_SITE)
+        shape = MOST_SITES, model.config.hidden_size
+        self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self._drawn = last_tokens.new_zeros(MOST_SITES)
+        self._valid = last_tokens.new_zeros(MOST_SITES)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def _upload(self, sites: SampleSites, size: int) -> list[Tensor]:
+        """The spare rows repeat the last site, and leave their draws in table row 0."""
+        count = sites.size
+        if count < size:
+            sites = sites.take(np.minimum(np.arange(size), count - 1))
+            sites.table_rows[count:] = 0
+        columns = *draw_columns(sites), *filter_columns(sites, self._model.config.vocab_size)
+        return Uploader(self._inputs.device, self._inputs)(*columns)
+
+    def _run(self, columns: list[Tensor]) -> None:
+        ops = self._model.ops
+        *own, table_rows, top_k, top_p, min_p = columns
+        size = len(table_rows)
+        settings = draw_settings(*own)
+        logits = self._model.logits(self._hidden[:size])
+        token_ids = ops.draw(logits, settings)
+        if ops.redraw:
+            ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
+        self._drawn[:size] = token_ids
+        self._last_tokens[table_rows] = torch.clamp(token_ids, min=0, out=self._valid[:size])
+
+    def capture(self, graphs: Graphs) -> None:
+        if self._model.ops.redraw is None:  # filters would need a sort, which the host decides
+            return
+        for size in reversed(self._sizes):
+            run = partial(self._run, self._upload(_padding(size), size))
+            run()  # nothing may compile during a capture
+            self._graphs[size] = graphs.capture_whole(run)
+            self._graphs[size].replay()  # the first replay is slow
+
+    def draw(self, sites: SampleSites, hidden: Tensor) -> Draws | None:
+        """None if the sites need more than a draw. `on_device` is valid until the next call."""
+        count = sites.size
+        size = rounded_up(self._sizes, count)
+        if not count or size not in self._graphs:
+            return None
+        if np.count_nonzero(sites.settings["return_logprob"] | needs_adjusting(sites)):
+            return None
+        self._upload(sites, size)
+        self._hidden[:count] = hidden
+        self._graphs[size].replay()
+        return Draws(sites, download(self._drawn[:count]), on_device=self._valid[:count])
