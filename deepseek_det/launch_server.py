@@ -1,19 +1,30 @@
 """python -m deepseek_det.launch_server --model-path MODEL --enable-deterministic-inference"""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Sequence
 
+from .config.launch_flags import sort_flags
 from .config.server_args import parse_args
 from .errors import EngineError, StartupError
 from .logs import configure_logging, one_line
 
+logger = logging.getLogger("deepseek_det.launch_server")  # its own name may be __main__
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Returns after a clean stop. A failure exits with status 1 and one line."""
+    """Returns after a clean stop. A failure exits with status 1, and refused flags with 2."""
+    flags = sort_flags(sys.argv[1:] if argv is None else argv)
+    for refusal in flags.refused:
+        print(f"error: {one_line(refusal)}", file=sys.stderr)
+    if flags.refused:
+        sys.exit(2)
     try:
-        args = parse_args(argv)
+        args = parse_args(flags.argv)
         configure_logging(args.log_level)
+        for note in flags.ignored:
+            logger.info("Ignoring %s", note)
         if args.node_rank > 0:
             from .distributed.processes import run_worker_node
 

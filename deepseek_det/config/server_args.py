@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from ..errors import StartupError
 from .validation import Invalid, first_refusal, integer, number, shown
@@ -16,6 +16,12 @@ Device = Literal["cuda", "cpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 BackendName = Literal["triton", "fa3", "flashinfer", "torch_native"]
+ReasoningParser = Literal[
+    "deepseek-r1", "deepseek-v3", "gpt-oss", "kimi_k2", "qwen3", "qwen3-thinking"
+]
+ToolCallParser = Literal[
+    "deepseekv3", "deepseekv31", "gpt-oss", "kimi_k2", "llama3", "qwen", "qwen25"
+]
 
 ALIASES = {
     "model_path": ("--model",),
@@ -89,9 +95,8 @@ class ServerArgs(BaseModel):
     )
     served_model_name: str | None = _flag(None, "the model's name in the API; default: its path")
     chat_template: str | None = _flag(None, "a Jinja file; default: the tokenizer's template")
-    reasoning_parser: Literal["deepseek-r1", "deepseek-v3", "qwen3"] | None = _flag(
-        None, "split reasoning from a chat's answer"
-    )
+    reasoning_parser: ReasoningParser | None = _flag(None, "split reasoning from a chat's answer")
+    tool_call_parser: ToolCallParser | None = _flag(None, "how the model writes its tool calls")
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "model: chats follow generation_config.json"
     )
@@ -129,6 +134,14 @@ class ServerArgs(BaseModel):
         if size == 0:
             raise Invalid("must be a positive size, or -1 to turn chunking off")
         return size
+
+    @field_validator("tool_call_parser")
+    @classmethod
+    def _suits_the_reasoning(cls, parser: str | None, info: ValidationInfo) -> str | None:
+        other = info.data.get("reasoning_parser")
+        if parser and other and (parser == "gpt-oss") != (other == "gpt-oss"):
+            raise Invalid(f"cannot go with --reasoning-parser {other}")
+        return parser
 
     @field_validator("api_key")
     @classmethod

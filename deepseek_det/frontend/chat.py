@@ -1,6 +1,7 @@
 """From messages to a prompt, by the model's template."""
 
 import datetime
+import logging
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,11 +13,20 @@ from ..config.server_args import ServerArgs
 from ..config.validation import Invalid, check_text
 from ..errors import RequestError, StartupError
 from .conversation import Conversation
-from .protocol import OWN_NAMES
+from .offload import is_small
+from .parsers import harmony
+from .parsers.markers import Markers
+from .parsers.notation import Notation
+from .protocol import OWN_NAMES, FieldNames
 from .reasoning import CLOSE, OPEN
 from .template import FIXED_DATE, ChatTemplate, Turn
 from .template import read_template_file as read_template_file
+from .thinking import thinking_variables
 from .tokenizer import Tokenizer
+from .tool_prompt import tools_for_template, with_tools
+from .tools import NamedChoice
+
+logger = logging.getLogger(__name__)
 
 RESERVED = ("messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token")
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -106,6 +116,24 @@ class _Renderer:
         return ChatPrompt(head + content, CLOSE not in content)
 
 
+def _check_tools(body: Conversation, notation: Notation, longest_text: int) -> None:
+    if body.offered_tools and not notation.reads_calls:
+        raise RequestError("tools need a server started with --tool-call-parser")
+    if not is_small([tool.function.given for tool in body.tools], longest_text, 1):
+        raise RequestError(f"tools may have at most {longest_text} characters")
+    known = set()
+    for index, tool in enumerate(body.tools):
+        if tool.function.name in known:
+            rule = "has the name of an earlier tool"
+            raise OWN_NAMES.refuse(f"tools[{index}]", rule, tool.function.name)
+        known.add(tool.function.name)
+    if body.tool_choice == "required" and not known:
+        raise OWN_NAMES.refuse("tool_choice", "needs tools", body.tool_choice)
+    if isinstance(body.tool_choice, NamedChoice) and body.tool_choice.function.name not in known:
+        rule = "must name one of the tools"
+        raise OWN_NAMES.refuse("tool_choice", rule, body.tool_choice.function.name)
+
+
 class Chat:
     def __init__(
         self, tokenizer: Tokenizer | None, args: ServerArgs, template: ChatTemplate | None = None
@@ -116,32 +144,50 @@ class Chat:
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
             self.defaults = model_defaults(model_folder(args.model_path, args.revision))
+        self.notation = Notation(tokenizer, args.reasoning_parser, args.tool_call_parser)
+        if not self.notation.is_harmony and Markers(tokenizer, [harmony.CHANNEL]).ids:
+            logger.warning("Without --reasoning-parser gpt-oss, reasoning runs into the answer")
+        if args.tool_call_parser and self._template and not self._template.shows_tools:
+            logger.info("The chat template leaves tools out, so the system message will list them")
 
-    def _renderer(self, variables: Mapping[str, Any]) -> _Renderer:
+    def _renderer(self, body: Conversation, names: FieldNames) -> _Renderer:
         if self._template is None:
             raise RequestError(
                 "messages need a chat template, and this model has none; see --chat-template"
             )
-        if name := min(variables.keys() & RESERVED, default=None):
+        variables = body.chat_template_kwargs
+        reserved = [*RESERVED, "tools"] if body.offered_tools else RESERVED
+        if name := min(variables.keys() & reserved, default=None):
             path = f"chat_template_kwargs.{name}"
             raise OWN_NAMES.refuse(path, "is set by the server", variables[name])
+        variables = variables | thinking_variables(body, self._template, self.notation, names)
+        if body.offered_tools and self.notation.is_harmony and not self._template.shows_tools:
+            raise RequestError("tools need gpt-oss's own chat template, or one that lists them")
+        if body.offered_tools:
+            variables["tools"] = tools_for_template(body.offered_tools, self._template)
         now = FIXED_DATE if self._deterministic else datetime.datetime.now()
         return _Renderer(self._template, {**self._named_tokens, **variables}, now)
 
-    def prompt(self, body: Conversation, longest_text: int) -> ChatPrompt:
-        renderer = self._renderer(body.chat_template_kwargs)
+    def prompt(
+        self, body: Conversation, longest_text: int, names: FieldNames = OWN_NAMES
+    ) -> ChatPrompt:
+        notation = self.notation
+        _check_tools(body, notation, longest_text)
+        renderer = self._renderer(body, names)
         if body.continue_final_message and body.add_generation_prompt:
             rule = "cannot be true with continue_final_message"
             raise OWN_NAMES.refuse("add_generation_prompt", rule, True)
         length = sum(len(part) for message in body.messages for part in message.content or ())
         if length > longest_text:
-            raise OWN_NAMES.refuse(
-                "messages", f"may have at most {longest_text} characters", length
-            )
+            raise names.refuse("messages", f"may have at most {longest_text} characters", length)
         turns = [
-            message.for_template(renderer.template, f"messages[{index}]")
+            message.for_template(renderer.template, names.of(f"messages[{index}]"))
             for index, message in enumerate(body.messages)
         ]
+        if notation.is_harmony:
+            turns = [harmony.with_analysis(turn) for turn in turns]
+        elif notation.calls:
+            turns = with_tools(turns, body.offered_tools, renderer.template, notation.calls)
         if body.continue_final_message:
             prompt = renderer.continued(turns, body.messages[-1].joined)
         else:
@@ -149,5 +195,5 @@ class Chat:
         try:
             check_text(prompt.text, longest_text)
         except Invalid as error:
-            raise OWN_NAMES.refuse("messages", str(error), prompt.text) from None
+            raise names.refuse("messages", str(error), prompt.text) from None
         return prompt

@@ -309,7 +309,7 @@ class Client:
             "reasoning_parser": self.args.reasoning_parser,
             "is_generation": True,
             "preferred_sampling_params": None,
-            "tool_call_parser": None,
+            "tool_call_parser": self.args.tool_call_parser,
             "has_image_understanding": False,
             "has_audio_understanding": False,
         }

@@ -10,7 +10,9 @@ from pydantic.json_schema import SkipJsonSchema
 from ..config.validation import Document, check_text, text
 from . import limits
 from .protocol import OWN_NAMES, Body, listing
+from .reasoning import Effort, Thinking
 from .template import ChatTemplate, Turn
+from .tools import NamedChoice, Tool, mode_or, tool_list
 
 PART_SEPARATOR = " "  # SGLang's
 
@@ -92,3 +94,17 @@ class Conversation(Body):
     chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # unset, it is true unless a message is continued
+    tools: Annotated[list[Tool], Field(fail_fast=True), tool_list()] = Field(default_factory=list)
+    tool_choice: Annotated[Any, mode_or(NamedChoice)] = "auto"
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def call_ids(self) -> set[str]:
+        calls = (call for message in self.messages for call in message.tool_calls)
+        ids = (call.get("id") for call in calls if isinstance(call, dict))
+        return {name for name in ids if isinstance(name, str)}

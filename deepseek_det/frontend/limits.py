@@ -13,5 +13,7 @@ LISTED_IDS = 4096  # in each of `stop_token_ids`, `token_ids_logprob` and `logit
 STOP_STRINGS = 256
 STOP_LENGTH = 1024
 MESSAGES = 16384
+TOOLS = 1024
+TOOL_NAME_LENGTH = 256
 RID_LENGTH = 256
 TOKENIZED_IDS = 2**20  # in one text of /tokenize, or one list of /detokenize

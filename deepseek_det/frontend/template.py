@@ -25,6 +25,10 @@ _QUESTION = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": "answer"}
 _CALL_ID = "abcde1234"  # Mistral's templates demand nine characters
 _ARGUMENTS = {"probed_key": 1}
+_BARE_FUNCTION = {"name": "probed_tool"}
+_SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
+
+EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 def _raise(message: str) -> NoReturn:
@@ -75,10 +79,11 @@ class ChatTemplate:
                 f"the chat template refused messages: {ascii(str(error))[1:-1][:500]}"
             ) from None
 
-    def _probe(self, messages: list[Turn], bos: str = "") -> str:
-        """Empty if the template refuses."""
+    def _probe(self, messages: list[Turn], bos: str = "", **variables: Any) -> str:
+        """Empty if the template refuses. With variables, it has a generation prompt."""
+        tokens = {"bos_token": bos, "eos_token": ""}
         try:
-            return self.render(messages, False, {"bos_token": bos, "eos_token": ""})
+            return self.render(messages, bool(variables), tokens | variables)
         except RequestError:
             return ""
 
@@ -119,6 +124,46 @@ class ChatTemplate:
         # Between the two, a printed list would show the key.
         laid_out = re.compile(r"first_part(?:(?!type).)*second_part", re.DOTALL)
         return {role for role, chat in chats.items() if laid_out.search(self._probe(chat))}
+
+    def _shows(self, function: Mapping[str, Any]) -> bool:
+        tools = [{"type": "function", "function": function}]
+        return function["name"] in self._probe([_QUESTION], tools=tools)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self._shows(_BARE_FUNCTION | EMPTY_FUNCTION)
+
+    @cached_property
+    def shows_bare_tools(self) -> bool:
+        """Those without a description or parameters."""
+        return self._shows(_BARE_FUNCTION)
+
+    @cached_property
+    def _call_and_result(self) -> str:
+        arguments = _ARGUMENTS if self.parses_arguments else json.dumps(_ARGUMENTS)
+        chat = _calling(None if self.takes_null_content else "", arguments)
+        result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "probed_result"}
+        return self._probe([*chat, result])
+
+    @property
+    def writes_calls(self) -> bool:
+        return "probed_key" in self._call_and_result
+
+    @property
+    def writes_results(self) -> bool:
+        return "probed_result" in self._call_and_result
+
+    def _reads(self, name: str, first: object, second: object) -> bool:
+        texts = {self._probe([_QUESTION], "", **{name: value}) for value in (first, second)}
+        return len(texts) == 2
+
+    @cached_property
+    def thinking_switches(self) -> list[str]:
+        return [name for name in _SWITCHES if self._reads(name, True, False)]
+
+    @cached_property
+    def reads_effort(self) -> bool:
+        return self._reads("reasoning_effort", "low", "high")
 
 
 def read_template_file(path: str) -> ChatTemplate:

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..version import __version__
-from . import controls, native, openai_routes, status
+from . import controls, native, openai_routes, responses, status
 from .replies import STATUSES, error_reply, status_of
 
 
@@ -25,8 +25,9 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     app = FastAPI(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
     for kind in (*STATUSES, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    native.add_routes(app, client)
+    native.add_routes(app, client, chat)
     openai_routes.add_routes(app, client, chat)
+    responses.add_routes(app, client, chat)
     status.add_routes(app, client)
     controls.add_routes(app, client)
     if client.args.enable_metrics:

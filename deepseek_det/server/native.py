@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from ..errors import RequestError
 from ..frontend import limits
 from ..frontend.batching import is_batch, is_light
+from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.offload import offloaded
 from ..frontend.parsing import Parser
@@ -20,6 +21,7 @@ from .protocol import (
     DetokenizeBatch,
     DetokenizeRequest,
     TokenizeBatch,
+    TokenizeChat,
     TokenizeRequest,
 )
 from .replies import EventStream, JsonReply, raise_if_failed, while_connected
@@ -31,22 +33,24 @@ def _tokenizer(parser: Parser) -> Tokenizer:
     return parser.tokenizer
 
 
-def _tokenize(parser: Parser, fields: dict[str, Any]) -> Response:
+def _tokenize(parser: Parser, chat: Chat, fields: dict[str, Any]) -> Response:
     is_list = isinstance(fields.get("prompt"), list)
-    body = (TokenizeBatch if is_list else TokenizeRequest).read(fields)
+    body: TokenizeRequest | TokenizeChat
+    if fields.get("messages") and fields.get("prompt"):
+        raise RequestError("give either prompt or messages")
+    if fields.get("messages"):
+        body = TokenizeChat.read(fields)
+    else:
+        body = (TokenizeBatch if is_list else TokenizeRequest).read(fields)
     tokenizer = _tokenizer(parser)
-
+    add_special_tokens = isinstance(body, TokenizeRequest) and body.add_special_tokens
     most = max(limits.TOKENIZED_IDS, parser.longest)
     total = 0
 
     def encode(path: str, text: str) -> list[int]:
         nonlocal total
         parser.check_text(OWN_NAMES, path, text)
-        ids = (
-            None
-            if tokenizer.exceeds(text, most)
-            else tokenizer.encode(text, body.add_special_tokens)
-        )
+        ids = None if tokenizer.exceeds(text, most) else tokenizer.encode(text, add_special_tokens)
         if ids is None or len(ids) > most:
             raise OWN_NAMES.refuse(path, f"may have at most {most} tokens", text)
         total += len(ids)
@@ -58,7 +62,10 @@ def _tokenize(parser: Parser, fields: dict[str, Any]) -> Response:
         lists = [encode(f"prompt[{index}]", text) for index, text in enumerate(body.prompt)]
         result: dict[str, Any] = {"tokens": lists, "count": [len(ids) for ids in lists]}
     else:
-        ids = encode("prompt", body.prompt)
+        if isinstance(body, TokenizeChat):
+            ids = encode("messages", chat.prompt(body, parser.longest_text).text)
+        else:
+            ids = encode("prompt", body.prompt)
         result = {"tokens": ids, "count": len(ids)}
     return JsonReply(result | {"max_model_len": parser.longest})
 
@@ -85,9 +92,9 @@ def _answer(outputs: list[RequestOutput], is_list: bool) -> Response:
     return JsonReply(outputs[0].as_dict())
 
 
-def add_routes(app: FastAPI, client: Client) -> None:
+def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     generating = openapi.generating()
-    tokenizing = openapi.taking(TokenizeRequest, TokenizeBatch)
+    tokenizing = openapi.taking(TokenizeRequest, TokenizeBatch, TokenizeChat)
     detokenizing = openapi.taking(DetokenizeRequest, DetokenizeBatch)
 
     @app.put("/generate", openapi_extra=generating)
@@ -114,9 +121,9 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.post("/v1/tokenize", openapi_extra=tokenizing)
     @app.post("/tokenize", openapi_extra=tokenizing)
     async def tokenize(request: Request) -> Response:
-        """The token ids of a text, or of each of a list."""
+        """The token ids of a text, of each of a list, or of a chat's prompt."""
         fields = await read_body(request)
-        return await offloaded(is_light(fields), _tokenize, client.parser, fields)
+        return await offloaded(is_light(fields), _tokenize, client.parser, chat, fields)
 
     @app.post("/v1/detokenize", openapi_extra=detokenizing)
     @app.post("/detokenize", openapi_extra=detokenizing)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from ..frontend.detokenizer import Detokenizer
-from ..frontend.reasoning import split_reasoning
+from ..frontend.parsers.answer import Answer, ToolCall
 from ..frontend.request_output import RequestOutput
 from ..frontend.tokenizer import Tokenizer
 from ..sampling.params import TokenLogprobs
@@ -22,13 +22,20 @@ def _finite(logprob: float) -> float:
 
 
 class Choice:
+    ids_key = "token_ids"  # SGLang's name for the answer's ids
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Sent so far:
         self._pieces = 0
         self._scores = 0
+        self._tokens = 0
 
-    def piece(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
+
+    def piece(self, output: RequestOutput, streamed: bool, with_ids: bool) -> dict[str, Any]:
         """What is new since the last call."""
         scores = output.output_logprobs[self._scores :]
         ending = output.finish_reason or {}
@@ -38,12 +45,20 @@ class Choice:
             "logprobs": self._logprobs(output, scores)
             if output.request.params.return_logprob
             else None,
-            "finish_reason": ending.get("type"),
+            "finish_reason": self._finish_reason(ending.get("type")),
             "matched_stop": ending.get("matched"),
         }
+        if with_ids and not self._pieces:
+            piece["prompt_token_ids"] = output.request.prompt
+        if with_ids:
+            piece[self.ids_key] = output.token_ids[self._tokens :]
+        self._tokens = len(output.token_ids)
         self._pieces += 1
         self._scores += len(scores)
         return piece | {"seed": output.request.params.seed} if ending else piece
+
+    def _finish_reason(self, ending: str | None) -> str | None:
+        return ending
 
     def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
         raise NotImplementedError
@@ -126,35 +141,44 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, tokenizer: Tokenizer, inside: bool | None, stream_reasoning: bool) -> None:
-        """`inside` tells whether the answer starts as reasoning;
-        with None, reasoning is not split off.
-        """
+    ids_key = "response_token_ids"
+
+    def __init__(self, tokenizer: Tokenizer, answer: Answer, stream_reasoning: bool) -> None:
         super().__init__(tokenizer)
-        self._inside = inside
+        self._answer = answer
         self._stream_reasoning = stream_reasoning
-        self._reasoning_sent = 0
-        self._content_sent = 0
+        self._reasoning: list[str] = []  # not yet sent
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._answer.reasoning_tokens
+
+    def _finish_reason(self, ending: str | None) -> str | None:
+        return "tool_calls" if ending == "stop" and self._answer.calls else ending
 
     def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
-        text = output.text
-        final = output.finish_reason is not None
-        reasoning, content = (
-            ("", text) if self._inside is None else split_reasoning(text, self._inside, final)
-        )
-        if not (self._stream_reasoning or content or final):
-            reasoning = ""
-        new = {
-            "content": content[self._content_sent :],
-            "reasoning_content": reasoning[self._reasoning_sent :] or None,
-        }
-        self._reasoning_sent = len(reasoning)
-        self._content_sent = len(content)
-        return {
-            "delta" if streamed else "message": new
-            if self._pieces
-            else {"role": "assistant", **new}
-        }
+        first_index = self._answer.calls
+        content = []
+        calls: list[dict[str, Any]] = []
+        for part in self._answer.read(output):
+            if isinstance(part, ToolCall):
+                function = {"name": part.name, "arguments": part.arguments}
+                call = {"id": part.id, "type": "function", "function": function}
+                calls.append({"index": first_index + len(calls), **call} if streamed else call)
+            elif part.kind == "reasoning":
+                self._reasoning.append(part.text)
+            else:
+                content.append(part.text)
+        new: dict[str, Any] = {"content": "".join(content), "reasoning_content": None}
+        if self._stream_reasoning or content or calls or output.finish_reason:
+            new["reasoning_content"] = "".join(self._reasoning) or None
+            self._reasoning.clear()
+        if calls:
+            new["tool_calls"] = calls
+            new["content"] = new["content"] or None
+        if not self._pieces:
+            new = {"role": "assistant", **new}
+        return {"delta" if streamed else "message": new}
 
     def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
         rows = [

@@ -25,14 +25,18 @@ class _Usage:
         self._prompt = 0
         self._cached = 0
         self._completion = 0
+        self._reasoning = 0
         self._counted: dict[int, int] = {}
+        self._counted_reasoning: dict[int, int] = {}
 
-    def add(self, output: RequestOutput) -> None:
+    def add(self, output: RequestOutput, reasoning_tokens: int) -> None:
         if output.index not in self._counted and output.request.params.sample_index == 0:
             self._prompt += len(output.request.prompt)
             self._cached += output.last_delta.cached_tokens
         self._completion += len(output.token_ids) - self._counted.get(output.index, 0)
         self._counted[output.index] = len(output.token_ids)
+        self._reasoning += reasoning_tokens - self._counted_reasoning.get(output.index, 0)
+        self._counted_reasoning[output.index] = reasoning_tokens
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -40,6 +44,8 @@ class _Usage:
             "completion_tokens": self._completion,
             "total_tokens": self._prompt + self._completion,
             "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning},
+            "reasoning_tokens": self._reasoning,  # SGLang's place for it
         }
 
 
@@ -59,17 +65,24 @@ class Exchange:
             "system_fingerprint": self.client.ready.fingerprint,
         }
         if self.body.stream:
-            self.client.check_room(len(self.requests))  # while a refusal can still have a status
+            # While a refusal can still have a status.
+            self.client.check_room(len(self.requests))
+            await self.client.check_grammars(self.requests)
             return EventStream(self._chunks(head | {"object": chunk_kind}))
         outputs = await while_connected(receive, self.client.complete(self.requests))
-        return await offloaded(are_light(outputs), self._whole, head | {"object": kind}, outputs)
+        is_light = are_light(outputs) and not self.body.return_token_ids
+        return await offloaded(is_light, self._whole, head | {"object": kind}, outputs)
+
+    def _piece(self, output: RequestOutput, usage: _Usage) -> dict[str, Any]:
+        raise_if_failed(output)
+        choice = self.choices[output.index]
+        piece = choice.piece(output, self.body.stream, self.body.return_token_ids)
+        usage.add(output, choice.reasoning_tokens)
+        return piece
 
     def _whole(self, head: dict[str, Any], outputs: list[RequestOutput]) -> Response:
         usage = _Usage()
-        for output in outputs:
-            raise_if_failed(output)
-            usage.add(output)
-        choices = [self.choices[output.index].piece(output, streamed=False) for output in outputs]
+        choices = [self._piece(output, usage) for output in outputs]
         metadata = {"weight_version": outputs[0].last_delta.weight_version}
         return JsonReply(
             head | {"choices": choices, "usage": usage.as_dict(), "metadata": metadata}
@@ -80,9 +93,7 @@ class Exchange:
         usage = _Usage()
 
         def show(output: RequestOutput) -> dict[str, Any]:
-            raise_if_failed(output)
-            piece = self.choices[output.index].piece(output, streamed=True)
-            usage.add(output)
+            piece = self._piece(output, usage)
             so_far = usage.as_dict() if options.continuous_usage_stats else None
             return {**head, "choices": [piece], "usage": so_far}
 

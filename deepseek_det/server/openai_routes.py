@@ -1,8 +1,6 @@
-"""OpenAI's routes. Each body is reworded as one for /generate, so a setting means the same."""
+"""OpenAI's routes for completions, chats and models."""
 
 import time
-import uuid
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,46 +8,26 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..config.validation import shown
-from ..errors import RequestError
 from ..frontend.chat import Chat
 from ..frontend.client import Client
-from ..frontend.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedSampling
-from ..frontend.tokenizer import Tokenizer
+from ..frontend.protocol import OWN_NAMES
 from . import openapi
 from .bodies import read_body
 from .openai_choices import ChatChoice, Choice, Echo, TextChoice
 from .openai_replies import Exchange
-from .protocol import ChatRequest, CompletionRequest, OpenAIRequest
+from .openai_requests import chat_requests, field_names, reworded, schema_rule, tokenizer_of
+from .protocol import ChatRequest, CompletionRequest
 from .replies import json_reply
-
-
-def _names(**renamed: str) -> FieldNames:
-    spellings = {ours: theirs for theirs, ours in OPENAI_SPELLINGS.items()}
-    return FieldNames(renamed={"sampling_params": "", **spellings, **renamed})
-
-
-def _reworded(body: OpenAIRequest, id_prefix: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """What the two routes share."""
-    given = body.model_fields_set & {*SharedSampling.model_fields, *OPENAI_SPELLINGS}
-    sampling = {OPENAI_SPELLINGS.get(name, name): getattr(body, name) for name in given}
-    rid = f"{id_prefix}-{uuid.uuid4().hex}" if body.rid is None else body.rid
-    return {"sampling_params": {**defaults, **sampling}, "rid": rid, "stream": body.stream}
-
-
-def _tokenizer(client: Client) -> Tokenizer:
-    if client.tokenizer is None:
-        raise RequestError(
-            "this route needs a tokenizer, and --skip-tokenizer-init is set; use /generate"
-        )
-    return client.tokenizer
 
 
 def _completion(client: Client, fields: dict[str, Any]) -> Exchange:
     body = CompletionRequest.read(fields)
-    tokenizer = _tokenizer(client)
+    tokenizer = tokenizer_of(client)
     if body.best_of not in (1, body.n):
         raise OWN_NAMES.refuse("best_of", "must be 1 or n", body.best_of)
-    generate = _reworded(body, "cmpl", {"max_new_tokens": 16})
+    generate = reworded(body, "cmpl-", {"max_new_tokens": 16})
+    if body.response_format and (schema := body.response_format.enforced) is not None:
+        generate["sampling_params"]["ebnf"] = f"start: {schema_rule(schema, 'response_format')}"
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     is_text = bool(prompts) and isinstance(prompts[0], str)
     generate["text" if is_text else "input_ids"] = body.prompt
@@ -57,7 +35,9 @@ def _completion(client: Client, fields: dict[str, Any]) -> Exchange:
         generate["return_logprob"] = True
         generate["top_logprobs_num"] = body.logprobs
         generate["logprob_start_len"] = 0 if body.echo else -1
-    names = _names(text="prompt", input_ids="prompt", top_logprobs_num="logprobs")
+    names = field_names(
+        text="prompt", input_ids="prompt", top_logprobs_num="logprobs", ebnf="response_format"
+    )
     requests = client.parser.parse(generate, names).requests
     choices: list[Choice] = []
     for index, first in enumerate(requests[:: body.n]):
@@ -74,26 +54,14 @@ def _completion(client: Client, fields: dict[str, Any]) -> Exchange:
 
 def _chat(client: Client, chat: Chat, fields: dict[str, Any]) -> Exchange:
     body = ChatRequest.read(fields)
-    tokenizer = _tokenizer(client)
+    tokenizer = tokenizer_of(client)
     if body.top_logprobs and not body.logprobs:
         raise OWN_NAMES.refuse("top_logprobs", "needs logprobs to be true", body.top_logprobs)
-    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    prompt = chat.prompt(body, client.parser.longest_text)
-    generate = _reworded(body, "chatcmpl", chat.defaults)
-    generate["sampling_params"]["max_new_tokens"] = getattr(body, limit)  # null runs to the end
-    generate["input_ids"] = client.parser.encode(OWN_NAMES, "messages", prompt.text, False)
-    generate["return_logprob"] = body.logprobs
-    generate["top_logprobs_num"] = body.top_logprobs
-    names = _names(max_new_tokens=limit, input_ids="messages", top_logprobs_num="top_logprobs")
-    requests = client.parser.parse(generate, names).requests
-    inside = None
-    if (parser := client.args.reasoning_parser) and body.separate_reasoning:
-        # R1 always reasons, and may leave the opening tag out.
-        inside = parser == "deepseek-r1" if prompt.in_reasoning is None else prompt.in_reasoning
-    choices: list[Choice] = [ChatChoice(tokenizer, inside, body.stream_reasoning) for _ in requests]
-    return Exchange(
-        client=client, body=body, rid=generate["rid"], requests=requests, choices=choices
-    )
+    made = chat_requests(client, chat, body, "chatcmpl-", OWN_NAMES)
+    choices: list[Choice] = [
+        ChatChoice(tokenizer, answer, body.stream_reasoning) for answer in made.answers
+    ]
+    return Exchange(client=client, body=body, rid=made.rid, requests=made.requests, choices=choices)
 
 
 def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:

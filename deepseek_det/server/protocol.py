@@ -21,6 +21,7 @@ from ..frontend.protocol import (
     TopLogprobs,
     listing,
 )
+from ..frontend.tools import ResponseFormat
 
 LONGEST_NAME = 4096
 LONGEST_FLUSH_WAIT = 3600
@@ -37,10 +38,6 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class ResponseFormat(Body):
-    type: Literal["text"] = "text"
-
-
 class OpenAIRequest(SharedSampling):
     labels = LABELS
 
@@ -52,6 +49,7 @@ class OpenAIRequest(SharedSampling):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
 
 
 def _prompts(value: object) -> object:
@@ -79,8 +77,7 @@ class ChatRequest(OpenAIRequest, Conversation):
     top_logprobs: TopLogprobs = 0
     separate_reasoning: bool = True
     stream_reasoning: bool = True
-    tool_choice: Literal["none", "auto"] = "none"
-    parallel_tool_calls: bool = False  # there are no tools for it to act on
+    parallel_tool_calls: bool = True
 
 
 class AbortRequest(Body):
@@ -101,6 +98,12 @@ class TokenizeRequest(Body):
 
 class TokenizeBatch(TokenizeRequest):
     prompt: Annotated[list[Text], listing("entries", most=limits.ANSWERS)]  # type: ignore[assignment]
+
+
+class TokenizeChat(Conversation):
+    always_off = ["add_special_tokens"]  # the template writes them
+
+    model: Any = None
 
 
 class DetokenizeRequest(Body):

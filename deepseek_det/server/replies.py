@@ -95,8 +95,8 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-def _frame(event: Any) -> bytes:
-    return f"data: {to_json(event)}\n\n".encode()
+def _frame(event: Any, opening: str = "data: ") -> bytes:
+    return f"{opening}{to_json(event)}\n\n".encode()
 
 
 class EventStream(Response):
@@ -113,16 +113,20 @@ class EventStream(Response):
             (b"content-type", b"text/event-stream; charset=utf-8"),
         ]
 
+    def opening(self, event: Any) -> str:
+        return "data: "
+
     async def _write_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         writer = JsonWriter(keeps_prompt_tables=True)
         try:
             async with aclosing(self._events):
                 async for event in self._events:
+                    opening = self.opening(event)
                     if fits_one_piece(event):
-                        await _write(send, _frame(event))
+                        await _write(send, _frame(event, opening))
                     else:
-                        pieces = itertools.chain(["data: "], writer.pieces(event), ["\n\n"])
+                        pieces = itertools.chain([opening], writer.pieces(event), ["\n\n"])
                         await _write_all(send, await asyncio.to_thread(as_writes, pieces))
         except (RequestError, EngineError) as error:
             await _write(send, _frame(_error(status_of(error), str(error))))

@@ -1,0 +1,129 @@
+"""SGLang's flags that are not fields of `ServerArgs`, and what becomes of each.
+
+A name may have wildcards. A whole name wins over a pattern, and an earlier pattern over a later.
+"""
+
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    names: str
+    reason: str
+    usual: str = ""  # values that ask for what happens anyway, with which a refused flag is taken
+
+
+# Ignoring these changes neither an answer's meaning nor what the server can hold.
+IGNORED = (
+    Rule(
+        """enable-torch-compile* torch-compile-max-bs enable-piecewise-cuda-graph piecewise-cuda-*
+        cuda-graph-bs cuda-graph-bs-* cuda-graph-*-prefill cuda-graph-backend-* cuda-graph-config
+        cuda-graph-prefill-* cuda-graph-persistence* context-bucket disable-cuda-graph-padding
+        disable-prefill-cuda-graph enable-cudagraph-gc""",
+        "one kind of CUDA graph serves every step; see --cuda-graph-max-bs",
+    ),
+    Rule(
+        """sampling-backend grammar-backend moe-runner-backend *-gemm-backend triton-attention-*
+        flashinfer-* disable-flashinfer-* enable-flashinfer-* enable-flashmla-* enable-fused-*
+        enable-lean-attention *-shared-experts-fusion disable-chunked-prefix-cache
+        disable-outlines-disk-cache enable-*-megakernel enable-*-monokernel""",
+        "the kernels are this server's own",
+    ),
+    Rule(
+        """disable-custom-all-reduce enable-nccl-nvls enable-symm-mem enable-torch-symm-mem
+        enable-mscclpp enable-p2p-check pre-warm-nccl nccl-port dist-timeout *-allreduce-fusion*
+        enable-two-batch-overlap enable-single-batch-overlap tbo-*""",
+        "the ranks talk in one way",
+    ),
+    Rule(
+        """page-size max-prefill-tokens prefill-max-requests schedule-policy
+        schedule-conservativeness num-continuous-decode-steps scheduler-recv-interval
+        enable-mixed-chunk enable-dynamic-chunking prefill-decode-interval* enable-prefill-delayer
+        prefill-delayer-* min-free-slots-delay retraction-policy shortest-prefill-* *uniboost-*
+        radix-eviction-policy* radix-cache-backend disable-hybrid-swa-memory swa-*
+        hybrid-kvcache-ratio strip-thinking-cache load-balance-method""",
+        "the scheduler and the cache have one policy",
+    ),
+    Rule(
+        """watchdog-timeout soft-watchdog-timeout sleep-on-idle gc-* numa-node skip-server-warmup
+        warmups weight-loader-* model-loader-extra-config startup-weight-load-mode
+        tokenizer-mode tokenizer-backend tokenizer-worker-num detokenizer-worker-num
+        *dynamic-batch-tokenizer* *-tokenizer-batch-* batch-notify-size stream-interval""",
+        "it tunes a part that this server does not have",
+    ),
+    Rule(
+        """log-level-http log-requests* log-schedule-* uvicorn-* show-time-cost crash-dump-folder
+        enable-request-time-stats-logging bucket-* *-tokens-buckets collect-tokens-histogram
+        enable-metrics-for-all-schedulers enable-mfu-metrics tokenizer-metrics-*
+        extra-metric-labels enable-layerwise-nvtx-marker""",
+        "the log and /metrics have one form",
+    ),
+    Rule("enable-cache-report enable-nan-detection disable-multimodal", "it is always so"),
+    Rule("random-seed", "each request has its own seed"),
+)
+
+REFUSED = (
+    Rule("kv-cache-dtype", "the KV cache has the type of --dtype", usual="auto"),
+    Rule(
+        "quantization quantiz* modelopt-* torchao-config rl-quant-profile *-kv-cache-*dtype",
+        "weights run as the checkpoint stores them; leave it out for an FP8 or MXFP4 checkpoint",
+    ),
+    Rule(
+        "dp dp-size data-parallel-size",
+        "there is no data parallelism; start replicas behind sglang-router",
+        usual="1",
+    ),
+    Rule(
+        """ep ep-size expert-parallel-size pp pp-size pipeline-parallel-size attn-dp-size
+        attention-*-parallel-size attn-cp-size dcp-size decode-context-parallel-size moe-dp-size
+        moe-data-parallel-size""",
+        "the only parallelism is --tp-size",
+        usual="1",
+    ),
+    Rule("moe-a2a-backend", "the only parallelism is --tp-size", usual="none"),
+    Rule(
+        """enable-dp-attention enable-dp-* moe-dense-tp-size enable-ep-moe enable-deepep-moe
+        deepep-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
+        *expert-distribution-* pp-* dcp-* cp-* enable-prefill-cp *dwdp-size *-attn-tp*
+        *layernorm-sp*""",
+        "the only parallelism is --tp-size",
+    ),
+    Rule(
+        "disaggregation-mode",
+        "one server both prefills and decodes; start replicas behind sglang-router",
+        usual="null",
+    ),
+    Rule(
+        "disaggregation-* num-reserved-decode-tokens mooncake-* *pdmux*",
+        "one server both prefills and decodes; start replicas behind sglang-router",
+    ),
+    Rule("speculative-* decoupled-spec-* enable-multi-layer-eagle", "there is no such drafting"),
+    Rule(
+        "prefill-attention-backend decode-attention-backend",
+        "prefill and decode share their bits, and so --attention-backend",
+    ),
+    Rule("rl-on-policy-target", "use --enable-deterministic-inference and patch the trainer"),
+    Rule("enable-fp32-lm-head enable-tf32-matmul", "the arithmetic is fixed by --dtype"),
+    Rule(
+        """enable-hierarchical-cache *hicache* *lmcache* *flexkv* cpu-offload-gb offload-* kt-*
+        *paged-experts*""",
+        "weights and the KV cache stay on the device; raise --tp-size for more room",
+    ),
+    Rule("*lora*", "there are no adapters; merge them into the checkpoint"),
+    Rule("enable-multimodal mm-* *-mm-* *media* is-embedding asr-*", "only text is generated"),
+    Rule("dsa-* nsa-* *hisparse* *double-sparsity ds-*", "there is no sparse attention"),
+    Rule("ssl-* enable-ssl-refresh enable-http2 http2-* grpc-*", "put a proxy in front for that"),
+    Rule("admin-api-key", "there is one key, --api-key"),
+    Rule("tool-server", "the server runs no tools; the client sends function tools and runs them"),
+    Rule("enable-response-store", "nothing is stored; send the whole conversation"),
+    Rule("allow-auto-truncate", "a prompt that does not fit is refused, and never cut"),
+    Rule("*priority*", "requests are served in their order of arrival"),
+    Rule("constrained-json-*", "the white space in JSON has one bound"),
+    Rule("default-chat-template-kwargs", "send chat_template_kwargs, or edit a --chat-template"),
+    Rule("preferred-sampling-params", "send them, or put them in generation_config.json"),
+    Rule("stream-output", "use --incremental-streaming-output"),
+    Rule("nccl-init-addr", "use --dist-init-addr"),
+    Rule("gpu-id-step", "choose the GPUs with CUDA_VISIBLE_DEVICES", usual="1"),
+    Rule("download-dir", "set HF_HUB_CACHE"),
+    Rule("model-impl", "the models are this server's own", usual="auto sglang"),
+    Rule("config", "give the flags on the command line"),
+)

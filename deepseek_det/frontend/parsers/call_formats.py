@@ -1,0 +1,144 @@
+"""How each family writes a tool call. The same layout is parsed, written and made a grammar."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from .markers import TAG, Markers
+
+NAME = "NAME"
+NUMBER = "NUMBER"
+ARGUMENTS = "ARGUMENTS"
+TOOL_NAME = r"[A-Za-z0-9_.\-]+"
+
+_SLOTS = {
+    NAME: f"(?P<name>{TOOL_NAME})",
+    NUMBER: r"(?P<number>[0-9]{1,9})",
+    ARGUMENTS: r"(?P<arguments>\{.*\})",
+}
+_PIECE = re.compile(f"({TAG.pattern}|{'|'.join(_SLOTS)})")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object, as the model wrote it
+    number: int | None = None  # Kimi counts a conversation's calls
+
+
+def pieces(layout: str) -> list[str]:
+    """Its tags, its slots and the texts between them."""
+    return [piece for piece in _PIECE.split(layout) if piece]
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+def json_object(source: str) -> dict[str, object] | None:
+    try:
+        value = json.loads(source, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    section_open: str = ""
+    open: str
+    body: str
+    close: str = ""  # without one, the call runs to the end of the answer
+    section_close: str = ""
+    separator: str = ""  # between calls
+    lead: str = ""  # that the template puts between a text and the first call
+    open_is_optional: bool = False  # at the start of an answer
+
+    @property
+    def first_tag(self) -> str:
+        return self.section_open or self.open
+
+    @property
+    def tags(self) -> list[str]:
+        parts = (self.section_open, self.open, self.body, self.close, self.section_close)
+        return TAG.findall("".join(parts))
+
+    @property
+    def is_numbered(self) -> bool:
+        return NUMBER in self.body
+
+    def write(self, calls: Sequence[Call]) -> str:
+        written = []
+        for call in calls:
+            slots = {NAME: call.name, NUMBER: str(call.number), ARGUMENTS: call.arguments}
+            body = "".join(slots.get(piece, piece) for piece in pieces(self.body))
+            written.append(("" if self.open_is_optional else self.open) + body + self.close)
+        return self.section_open + self.separator.join(written) + self.section_close
+
+    def read(self, body: str, markers: Markers) -> Call | None:
+        """From what lies between `open` and `close`. The layout's white space is free."""
+        words = [word for piece in pieces(self.body) for word in piece.split()]
+        pattern = r"\s*".join(_SLOTS.get(word) or re.escape(markers.sign(word)) for word in words)
+        if match := re.fullmatch(pattern, body.strip(), re.DOTALL):
+            arguments = markers.spelled(match["arguments"])
+            if json_object(arguments) is not None:
+                number = int(match["number"]) if self.is_numbered else None
+                return Call(match["name"], arguments, number)
+        return _read_object(markers.spelled(body)) if words[0].startswith("{") else None
+
+
+def _read_object(source: str) -> Call | None:
+    """A call that is one JSON object may have its keys in another order, or the other name."""
+    members = json_object(source) or {}
+    name = members.get("name")
+    arguments = members.get("arguments", members.get("parameters"))
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        return None
+    try:
+        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        written.encode()
+    except ValueError:  # a number too large for a float, or a lone surrogate
+        return None
+    return Call(name, written)
+
+
+_QWEN = CallFormat(
+    open="<tool_call>",
+    body='\n{"name": "NAME", "arguments": ARGUMENTS}\n',
+    close="</tool_call>",
+    separator="\n",
+    lead="\n",
+)
+# gpt-oss's calls are messages of their own; see harmony.py.
+CALL_FORMATS = {
+    "deepseekv3": CallFormat(
+        section_open="<｜tool▁calls▁begin｜>",
+        open="<｜tool▁call▁begin｜>",
+        body="function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```",
+        close="<｜tool▁call▁end｜>",
+        section_close="<｜tool▁calls▁end｜>",
+        separator="\n",
+    ),
+    "deepseekv31": CallFormat(
+        section_open="<｜tool▁calls▁begin｜>",
+        open="<｜tool▁call▁begin｜>",
+        body="NAME<｜tool▁sep｜>ARGUMENTS",
+        close="<｜tool▁call▁end｜>",
+        section_close="<｜tool▁calls▁end｜>",
+    ),
+    "kimi_k2": CallFormat(
+        section_open="<|tool_calls_section_begin|>",
+        open="<|tool_call_begin|>",
+        body="functions.NAME:NUMBER<|tool_call_argument_begin|>ARGUMENTS",
+        close="<|tool_call_end|>",
+        section_close="<|tool_calls_section_end|>",
+    ),
+    "llama3": CallFormat(
+        open="<|python_tag|>",
+        body='{"name": "NAME", "parameters": ARGUMENTS}',
+        open_is_optional=True,
+    ),
+    "qwen": _QWEN,
+    "qwen25": _QWEN,
+}

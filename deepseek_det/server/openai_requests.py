@@ -1,0 +1,135 @@
+"""Rewords an OpenAI body as one for /generate, so that a setting means the same on every route."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import RequestError
+from ..frontend import limits
+from ..frontend.chat import Chat
+from ..frontend.client import Client
+from ..frontend.grammars import json_rule
+from ..frontend.offload import is_small
+from ..frontend.parsers.answer import Answer, digest
+from ..frontend.parsers.constraints import Constraint, grammar_params
+from ..frontend.parsers.notation import Notation
+from ..frontend.parsers.reader import Expected
+from ..frontend.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedSampling
+from ..frontend.tokenizer import Tokenizer
+from ..frontend.tools import Function, NamedChoice, Schema
+from ..scheduler.request import Request
+from .protocol import ChatRequest, OpenAIRequest
+
+NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+def field_names(**renamed: str) -> FieldNames:
+    spellings = {ours: theirs for theirs, ours in OPENAI_SPELLINGS.items()}
+    return FieldNames(renamed={"sampling_params": "", **spellings, **renamed})
+
+
+def reworded(body: OpenAIRequest, id_prefix: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """What the routes share."""
+    given = body.model_fields_set & {*SharedSampling.model_fields, *OPENAI_SPELLINGS}
+    sampling = {OPENAI_SPELLINGS.get(name, name): getattr(body, name) for name in given}
+    rid = f"{id_prefix}{uuid.uuid4().hex}" if body.rid is None else body.rid
+    return {"sampling_params": {**defaults, **sampling}, "rid": rid, "stream": body.stream}
+
+
+def tokenizer_of(client: Client) -> Tokenizer:
+    if client.tokenizer is None:
+        raise RequestError(
+            "this route needs a tokenizer, and --skip-tokenizer-init is set; use /generate"
+        )
+    return client.tokenizer
+
+
+def schema_rule(schema: Schema, field: str) -> str:
+    if not is_small(schema, limits.GRAMMAR_LENGTH, 1):
+        raise RequestError(f"{field} may have at most {limits.GRAMMAR_LENGTH} characters")
+    return json_rule(schema)
+
+
+def _arguments_rule(function: Function, is_enforced: bool, path: str) -> str:
+    schema = NO_ARGUMENTS if function.parameters is None else function.parameters
+    if not is_enforced:
+        schema = {}
+    if schema.get("type", "object") != "object":
+        raise OWN_NAMES.refuse(path, "must have parameters of the type object", schema["type"])
+    return schema_rule({"type": "object", **schema}, path)
+
+
+def _constraint(body: ChatRequest, notation: Notation, names: FieldNames) -> Constraint | None:
+    """None if the model may write what it likes."""
+    functions = [tool.function for tool in body.offered_tools]
+    named = body.tool_choice.function.name if isinstance(body.tool_choice, NamedChoice) else None
+    must_call = named is not None or body.tool_choice == "required"
+    one_call = named is not None or not body.parallel_tool_calls
+    schema = body.response_format.enforced if body.response_format else None
+    limits_calls = bool(functions) and one_call and notation.has_parallel_calls
+    if schema is None and not (must_call or limits_calls or any(item.strict for item in functions)):
+        return None
+    content = None
+    if schema is not None and not must_call:
+        content = schema_rule(schema, names.of("response_format"))
+    arguments = {
+        function.name: _arguments_rule(function, must_call or function.strict, f"tools[{index}]")
+        for index, function in enumerate(functions)
+        if named in (None, function.name)
+    }
+    return Constraint(content=content, arguments=arguments, must_call=must_call, one_call=one_call)
+
+
+def _cause(constraint: Constraint, names: FieldNames) -> str:
+    fields = [names.of("response_format")] if constraint.content else []
+    return " with ".join([*fields, "tools"] if constraint.arguments else fields)
+
+
+class ChatRequests(NamedTuple):
+    rid: str
+    prompt_digest: str
+    requests: list[Request]
+    answers: list[Answer]
+
+
+def chat_requests(
+    client: Client, chat: Chat, body: ChatRequest, id_prefix: str, names: FieldNames
+) -> ChatRequests:
+    """`names` are those of a route that has reworded its own body as a chat."""
+    tokenizer = tokenizer_of(client)
+    notation = chat.notation
+    prompt = chat.prompt(body, client.parser.longest_text, names)
+    constraint = _constraint(body, notation, names)
+    expected = Expected(
+        tools={tool.function.name for tool in body.offered_tools},
+        in_reasoning=notation.starts_in_reasoning(prompt.in_reasoning),
+        separate_reasoning=body.separate_reasoning,
+        is_continued=body.continue_final_message,
+        is_formatted=constraint is not None and constraint.content is not None,
+    )
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    generate = reworded(body, id_prefix, chat.defaults)
+    sampling = generate["sampling_params"]
+    sampling["max_new_tokens"] = getattr(body, limit)  # null runs to the end
+    if not body.ignore_eos:
+        sampling["stop_token_ids"] = [*body.stop_token_ids, *notation.stop_ids(expected)]
+    cause = _cause(constraint, names) if constraint else ""
+    if constraint and body.continue_final_message:
+        rule = f"cannot go with {cause}, whose grammar is that of a whole answer"
+        raise OWN_NAMES.refuse("continue_final_message", rule, True)
+    if constraint:
+        sampling |= grammar_params(notation, constraint, expected.in_reasoning)
+    generate["input_ids"] = client.parser.encode(names, "messages", prompt.text, False)
+    generate["return_logprob"] = body.logprobs
+    generate["top_logprobs_num"] = body.top_logprobs
+    own_names = field_names(
+        max_new_tokens=names.of(limit),
+        input_ids=names.of("messages"),
+        top_logprobs_num="top_logprobs",
+        ebnf=cause,
+    )
+    requests = client.parser.parse(generate, own_names).requests
+    prompt_digest = digest(prompt.text)
+    earlier_ids = body.call_ids
+    answers = [Answer(tokenizer, notation, expected, prompt_digest, earlier_ids) for _ in requests]
+    return ChatRequests(generate["rid"], prompt_digest, requests, answers)

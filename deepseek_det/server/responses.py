@@ -1,0 +1,147 @@
+"""POST /v1/responses. Nothing is stored: a request brings its whole conversation."""
+
+import itertools
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive
+
+from ..errors import EngineError, RequestError
+from ..frontend.chat import Chat
+from ..frontend.client import Client
+from ..frontend.offload import offloaded
+from ..frontend.request_output import RequestOutput, are_light
+from . import openapi
+from .bodies import read_body
+from .json_writer import fits_one_piece
+from .openai_requests import chat_requests
+from .protocol import ChatRequest
+from .replies import EventStream, JsonReply, raise_if_failed, while_connected
+from .responses_items import Items, Json
+from .responses_protocol import NAMES, ResponsesRequest
+
+
+class _NamedEvents(EventStream):
+    def opening(self, event: Any) -> str:
+        return f"event: {event['type']}\ndata: "
+
+
+def _echoed(fields: Json, body: ResponsesRequest) -> Json:
+    """The settings that a response repeats."""
+    choice = body.tool_choice
+    form = body.text.format.model_dump(by_alias=True, exclude_unset=True)
+    if body.text.format.schema_ is not None:
+        form["name"] = str(fields["text"]["format"].get("name") or "")
+    return {
+        "instructions": body.instructions or None,
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": fields.get("metadata") or {},
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "previous_response_id": None,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "store": False,
+        "text": {"format": {"type": "text"} | form},
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
+        "tools": [{"type": "function", **tool.given} for tool in body.tools],
+        "truncation": body.truncation,
+    }
+
+
+class _Exchange:
+    def __init__(self, client: Client, chat: Chat, fields: Json) -> None:
+        body = ResponsesRequest.read(fields)
+        made = chat_requests(client, chat, ChatRequest.read(body.as_chat(), NAMES), "resp_", NAMES)
+        params = made.requests[0].params
+        self._client = client
+        self._is_streamed = body.stream
+        self._requests = made.requests
+        self._answer = made.answers[0]
+        self._items = Items(made.prompt_digest, params.seed)
+        self._response = {
+            "id": made.rid,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": client.model_name,
+            "system_fingerprint": client.ready.fingerprint,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "seed": params.seed,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            **_echoed(fields, body),
+        }
+
+    async def reply(self, receive: Receive) -> Response:
+        if self._is_streamed:
+            # While a refusal can still have a status.
+            self._client.check_room(1)
+            await self._client.check_grammars(self._requests)
+            return _NamedEvents(self._numbered_events())
+        outputs = await while_connected(receive, self._client.complete(self._requests))
+        is_light = are_light(outputs) and fits_one_piece(self._response)
+        return await offloaded(is_light, self._whole, outputs[0])
+
+    def _whole(self, output: RequestOutput) -> Response:
+        return JsonReply(self._new_events(output)[-1]["response"])
+
+    def _usage(self, output: RequestOutput) -> Json:
+        prompt = len(output.request.prompt)
+        cached = output.last_delta.cached_tokens
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": len(output.token_ids),
+            "output_tokens_details": {"reasoning_tokens": self._answer.reasoning_tokens},
+            "total_tokens": prompt + len(output.token_ids),
+        }
+
+    def _new_events(self, output: RequestOutput) -> list[Json]:
+        raise_if_failed(output)
+        for part in self._answer.read(output):
+            self._items.add(part)
+        if output.finish_reason is None:
+            return self._items.take_events()
+        ending = output.finish_reason["type"]
+        status = "completed" if ending == "stop" else "incomplete"
+        self._items.finish(status)
+        response = self._response | {
+            "status": "cancelled" if ending == "abort" else status,
+            "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
+            "output": self._items.done,
+            "usage": self._usage(output),
+            "weight_version": output.last_delta.weight_version,
+        }
+        return [*self._items.take_events(), {"type": f"response.{status}", "response": response}]
+
+    async def _events(self) -> AsyncGenerator[list[Json], None]:
+        stages = ("created", "in_progress")
+        yield [{"type": f"response.{stage}", "response": self._response} for stage in stages]
+        try:
+            async with aclosing(self._client.stream(self._requests, self._new_events)) as steps:
+                async for events in steps:
+                    yield events
+        except (RequestError, EngineError) as error:
+            failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+            yield [{"type": "response.failed", "response": self._response | failure}]
+
+    async def _numbered_events(self) -> AsyncGenerator[Json, None]:
+        numbers = itertools.count()
+        async with aclosing(self._events()) as steps:
+            async for events in steps:
+                for event in events:
+                    yield event | {"sequence_number": next(numbers)}
+
+
+def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
+    @app.post("/v1/responses", openapi_extra=openapi.taking(ResponsesRequest))
+    async def responses(request: Request) -> Response:
+        """Answer a conversation that is given as items."""
+        exchange = await client.prepare(await read_body(request), partial(_Exchange, client, chat))
+        return await exchange.reply(request.receive)
