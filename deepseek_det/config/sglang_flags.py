@@ -25,7 +25,7 @@ IGNORED = (
         """sampling-backend grammar-backend moe-runner-backend *-gemm-backend triton-attention-*
         flashinfer-* disable-flashinfer-* enable-flashinfer-* enable-flashmla-* enable-fused-*
         enable-lean-attention *-shared-experts-fusion disable-chunked-prefix-cache
-        disable-outlines-disk-cache enable-*-megakernel enable-*-monokernel""",
+        disable-outlines-disk-cache *-gemm-runner-backend enable-*-megakernel enable-*-monokernel""",
         "the kernels are this server's own",
     ),
     Rule(
@@ -96,7 +96,10 @@ REFUSED = (
         "disaggregation-* num-reserved-decode-tokens mooncake-* *pdmux*",
         "one server both prefills and decodes; start replicas behind sglang-router",
     ),
-    Rule("speculative-* decoupled-spec-* enable-multi-layer-eagle", "there is no such drafting"),
+    Rule(
+        "speculative-* decoupled-spec-* enable-multi-layer-eagle",
+        "this way of drafting is not implemented",
+    ),
     Rule(
         "prefill-attention-backend decode-attention-backend",
         "prefill and decode share their bits, and so --attention-backend",
@@ -125,5 +128,24 @@ REFUSED = (
     Rule("gpu-id-step", "choose the GPUs with CUDA_VISIBLE_DEVICES", usual="1"),
     Rule("download-dir", "set HF_HUB_CACHE"),
     Rule("model-impl", "the models are this server's own", usual="auto sglang"),
+    Rule(
+        "completion-template hf-chat-template-name trust-request-chat-template",
+        "there is one template; see --chat-template",
+    ),
+    Rule("return-input-ids return-output-ids", "send return_token_ids"),
+    Rule("stream-response-default-include-usage", "send stream_options.include_usage"),
+    Rule(
+        "enable-custom-logit-processor *hidden-state* *watermark* enable-strict-thinking",
+        "no request can ask for that",
+    ),
+    Rule("*mamba* linear-* dllm-* dsv4-* *indexer* *engram*", "no model that is served has that"),
+    Rule(
+        "enable-trace otlp-* trace-modules export-metrics-* *forward-pass-metrics* kv-events-*",
+        "see --enable-metrics",
+    ),
+    Rule(
+        "remote-instance-* checkpoint-* weight-cache-* custom-weight-loader",
+        "weights come from --model-path, or from a weight update",
+    ),
     Rule("config", "give the flags on the command line"),
 )

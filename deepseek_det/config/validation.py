@@ -163,7 +163,7 @@ class Document(BaseModel):
         values = {} if values is None else values
         if not isinstance(values, Mapping):
             raise Invalid("must be an object")
-        fields = cls.model_fields
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
         # A missing field is checked as a null, so that its refusal states its rule.
         own = {name: None for name, field in fields.items() if field.is_required()}
         for key, value in values.items():

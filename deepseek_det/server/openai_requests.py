@@ -105,6 +105,7 @@ def chat_requests(
         in_reasoning=notation.starts_in_reasoning(prompt.in_reasoning),
         separate_reasoning=body.separate_reasoning,
         is_continued=body.continue_final_message,
+        has_grammar=constraint is not None,
         is_formatted=constraint is not None and constraint.content is not None,
     )
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"

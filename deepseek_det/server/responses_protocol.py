@@ -167,7 +167,7 @@ class _Format(Body):
     labels = ["name", "description"]
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Schema | None = Field(None, alias="schema")
+    schema_: Schema | None = Field(default=None, alias="schema")
     strict: bool = True
 
     @model_validator(mode="after")

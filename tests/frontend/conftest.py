@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from deepseek_det.engine.messages import Ready
@@ -5,6 +7,7 @@ from deepseek_det.frontend.parsing import Parser
 from deepseek_det.frontend.tokenizer import Tokenizer
 
 from ..helpers import resolved_args
+from .chats import Route, write_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -29,5 +32,17 @@ def make_parser(tokenizer):
             routed_experts_per_token=6,
         )
         return Parser(ready, tokenizer)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def route(checkpoint, make_parser, tmp_path_factory):
+    """route("added", tool_call_parser="qwen"): see chats.py."""
+
+    @functools.cache
+    def make(kind="added", template=None, **flags):
+        folder = write_tokenizer(checkpoint("v3"), tmp_path_factory.mktemp(kind), kind)
+        return Route(make_parser(Tokenizer(folder)), template, **flags)
 
     return make

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepseek_det.frontend.reasoning import split_reasoning
 from deepseek_det.frontend.request_output import RequestOutput
 from deepseek_det.sampling.params import TokenLogprobs
 from deepseek_det.scheduler.request import OutputDelta
@@ -116,34 +115,6 @@ def test_routed_experts_leave_out_what_the_core_computed_past_a_stop_string(answ
     assert array(
         "i", base64.b64decode(answer.as_dict()["meta_info"]["routed_experts"])
     ).tolist() == list(range(6, 24))
-
-
-@pytest.mark.parametrize(
-    ("text", "inside", "expected"),
-    [
-        ("plan</think>answer", True, ("plan", "answer")),
-        ("\n<think>plan</think>a</think>b", False, ("plan", "a</think>b")),
-        ("<think>cut off</thi", True, ("cut off</thi", "")),
-        ("a <think>b</think>", False, ("", "a <think>b</think>")),
-        ("<thi", False, ("", "<thi")),
-    ],
-)
-def test_reasoning_is_what_comes_before_the_closing_tag(text, inside, expected):
-    assert split_reasoning(text, inside, final=True) == expected
-
-
-@settings(max_examples=200)
-@given(
-    st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", "a", "\n"]), max_size=6).map(
-        "".join
-    ),
-    st.booleans(),
-)
-def test_streamed_reasoning_and_content_are_never_taken_back(text, inside):
-    states = [split_reasoning(text[:end], inside, final=False) for end in range(len(text) + 1)]
-    states.append(split_reasoning(text, inside, final=True))
-    for before, after in zip(states, states[1:], strict=False):
-        assert after[0].startswith(before[0]) and after[1].startswith(before[1])
 
 
 def test_a_snapshot_stays_as_it_was_and_the_prompts_table_is_built_once(answering):

@@ -64,11 +64,14 @@ class MarkedText:
             self._detokenizer = Detokenizer(self._tokenizer, skips, output.request.prompt)
         for token in output.token_ids[len(self._starts) :]:
             start = self._detokenizer.place(token)
+            sign = self._signs.get(token)
+            is_skipped = skips and token in self._tokenizer.special_ids
+            if sign and is_skipped:  # half a character before it stays before it
+                start = len(self._detokenizer.text(final=True))
             self._starts.append(start + self._shift)
-            if token in self._signs:
-                is_hidden = skips and token in self._tokenizer.special_ids
-                width = 0 if is_hidden else len(self._tokenizer.token_text(token))
-                self._waiting.append(_Place(start, start + width, self._signs[token]))
+            if sign:
+                width = 0 if is_skipped else len(self._tokenizer.token_text(token))
+                self._waiting.append(_Place(start, start + width, sign))
                 self._shift += 1 - width
 
     def read(self, output: RequestOutput) -> str:

@@ -1,5 +1,6 @@
 """The server's two parser flags, for one tokenizer."""
 
+from ...errors import StartupError
 from ..reasoning import CLOSE, OPEN, THINK_STYLES
 from ..tokenizer import Tokenizer
 from . import harmony
@@ -25,6 +26,9 @@ class Notation:
         tags += self.calls.tags if self.calls else []
         tags += harmony.TAGS if self.is_harmony else []
         self.markers = Markers(tokenizer, tags)
+        missing = [tag for tag in harmony.TAGS if tag not in self.markers.ids]
+        if tokenizer and self.is_harmony and missing:
+            raise StartupError(f"the gpt-oss parsers need a tokenizer with the token {missing[0]}")
 
     @property
     def has_parallel_calls(self) -> bool:

@@ -22,7 +22,8 @@ class Expected:
     in_reasoning: bool | None = None  # at its start; None leaves that to the model
     separate_reasoning: bool = True
     is_continued: bool = False
-    is_formatted: bool = False  # its content follows a grammar, so nothing in it is a tag
+    has_grammar: bool = False
+    is_formatted: bool = False  # its content follows a schema, so nothing in it is a tag
 
 
 class Reader:

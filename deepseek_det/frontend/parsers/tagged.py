@@ -53,7 +53,7 @@ class TaggedReader(Reader):
             return
         self.is_reasoning = True
         ends = [self._markers.sign(CLOSE)]
-        if self._format and style.ends_at_calls and not self._expected.is_formatted:
+        if self._format and style.ends_at_calls and not self._expected.has_grammar:
             ends.append(self._markers.sign(self._format.first_tag))
         if (yield from scanner.until(ends, self._reasoning)):
             self._tag((yield from scanner.accept(ends[0])))
