@@ -64,6 +64,8 @@ def sort_flags(argv: Sequence[str]) -> SortedFlags:
             continue
         own = _own_actions(flag, parser._option_string_actions)
         rule = _rule_of(flag[2:])
+        if own and rule and flag[2:] not in rule.names.split():
+            rule = None
         # Only a choice is repeated: another value may be a key.
         chosen = f"{flag} {shown(' '.join(values))}"
         if rule and rule.usual and " ".join(values) not in rule.usual.split():

@@ -25,7 +25,8 @@ IGNORED = (
         """sampling-backend grammar-backend moe-runner-backend *-gemm-backend triton-attention-*
         flashinfer-* disable-flashinfer-* enable-flashinfer-* enable-flashmla-* enable-fused-*
         enable-lean-attention *-shared-experts-fusion disable-chunked-prefix-cache
-        disable-outlines-disk-cache *-gemm-runner-backend enable-*-megakernel enable-*-monokernel""",
+        disable-outlines-disk-cache *-gemm-runner-backend enable-*-megakernel
+        enable-*-monokernel""",
         "the kernels are this server's own",
     ),
     Rule(

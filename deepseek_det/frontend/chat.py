@@ -24,7 +24,7 @@ from .template import read_template_file as read_template_file
 from .thinking import thinking_variables
 from .tokenizer import Tokenizer
 from .tool_prompt import tools_for_template, with_tools
-from .tools import NamedChoice
+from .tools import NamedChoice, check_json
 
 logger = logging.getLogger(__name__)
 
@@ -119,8 +119,7 @@ class _Renderer:
 def _check_tools(body: Conversation, notation: Notation, longest_text: int) -> None:
     if body.offered_tools and not notation.reads_calls:
         raise RequestError("tools need a server started with --tool-call-parser")
-    if not is_small([tool.function.given for tool in body.tools], longest_text, 1):
-        raise RequestError(f"tools may have at most {longest_text} characters")
+    check_json([tool.function.given for tool in body.tools], "tools", longest_text)
     known = set()
     for index, tool in enumerate(body.tools):
         if tool.function.name in known:
@@ -180,6 +179,10 @@ class Chat:
         length = sum(len(part) for message in body.messages for part in message.content or ())
         if length > longest_text:
             raise names.refuse("messages", f"may have at most {longest_text} characters", length)
+        calls = [call for message in body.messages for call in message.tool_calls]
+        if not is_small(calls, longest_text, 1):
+            rule = f"may have at most {longest_text} characters of tool calls"
+            raise RequestError(f"{names.of('messages')} {rule}")
         turns = [
             message.for_template(renderer.template, names.of(f"messages[{index}]"))
             for index, message in enumerate(body.messages)

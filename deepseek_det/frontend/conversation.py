@@ -99,6 +99,14 @@ class Conversation(Body):
     reasoning_effort: Effort | None = None
     thinking: Thinking | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        keys = ("tools", "reasoning_effort", "thinking")
+        return {**values, **{key: None for key in keys if values.get(key) in ("", [], {})}}
+
     @property
     def offered_tools(self) -> list[Tool]:
         return [] if self.tool_choice == "none" else self.tools

@@ -1,5 +1,6 @@
 """A chat's tools and its answer's format, as they are sent."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -8,12 +9,24 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from ..config.validation import Invalid, text
+from ..errors import RequestError
 from . import limits
+from .offload import is_small
 from .parsers.call_formats import TOOL_NAME
 from .protocol import Body, listing
 
 Schema = dict[str, Any]
 MODES = ("none", "auto", "required")
+
+
+def check_json(value: object, field: str, longest: int) -> None:
+    """For data that is written out again as it came."""
+    if not is_small(value, longest, 1):
+        raise RequestError(f"{field} may have at most {longest} characters")
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise RequestError(f"{field} may have only finite numbers") from None
 
 
 def _is_a_name(name: str) -> str:

@@ -9,14 +9,13 @@ from ..frontend import limits
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.grammars import json_rule
-from ..frontend.offload import is_small
 from ..frontend.parsers.answer import Answer, digest
 from ..frontend.parsers.constraints import Constraint, grammar_params
 from ..frontend.parsers.notation import Notation
 from ..frontend.parsers.reader import Expected
 from ..frontend.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedSampling
 from ..frontend.tokenizer import Tokenizer
-from ..frontend.tools import Function, NamedChoice, Schema
+from ..frontend.tools import Function, NamedChoice, Schema, check_json
 from ..scheduler.request import Request
 from .protocol import ChatRequest, OpenAIRequest
 
@@ -45,8 +44,7 @@ def tokenizer_of(client: Client) -> Tokenizer:
 
 
 def schema_rule(schema: Schema, field: str) -> str:
-    if not is_small(schema, limits.GRAMMAR_LENGTH, 1):
-        raise RequestError(f"{field} may have at most {limits.GRAMMAR_LENGTH} characters")
+    check_json(schema, field, limits.GRAMMAR_LENGTH)
     return json_rule(schema)
 
 
@@ -69,14 +67,13 @@ def _constraint(body: ChatRequest, notation: Notation, names: FieldNames) -> Con
     limits_calls = bool(functions) and one_call and notation.has_parallel_calls
     if schema is None and not (must_call or limits_calls or any(item.strict for item in functions)):
         return None
-    content = None
-    if schema is not None and not must_call:
-        content = schema_rule(schema, names.of("response_format"))
+    content = None if schema is None else schema_rule(schema, names.of("response_format"))
     arguments = {
         function.name: _arguments_rule(function, must_call or function.strict, f"tools[{index}]")
         for index, function in enumerate(functions)
         if named in (None, function.name)
     }
+    content = None if must_call else content
     return Constraint(content=content, arguments=arguments, must_call=must_call, one_call=one_call)
 
 

@@ -30,21 +30,21 @@ class _NamedEvents(EventStream):
         return f"event: {event['type']}\ndata: "
 
 
-def _echoed(fields: Json, body: ResponsesRequest) -> Json:
+def _echoed(body: ResponsesRequest) -> Json:
     """The settings that a response repeats."""
     choice = body.tool_choice
-    form = body.text.format.model_dump(by_alias=True, exclude_unset=True)
+    form: Json = {"type": body.text.format.type}
     if body.text.format.schema_ is not None:
-        form["name"] = str(fields["text"]["format"].get("name") or "")
+        form |= {"name": body.text.format.name, "schema": body.text.format.schema_}
     return {
         "instructions": body.instructions or None,
         "max_output_tokens": body.max_output_tokens,
-        "metadata": fields.get("metadata") or {},
+        "metadata": body.metadata,
         "parallel_tool_calls": body.parallel_tool_calls,
         "previous_response_id": None,
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "store": False,
-        "text": {"format": {"type": "text"} | form},
+        "text": {"format": form},
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "tools": [{"type": "function", **tool.given} for tool in body.tools],
         "truncation": body.truncation,
@@ -75,7 +75,7 @@ class _Exchange:
             "seed": params.seed,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            **_echoed(fields, body),
+            **_echoed(body),
         }
 
     async def reply(self, receive: Receive) -> Response:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 
 from ..config.validation import Invalid, check_text, integer
 from ..frontend import limits
-from ..frontend.parsers.call_formats import json_object
 from ..frontend.protocol import (
     ALWAYS_OFF,
     LABELS,
@@ -59,12 +58,6 @@ def _texts(content: object) -> list[str]:
     return [part.text for part in _PARTS.validate_python(content)]
 
 
-def _is_an_object(arguments: str) -> str:
-    if json_object(arguments or "{}") is None:
-        raise Invalid("must be the text of a JSON object")
-    return arguments
-
-
 _Texts = Annotated[list[str], PlainValidator(_texts, json_schema_input_type=Text | list[_Part])]
 
 
@@ -86,7 +79,7 @@ class _Call(_Item):
     type: Literal["function_call"]
     call_id: Text
     name: ToolName
-    arguments: Annotated[Text, AfterValidator(_is_an_object)]
+    arguments: Text
 
 
 class _Result(_Item):
@@ -163,10 +156,22 @@ def _turns(items: list[_Item]) -> list[Turn]:
     return turns
 
 
+def _with_instructions(instructions: str, turns: list[Turn]) -> list[Turn]:
+    """In one system message, since gpt-oss's template drops a second."""
+    if not instructions:
+        return turns
+    texts = [instructions]
+    if turns and turns[0]["role"] in ("system", "developer"):
+        texts += [part["text"] for part in turns[0]["content"]]
+        turns = turns[1:]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *turns]
+
+
 class _Format(Body):
-    labels = ["name", "description"]
+    labels = ["description"]
 
     type: Literal["text", "json_object", "json_schema"] = "text"
+    name: Text = ""
     schema_: Schema | None = Field(default=None, alias="schema")
     strict: bool = True
 
@@ -199,6 +204,7 @@ class ResponsesRequest(SharedSampling):
         ),
     ]
     instructions: Text = ""
+    metadata: dict[str, str] = Field(default_factory=dict)
     max_output_tokens: TokenCount | None = None
     tools: Annotated[list[FlatTool], Field(fail_fast=True), tool_list()] = Field(
         default_factory=list
@@ -228,14 +234,13 @@ class ResponsesRequest(SharedSampling):
     def as_chat(self) -> dict[str, Any]:
         shared = {*SharedSampling.model_fields, "seed", "rid", "stream", "chat_template_kwargs"}
         fields = {name: getattr(self, name) for name in self.model_fields_set & shared}
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         choice = self.tool_choice
         if isinstance(choice, FlatNamedChoice):
             choice = {"function": {"name": choice.name}}
         form = self.text.format
         schema = None if form.schema_ is None else {"schema": form.schema_}
         return fields | {
-            "messages": [*system, *_turns(self.input)],
+            "messages": _with_instructions(self.instructions, _turns(self.input)),
             "max_tokens": self.max_output_tokens,
             "tools": [{"function": tool.given} for tool in self.tools],
             "tool_choice": choice,

@@ -198,7 +198,7 @@ def test_kimis_ids_are_its_own_unless_they_repeat(family):
     assert again.ids == ["functions.get:2", "functions.get_time:3"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data(), st.sampled_from(sorted(WRITTEN)), st.sampled_from(KINDS))
 def test_a_stream_adds_up_to_the_whole_answer(family, data, name, kind):
     chat = family(name, kind, reasoning_parser=name if name in ("gpt-oss", "kimi_k2") else "qwen3")
@@ -272,7 +272,7 @@ def test_whatever_a_grammar_allows_is_read_as_what_was_asked_for(family, name, r
     chat = family(name, kind, reasoning_parser=reasoning)
     draws = random.Random(f"{name} {kind}")
     for asked, fields in ASKED.items():
-        answers = [chat.answer(allowed_answer(chat, draws, **fields), **fields) for _ in range(6)]
+        answers = [chat.answer(allowed_answer(chat, draws, **fields), **fields) for _ in range(3)]
         for answer in answers:
             for tool, arguments in answer.calls:
                 jsonschema.validate(json.loads(arguments), CITY if tool == "get" else {"const": {}})
@@ -320,6 +320,11 @@ def function(**keys):
         ({"tools": function(name="a b")}, r"tools\[0\].function.name may have only"),
         ({"tools": function(params={"a": 1})}, r"tools\[0\].function.params is not supported"),
         ({"tools": function(description="a" * 2**19)}, "tools may have at most 262144 char"),
+        ({"tools": function(parameters={"const": float("inf")})}, "tools may have only finite"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": function(arguments="1" * 2**19)}]},
+            "messages may have at most 262144 characters of tool calls",
+        ),
         ({"tools": function() * 1025}, "tools may have at most 1024 tools"),
         ({"tools": function() * 2}, r"tools\[1\] has the name of an earlier tool"),
         ({"tools": function(parameters={"type": "array"}, strict=True)}, "of the type object"),

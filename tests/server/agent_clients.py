@@ -69,12 +69,14 @@ def openai_agents(url, route):
         model_settings=agents.ModelSettings(
             temperature=0, tool_choice="required", parallel_tool_calls=False
         ),
-        tools=[agents.function_tool(weather)],
+        # Given the choice, so small a model would call for ever.
+        tools=[agents.function_tool(weather, is_enabled=lambda *_: not asked)],
         output_type=Report,
     )
 
     async def whole_and_streamed():
         whole = await agents.Runner.run(agent, QUESTION)
+        asked.clear()
         streamed = agents.Runner.run_streamed(agent, QUESTION)
         async for _ in streamed.stream_events():
             pass

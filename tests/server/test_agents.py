@@ -123,16 +123,21 @@ def responses_run(client):
     return items
 
 
-def test_an_agents_run_is_the_same_alone_in_a_crowd_and_after_a_restart(folder, client):
+@pytest.mark.slow
+def test_an_agents_run_is_the_same_after_a_restart(folder):
+    runs = []
+    for _ in range(2):
+        with running_server(folder, *FLAGS) as server, client_of(server) as client:
+            runs.append((chat_run(client), responses_run(client)))
+    assert runs[0] == runs[1]
+
+
+def test_an_agents_run_is_the_same_alone_and_in_a_crowd(client):
     messages, logprobs = chat_run(client)
-    items = responses_run(client)
-    with ThreadPoolExecutor(5) as threads:
+    with ThreadPoolExecutor(4) as threads:
         crowd = [threads.submit(chat_run, client, seed) for seed in (1, 2, 42)]
-        assert threads.submit(responses_run, client).result() == items
+        items = threads.submit(responses_run, client).result()
     assert crowd[2].result() == (messages, logprobs) != crowd[0].result()
-    with running_server(folder, *FLAGS) as server, client_of(server) as restarted:
-        assert responses_run(restarted) == items
-        assert chat_run(restarted) == (messages, logprobs)
 
     # And the two routes have the same conversation.
     ids = [message["tool_call_id"] for message in messages if message["role"] == "tool"]
@@ -204,6 +209,14 @@ def test_a_responses_events_are_valid_and_add_up_to_the_whole(api, fields, kinds
     assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
 
 
+def test_instructions_and_a_first_developer_message_are_one_system_message(api):
+    items = [{"role": "developer", "content": "b"}, QUESTION]
+    response = api.ok(
+        "/v1/responses", {"instructions": "a", "input": items, "max_output_tokens": 0}
+    )
+    assert response["usage"]["input_tokens"] == len("[system]a\n\nb[user]Go.[assistant]") + 1
+
+
 def test_the_packages_responses_stream_parses_the_answer(client):
     with client.responses.stream(input="Go.", text_format=Move, **RESPONSE) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Move)
@@ -235,6 +248,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}
         ("responses", {"previous_response_id": "resp_1"}, ["previous_response_id", "stored"]),
         ("responses", {"store": True}, ["store", "stored"]),
         ("responses", {"truncation": "auto"}, ["truncation"]),
+        ("responses", {"metadata": {"a": float("nan")}}, ["metadata.a"]),
         ("responses", {"n": 2}, ["n must"]),
         ("responses", {"max_output_tokens": 5120}, ["input has", "max_output_tokens"]),
         ("responses", {"input": []}, ["input", "empty"]),

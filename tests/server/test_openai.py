@@ -215,6 +215,7 @@ def test_what_the_router_and_other_clients_add_is_tolerated(api):
         "no_stop_trim": False,
         "skip_special_tokens": True,
         "tools": [],
+        "reasoning_effort": "",
         "user": "me",
         "tool_choice": "auto",
         "response_format": {"type": "text"},
