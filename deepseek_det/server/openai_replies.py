@@ -11,11 +11,16 @@ from starlette.types import Receive
 
 from ..frontend.client import Client
 from ..frontend.offload import offloaded
-from ..frontend.request_output import RequestOutput, are_light
+from ..frontend.request_output import LIGHT_COST, RequestOutput, are_light
 from ..scheduler.request import Request
 from .openai_choices import Choice
 from .protocol import OpenAIRequest
 from .replies import EventStream, JsonReply, raise_if_failed, while_connected
+
+
+def are_quick_to_parse(outputs: list[RequestOutput]) -> bool:
+    """A parser may take as long over a token as a log-prob takes to show."""
+    return are_light(outputs) and sum(len(output.token_ids) for output in outputs) <= LIGHT_COST
 
 
 class _Usage:
@@ -70,7 +75,7 @@ class Exchange:
             await self.client.check_grammars(self.requests)
             return EventStream(self._chunks(head | {"object": chunk_kind}))
         outputs = await while_connected(receive, self.client.complete(self.requests))
-        is_light = are_light(outputs) and not self.body.return_token_ids
+        is_light = are_quick_to_parse(outputs) and not self.body.return_token_ids
         return await offloaded(is_light, self._whole, head | {"object": kind}, outputs)
 
     def _piece(self, output: RequestOutput, usage: _Usage) -> dict[str, Any]:

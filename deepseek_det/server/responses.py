@@ -14,10 +14,11 @@ from ..errors import EngineError, RequestError
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.offload import offloaded
-from ..frontend.request_output import RequestOutput, are_light
+from ..frontend.request_output import RequestOutput
 from . import openapi
 from .bodies import read_body
 from .json_writer import fits_one_piece
+from .openai_replies import are_quick_to_parse
 from .openai_requests import chat_requests
 from .protocol import ChatRequest
 from .replies import EventStream, JsonReply, raise_if_failed, while_connected
@@ -85,7 +86,7 @@ class _Exchange:
             await self._client.check_grammars(self._requests)
             return _NamedEvents(self._numbered_events())
         outputs = await while_connected(receive, self._client.complete(self._requests))
-        is_light = are_light(outputs) and fits_one_piece(self._response)
+        is_light = are_quick_to_parse(outputs) and fits_one_piece(self._response)
         return await offloaded(is_light, self._whole, outputs[0])
 
     def _whole(self, output: RequestOutput) -> Response:
