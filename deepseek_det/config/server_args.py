@@ -22,6 +22,7 @@ ReasoningParser = Literal[
 ToolCallParser = Literal[
     "deepseekv3", "deepseekv31", "gpt-oss", "kimi_k2", "llama3", "qwen", "qwen25"
 ]
+PauseMode = Literal["drain", "abort", "retract", "in_place"]
 
 ALIASES = {
     "model_path": ("--model",),
@@ -58,6 +59,14 @@ class ServerArgs(BaseModel):
     )
     fresh_seeds: bool = _flag(False, "draw a seed for each request that has none, instead of 42")
     enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
+    routed_experts_layers: Literal["moe", "all"] = _flag(
+        "moe", "all: routed experts have zeros for each dense layer, as in SGLang"
+    )
+    random_seed: Annotated[int | None, _count(0, 2**63 - 1)] = _flag(
+        None, "makes the seeds that are drawn for requests repeat, in their order of arrival"
+    )
+    default_pause_mode: PauseMode = _flag("drain", "of a pause that names none; SGLang's is abort")
+    enable_memory_saver: bool = _flag(False, "a release without tags frees the weights too")
 
     device: Device | None = _flag(None, "default: cuda if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
@@ -82,7 +91,20 @@ class ServerArgs(BaseModel):
     cuda_graph_max_bs: Annotated[int, _count(1, 4096)] = _flag(512, "tokens in the largest graph")
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
+    speculative_algorithm: Literal["NGRAM", "EAGLE", "NEXTN", "STANDALONE"] | None = _flag(
+        None, "where drafts come from; EAGLE and NEXTN are the model's own prediction layer"
+    )
+    speculative_draft_model_path: str | None = _flag(None, "STANDALONE's smaller model")
+    speculative_num_steps: Annotated[int | None, _count(1, 63)] = _flag(
+        None, "the most drafts in a step; default: 3, or 11 for NGRAM"
+    )
+    speculative_num_draft_tokens: Annotated[int | None, _count(2, 64)] = _flag(
+        None, "one more than --speculative-num-steps"
+    )
+    speculative_eagle_topk: Annotated[int, _count(1)] = _flag(1, "only 1: drafts form a chain")
+
     tp_size: Annotated[int, _count(1, 1024)] = _flag(1, "ranks that share the model")
+    dp_size: Annotated[int, _count(1, 1)] = _flag(1, "only 1; put replicas behind a router")
     nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
     node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
     dist_init_addr: str | None = _flag(None, "HOST:PORT on machine 0, where the ranks meet")
@@ -143,6 +165,13 @@ class ServerArgs(BaseModel):
             raise Invalid(f"cannot go with --reasoning-parser {other}")
         return parser
 
+    @field_validator("speculative_eagle_topk")
+    @classmethod
+    def _is_a_chain(cls, branches: int) -> int:
+        if branches > 1:
+            raise Invalid("asks for a tree of drafts, and only chains are verified; use 1")
+        return branches
+
     @field_validator("api_key")
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
@@ -174,6 +203,11 @@ class ResolvedArgs(ServerArgs):
     mem_fraction_static: float
 
     __init__ = ServerArgs.__init__  # or a type checker would infer another from the fields
+
+    @property
+    def most_drafts(self) -> int:
+        """For one request in one step."""
+        return self.speculative_num_steps or 0
 
 
 def option(name: str) -> str:

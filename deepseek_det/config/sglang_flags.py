@@ -59,7 +59,6 @@ IGNORED = (
         "the log and /metrics have one form",
     ),
     Rule("enable-cache-report enable-nan-detection disable-multimodal", "it is always so"),
-    Rule("random-seed", "each request has its own seed"),
 )
 
 REFUSED = (

@@ -5,7 +5,10 @@ import copy
 import math
 import time
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..engine.messages import Ready
 from ..sampling.params import TokenLogprobs
@@ -48,7 +51,9 @@ class RequestOutput:
         self._ready = ready
         self._tokenizer = tokenizer
         self._routed_experts = array("i")
+        self._versions: tuple[tuple[int, str], ...] = ()  # each with the first token that it drew
         self._hides_last = False
+        self._drawn = 0  # tokens, counting those behind a stop string
         # By the number of positions in them. Snapshots share it, so a stream builds them once.
         self._input_tables: dict[int, Tables] = {}
         self._detokenizer = None
@@ -65,7 +70,12 @@ class RequestOutput:
     def apply(self, delta: OutputDelta) -> None:
         self.last_delta = delta
         self.last_heard = time.perf_counter()
+        if delta.token_ids and not (
+            self._versions and self._versions[-1][1] == delta.weight_version
+        ):
+            self._versions += ((len(self.token_ids), delta.weight_version),)
         self.token_ids += delta.token_ids
+        self._drawn += len(delta.token_ids)
         self.input_logprobs += delta.input_logprobs
         self.output_logprobs += delta.output_logprobs
         if delta.routed_experts:
@@ -132,24 +142,68 @@ class RequestOutput:
             "completion_tokens": len(self.token_ids),
             "cached_tokens": self.last_delta.cached_tokens,
             "num_retractions": self.last_delta.retractions,
-            "weight_version": self.last_delta.weight_version,
+            **self._weight_versions(),
             "sampling_seed": request.params.seed,
             "sample_index": request.params.sample_index,
         }
         if self.finish_reason:
             meta["e2e_latency"] = self.last_heard - self.started
+            if self._ready.args.speculative_algorithm:
+                meta |= self._acceptance()
         if request.params.return_logprob:
             if sent is None or self.finish_reason:
                 meta |= self._prompt_tables()
             meta |= self._tables("output", self.output_logprobs[tokens:], [])
             meta["output_token_logprobs_length"] = len(self.output_logprobs)
         if request.return_routed_experts and self.finish_reason:
-            width = self._ready.routed_experts_per_token
-            stop = len(request.prompt) + len(self.token_ids) - 1
-            ids = self._routed_experts[request.output.routed_experts_start * width : stop * width]
-            meta["routed_experts"] = base64.b64encode(ids.tobytes()).decode()
+            meta["routed_experts"] = self._encoded_experts()
         text = {"text": self.text[characters:]} if self._tokenizer else {}
         return {**text, "output_ids": self.token_ids[tokens:], "meta_info": meta}
+
+    @property
+    def decode_steps(self) -> int:
+        """The prompt's step draws the first token; each later one, a token after its drafts."""
+        return max(self._drawn - 1 - self.last_delta.accepted_drafts, 0)
+
+    def _acceptance(self) -> dict[str, float]:
+        proposed = self.last_delta.proposed_drafts
+        accepted = self.last_delta.accepted_drafts
+        return {
+            "spec_verify_ct": self.decode_steps,
+            "spec_num_proposed_drafts": proposed,
+            "spec_num_correct_drafts": accepted,
+            "spec_accept_rate": accepted / max(proposed, 1),
+            "spec_accept_length": self._drawn / max(self.decode_steps, 1),
+        }
+
+    def _weight_versions(self) -> dict[str, Any]:
+        """The last token's version and, if there were several, the tokens that each drew."""
+        if not self._versions:
+            return {"weight_version": self.last_delta.weight_version}
+        meta: dict[str, Any] = {"weight_version": self._versions[-1][1]}
+        if len(self._versions) > 1:
+            ends = [start for start, _ in self._versions[1:]] + [len(self.token_ids)]
+            meta["weight_versions"] = [
+                {"version": version, "start": start, "end": end}
+                for (start, version), end in zip(self._versions, ends, strict=True)
+            ]
+        return meta
+
+    def _encoded_experts(self) -> str | None:
+        width = self._ready.routed_experts_per_token
+        start = self.request.output.routed_experts_start
+        stop = len(self.request.prompt) + len(self.token_ids) - 1
+        ids = np.array(self._routed_experts[start * width : stop * width], np.int32)
+        if width and self._ready.args.routed_experts_layers == "all":
+            tokens = max(stop - start, 0)
+            if len(ids) < tokens * width:  # aborted in its prompt; readers demand every token
+                return None
+            has_experts = self._ready.has_experts
+            top_k = width // sum(has_experts)
+            every_layer = np.zeros((tokens, len(has_experts), top_k), np.int32)
+            every_layer[:, has_experts] = ids.reshape(tokens, sum(has_experts), top_k)
+            ids = every_layer
+        return base64.b64encode(ids.tobytes()).decode()
 
     def _prompt_tables(self) -> Tables:
         positions = len(self.input_logprobs)
@@ -162,24 +216,29 @@ class RequestOutput:
             self._input_tables[positions] = tables
         return tables
 
-    def _entry(self, logprob: float | None, token: int) -> list[Any]:
-        text = None
+    def _entries(self, pairs: Iterable[tuple[float, int]]) -> list[list[Any]]:
+        """JSON has no infinity, so that is null."""
+        lowest = -math.inf
+        entries: list[list[Any]] = [
+            [None if logprob == lowest else logprob, token, None] for logprob, token in pairs
+        ]
         if self._tokenizer and self.request.output.text_in_logprobs:
-            text = self._tokenizer.token_text(token)
-        return [None if logprob == -math.inf else logprob, token, text]  # JSON has no infinity
+            for entry in entries:
+                entry[2] = self._tokenizer.token_text(entry[1])
+        return entries
 
     def _tables(self, side: str, positions: list[TokenLogprobs], unscored: list[int]) -> Tables:
         """`unscored` is the first prompt token that is reported, which has no log-prob."""
         params = self.request.params
-        own = [self._entry(None, token) for token in unscored]
-        own += [self._entry(item.logprob, item.token_id) for item in positions]
+        own = self._entries((-math.inf, token) for token in unscored)
+        own += self._entries((item.logprob, item.token_id) for item in positions)
         lists: Tables = {f"{side}_token_logprobs": own}
         for name, wanted, tables in (
             ("top", params.top_logprobs, (item.top for item in positions)),
             ("token_ids", params.chosen_token_ids, (item.chosen for item in positions)),
         ):
             if wanted:
-                rows = [[self._entry(*pair) for pair in table] for table in tables]
+                rows = list(map(self._entries, tables))
                 lists[f"{side}_{name}_logprobs"] = [None] * len(unscored) + rows
         return lists
 

@@ -22,6 +22,7 @@ STARTING = [
     f"{V3} --trust-remote-code --enable-torch-compile --torch-compile-max-bs 8",
     f"--model-path deepseek-ai/DeepSeek-V3 --tp 16 {NODES} --trust-remote-code {OPEN}",
     f"{V3} --reasoning-parser deepseek-v3",
+    f"{V3} --speculative-algorithm EAGLE --trust-remote-code",
     f"{V3} {OPEN} --mem-fraction-static 0.9 --tool-call-parser deepseekv3 {TEMPLATE}v3.jinja",
     f"{V3} --tool-call-parser deepseekv3 --reasoning-parser deepseek-v3 {TEMPLATE}v3.jinja {OPEN}",
     f"{R1} --reasoning-parser deepseek-r1",
@@ -46,6 +47,10 @@ STARTING = [
 ]
 REFUSED = {
     f"{V3} --ep 8 --dp 8 --enable-dp-attention {OPEN}": "--ep --dp --enable-dp-attention",
+    f"{V3} --dp 8 --enable-dp-attention --speculative-algorithm EAGLE --speculative-num-steps 3 "
+    "--speculative-eagle-topk 1 --speculative-num-draft-tokens 4": "--dp --enable-dp-attention",
+    "--model-path openai/gpt-oss-120b --speculative-algorithm EAGLE3 --tp 2 "
+    "--speculative-draft-model-path lmsys/EAGLE3-gpt-oss-120b-bf16": "--speculative-algorithm",
     f"{KIMI} --tp 8 --dp 4 {OPEN}": "--dp",
     "--model deepseek-ai/DeepSeek-V2-Chat --tp 8 --trust-remote-code --quant fp8 "
     "--kv-cache-dtype fp8_e5m2": "--quant --kv-cache-dtype",
@@ -83,7 +88,9 @@ def test_flags_that_only_tune_leave_the_others_as_they_are():
     tuning = (
         "--cuda-graph-bs 1 2 4 --kv-cache-dtype=auto --watchdog-timeout 9 --ep 1 --page-size 64"
     )
-    flags = sort_flags(f"--model m {tuning} --chunked-prefill-size -1 --mem-frac=0.5".split())
+    flags = sort_flags(
+        f"--model m {tuning} --chunked-prefill-size -1 --mem-frac=0.5 --dp 1".split()
+    )
     assert named(flags.ignored) == [word.split("=")[0] for word in tuning.split() if "--" in word]
     assert parse_args(flags.argv) == ServerArgs(
         "m", chunked_prefill_size=-1, mem_fraction_static=0.5
