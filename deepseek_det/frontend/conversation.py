@@ -10,7 +10,9 @@ from pydantic.json_schema import SkipJsonSchema
 from ..config.validation import Document, check_text, text
 from . import limits
 from .protocol import OWN_NAMES, Body, listing
+from .reasoning import Effort, Thinking
 from .template import ChatTemplate, Turn
+from .tools import NamedChoice, Tool, mode_or, tool_list
 
 PART_SEPARATOR = " "  # SGLang's
 
@@ -92,3 +94,25 @@ class Conversation(Body):
     chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # unset, it is true unless a message is continued
+    tools: Annotated[list[Tool], Field(fail_fast=True), tool_list()] = Field(default_factory=list)
+    tool_choice: Annotated[Any, mode_or(NamedChoice)] = "auto"
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        keys = ("tools", "reasoning_effort", "thinking")
+        return {**values, **{key: None for key in keys if values.get(key) in ("", [], {})}}
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def call_ids(self) -> set[str]:
+        calls = (call for message in self.messages for call in message.tool_calls)
+        ids = (call.get("id") for call in calls if isinstance(call, dict))
+        return {name for name in ids if isinstance(name, str)}

@@ -15,5 +15,7 @@ STOP_LENGTH = 1024
 GRAMMAR_LENGTH = 2**18  # characters
 GRAMMAR_SECONDS = 10  # to compile one
 MESSAGES = 16384
+TOOLS = 1024
+TOOL_NAME_LENGTH = 256
 RID_LENGTH = 256
 TOKENIZED_IDS = 2**20  # in one text of /tokenize, or one list of /detokenize
