@@ -88,6 +88,7 @@ class Grammars:
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
+        self._unfinished = np.full(-(-vocab_size // 32), -1, np.int32)  # any token but an end
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
         self.compiled = lru_cache(KEPT)(self._submit)
 
@@ -100,6 +101,8 @@ class Grammars:
 
         self._executor = LLExecutor(min(os.cpu_count() or 1, MOST_MASK_THREADS))
         parts = json.loads(description)
+        for token in parts["eos_ids"]:
+            self._unfinished.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
         shared = {"n_vocab": self._vocab_size, "eos_token": parts["eos_ids"]}
         try:
             if "tokenizer_json" in parts:
@@ -136,7 +139,9 @@ class Grammars:
         from llguidance.numpy import fill_next_token_bitmask_par
 
         sites = [site for run in runs for site in run.sites]
-        bits = np.full((1 + len(sites), -(-self._vocab_size // 32)), -1, np.int32)
+        self._tokenizer.result()
+        bits = np.tile(self._unfinished, (1 + len(sites), 1))  # until a grammar starts
+        bits[0] = -1
         of_sites = np.zeros(site_count, int)
         of_sites[sites] = np.arange(1, len(bits))
         for run in runs:

@@ -106,6 +106,7 @@ def test_triton_is_the_default_where_no_other_backend_can_serve_and_the_log_says
         ("--attention-backend triton", {"chip": None}, "needs a GPU"),
         ("", {"libraries": []}, r"pip install '\.\[gpu\]'"),
         ("", {"chip": 75}, "SM80 or newer"),
+        ("", {"chip": 130}, "SM130, and the kernels are built for SM80, "),
         ("--context-length 163841", {}, "this model allows 163840"),
         ("--enable-return-routed-experts", {"model": LLAMA}, "no experts"),
     ],

@@ -131,6 +131,8 @@ def test_the_grammar_starts_after_the_given_tokens(engine):
     answer = engine.generate("Go:", {"regex": "ab", "grammar_start_ids": free[4:]})
     assert answer["output_ids"][:6] == free and answer["output_ids"][8:] == [EOS]
     assert answer["text"].endswith("ab")
+    eager_to_end = {"regex": "ab", "grammar_start_ids": free[4:], "logit_bias": {EOS: 100}}
+    assert engine.generate("Go:", eager_to_end)["output_ids"] == answer["output_ids"]
 
 
 def test_log_probs_are_the_plain_ones_renormalized_over_what_is_allowed(engine, folder):

@@ -50,6 +50,8 @@ BAD_REQUESTS = [
     ("/pause_generation", {"clear_cache": False}, "clear_cache"),
     ("/abort_request", {"rid": 5}, "rid"),
     ("/flush_cache?timeout=nan", b"", "timeout"),
+    ("/flush_cache", b'{"timeout": -1}', "timeout"),
+    ("/flush_cache", b'{"timeuot": 5}', "timeuot"),
     ("/get_load?audit=maybe", None, "audit"),
     ("/pause_generation", {"mode": "later"}, "mode"),
     ("/release_memory_occupation", {"tags": ["optimizer"]}, "tags"),
