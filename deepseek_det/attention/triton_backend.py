@@ -30,6 +30,7 @@ SHORT_SPAN = 16
 SHORT_TOTAL = 128
 PARTIAL_BYTES = 2**30  # beyond this much of unmerged segments, each token's program folds its own
 MOST_PARTS = 2**15
+MOST_DECODES = 2048  # more, as of a sparse prefill, share programs and so their scratch memory
 
 
 class _Launch(NamedTuple):
@@ -101,6 +102,8 @@ class TritonBackend(Backend):
         bounds = segment_bounds(self.schedule)
         tile = self.decode_tile
         count = int(np.searchsorted(bounds, spans.positions, side="right").sum())
+        if len(spans.counts) > MOST_DECODES and not graphed:
+            return self._prefill(spans, window, upload)
         if window or not len(spans.counts) < count <= self.most_parts:
             (parts,) = upload(whole_parts(spans, bounds, window, tile.keys))
             return _Launch(self.bounds[self.schedule], parts, None, tile)

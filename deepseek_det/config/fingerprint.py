@@ -15,6 +15,7 @@ from .hardware import Hardware
 from .model_config import (
     AttentionConfig,
     ExpertsConfig,
+    IndexerConfig,
     LatentAttentionConfig,
     ModelConfig,
     Quantization,
@@ -34,6 +35,15 @@ def _unless(usual: object, **values: object) -> Description:
     return {key: value for key, value in values.items() if value != usual}
 
 
+def _indexer(indexer: IndexerConfig) -> Description:
+    return {
+        "heads": indexer.heads,
+        "head_dim": indexer.head_dim,
+        "top_k": indexer.top_k,
+        "interleaved": indexer.interleaved,
+    }
+
+
 def _attention(shape: AttentionConfig) -> Description:
     common = {"heads": shape.heads, "kv_heads": shape.kv_heads, "scale": shape.scale}
     if isinstance(shape, LatentAttentionConfig):
@@ -44,6 +54,7 @@ def _attention(shape: AttentionConfig) -> Description:
             "nope_dim": shape.qk_nope_head_dim,
             "expanded_value_dim": shape.v_head_dim,
             **_unless(0, q_rank=shape.q_lora_rank),
+            **({"indexer": _indexer(shape.indexer)} if shape.indexer else {}),
         }
     return {
         **common,

@@ -11,6 +11,16 @@ QuantMethod = Literal["fp8", "mxfp4"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """With one, a token attends to its `top_k` best keys alone."""
+
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool  # of its RoPE pairs
+
+
+@dataclass(frozen=True, kw_only=True)
 class LatentAttentionConfig:
     """MLA. The cache holds a latent, which is both key and value, and a rotary key."""
 
@@ -21,6 +31,7 @@ class LatentAttentionConfig:
     qk_rope_head_dim: int
     v_head_dim: int
     scale: float
+    indexer: IndexerConfig | None = None
 
     is_latent: ClassVar = True
     kv_heads: ClassVar = 1
@@ -55,6 +66,7 @@ class GroupedAttentionConfig:
     windows: tuple[int, ...] = ()  # per layer, 0 for none; empty if no layer has one
 
     is_latent: ClassVar = False
+    indexer: ClassVar = None
 
     @property
     def query_dim(self) -> int:

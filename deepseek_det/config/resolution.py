@@ -89,6 +89,8 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
         runs = "runs MLA" if shape.is_latent else "runs"
         return f"it {runs} on Hopper (SM90) only, and this GPU is SM{capability}; use triton"
     if backend != "triton":
+        if shape.indexer:
+            return "sparse attention needs triton"
         if not _has_published_heads(shape):
             return "it has no kernel for this model's head sizes; use triton"
         if shape.sinks or shape.windows:
@@ -184,7 +186,9 @@ def resolve(
         for choice in list(rule(args, model, hardware)):
             args = args.replace(**{choice.flag: choice.value})
             reasons.append(f"{option(choice.flag)} {choice.value}: {choice.why}")
-    if model.attention.is_latent and args.enable_deterministic_inference:
+    if model.attention.indexer:
+        reasons.append("AttnForwardMethod: MLA, as attention is sparse")
+    elif model.attention.is_latent and args.enable_deterministic_inference:
         reasons.append("AttnForwardMethod: pinned to MLA, for determinism")
     elif model.attention.is_latent:
         reasons.append("AttnForwardMethod: MHA or MLA, per batch")

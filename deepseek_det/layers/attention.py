@@ -1,13 +1,15 @@
 """Attention layers. A rank computes its own heads, then its own columns of the output."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Weight
+from deepseek_det_kernels.formats import IndexOperands, Weight
 
 from .cache_spec import KEYS, VALUES, BufferSpec, CacheSpec
+from .indexer import Indexer, SparseStep
 from .step import AttnForwardMethod, Step
 
 LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
@@ -16,6 +18,12 @@ LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
 def _project_output(step: Step, out: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     all_heads = step.parallel.gather(out.flatten(1))
     return step.parallel.gather(step.ops.linear(all_heads, weight, bias))
+
+
+class _LatentQueries(NamedTuple):
+    q_nope: Tensor
+    q_pe: Tensor
+    indexed: IndexOperands | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,32 +37,40 @@ class LatentAttention:
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     scale: float
+    indexer: Indexer | None = None  # makes it sparse
 
     def cache_spec(self, dtype: torch.dtype) -> CacheSpec:
         latent = BufferSpec(VALUES, 1, self.kv_up.shape[2], dtype)
-        return CacheSpec((latent, BufferSpec(KEYS, 1, self.qk_rope_head_dim, dtype)))
+        keys = BufferSpec(KEYS, 1, self.qk_rope_head_dim, dtype)
+        return CacheSpec((latent, keys, *(self.indexer.buffers(dtype) if self.indexer else ())))
 
-    def store(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Keep the keys, and return the queries' two parts."""
+    def store(self, step: Step, x: Tensor) -> _LatentQueries:
+        """Keep the keys, and return the queries."""
         ops = step.ops
         heads, _, kv_lora_rank = self.kv_up.shape
         projected = ops.linear(x, self.down)
         q_width = projected.shape[1] - kv_lora_rank - self.qk_rope_head_dim
         q, latent, k_pe = projected.split([q_width, kv_lora_rank, self.qk_rope_head_dim], 1)
+        index = None
         if self.q_norm is not None and self.q_up is not None:
-            q = ops.linear(ops.rms_norm(q, self.q_norm, LATENT_NORM_EPS), self.q_up)
+            q_latent = ops.rms_norm(q, self.q_norm, LATENT_NORM_EPS)
+            q = ops.linear(q_latent, self.q_up)
+            index = self.indexer.store(step, x, q_latent) if self.indexer else None
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, qk_head_dim]
         q_nope, q_pe = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
         q_pe = step.store(q_pe, k_pe[:, None], latent[:, None], self.kv_norm, LATENT_NORM_EPS)
-        return q_nope, q_pe
+        return _LatentQueries(q_nope, q_pe, index)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         ops = step.ops
         nope = self.qk_nope_head_dim
-        q_nope, q_pe = self.store(step, x)
+        q_nope, q_pe, index = self.store(step, x)
         if step.method is AttnForwardMethod.MLA:
             q_latent = ops.head_product(q_nope, self.kv_up[:, :nope])
-            out_latent = step.attend(q_latent, self.scale, q_pe)  # [tokens, heads, kv_lora_rank]
+            if index is None:
+                out_latent = step.attend(q_latent, self.scale, q_pe)
+            else:
+                out_latent = cast(SparseStep, step).attend_sparse(q_latent, self.scale, q_pe, index)
             out = ops.head_product(out_latent, self.kv_up[:, nope:].mT)
         else:
             expanded = ops.linear(step.latents(), self.kv_up.flatten(0, 1))

@@ -8,6 +8,8 @@ import torch
 # The buffers' names. For latent attention the values are the latent, and the keys its rotary part.
 VALUES = "values"
 KEYS = "keys"
+INDEX_KEYS = "index_keys"
+INDEX_ROTARY_KEYS = "index_rotary_keys"
 ROUTED_EXPERTS = "routed_experts"
 
 

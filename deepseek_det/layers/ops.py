@@ -20,6 +20,8 @@ class Ops:
     matmul: signatures.Matmul
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: signatures.AddRmsNorm
+    layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    choose_keys: signatures.ChooseKeys
     silu_mul: Callable[[Tensor], Tensor]
     rope_and_cache: signatures.RopeAndCache
     route: signatures.Route
@@ -96,7 +98,7 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 
 def _triton_ops() -> Ops:
     from deepseek_det_kernels import activation, norm
-    from deepseek_det_kernels.attention import rope
+    from deepseek_det_kernels.attention import indexer, rope
     from deepseek_det_kernels.gemm import fp8, linear, matmul
     from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
     from deepseek_det_kernels.sampling import gumbel, rejection, softmax
@@ -105,6 +107,8 @@ def _triton_ops() -> Ops:
         matmul=matmul.matmul,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
+        layer_norm=norm.layer_norm,
+        choose_keys=indexer.choose_keys,
         silu_mul=activation.silu_mul,
         rope_and_cache=rope.rope_and_cache,
         route=router.route,
@@ -127,6 +131,7 @@ def _cpu_ops() -> Ops:
         biased_experts,
         experts,
         gumbel,
+        indexer,
         matmul,
         norm,
         rope,
@@ -138,6 +143,8 @@ def _cpu_ops() -> Ops:
         matmul=matmul.matmul,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
+        layer_norm=norm.layer_norm,
+        choose_keys=indexer.choose_keys,
         silu_mul=activation.silu_mul,
         rope_and_cache=rope.rope_and_cache,
         route=router.route,

@@ -9,6 +9,7 @@ from deepseek_det_kernels.formats import (
     Cutoffs,
     DrawSettings,
     Fp8Weight,
+    IndexOperands,
     Rotary,
     Routing,
 )
@@ -81,3 +82,15 @@ class Draw(Protocol):
     def __call__(
         self, logits: Tensor, settings: DrawSettings, cutoffs: Cutoffs | None = None, /
     ) -> Tensor: ...
+
+
+class ChooseKeys(Protocol):
+    def __call__(
+        self,
+        index: IndexOperands,
+        table: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
+        width: int,
+        chosen: Tensor,
+    ) -> None: ...

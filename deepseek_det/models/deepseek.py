@@ -1,21 +1,27 @@
-"""DeepSeek V2 and V3."""
+"""DeepSeek V2, V3 and V3.2, and the GLM models that have their layers."""
 
 from dataclasses import replace
-from typing import Literal, cast
+from typing import Annotated, Literal, cast
+
+import torch
 
 from deepseek_det_kernels.formats import Routing
 
 from ..config.fields import Count, Fields, NonNegative, Positive, Size, SmallSize
-from ..config.model_config import ExpertsConfig, LatentAttentionConfig, ModelConfig
+from ..config.model_config import ExpertsConfig, IndexerConfig, LatentAttentionConfig, ModelConfig
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
-from ..config.validation import Document
+from ..config.validation import Document, integer
 from ..layers.attention import LatentAttention
 from ..layers.decoder import Decoder, InputMixer
+from ..layers.indexer import Indexer
 from ..weights.table import Piece, WeightTable
 from . import blocks
 from .keys import CommonKeys, model_config
 
 V3_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
+V2 = "DeepseekV2ForCausalLM"
+# Whether the indexer's RoPE pairs are neighbours. In V3.2 they are not, unlike its attention's.
+SPARSE = {"DeepseekV32ForCausalLM": False, "GlmMoeDsaForCausalLM": True}
 
 
 class _Keys(CommonKeys):
@@ -31,6 +37,22 @@ class _Keys(CommonKeys):
 
 class _V3Keys(Document):
     rope_interleave: bool = True
+
+
+class _LayerKinds(Document):
+    """transformers writes this, and then follows it alone."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]]
+
+
+class _IndexerKeys(Document):
+    q_lora_rank: Size
+    index_n_heads: Size
+    index_head_dim: SmallSize
+    index_topk: Size
+    # Layers that take over another's choice of keys:
+    indexer_types: list[Literal["full"]] = []
+    index_topk_freq: Annotated[int, integer(1, 1)] = 1
 
 
 class _ScoreScaling(Document):
@@ -53,7 +75,38 @@ class _GroupKeys(Document):
     topk_group: Size = 1
 
 
-def _read_attention(config: Fields, keys: _Keys) -> LatentAttentionConfig:
+def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerConfig | None:
+    if architecture not in SPARSE:
+        if "index_topk" in config:
+            raise config.refuse("index_topk", f"{architecture} has no sparse attention")
+        return None
+    keys = config.read(_IndexerKeys)
+    if "index_topk_pattern" in config:
+        raise config.refuse("index_topk_pattern", "every layer must have its own indexer")
+    if keys.index_head_dim <= rope_dim:
+        raise config.refuse("index_head_dim", "it must be more than qk_rope_head_dim")
+    return IndexerConfig(
+        heads=keys.index_n_heads,
+        head_dim=keys.index_head_dim,
+        top_k=keys.index_topk,
+        interleaved=SPARSE[architecture],
+    )
+
+
+def _expert_layers(config: Fields, keys: _Keys, architecture: str) -> tuple[int, ...]:
+    count = keys.num_hidden_layers
+    if "mlp_layer_types" in config and architecture not in (V2, "DeepseekV3ForCausalLM"):
+        kinds = config.read(_LayerKinds).mlp_layer_types
+        if len(kinds) < count:
+            raise config.refuse(
+                "mlp_layer_types", f"it must name a type for each of {count} layers"
+            )
+        return tuple(layer for layer in range(count) if kinds[layer] == "sparse")
+    later_layers = range(keys.first_k_dense_replace, count)
+    return tuple(layer for layer in later_layers if layer % keys.moe_layer_freq == 0)
+
+
+def _read_attention(config: Fields, keys: _Keys, architecture: str) -> LatentAttentionConfig:
     for name in ("attention_bias", "mlp_bias"):
         if getattr(keys, name):
             raise config.refuse(name, "DeepSeek models with biases are not supported")
@@ -69,6 +122,7 @@ def _read_attention(config: Fields, keys: _Keys) -> LatentAttentionConfig:
         qk_rope_head_dim=keys.qk_rope_head_dim,
         v_head_dim=keys.v_head_dim,
         scale=scale,
+        indexer=_read_indexer(config, architecture, keys.qk_rope_head_dim),
     )
 
 
@@ -107,18 +161,35 @@ def _read_experts(config: Fields, layers: tuple[int, ...], is_v3: bool) -> Exper
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:
-    is_v3 = architecture == "DeepseekV3ForCausalLM"
+    is_v3 = architecture != V2
     keys = config.read(_Keys)
-    attention = _read_attention(config, keys)
+    attention = _read_attention(config, keys, architecture)
     interleaved = not is_v3 or config.read(_V3Keys).rope_interleave
     rope = read_rope(config, keys.qk_rope_head_dim, interleaved)
-    later_layers = range(keys.first_k_dense_replace, keys.num_hidden_layers)
-    layers = tuple(layer for layer in later_layers if layer % keys.moe_layer_freq == 0)
+    layers = _expert_layers(config, keys, architecture)
     experts = None
     if layers and "n_routed_experts" in config:
         experts = _read_experts(config, layers, is_v3)
     described = model_config(config, architecture, attention, rope, experts)
     return replace(described, has_prediction_layer=keys.num_nextn_predict_layers > 0)
+
+
+def _indexer(config: ModelConfig, table: WeightTable, prefix: str) -> Indexer | None:
+    shape = cast(LatentAttentionConfig, config.attention)
+    if shape.indexer is None:
+        return None
+    heads = shape.indexer.heads
+    dim = shape.indexer.head_dim
+    hidden = config.hidden_size
+    return Indexer(
+        q_up=table.matrix(Piece(f"{prefix}.wq_b.weight", (heads * dim, shape.q_lora_rank))),
+        key=table.matrix(Piece(f"{prefix}.wk.weight", (dim, hidden))),
+        key_norm=table.vector(f"{prefix}.k_norm.weight", dim, torch.float32),
+        key_norm_bias=table.vector(f"{prefix}.k_norm.bias", dim, torch.float32),
+        head_weights=table.tensor(Piece(f"{prefix}.weights_proj.weight", (heads, hidden))),
+        rope_dim=shape.qk_rope_head_dim,
+        interleaved=shape.indexer.interleaved,
+    )
 
 
 def _latent_attention(
@@ -152,6 +223,7 @@ def _latent_attention(
         qk_nope_head_dim=shape.qk_nope_head_dim,
         qk_rope_head_dim=shape.qk_rope_head_dim,
         scale=shape.scale,
+        indexer=_indexer(config, table, f"{prefix}.indexer"),
     )
 
 

@@ -19,6 +19,9 @@ from .keys import StopIds
 FAMILIES: dict[str, ModuleType] = {
     "DeepseekV2ForCausalLM": deepseek,
     "DeepseekV3ForCausalLM": deepseek,
+    "DeepseekV32ForCausalLM": deepseek,
+    "Glm4MoeLiteForCausalLM": deepseek,
+    "GlmMoeDsaForCausalLM": deepseek,
     "GptOssForCausalLM": gpt_oss,
     "LlamaForCausalLM": llama,
     "Qwen2ForCausalLM": qwen,
@@ -32,8 +35,6 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     names = values.get("architectures")
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         raise config.refuse("architectures", "it must list the model's class")
-    if names[0] == "DeepseekV32ForCausalLM" or "index_topk" in config:
-        raise StartupError(f"{names[0]}: DeepSeek-V3.2's sparse attention is not supported")
     if names[0] not in FAMILIES:
         raise StartupError(f"unknown architecture {names[0]}; supported: {', '.join(FAMILIES)}")
     return FAMILIES[names[0]].read(config, names[0])

@@ -79,6 +79,14 @@ _V3 = _V2 | {
     "routed_scaling_factor": 2.5,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
+# With so many heads, hardly a key has no positive product, so transformers meets no ties.
+_V32 = _V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 20,
+    "index_head_dim": 28,
+    "index_topk": 24,
+}
 _GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 _GPT_OSS = _GROUPED | {
     "architectures": ["GptOssForCausalLM"],
@@ -116,6 +124,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "q_lora_rank": 144,
         "quantization_config": _FP8,
     },
+    "v32": _V32,
     "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
     "qwen2": _GROUPED
     | {

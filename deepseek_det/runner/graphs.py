@@ -9,8 +9,9 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import itemgetter
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +72,18 @@ def _unowned(x: Tensor) -> Tensor:
     return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
+def _with_queries(operands: Operands, change: Callable[[Tensor], Tensor]) -> Operands:
+    """Change each tensor that has a row for every token."""
+
+    def changed(record: Any, *names: str) -> Any:
+        found = {name: getattr(record, name) for name in names}
+        return record._replace(**{name: change(x) for name, x in found.items() if x is not None})
+
+    if operands.indexed:
+        operands = operands._replace(indexed=changed(operands.indexed, "q", "q_rot", "weights"))
+    return changed(operands, "q", "q_rot", "out")
+
+
 class _Capture:
     """As a batch's attention plan, it cuts the graph at each call."""
 
@@ -93,8 +106,7 @@ class _Capture:
         out = output_of(operands)
         self.end()
         try:
-            q_rot = None if operands.q_rot is None else _unowned(operands.q_rot)
-            kept = operands._replace(q=_unowned(operands.q), q_rot=q_rot, out=_unowned(out))
+            kept = _with_queries(operands._replace(out=out), _unowned)
             self.pieces[-1] = _Piece(self._graph, kept)
         finally:
             self.begin()
@@ -153,15 +165,12 @@ class Graphs:
             self._output[real] = previous
         for graph, operands in self._pieces[batch.graph_key]:
             graph.replay()
-            if operands is None or operands.out is None:
+            if operands is None:
                 continue
-            out = operands.out[real]
-            q_rot = None if operands.q_rot is None else operands.q_rot[real]
-            found = batch.attention.attend(
-                operands._replace(q=operands.q[real], q_rot=q_rot, out=out)
-            )
-            if found.data_ptr() != out.data_ptr():
-                out.copy_(found)
+            operands = _with_queries(operands, itemgetter(real))
+            found = batch.attention.attend(operands)
+            if operands.out is not None and found.data_ptr() != operands.out.data_ptr():
+                operands.out.copy_(found)
         return self._output[real]
 
     @contextmanager

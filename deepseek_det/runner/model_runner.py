@@ -12,6 +12,7 @@ from deepseek_det_kernels.transfer import Uploader, download
 
 from ..attention.backend import pad_rows
 from ..attention.registry import backend_class
+from ..attention.sparse import SparseBackend
 from ..cache.pool import KvPool
 from ..config.server_args import ResolvedArgs
 from ..layers.step import AttnForwardMethod, WantedRows
@@ -58,6 +59,9 @@ class ModelRunner:
             model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
         )
         self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
+        if model.attention.indexer:
+            graph_tokens = self.graphs.whole_sizes[-1] if self.graphs else 0
+            self.backend = SparseBackend(self.backend, model.ops.choose_keys, graph_tokens)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
         self.draw_graphs = DrawGraphs(model, self.graphs, self.last_tokens) if self.graphs else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -112,7 +113,8 @@ class RandomSource:
         self.fp8 = fp8
 
     def is_fp8(self, name: str) -> bool:
-        return self.fp8 and "_proj" in name and name.endswith(".weight")
+        is_matrix = name.endswith(".weight") and re.search(r"_proj|\.wq_b|\.wk", name)
+        return bool(self.fp8 and is_matrix and not re.search("eh_proj|weights_proj", name))
 
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
         return None

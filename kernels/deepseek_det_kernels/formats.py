@@ -103,6 +103,20 @@ class Normalizer(NamedTuple):
     log_total: Tensor
 
 
+class IndexOperands(NamedTuple):
+    """An indexer's. A key's score is the sum over heads of weight * relu(q . k + q_rot . k_rot)."""
+
+    q: Tensor  # [tokens, heads, dim]
+    q_rot: Tensor  # likewise, and contiguous
+    weights: Tensor  # [tokens, heads], float32
+    k: Tensor  # [slots, 1, dim]
+    k_rot: Tensor  # with the same stride
+
+    def take(self, tokens: slice) -> "IndexOperands":
+        q, q_rot, weights = (x[tokens] for x in (self.q, self.q_rot, self.weights))
+        return self._replace(q=q, q_rot=q_rot, weights=weights)
+
+
 class Operands(NamedTuple):
     """Scores are scale * (q . k + q_rot . k_rot).
 
@@ -118,3 +132,4 @@ class Operands(NamedTuple):
     window: int = 0  # a query sees this many keys, its own included; 0 for all
     sinks: Tensor | None = None  # [heads] logits that join the softmax and have no value
     out: Tensor | None = None  # where the result is wanted; a backend may return another tensor
+    indexed: IndexOperands | None = None  # for sparse attention

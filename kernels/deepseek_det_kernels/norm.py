@@ -1,4 +1,4 @@
-"""RMSNorm, with or without a residual.
+"""RMSNorm, with or without a residual, and LayerNorm.
 
 Reduction order: one program per row sums its squares in float32 with `tree_sum`. The residual sum
 is rounded before it is normalized, so the fused form equals an addition followed by the plain one.
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .formats import Mixture
 from .launch import launch, power_of_two
-from .primitives import await_inputs, mixed, normalized, prefetch
+from .primitives import await_inputs, mixed, normalized, prefetch, tree_sum
 
 
 @triton.jit
@@ -47,6 +47,47 @@ def _rms_norm_kernel(
     tl.store(
         out_ptr + row * WIDTH + columns, normalized(x.to(tl.float32), weight, WIDTH, eps), mask=live
     )
+
+
+@triton.jit
+def _layer_norm_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    columns = tl.arange(0, BLOCK)
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    live = columns < WIDTH
+    x = tl.load(x_ptr + cells, live, 0.0).to(tl.float32)
+    centred = tl.where(live, x - tree_sum(x) * (1.0 / WIDTH), 0.0)
+    scaled = normalized(centred, tl.load(weight_ptr + columns, live, 0.0), WIDTH, eps)
+    tl.store(out_ptr + cells, scaled + tl.load(bias_ptr + columns, live, 0.0), live)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """For x [rows, width]. The mean is a `tree_sum` too."""
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    block = power_of_two(width, 2)
+    launch(
+        _layer_norm_kernel,
+        (rows,),
+        x.contiguous(),
+        weight,
+        bias,
+        out,
+        eps,
+        width,
+        block,
+        num_warps=1,
+    )
+    return out
 
 
 def _normalize(

@@ -50,7 +50,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        *((name, 2) for name in ("v2", "v3", "v3-fp8", "qwen3-moe")),
+        *((name, 2) for name in ("v2", "v32", "v3-fp8", "qwen3-moe")),
         ("v3-fp8", 4),
         *(slow(name, 4) for name in ("v2", "v3", "qwen3-moe")),
         *(

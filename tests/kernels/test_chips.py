@@ -22,6 +22,7 @@ from deepseek_det_kernels.formats import (
     DrawSettings,
     Filters,
     Fp8Weight,
+    IndexOperands,
     Mixture,
     Operands,
     Rotary,
@@ -120,6 +121,11 @@ def rows(chip):
         empty(7168),
         1e-6,
     )
+    OPS.layer_norm(empty(4, 128), *empty(2, 128, dtype=torch.float32), 1e-6)
+    heads = empty(4, 64, 64), empty(4, 64, 64), empty(4, 64, dtype=torch.float32)
+    index = IndexOperands(*heads, empty(9, 1, 64), empty(9, 1, 64))
+    slots = empty(4, 2048, dtype=torch.int32)
+    OPS.choose_keys(index, slots, integers, integers, 4096, slots)
     OPS.silu_mul(empty(4, 4096))
     OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
     OPS.route(

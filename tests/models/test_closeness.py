@@ -35,6 +35,12 @@ ROPES = {
     },
     "longrope": LONGROPE,
 }
+GLM = {
+    "rope_scaling": None,
+    "n_group": 1,
+    "topk_group": 1,
+    "mlp_layer_types": ["dense", "dense", "sparse"],
+}
 VARIANTS = {
     "latent norms ignore rms_norm_eps": ("v3", {"rms_norm_eps": 0.1}),
     "Llama's RoPE pairs in V3": ("v3", {"rope_interleave": False}),
@@ -47,6 +53,9 @@ VARIANTS = {
         "v3",
         {"model_type": "kimi_k2", "rope_scaling": CONFIGS["v3"]["rope_scaling"] | {"beta_fast": 1}},
     ),
+    "V3.2 in FP8": ("v32", {"quantization_config": CONFIGS["v3-fp8"]["quantization_config"]}),
+    "GLM-5": ("v32", GLM | {"architectures": ["GlmMoeDsaForCausalLM"]}),
+    "GLM-4.7-Flash": ("v3", GLM | {"architectures": ["Glm4MoeLiteForCausalLM"]}),
     "Llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "Qwen2 with windows": ("qwen2", {"use_sliding_window": True}),
     "Qwen3 with biases": ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.1}),
@@ -99,7 +108,8 @@ def test_bfloat16_logits_are_close_to_transformers(checkpoint, device, name):
     """Judged on the median token: rounding sends a few to other experts."""
     folder = checkpoint(name)
     found = logits(load(folder, device, torch.bfloat16), PROMPT, cuts=[149])
-    assert errors_by_token(found, expected_for(folder)).median() < 0.03
+    bound = 0.06 if name == "v32" else 0.03  # and swaps one of a token's 24 keys
+    assert errors_by_token(found, expected_for(folder)).median() < bound
 
 
 @pytest.mark.gpu

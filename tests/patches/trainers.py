@@ -9,7 +9,11 @@ from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det_patches import token_logprobs
 from tests.helpers import random_prompt
 
-FAMILIES = [name for name, values in CONFIGS.items() if "quantization_config" not in values]
+FAMILIES = [
+    name
+    for name, values in CONFIGS.items()
+    if not {"quantization_config", "index_topk"} & {*values}
+]
 
 
 class Rollout(NamedTuple):

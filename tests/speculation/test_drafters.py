@@ -76,7 +76,7 @@ class ReferencePrediction:
             yield logits
 
 
-@pytest.mark.parametrize("name", ["v3", "v3-fp8"])
+@pytest.mark.parametrize("name", ["v3-fp8", "v32"])
 def test_the_prediction_layer_drafts_as_a_float64_reference_does(
     checkpoint, device, name, tmp_path, monkeypatch
 ):
@@ -98,7 +98,7 @@ def test_the_prediction_layer_drafts_as_a_float64_reference_does(
         return logits
 
     monkeypatch.setattr(type(core.pipeline.runner.model), "logits", recording)
-    requests = [make_request(length, random_prompt(length), 12) for length in (9, 20)]
+    requests = [make_request(length, random_prompt(length), 12) for length in (9, 30)]
     expected = {request.id: run(core, [request])[request.id].tokens for request in requests}
     core.flush_cache()
     lengths = []

@@ -341,7 +341,7 @@ def attend(
 
     `table` maps (row, position) to a slot.
     """
-    q, k, v, scale, q_rot, k_rot, window, sinks, _ = operands
+    q, k, v, scale, q_rot, k_rot, window, sinks, *_ = operands
     _, heads, dim = q.shape
     _, kv_heads, v_dim = v.shape
     group = heads // kv_heads

@@ -1,4 +1,4 @@
-"""RMSNorm. Reduction order: a row's squares are summed in float32 by `row_sum`."""
+"""RMSNorm and LayerNorm. Reduction order: a row's sums are `row_sum`s in float32."""
 
 from torch import Tensor
 
@@ -9,6 +9,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     root = row_sum(wide * wide).div_(x.shape[-1]).add_(eps).sqrt_()
     return (wide / root).mul_(weight.float()).to(x.dtype)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    centred = wide - row_sum(wide) / x.shape[-1]
+    return rms_norm(centred, weight, eps).add_(bias).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

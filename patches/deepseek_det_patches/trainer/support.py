@@ -17,6 +17,7 @@ from .adapters import ONLY_LORA, AdaptedTensors, is_lora, own_modules
 from .conventions import uses_hub_kernels
 from .live import Shapes
 
+PATCHABLE = [name for name in FAMILIES if not name.startswith(("DeepseekV32", "Glm"))]
 # transformers versions
 OLDEST = (5, 6)
 TOO_NEW = (6, 0)
@@ -44,10 +45,10 @@ def read_model(model: Any) -> ModelConfig:
             f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
         )
     kind = own_class(model)
-    if kind.__name__ not in FAMILIES or kind is not getattr(transformers, kind.__name__, None):
+    if kind.__name__ not in PATCHABLE or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
         raise StartupError(
-            f"{found} is not supported; pass one of transformers' own {', '.join(FAMILIES)}"
+            f"{found} is not supported; pass one of transformers' own {', '.join(PATCHABLE)}"
         )
     if getattr(model.config, "quantization_config", None) is not None:
         raise StartupError(NO_QUANTIZATION)

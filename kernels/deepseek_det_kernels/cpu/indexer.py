@@ -1,0 +1,38 @@
+"""Sparse attention's indexer.
+
+Reduction order: q . k is one float32 product of `matmul`, and the heads are summed by `tree_sum`.
+A higher score wins, then an earlier position.
+"""
+
+import torch
+from torch import Tensor
+
+from ..formats import IndexOperands
+from .matmul import matmul
+from .primitives import tree_sum
+
+SLAB = 2**23  # products at a time
+
+
+def _best_positions(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, count: int) -> Tensor:
+    products = matmul(k, q.flatten(0, 1).T, out_dtype=torch.float32).unflatten(1, q.shape[:2])
+    scores = tree_sum(products.relu_() * weights)[..., 0].T  # [tokens, keys]
+    scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0  # -0 ties with 0
+    scores.masked_fill_(torch.arange(len(k)) >= lengths[:, None], -torch.inf)
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+
+
+def choose_keys(
+    index: IndexOperands, table: Tensor, rows: Tensor, lengths: Tensor, width: int, chosen: Tensor
+) -> None:
+    top_k = chosen.shape[1]
+    first = min(top_k, width)
+    chosen[:, :first] = table[rows, :first]
+    q = torch.cat([index.q_rot, index.q], 2)
+    for row in rows[lengths > top_k].unique():
+        tokens = ((rows == row) & (lengths > top_k)).nonzero()[:, 0]
+        slots = table[row, : int(lengths[tokens].max())]
+        k = torch.cat([index.k_rot[slots, 0], index.k[slots, 0]], 1)
+        for some in tokens.split(max(SLAB // (len(k) * q.shape[1]), 1)):
+            best = _best_positions(q[some], index.weights[some], k, lengths[some], top_k)
+            chosen[some] = slots[best]

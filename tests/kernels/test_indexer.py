@@ -1,0 +1,84 @@
+"""The indexer's choice of keys, and its LayerNorm."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from deepseek_det_kernels.formats import IndexOperands
+
+from ..helpers import assert_same_bits, relative_error
+from .conftest import INTERPRETED, TOLERANCE
+
+KEYS = 700 if INTERPRETED else 9000
+TOP_K = 40 if INTERPRETED else 2048
+
+
+class Case:
+    def __init__(self, ops, device, dtype, lengths, heads=20, dim=24, rot_dim=8, integers=False):
+        def random(*shape):
+            x = torch.randn(shape, device=device)
+            return (x.round() if integers else x).to(dtype)
+
+        tokens = len(lengths)
+        self.ops = ops
+        self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+        self.rows = torch.arange(tokens, dtype=torch.int32, device=device) % 2
+        self.table = torch.randperm(2 * KEYS, device=device).int().view(2, KEYS)
+        k_rot, k = random(2 * KEYS, 1, rot_dim + dim).split([rot_dim, dim], 2)
+        queries = random(tokens, heads, dim), random(tokens, heads, rot_dim)
+        self.index = IndexOperands(*queries, random(tokens, heads).float(), k, k_rot)
+
+    def chosen(self, tokens=slice(None), width=KEYS):
+        lengths = self.lengths[tokens]
+        chosen = lengths.new_zeros(len(lengths), TOP_K)
+        index = self.index.take(tokens)
+        self.ops.choose_keys(index, self.table, self.rows[tokens], lengths, width, chosen)
+        return [own[:length] for own, length in zip(chosen.tolist(), lengths.tolist(), strict=True)]
+
+    def scores(self, token):
+        """In float64, by slot, in the order of positions."""
+        q, q_rot, weights, k, k_rot = (x.double() for x in self.index)
+        slots = self.table[self.rows[token], : self.lengths[token]]
+        products = k[slots, 0] @ q[token].T + k_rot[slots, 0] @ q_rot[token].T
+        return dict(zip(slots.tolist(), (products.relu() @ weights[token]).tolist(), strict=True))
+
+
+LENGTHS = [1, TOP_K, TOP_K + 1, KEYS, KEYS - 131, 3 * TOP_K]
+
+
+def test_chosen_keys_are_close_to_float64s_best_and_in_order(ops, device, dtype):
+    case = Case(ops, device, dtype, LENGTHS)
+    for token, chosen in enumerate(case.chosen()):
+        scores = case.scores(token)
+        kept = set(chosen)
+        assert len(kept) == min(TOP_K, LENGTHS[token])
+        assert chosen == [slot for slot in scores if slot in kept]
+        left = [score for slot, score in scores.items() if slot not in kept]
+        assert min(map(scores.get, chosen)) > max(left, default=-1e9) - 1e-3
+
+
+def test_close_scores_that_tie_go_to_the_earlier_position_and_nan_is_chosen(ops, device):
+    case = Case(ops, device, torch.float32, LENGTHS, heads=1, dim=2, rot_dim=2, integers=True)
+    for token, chosen in enumerate(case.chosen()):
+        scores = case.scores(token)
+        best = set(sorted(scores, key=scores.get, reverse=True)[:TOP_K])
+        assert chosen == [slot for slot in scores if slot in best]
+    spoilt = int(case.table[1, KEYS - 5])
+    case.index.k_rot[spoilt] = torch.nan
+    assert spoilt in case.chosen()[3]
+
+
+def test_a_token_chooses_the_same_keys_alone_and_in_a_batch(ops, device, dtype):
+    case = Case(ops, device, dtype, LENGTHS * 3, heads=64, dim=64, rot_dim=64)
+    alone = [case.chosen(slice(at, at + 1), width)[0] for at, width in enumerate(LENGTHS * 3)]
+    assert alone == case.chosen()
+
+
+@pytest.mark.parametrize("width", [28, 128])
+def test_layer_norm_is_close_to_float64_and_the_same_in_any_batch(ops, device, dtype, width):
+    x = (torch.randn(37, width, device=device) + 2).to(dtype)
+    weight, bias = torch.randn(2, width, device=device)
+    found = ops.layer_norm(x, weight, bias, 1e-6)
+    expected = F.layer_norm(x.double(), [width], weight.double(), bias.double(), 1e-6)
+    assert relative_error(found, expected) < TOLERANCE[dtype]
+    assert_same_bits(ops.layer_norm(x[5:6], weight, bias, 1e-6), found[5:6])
