@@ -128,7 +128,7 @@ class Controls:
         self._check_options(weight_version, abort_all_requests=abort_all_requests, partial=partial)
         self._check_resident(on_arrival=True)
         checked = self.weights.from_tensors(named_tensors)
-        absent = self.weights.model.weights.placements.keys() - checked.names
+        absent = self.weights.model.weights.required.difference(checked.names)
 
         def check_whole(paused: bool) -> None:
             if absent and not (paused or partial):

@@ -143,7 +143,7 @@ class WeightUpdater:
 
     def _continues(self, checked: Checked, version: str | None) -> bool:
         """Whether these are more of the update under way, and not the start of another."""
-        if not self.missing or len(checked.names) == len(self.model.weights.placements):
+        if not self.missing or self.model.weights.required <= set(checked.names):
             return False
         if self._next_version is None or version is not None:
             return self._next_version in (None, version)
@@ -182,8 +182,8 @@ class WeightUpdater:
         if names and not continues:
             self._next_version = None
             self._head_came = False
-            if not keep_others:
-                self.missing = set(self.model.weights.placements)
+            if not (keep_others or self.model.weights.optional.issuperset(names)):
+                self.missing = self.model.weights.required
         self.missing.update(names)
         self._write(checked.portions(names))
         self.missing.difference_update(names)

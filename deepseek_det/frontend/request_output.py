@@ -5,6 +5,7 @@ import copy
 import math
 import time
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,7 @@ class RequestOutput:
         self._routed_experts = array("i")
         self._versions: tuple[tuple[int, str], ...] = ()  # each with the first token that it drew
         self._hides_last = False
+        self._drawn = 0  # tokens, counting those behind a stop string
         # By the number of positions in them. Snapshots share it, so a stream builds them once.
         self._input_tables: dict[int, Tables] = {}
         self._detokenizer = None
@@ -73,6 +75,7 @@ class RequestOutput:
         ):
             self._versions += ((len(self.token_ids), delta.weight_version),)
         self.token_ids += delta.token_ids
+        self._drawn += len(delta.token_ids)
         self.input_logprobs += delta.input_logprobs
         self.output_logprobs += delta.output_logprobs
         if delta.routed_experts:
@@ -145,6 +148,8 @@ class RequestOutput:
         }
         if self.finish_reason:
             meta["e2e_latency"] = self.last_heard - self.started
+            if self._ready.args.speculative_algorithm:
+                meta |= self._acceptance()
         if request.params.return_logprob:
             if sent is None or self.finish_reason:
                 meta |= self._prompt_tables()
@@ -154,6 +159,22 @@ class RequestOutput:
             meta["routed_experts"] = self._encoded_experts()
         text = {"text": self.text[characters:]} if self._tokenizer else {}
         return {**text, "output_ids": self.token_ids[tokens:], "meta_info": meta}
+
+    @property
+    def decode_steps(self) -> int:
+        """The prompt's step draws the first token; each later one, a token after its drafts."""
+        return max(self._drawn - 1 - self.last_delta.accepted_drafts, 0)
+
+    def _acceptance(self) -> dict[str, float]:
+        proposed = self.last_delta.proposed_drafts
+        accepted = self.last_delta.accepted_drafts
+        return {
+            "spec_verify_ct": self.decode_steps,
+            "spec_num_proposed_drafts": proposed,
+            "spec_num_correct_drafts": accepted,
+            "spec_accept_rate": accepted / max(proposed, 1),
+            "spec_accept_length": self._drawn / max(self.decode_steps, 1),
+        }
 
     def _weight_versions(self) -> dict[str, Any]:
         """The last token's version and, if there were several, the tokens that each drew."""
@@ -195,24 +216,29 @@ class RequestOutput:
             self._input_tables[positions] = tables
         return tables
 
-    def _entry(self, logprob: float | None, token: int) -> list[Any]:
-        text = None
+    def _entries(self, pairs: Iterable[tuple[float, int]]) -> list[list[Any]]:
+        """JSON has no infinity, so that is null."""
+        lowest = -math.inf
+        entries: list[list[Any]] = [
+            [None if logprob == lowest else logprob, token, None] for logprob, token in pairs
+        ]
         if self._tokenizer and self.request.output.text_in_logprobs:
-            text = self._tokenizer.token_text(token)
-        return [None if logprob == -math.inf else logprob, token, text]  # JSON has no infinity
+            for entry in entries:
+                entry[2] = self._tokenizer.token_text(entry[1])
+        return entries
 
     def _tables(self, side: str, positions: list[TokenLogprobs], unscored: list[int]) -> Tables:
         """`unscored` is the first prompt token that is reported, which has no log-prob."""
         params = self.request.params
-        own = [self._entry(None, token) for token in unscored]
-        own += [self._entry(item.logprob, item.token_id) for item in positions]
+        own = self._entries((-math.inf, token) for token in unscored)
+        own += self._entries((item.logprob, item.token_id) for item in positions)
         lists: Tables = {f"{side}_token_logprobs": own}
         for name, wanted, tables in (
             ("top", params.top_logprobs, (item.top for item in positions)),
             ("token_ids", params.chosen_token_ids, (item.chosen for item in positions)),
         ):
             if wanted:
-                rows = [[self._entry(*pair) for pair in table] for table in tables]
+                rows = list(map(self._entries, tables))
                 lists[f"{side}_{name}_logprobs"] = [None] * len(unscored) + rows
         return lists
 

@@ -28,7 +28,7 @@ def test_it_refuses_the_stock_ops(checkpoint, device, monkeypatch):
 def test_it_sees_one_bit_of_one_logit_and_only_the_flag_makes_that_a_refusal(
     checkpoint, device, monkeypatch
 ):
-    ops = pick_ops(device, deterministic=True)
+    ops = replace(pick_ops(device, deterministic=True), resting_linear=None)
     folder = checkpoint("v3")
 
     def matmul(a, b, *arguments, **options):
