@@ -68,7 +68,9 @@ def test_a_seed_fixes_the_weights_in_process_and_by_url(folder, engine, tmp_path
 
 
 def test_lora_with_reused_rollouts_and_evaluation_has_no_gap(folder, engine, tmp_path):
-    options = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")}
+    options = {
+        "peft_config": peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    }
     settings = {"num_iterations": 2, "eval_strategy": "steps", "eval_steps": 1, "beta": 0.1}
     trainer = trained(folder, engine, tmp_path, options=options, learning_rate=0.01, **settings)
     assert logged(trainer, "sampling/gap") == [0, 0]  # the second step has no new rollouts
@@ -98,7 +100,7 @@ def test_a_loss_that_goes_round_the_patch_stops_the_run(folder, engine, tmp_path
     with pytest.raises(StartupError, match="did not compute lm_head"):
         trained(folder, engine, tmp_path)
     with pytest.raises(RuntimeError, match="went round the patch"):  # PEFT skips the model's hooks
-        options = {"peft_config": peft.LoraConfig(target_modules=["o_proj"])}
+        options = {"peft_config": peft.LoraConfig(target_modules=["o_proj"], task_type="CAUSAL_LM")}
         trained(folder, engine, tmp_path, options=options)
 
 

@@ -80,6 +80,14 @@ def _patch_like(server: dict[str, Any], model: nn.Module) -> None:
             )
 
 
+def _load_experts(model: Any, checkpoint: str) -> None:
+    """transformers 5.17's Trainer saves experts one by one, and loads only stacked ones."""
+    has_stacks = any(name.endswith("experts.down_proj") for name in model.state_dict())
+    if has_stacks and not hasattr(model, "peft_config"):
+        saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
+        model.load_state_dict(saved.state_dict())
+
+
 class _EngineTrainer:
     """What GRPO and RLOO share. It comes before TRL's class among the bases."""
 
@@ -138,6 +146,14 @@ class _EngineTrainer:
         finally:
             self._sampler.disconnect()
         return result
+
+    def _load_from_checkpoint(self, checkpoint: str, *more: Any, **options: Any) -> None:
+        self._trl._load_from_checkpoint(checkpoint, *more, **options)
+        _load_experts(self.model, checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._trl._load_best_model()
+        _load_experts(self.model, self.state.best_model_checkpoint)
 
     def _send_weights(self) -> None:
         step = self.state.global_step
