@@ -99,9 +99,9 @@ def test_a_loss_that_goes_round_the_patch_stops_the_run(folder, engine, tmp_path
     monkeypatch.delattr(trainers._EngineTrainer, "_get_per_token_logps_and_entropies")
     with pytest.raises(StartupError, match="did not compute lm_head"):
         trained(folder, engine, tmp_path)
-    with pytest.raises(RuntimeError, match="went round the patch"):  # PEFT skips the model's hooks
-        options = {"peft_config": peft.LoraConfig(target_modules=["o_proj"], task_type="CAUSAL_LM")}
-        trained(folder, engine, tmp_path, options=options)
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", lambda *arguments: torch.zeros(()))
+    with pytest.raises(RuntimeError, match="went round the patch"):
+        trained(folder, engine, tmp_path)
 
 
 def test_what_would_leave_a_gap_is_refused(checkpoint, folder, engine, tmp_path):

@@ -94,7 +94,7 @@ class Forwards:
             yield
         finally:
             del self._targets[thread]
-        self.trace.expect(["model", "lm_head"])  # PEFT calls the model past its hooks
+        self.trace.expect(["model", "lm_head"])  # a wrapper may call past the model's hooks
 
     def numerics(self, device: torch.device | None = None) -> Numerics:
         """The model may have moved since it was patched."""
