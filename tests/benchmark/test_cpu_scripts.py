@@ -17,3 +17,15 @@ def test_the_cpu_benchmark_times_both_sides(run, checkpoint, monkeypatch):
     flags = "--dtypes float32 --requests 2 --input-len 3 --output-len 3 --threads 1"
     output = run("bench_cpu.py", "--model-path", checkpoint("llama"), *flags.split())
     assert "| float32 | ours |" in output and output.endswith("| 1.00× | 1.00× |\n")
+
+
+def test_the_speculation_benchmarks_count_drafts(run, checkpoint, monkeypatch):
+    for name in ("freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_: None)
+    folder = checkpoint("llama", num_hidden_layers=1)
+    flags = "--device cpu --enable-deterministic-inference --speculative-algorithm STANDALONE"
+    flags = ["--model-path", folder, "--speculative-draft-model-path", folder, *flags.split()]
+    output = run("bench_speculation.py", *flags, "--only", "single", "--scale", 0.05)
+    assert "acceptance 0.85: " in output and "; 0 of " in output.splitlines()[-1]
+    output = run("bench_drafters.py", *flags, "--always-draft", "--output-len", 9, "--only", "code")
+    assert "| code | 0.0 | 9 | 6 of 6 |" in output
