@@ -58,6 +58,10 @@ class ServerArgs(BaseModel):
         False, "the same bits for a request, whatever else is served"
     )
     fresh_seeds: bool = _flag(False, "draw a seed for each request that has none, instead of 42")
+    independent_samples: bool = _flag(
+        False, "repeatable, unrelated noise for each prompt and for each repeat of a request"
+    )
+    transcript_dir: str | None = _flag(None, "a folder in which the server records its answers")
     enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
     routed_experts_layers: Literal["moe", "all"] = _flag(
         "moe", "all: routed experts have zeros for each dense layer, as in SGLang"
@@ -149,6 +153,22 @@ class ServerArgs(BaseModel):
 
     def replace(self, **flags: Any) -> Self:
         return type(self)(**dict(self) | flags)
+
+    @field_validator("independent_samples")
+    @classmethod
+    def _can_repeat(cls, is_set: bool, info: ValidationInfo) -> bool:
+        if is_set and info.data.get("fresh_seeds"):
+            raise Invalid("cannot go with --fresh-seeds, whose answers never repeat")
+        return is_set
+
+    @field_validator("transcript_dir")
+    @classmethod
+    def _can_be_verified(cls, folder: str | None, info: ValidationInfo) -> str | None:
+        if folder == "":
+            raise Invalid("must name a folder")
+        if folder and not info.data.get("enable_deterministic_inference"):
+            raise Invalid("needs --enable-deterministic-inference, or nothing could be verified")
+        return folder
 
     @field_validator("chunked_prefill_size")
     @classmethod

@@ -17,6 +17,7 @@ from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
 from ..scheduler.scheduler import Scheduler
 from .controls import Control, Controls
+from .kept_logprobs import LogprobKeeper
 from .messages import Abort, Call, Command, DraftLength, Event, Reply, Shutdown, encode_for_ranks
 from .pipeline import Pipeline
 from .stand_in import Receive, Send, StandIn
@@ -54,6 +55,7 @@ class Core:
         self._controls = Controls(args, self.pipeline, self.weights, pending, self._report)
         self._events: list[Event] = []
         self._stand_in: StandIn | None = None
+        self._keeper = LogprobKeeper() if args.transcript_dir else None
 
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
@@ -108,11 +110,13 @@ class Core:
     def _report(self, deltas: Iterable[OutputDelta]) -> None:
         for delta in deltas:
             delta.weight_version = self.weights.version
+            if self._keeper:
+                self._events += self._keeper.take(delta)
             self._events.append(delta)
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, Request):
-            self._queue.append(command)
+            self._queue.append(self._keeper.admit(command) if self._keeper else command)
         elif isinstance(command, DraftLength) and self.pipeline.speculator:
             self.pipeline.speculator.length = command.length
         elif isinstance(command, Abort):

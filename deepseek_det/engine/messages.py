@@ -47,6 +47,14 @@ class Reply:
     refusal: str | None = None
 
 
+@dataclass
+class KeptLogprobs:
+    """With --transcript-dir, those of all a request's output tokens, just before its last delta."""
+
+    id: int
+    packed: str  # base64 of little-endian float32
+
+
 @dataclass(kw_only=True)
 class Ready:
     args: ResolvedArgs
@@ -69,7 +77,7 @@ class Failed:
 
 
 Command = Request | Abort | Call | DraftLength | Shutdown
-Event = OutputDelta | Reply | Ready | Failed
+Event = OutputDelta | KeptLogprobs | Reply | Ready | Failed
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
 
 

@@ -138,7 +138,7 @@ class Chat:
         self, tokenizer: Tokenizer | None, args: ServerArgs, template: ChatTemplate | None = None
     ) -> None:
         self._deterministic = args.enable_deterministic_inference
-        self._template = template or (tokenizer.template if tokenizer else None)
+        self.template = template or (tokenizer.template if tokenizer else None)
         self._named_tokens = tokenizer.named_tokens if tokenizer else {}
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
@@ -146,11 +146,11 @@ class Chat:
         self.notation = Notation(tokenizer, args.reasoning_parser, args.tool_call_parser)
         if not self.notation.is_harmony and Markers(tokenizer, [harmony.CHANNEL]).ids:
             logger.warning("Without --reasoning-parser gpt-oss, reasoning runs into the answer")
-        if args.tool_call_parser and self._template and not self._template.shows_tools:
+        if args.tool_call_parser and self.template and not self.template.shows_tools:
             logger.info("The chat template leaves tools out, so the system message will list them")
 
     def _renderer(self, body: Conversation, names: FieldNames) -> _Renderer:
-        if self._template is None:
+        if self.template is None:
             raise RequestError(
                 "messages need a chat template, and this model has none; see --chat-template"
             )
@@ -159,13 +159,13 @@ class Chat:
         if name := min(variables.keys() & reserved, default=None):
             path = f"chat_template_kwargs.{name}"
             raise OWN_NAMES.refuse(path, "is set by the server", variables[name])
-        variables = variables | thinking_variables(body, self._template, self.notation, names)
-        if body.offered_tools and self.notation.is_harmony and not self._template.shows_tools:
+        variables = variables | thinking_variables(body, self.template, self.notation, names)
+        if body.offered_tools and self.notation.is_harmony and not self.template.shows_tools:
             raise RequestError("tools need gpt-oss's own chat template, or one that lists them")
         if body.offered_tools:
-            variables["tools"] = tools_for_template(body.offered_tools, self._template)
+            variables["tools"] = tools_for_template(body.offered_tools, self.template)
         now = FIXED_DATE if self._deterministic else datetime.datetime.now()
-        return _Renderer(self._template, {**self._named_tokens, **variables}, now)
+        return _Renderer(self.template, {**self._named_tokens, **variables}, now)
 
     def prompt(
         self, body: Conversation, longest_text: int, names: FieldNames = OWN_NAMES

@@ -5,6 +5,7 @@ The HTTP server and the offline Engine are both thin layers over this.
 
 import asyncio
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..config.files import model_folder
 from ..config.server_args import ServerArgs
-from ..engine.messages import Abort, Call, Event, Failed, Ready, Reply
+from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
 from ..scheduler.request import OutputDelta, Request
 from ..version import __version__
@@ -23,8 +24,10 @@ from .ipc import Deliver, Link
 from .offload import offloaded
 from .pacing import EventQueue, as_messages
 from .parsing import Parsed, Parser
+from .repeats import Repeats
 from .request_output import LIGHT_COST, LIGHT_OUTPUTS, RequestOutput, Sent
 from .tokenizer import Tokenizer
+from .weights_digest import ServedWeights
 
 T = TypeVar("T")
 
@@ -43,6 +46,23 @@ class Observer(Protocol):
         """It finished, or its caller left."""
 
 
+class Recording(Protocol):
+    """Hears of events in the order in which the core sent them."""
+
+    def opened(self, output: RequestOutput) -> None: ...
+
+    def scored(self, kept: KeptLogprobs) -> None: ...
+
+    def ended(self, output: RequestOutput) -> None: ...
+
+    def weights_changed(self) -> None: ...
+
+    def failed(self, reason: str) -> None: ...
+
+    async def written(self, output: RequestOutput) -> None:
+        """Raises EngineError if the finished output must not be shown."""
+
+
 @dataclass
 class _Mailbox:
     """The outputs of one call that changed since it last looked.
@@ -59,24 +79,34 @@ class _Open(NamedTuple):
     mailbox: _Mailbox
 
 
+class _Asked(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    reply: asyncio.Future[Any]
+
+
 class Client:
     """Make it, `await start()`, and use it from that one event loop."""
 
     ready: Ready
     parser: Parser
+    weights: ServedWeights
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
         self.args = args.replace(api_key=None)  # the core reports all that it is given
         self._make_link = make_link
         self.model_name = args.served_model_name or args.model_path
         self.observer: Observer | None = None
+        self.recorder: Recording | None = None
         self.tokenizer: Tokenizer | None = None
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
         self._link: Link | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._calls: dict[int, _Asked] = {}
+        self._repeats = Repeats(args.independent_samples)
+        self._closing = threading.Event()
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -88,10 +118,13 @@ class Client:
                 loop.call_soon_threadsafe(queue.put, events)
 
         started = loop.create_future()
-        self._calls[START_CALL] = started
+        self._calls[START_CALL] = _Asked("start", {}, started)
         self._link = self._make_link(args, deliver)
         try:
             self.ready = await started
+            self.weights = ServedWeights(
+                args.model_path, args.load_format, args.revision, 0, self._closing
+            )
             if not args.skip_tokenizer_init:
                 path = args.tokenizer_path or args.model_path
                 revision = None if args.tokenizer_path else args.revision
@@ -105,6 +138,7 @@ class Client:
         self._grammars = GrammarChecker(self.call, self.parser)
 
     def close(self) -> None:
+        self._closing.set()
         self._fail("the engine was shut down")
         link = self._link
         self._link = None
@@ -119,6 +153,9 @@ class Client:
     def _dispatch(self, event: Event) -> None:
         if isinstance(event, OutputDelta):
             self._apply(event)
+        elif isinstance(event, KeptLogprobs):
+            if self.recorder:
+                self.recorder.scored(event)
         elif isinstance(event, Failed):
             self._fail(event.reason)
         elif isinstance(event, Ready):
@@ -128,12 +165,28 @@ class Client:
 
     def _settle(self, reply: Reply) -> None:
         call = self._calls.pop(reply.id, None)
-        if call is None or call.done():
+        if call and reply.refusal is None:
+            self._follow(call)
+        if call is None or call.reply.done():
             return
         if reply.refusal is None:
-            call.set_result(reply.result)
+            call.reply.set_result(reply.result)
         else:
-            call.set_exception(RequestError(reply.refusal))
+            call.reply.set_exception(RequestError(reply.refusal))
+
+    def _follow(self, call: _Asked) -> None:
+        """Keep up with a control that has taken effect, even if its caller has left."""
+        if call.name == "flush_cache":
+            self._repeats.clear()
+        elif call.name.startswith("update_weights_from_"):
+            path = self.weights.model_path
+            form = "tensor"
+            if call.name == "update_weights_from_disk":
+                form = call.arguments.get("load_format") or "auto"
+                path = self.args.model_path if form == "dummy" else call.arguments["model_path"]
+            self.weights = ServedWeights(path, form, None, self.weights.updates + 1, self._closing)
+            if self.recorder:
+                self.recorder.weights_changed()
 
     def _apply(self, delta: OutputDelta) -> None:
         if delta.id not in self._open:  # it met a stop string, or its caller left
@@ -153,12 +206,16 @@ class Client:
         output, _ = self._open.pop(request_id)
         if self.observer:
             self.observer.ended(output)
+        if self.recorder:
+            self.recorder.ended(output)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         for call in self._calls.values():
-            if not call.done():
-                call.set_exception(EngineError(self.failure))
+            if not call.reply.done():
+                call.reply.set_exception(EngineError(self.failure))
+        if self.recorder:
+            self.recorder.failed(self.failure)
         for _, mailbox in self._open.values():
             mailbox.arrived.set()
         self._calls.clear()
@@ -212,11 +269,15 @@ class Client:
         ids = list(itertools.islice(self._ids, len(requests)))
         outputs = await offloaded(len(ids) <= LIGHT_OUTPUTS, self._new_outputs, requests, ids)
         self.check_room(len(requests))
+        for output in outputs:  # only now, so that a refused request uses up no sample
+            output.request = self._repeats.numbered(output.request)
         for message in as_messages([output.request for output in outputs]):
             self._send(*message)
         mailbox = _Mailbox()
         for output in outputs:
             self._open[output.request.id] = _Open(output, mailbox)
+            if self.recorder:
+                self.recorder.opened(output)
         unfinished = len(requests)
         in_this_turn = 0
         try:
@@ -228,6 +289,8 @@ class Client:
                     _, output = mailbox.changed.popitem(last=False)
                     unfinished -= output.finish_reason is not None
                     in_this_turn += 1
+                    if self.recorder and output.finish_reason:
+                        await self.recorder.written(output)
                     yield output
                 elif self.failure:
                     raise EngineError(self.failure)
@@ -290,13 +353,19 @@ class Client:
         """Run one of the core's controls. Its refusal is a RequestError."""
         call_id = next(self._ids)
         self._send(Call(call_id, name, arguments))
-        self._calls[call_id] = asyncio.get_running_loop().create_future()
+        reply = asyncio.get_running_loop().create_future()
+        # Of its arguments, a trainer's tensors must not be held.
+        kept = {key: value for key, value in arguments.items() if isinstance(value, str)}
+        self._calls[call_id] = _Asked(name, kept, reply)
         try:
-            return await self._calls[call_id]
+            result = await reply
         except asyncio.CancelledError:  # its caller left, so it is withdrawn if it still waits
             with suppress(EngineError):
                 self._send(Abort([call_id]))
             raise
+        if self.recorder and name == "update_weights_from_disk":
+            await self.weights.digest()  # before the caller removes the files
+        return result
 
     def _identity(self, load: dict[str, Any]) -> dict[str, Any]:
         """A weight update changes the path and the version."""
@@ -310,8 +379,11 @@ class Client:
         }
 
     async def model_info(self) -> dict[str, Any]:
+        weights = self.weights
+        digest = await weights.digest_if_quick()
         return {
             **self._identity(await self.call("load")),
+            "weights_digest": digest if weights is self.weights else None,
             "model_type": self.ready.model_type,
             "architectures": [self.ready.architecture],
             "vocab_size": self.ready.vocab_size,

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from ..config.server_args import ServerArgs
-from ..errors import EngineError, RequestError
+from ..errors import EngineError, RequestError, StartupError
 from ..logs import configure_logging
 from . import control_bodies as bodies
 from .client import Client
@@ -32,6 +32,8 @@ class Engine:
             for name, value in flags.items()
         }
         args = ServerArgs(os.fspath(model_path), **{"log_level": "warning", **flags})
+        if args.transcript_dir:
+            raise StartupError("transcript_dir: only the HTTP server records its answers")
         configure_logging(args.log_level)
         self._client = Client(args, ThreadLink)
         self._loop = asyncio.new_event_loop()

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from ..engine.messages import Ready
 from ..errors import RequestError
 from ..sampling.params import GREEDY_BELOW, SamplingParams
-from ..scheduler.request import OutputOptions, Request
+from ..scheduler.request import Request
 from . import limits
 from .batching import Totals, has_an_entry_per_prompt, is_batch, split_batch
 from .grammars import read_grammar
+from .origin import Origin
 from .protocol import KEYS, OWN_NAMES, FieldNames, GenerateRequest, GenerateSampling
+from .repeats import prompt_digest, prompt_seed, repeat_key
 from .tokenizer import Tokenizer
 
 DEFAULT_SEED = 42
@@ -42,7 +44,7 @@ def _samples(request: Request, n: int) -> list[Request]:
     return [
         replace(
             request,
-            params=replace(request.params, sample_index=index),
+            params=replace(request.params, sample_index=request.params.sample_index + index),
             output=replace(request.output, rid=f"{request.output.rid}_{index}"),
         )
         for index in range(n)
@@ -91,7 +93,10 @@ class Parser:
             index = next(index for index, token in enumerate(token_ids) if token > last)
             _check_at_most(names, f"{path}[{index}]", token_ids[index], 0, last)
 
-    def parse(self, body: object, names: FieldNames = OWN_NAMES) -> Parsed:
+    def parse(
+        self, body: object, names: FieldNames = OWN_NAMES, chat: Mapping[str, Any] | None = None
+    ) -> Parsed:
+        """`chat` holds the fields that the body was made of, if it stands for a chat."""
         if not isinstance(body, Mapping):
             raise RequestError("the request must be a JSON object")
         if others := {name: body[name] for name in body if name not in KEYS}:
@@ -104,7 +109,7 @@ class Parser:
         totals = Totals(names, key)
         requests: list[Request] = []
         for prompt in self._read(body, names, key, is_list):
-            request = self._request(prompt.body, prompt.names, key, totals)
+            request = self._request(prompt.body, prompt.names, key, totals, chat)
             requests += _samples(request, prompt.body.sampling_params.n)
         return Parsed(requests, is_list or len(requests) > 1, stream=bool(body.get("stream")))
 
@@ -171,12 +176,15 @@ class Parser:
     def _seeds(self) -> random.Random:
         return random.Random(self.ready.args.random_seed)
 
-    def _seed(self, asked: int | None) -> int:
-        if asked is not None:
-            return asked
+    def _repeats_seeds(self, sampling: GenerateSampling) -> bool:
         args = self.ready.args
         is_fixed = args.enable_deterministic_inference and not args.fresh_seeds
-        return DEFAULT_SEED if is_fixed else self._seeds.getrandbits(53)
+        return is_fixed or sampling.sampling_seed is not None
+
+    def _seed(self, sampling: GenerateSampling) -> int:
+        if sampling.sampling_seed is not None:
+            return sampling.sampling_seed
+        return DEFAULT_SEED if self._repeats_seeds(sampling) else self._seeds.getrandbits(53)
 
     def _params(
         self, sampling: GenerateSampling, new_tokens: int, names: FieldNames
@@ -196,7 +204,8 @@ class Parser:
             top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else -1,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
-            seed=self._seed(sampling.sampling_seed),
+            seed=self._seed(sampling),
+            sample_index=sampling.sample_index or 0,
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
             repetition_penalty=sampling.repetition_penalty,
@@ -220,7 +229,7 @@ class Parser:
             chosen_token_ids=body.token_ids_logprob,
         )
 
-    def _output(self, body: GenerateRequest, prompt: int, names: FieldNames) -> OutputOptions:
+    def _output(self, body: GenerateRequest, prompt: int, names: FieldNames) -> Origin:
         sampling = body.sampling_params
         if sampling.stop and self.tokenizer is None:
             rule = "needs a tokenizer, and --skip-tokenizer-init is set"
@@ -229,7 +238,8 @@ class Parser:
             rule = "needs a server started with --enable-return-routed-experts"
             raise names.refuse("return_routed_experts", rule, True)
         _check_at_most(names, "routed_experts_start_len", body.routed_experts_start_len, 0, prompt)
-        return OutputOptions(
+        return Origin(
+            body=body,
             rid=uuid.uuid4().hex if body.rid is None else body.rid,
             stop_strings=tuple(sampling.stop),
             keep_stop=sampling.no_stop_trim,
@@ -239,7 +249,12 @@ class Parser:
         )
 
     def _request(
-        self, body: GenerateRequest, names: FieldNames, key: str, totals: Totals
+        self,
+        body: GenerateRequest,
+        names: FieldNames,
+        key: str,
+        totals: Totals,
+        chat: Mapping[str, Any] | None,
     ) -> Request:
         sampling = body.sampling_params
         prompt = self._prompt(body, names, key)
@@ -251,13 +266,21 @@ class Parser:
             params = replace(
                 params, grammar=grammar.source, grammar_start=sampling.grammar_start_ids
             )
+        repeats = ""
+        if params.temperature:
+            digest = prompt_digest(prompt)
+            if self.ready.args.independent_samples:
+                params = replace(params, seed=prompt_seed(params.seed, digest))
+            if sampling.sample_index is None and self._repeats_seeds(sampling):
+                repeats = repeat_key(digest, params, sampling.stop)
+        origin = self._output(body, len(prompt), names)
         request = Request(
             id=0,
             prompt=prompt,
             params=self._with_logprobs(params, body, len(prompt), names),
             incremental=body.stream or bool(sampling.stop),
             return_routed_experts=body.return_routed_experts,
-            output=replace(self._output(body, len(prompt), names), grammar_field=grammar.field),
+            output=replace(origin, grammar_field=grammar.field, chat=chat, repeat_key=repeats),
         )
         totals.add(body, len(prompt), new_tokens)
         return request

@@ -186,6 +186,7 @@ class SharedSampling(Body):
     # As in SGLang, it has no effect on a tokenizer.json.
     spaces_between_special_tokens: bool = True
     n: Annotated[int, integer(1, limits.SAMPLES)] = 1
+    sample_index: Annotated[int | None, integer(0, limits.SAMPLE_INDEX)] = None  # of the first
 
 
 class GenerateSampling(SharedSampling):

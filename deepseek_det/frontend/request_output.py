@@ -45,6 +45,7 @@ class RequestOutput:
         self.input_logprobs: list[TokenLogprobs] = []
         self.output_logprobs: list[TokenLogprobs] = []
         self.finish_reason: dict[str, Any] | None = None
+        self.unrecorded = ""  # why it is not in the server's transcript, if it should be
         self.last_delta = OutputDelta(request.id)
         self.started = time.perf_counter()
         self.last_heard = self.started
@@ -56,6 +57,7 @@ class RequestOutput:
         self._drawn = 0  # tokens, counting those behind a stop string
         # By the number of positions in them. Snapshots share it, so a stream builds them once.
         self._input_tables: dict[int, Tables] = {}
+        self._final_text: str | None = None
         self._detokenizer = None
         if tokenizer and request.incremental:
             shown = request.output
@@ -127,9 +129,13 @@ class RequestOutput:
             return self._detokenizer.text(final=self.finish_reason is not None)
         if self._tokenizer is None:
             return ""
+        if self._final_text is not None:
+            return self._final_text
         ids = self.token_ids[: len(self.token_ids) - self._hides_last]
         skip = self.request.output.skip_special_tokens
-        return whole_text(self._tokenizer, ids, skip, self.request.prompt)
+        text = whole_text(self._tokenizer, ids, skip, self.request.prompt)
+        self._final_text = text if self.finish_reason else None
+        return text
 
     def as_dict(self, sent: Sent | None = None) -> dict[str, Any]:
         """Everything so far, or all that follows what was `sent`."""

@@ -9,6 +9,9 @@ from ..frontend.client import Client
 from ..version import __version__
 from . import controls, native, openai_routes, responses, status
 from .replies import STATUSES, error_reply, status_of
+from .transcripts import routes as transcript_routes
+from .transcripts.header import Headers
+from .transcripts.service import Service
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -30,6 +33,7 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     responses.add_routes(app, client, chat)
     status.add_routes(app, client)
     controls.add_routes(app, client)
+    transcript_routes.add_routes(app, Service(client, chat, Headers(client, chat)))
     if client.args.enable_metrics:
         from . import metrics  # nothing else needs prometheus_client
 

@@ -22,6 +22,8 @@ from ..logs import configure_logging
 from .app import make_app
 from .authentication import Authentication
 from .replies import error_reply
+from .transcripts.header import Headers
+from .transcripts.recorder import Recorder, make_folder
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +86,14 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _run_engine(client: Client, availability: _Availability, url: str) -> None:
     """Ends only by raising, or by being cancelled."""
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
+    folder = make_folder(client.args.transcript_dir) if client.args.transcript_dir else None
     await client.start()
-    availability.open(make_app(client, Chat(client.tokenizer, client.args, template)))
+    chat = Chat(client.tokenizer, client.args, template)
+    if folder:
+        recorder = Recorder(client, Headers(client, chat), folder)
+        await recorder.start()
+        client.recorder = recorder
+    availability.open(make_app(client, chat))
     calm_collector()
     logger.info("Listening on %s", url)
     logger.info("The server is fired up and ready to roll!")

@@ -55,7 +55,10 @@ class Choice:
         self._tokens = len(output.token_ids)
         self._pieces += 1
         self._scores += len(scores)
-        return piece | {"seed": output.request.params.seed} if ending else piece
+        if ending:
+            piece["seed"] = output.request.params.seed
+            piece["sample_index"] = output.request.params.sample_index
+        return piece
 
     def _finish_reason(self, ending: str | None) -> str | None:
         return ending
@@ -152,6 +155,10 @@ class ChatChoice(Choice):
     @property
     def reasoning_tokens(self) -> int:
         return self._answer.reasoning_tokens
+
+    def message(self, output: RequestOutput) -> dict[str, Any]:
+        """Of a finished output, in place of its pieces."""
+        return dict(self._text(output, streamed=False)["message"])
 
     def _finish_reason(self, ending: str | None) -> str | None:
         return "tool_calls" if ending == "stop" and self._answer.calls else ending

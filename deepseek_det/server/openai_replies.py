@@ -26,7 +26,8 @@ def are_quick_to_parse(outputs: list[RequestOutput]) -> bool:
 class _Usage:
     """A prompt counts once, however many samples it has."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int) -> None:
+        self._samples = samples
         self._prompt = 0
         self._cached = 0
         self._completion = 0
@@ -35,7 +36,7 @@ class _Usage:
         self._counted_reasoning: dict[int, int] = {}
 
     def add(self, output: RequestOutput, reasoning_tokens: int) -> None:
-        if output.index not in self._counted and output.request.params.sample_index == 0:
+        if output.index not in self._counted and output.index % self._samples == 0:
             self._prompt += len(output.request.prompt)
             self._cached += output.last_delta.cached_tokens
         self._completion += len(output.token_ids) - self._counted.get(output.index, 0)
@@ -86,7 +87,7 @@ class Exchange:
         return piece
 
     def _whole(self, head: dict[str, Any], outputs: list[RequestOutput]) -> Response:
-        usage = _Usage()
+        usage = _Usage(self.body.n)
         choices = [self._piece(output, usage) for output in outputs]
         metadata = {"weight_version": outputs[0].last_delta.weight_version}
         return JsonReply(
@@ -95,7 +96,7 @@ class Exchange:
 
     async def _chunks(self, head: dict[str, Any]) -> AsyncGenerator[Any, None]:
         options = self.body.stream_options
-        usage = _Usage()
+        usage = _Usage(self.body.n)
 
         def show(output: RequestOutput) -> dict[str, Any]:
             piece = self._piece(output, usage)

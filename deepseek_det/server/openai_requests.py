@@ -9,6 +9,7 @@ from ..frontend import limits
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.grammars import json_rule
+from ..frontend.offload import is_small
 from ..frontend.parsers.answer import Answer, digest
 from ..frontend.parsers.constraints import Constraint, grammar_params
 from ..frontend.parsers.notation import Notation
@@ -17,7 +18,7 @@ from ..frontend.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedS
 from ..frontend.tokenizer import Tokenizer
 from ..frontend.tools import Function, NamedChoice, Schema, check_json
 from ..scheduler.request import Request
-from .protocol import ChatRequest, OpenAIRequest
+from .protocol import ChatRequest, CompletionRequest, OpenAIRequest
 
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -46,6 +47,30 @@ def tokenizer_of(client: Client) -> Tokenizer:
 def schema_rule(schema: Schema, field: str) -> str:
     check_json(schema, field, limits.GRAMMAR_LENGTH)
     return json_rule(schema)
+
+
+class Completions(NamedTuple):
+    rid: str
+    requests: list[Request]
+
+
+def completion_requests(client: Client, body: CompletionRequest) -> Completions:
+    if body.best_of not in (1, body.n):
+        raise OWN_NAMES.refuse("best_of", "must be 1 or n", body.best_of)
+    generate = reworded(body, "cmpl-", {"max_new_tokens": 16})
+    if body.response_format and (schema := body.response_format.enforced) is not None:
+        generate["sampling_params"]["ebnf"] = f"start: {schema_rule(schema, 'response_format')}"
+    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    is_text = bool(prompts) and isinstance(prompts[0], str)
+    generate["text" if is_text else "input_ids"] = body.prompt
+    if body.logprobs is not None:
+        generate["return_logprob"] = True
+        generate["top_logprobs_num"] = body.logprobs
+        generate["logprob_start_len"] = 0 if body.echo else -1
+    names = field_names(
+        text="prompt", input_ids="prompt", top_logprobs_num="logprobs", ebnf="response_format"
+    )
+    return Completions(generate["rid"], client.parser.parse(generate, names).requests)
 
 
 def _arguments_rule(function: Function, is_enforced: bool, path: str) -> str:
@@ -90,10 +115,24 @@ class ChatRequests(NamedTuple):
 
 
 def chat_requests(
-    client: Client, chat: Chat, body: ChatRequest, id_prefix: str, names: FieldNames
+    client: Client,
+    chat: Chat,
+    body: ChatRequest,
+    id_prefix: str,
+    names: FieldNames,
+    fields: Mapping[str, Any] | None = None,
 ) -> ChatRequests:
-    """`names` are those of a route that has reworded its own body as a chat."""
+    """`names` are those of a route that has reworded its own body as a chat.
+
+    `fields` are what `body` was read from, for a transcript.
+    """
     tokenizer = tokenizer_of(client)
+    if body.top_logprobs and not body.logprobs:
+        raise OWN_NAMES.refuse("top_logprobs", "needs logprobs to be true", body.top_logprobs)
+    is_copied = body.n > 1 and client.parser.ready.args.transcript_dir
+    if is_copied and not is_small(fields, limits.BODY_BYTES // body.n, 1):
+        rule = f"times the body's size may be at most {limits.BODY_BYTES} with --transcript-dir"
+        raise OWN_NAMES.refuse("n", rule, body.n)
     notation = chat.notation
     prompt = chat.prompt(body, client.parser.longest_text, names)
     constraint = _constraint(body, notation, names)
@@ -126,7 +165,7 @@ def chat_requests(
         top_logprobs_num="top_logprobs",
         ebnf=cause,
     )
-    requests = client.parser.parse(generate, own_names).requests
+    requests = client.parser.parse(generate, own_names, fields).requests
     prompt_digest = digest(prompt.text)
     earlier_ids = body.call_ids
     answers = [Answer(tokenizer, notation, expected, prompt_digest, earlier_ids) for _ in requests]

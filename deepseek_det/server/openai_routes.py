@@ -15,7 +15,7 @@ from . import openapi
 from .bodies import read_body
 from .openai_choices import ChatChoice, Choice, Echo, TextChoice
 from .openai_replies import Exchange
-from .openai_requests import chat_requests, field_names, reworded, schema_rule, tokenizer_of
+from .openai_requests import chat_requests, completion_requests, tokenizer_of
 from .protocol import ChatRequest, CompletionRequest
 from .replies import json_reply
 
@@ -23,41 +23,23 @@ from .replies import json_reply
 def _completion(client: Client, fields: dict[str, Any]) -> Exchange:
     body = CompletionRequest.read(fields)
     tokenizer = tokenizer_of(client)
-    if body.best_of not in (1, body.n):
-        raise OWN_NAMES.refuse("best_of", "must be 1 or n", body.best_of)
-    generate = reworded(body, "cmpl-", {"max_new_tokens": 16})
-    if body.response_format and (schema := body.response_format.enforced) is not None:
-        generate["sampling_params"]["ebnf"] = f"start: {schema_rule(schema, 'response_format')}"
+    rid, requests = completion_requests(client, body)
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    is_text = bool(prompts) and isinstance(prompts[0], str)
-    generate["text" if is_text else "input_ids"] = body.prompt
-    if body.logprobs is not None:
-        generate["return_logprob"] = True
-        generate["top_logprobs_num"] = body.logprobs
-        generate["logprob_start_len"] = 0 if body.echo else -1
-    names = field_names(
-        text="prompt", input_ids="prompt", top_logprobs_num="logprobs", ebnf="response_format"
-    )
-    requests = client.parser.parse(generate, names).requests
     choices: list[Choice] = []
     for index, first in enumerate(requests[:: body.n]):
         echo = None
-        if body.echo and is_text:
+        if body.echo and isinstance(prompts[0], str):
             echo = Echo.of_text(tokenizer, first, prompts[index])
         elif body.echo:
             echo = Echo.of_ids(tokenizer, first)
         choices += [TextChoice(tokenizer, first, echo) for _ in range(body.n)]
-    return Exchange(
-        client=client, body=body, rid=generate["rid"], requests=requests, choices=choices
-    )
+    return Exchange(client=client, body=body, rid=rid, requests=requests, choices=choices)
 
 
 def _chat(client: Client, chat: Chat, fields: dict[str, Any]) -> Exchange:
     body = ChatRequest.read(fields)
     tokenizer = tokenizer_of(client)
-    if body.top_logprobs and not body.logprobs:
-        raise OWN_NAMES.refuse("top_logprobs", "needs logprobs to be true", body.top_logprobs)
-    made = chat_requests(client, chat, body, "chatcmpl-", OWN_NAMES)
+    made = chat_requests(client, chat, body, "chatcmpl-", OWN_NAMES, fields)
     choices: list[Choice] = [
         ChatChoice(tokenizer, answer, body.stream_reasoning) for answer in made.answers
     ]

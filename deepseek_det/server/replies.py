@@ -22,8 +22,18 @@ class RequestFailed(EngineError):
     """The engine gave up on one request, and serves the others."""
 
 
+class NotRecorded(EngineError):
+    """The server's transcript could not take an answer."""
+
+
 # A subclass before its base.
-STATUSES = {QueueFull: 429, RequestError: 400, RequestFailed: 500, EngineError: 503}
+STATUSES = {
+    QueueFull: 429,
+    RequestError: 400,
+    RequestFailed: 500,
+    NotRecorded: 507,
+    EngineError: 503,
+}
 
 
 def status_of(error: Exception) -> int:

@@ -55,7 +55,10 @@ def _echoed(body: ResponsesRequest) -> Json:
 class _Exchange:
     def __init__(self, client: Client, chat: Chat, fields: Json) -> None:
         body = ResponsesRequest.read(fields)
-        made = chat_requests(client, chat, ChatRequest.read(body.as_chat(), NAMES), "resp_", NAMES)
+        as_chat = body.as_chat()
+        made = chat_requests(
+            client, chat, ChatRequest.read(as_chat, NAMES), "resp_", NAMES, as_chat
+        )
         params = made.requests[0].params
         self._client = client
         self._is_streamed = body.stream
@@ -117,6 +120,7 @@ class _Exchange:
             "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
             "output": self._items.done,
             "usage": self._usage(output),
+            "sample_index": output.request.params.sample_index,
             "weight_version": output.last_delta.weight_version,
         }
         return [*self._items.take_events(), {"type": f"response.{status}", "response": response}]

@@ -3,11 +3,13 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 
 from ..errors import EngineError
 from ..frontend.client import Client, QueueFull
+from ..scheduler.request import OutputOptions
 from ..version import __version__
 from . import openapi
 from .protocol import LoadQuery, LoadsQuery
@@ -50,8 +52,9 @@ async def _probe(client: Client) -> None:
     if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
     if not load["running"]:
-        with suppress(QueueFull):
-            raise_if_failed(*await client.complete(client.parser.parse(PROBE).requests))
+        (probe,) = client.parser.parse(PROBE).requests
+        with suppress(QueueFull):  # without its origin, it is not recorded
+            raise_if_failed(*await client.complete([replace(probe, output=OutputOptions())]))
 
 
 def add_routes(app: FastAPI, client: Client) -> None:

@@ -16,6 +16,7 @@ COMMANDS = {
     "demo": "ask two small models the same thing alone and in a crowd",
     "run": "answer a file of prompts, and write a transcript",
     "verify": "check a transcript, without generating it again",
+    "diff": "show where two transcripts differ, in setup and in answers",
 }
 
 
@@ -33,6 +34,8 @@ def _dispatch(command: str, argv: list[str]) -> int:
         from .demo import main as subcommand
     elif command == "run":
         from .transcripts.commands import run_command as subcommand
+    elif command == "diff":
+        from .diff.command import main as subcommand
     else:
         from .transcripts.commands import verify_command as subcommand
     return subcommand(argv, f"deepseek-det {command}")

@@ -19,13 +19,22 @@ class InputError(ValueError):
     """A file cannot be used. The message names it, and the line where there is one."""
 
 
+class CutShort(InputError):
+    """The last line has no end, and is not whole."""
+
+
 class Record(NamedTuple):
     path: Path
     line: int  # where it starts
     value: dict[str, Any]
+    unit: str = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
     def error(self, problem: str) -> InputError:
-        return _error(self.path, self.line, problem)
+        return InputError(f"{self.path}, {self.place}: {problem}")
 
 
 def _error(path: Path, line: int, problem: str) -> InputError:
@@ -82,9 +91,9 @@ def read_records(path: Path) -> Iterator[Record]:
                 value, position = decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
                 place = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
-                raise _error(
-                    path, line, f"not valid JSON: {error.msg.removesuffix(' at')} at {place}"
-                ) from None
+                problem = f"not valid JSON: {error.msg.removesuffix(' at')} at {place}"
+                kind = InputError if "\n" in text[position:] else CutShort
+                raise kind(str(_error(path, line, problem))) from None
             except (ValueError, RecursionError) as error:
                 raise _error(path, line, str(error)) from None
             yield Record(path, line, value)

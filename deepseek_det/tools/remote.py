@@ -20,9 +20,10 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 class RemoteError(RuntimeError):
     """A server could not be reached, or refused."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, body: bytes = b"") -> None:
         super().__init__(message)
         self.status = status
+        self.body = body
 
 
 def base_url(address: str, port: int | None = None) -> str:
@@ -74,9 +75,10 @@ class Remote:
                     return bytes(response.read())
             except urllib.error.HTTPError as error:
                 with error:
-                    reason = " ".join(error.read(500).decode(errors="replace").split())
+                    reply = error.read(2**20)
+                reason = " ".join(reply[:500].decode(errors="replace").split())
                 raise RemoteError(
-                    f"{self.url}{route} answered {error.code}: {reason}", error.code
+                    f"{self.url}{route} answered {error.code}: {reason}", error.code, reply
                 ) from None
         except (OSError, HTTPException) as error:
             raise RemoteError(
@@ -93,6 +95,9 @@ class Remote:
         if isinstance(value, dict) and "error" in value:  # on a stream, the status is 200
             raise RemoteError(f"{self.url}{route} answered with an error: {value['error']}")
         return value
+
+    def post(self, route: str, body: Json) -> Any:
+        return self._parse(route, self._fetch(route, body, self._key))
 
     def info(self, name: str) -> Json:
         """`model_info` or `server_info`, under either of its routes; empty where there

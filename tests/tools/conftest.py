@@ -10,6 +10,10 @@ from tests.helpers import running_server
 
 SMALL = ("--max-total-tokens", 16384, "--chunked-prefill-size", 96)
 DETERMINISTIC = ("--enable-deterministic-inference", *SMALL)
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 6}
+_NOW = {"name": "now", "parameters": {"enum": [{"utc": True}]}}
+TOOLS = {"tools": [{"function": _NOW}], "max_tokens": 200}
+TOOLS["tool_choice"] = {"function": {"name": "now"}}
 
 
 @pytest.fixture(scope="package")
@@ -29,6 +33,10 @@ def command(capsys):
         return status, printed.out + printed.err
 
     return call
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def write_rows(path, rows):

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from deepseek_det.frontend.weights_digest import weights_digest
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.tools.cli import main
 from deepseek_det.tools.remote import Remote
 from deepseek_det.tools.transcripts.format import read_transcript
-from deepseek_det.tools.transcripts.setup import weights_digest
 from tests.helpers import child_environment, random_prompt
-from tests.tools.conftest import write_rows
+from tests.tools.conftest import lines_of, write_rows
 
 CPU = ("--device", "cpu", "--max-total-tokens", 4096)
 STOP_ID = 300
@@ -48,10 +48,6 @@ ROWS = [
 ] + [{"input_ids": random_prompt(150), "sampling_params": {"max_new_tokens": 12}}]
 LINE = {name: line for line, name in enumerate(SETTINGS, 2)}
 VERSION_1 = Path(__file__).with_name("transcript-v1.jsonl")  # frozen: every release must read it
-
-
-def lines_of(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +90,9 @@ def test_a_transcript_verifies_without_a_decode_step(command, transcript, monkey
     batches = []
     sample = ModelRunner.sample
 
-    def noting(self, batch, hidden):
+    def noting(self, batch, *others):
         batches.append(batch)
-        return sample(self, batch, hidden)
+        return sample(self, batch, *others)
 
     monkeypatch.setattr(ModelRunner, "sample", noting)
     status, output = command("verify", transcript)
@@ -256,7 +252,7 @@ def test_an_altered_answer_is_named_and_the_others_stand(
             2,
             "line 3: answers[0].logprobs[0] must be a number",
         ),
-        (lambda lines: lines[0].update(version=2), 2, "version 2, and this release reads 1"),
+        (lambda lines: lines[0].update(version=3), 2, "version 3, and this release reads up to 2"),
         (lambda lines: lines[0]["flags"].update(dtype=[]), 2, "--dtype []: it must be one of"),
         (
             lambda lines: lines[0]["fingerprint_parts"].update(processor="sm90"),
@@ -500,11 +496,11 @@ def test_an_answer_with_nan_logits_is_recorded_and_loses_no_other(
 
 
 def test_format_version_1_is_still_read(command, checkpoint, transcript, tmp_path):
-    header, rows = read_transcript(VERSION_1)
+    _, header, rows = read_transcript(VERSION_1)
     assert (
         header.requests == len(rows) == 9 and rows[4].value["answers"][0]["output_ids"][-1] == EOS
     )
-    current, _ = read_transcript(transcript)
+    current = read_transcript(transcript).header
     assert (header.setup.tokenizer, header.requests_digest) == (
         current.setup.tokenizer,
         current.requests_digest,

@@ -6,6 +6,8 @@ Exits with 0 if it does, 1 if something differs, and 2 if the check could not be
 import argparse
 import sys
 from collections.abc import Sequence
+from os.path import isdir, isfile
+from pathlib import Path
 
 from ...logs import one_line
 from ..arguments import positive
@@ -60,6 +62,14 @@ def _parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
     if args.profile or args.profile_steps:
         parser.error("profiling is not supported")
+    for address in args.urls:
+        # A folder may share a host's name.
+        is_path = isfile(address) or (isdir(address) and any(Path(address).glob("*.jsonl")))
+        if is_path or ("://" not in address and address.endswith((".json", ".jsonl"))):
+            raise RemoteError(
+                f"{address} is a path, and check tests a running server; "
+                "to check a transcript, use deepseek-det verify"
+            )
     return args
 
 

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 from ...frontend.parsing import DEFAULT_SEED
 from ...frontend.protocol import OPENAI_SPELLINGS, OPTIONS, SAMPLING_KEYS, UNSUPPORTED_SAMPLING_KEYS
-from ..jsonl import InputError, Record, read_records
-from .format import Json
+from ...server.transcripts.header import Json
+from ...server.transcripts.lines import CHAT_FIELDS
+from ...server.transcripts.service import CHAT, GENERATE, RESPONSES, ROUTES
+from ..jsonl import InputError, Record
+from ..tables import read_rows
 
 PROMPT_KEYS = ("text", "prompt", "input_ids")
 
@@ -27,6 +30,7 @@ _OTHER_SPELLINGS = """max_length min_length max_completion_tokens max_output_tok
 _SAMPLING = set(
     map(_plain, [*SAMPLING_KEYS, *UNSUPPORTED_SAMPLING_KEYS, *OPENAI_SPELLINGS, *_OTHER_SPELLINGS])
 )
+_SAMPLING.remove("sampleindex")  # data sets have such a column
 _UNRECORDED = set(map(_plain, OPTIONS - {"sampling_params", "rid", "return_logprob"}))
 # An object with such a name is a label only if it holds no setting.
 _GROUP_ENDINGS = ("params", "parameters", "config", "kwargs", "args", "options", "settings")
@@ -34,9 +38,14 @@ _GROUP_ENDINGS = ("params", "parameters", "config", "kwargs", "args", "options",
 
 class Prompt(NamedTuple):
     record: Record
-    request: Json  # a body for /generate
+    route: str
+    body: Json  # for that route
     labels: Json  # the row's other keys
     has_nonfinite_label: bool
+
+    @property
+    def is_chat(self) -> bool:
+        return self.route in (CHAT, RESPONSES)
 
 
 def _is_setting(key: str, value: Any) -> bool:
@@ -46,56 +55,118 @@ def _is_setting(key: str, value: Any) -> bool:
     return name in _SAMPLING or name.startswith("sampling")
 
 
-def _prompt(record: Record, keys: tuple[str, ...], defaults: Json) -> Prompt:
-    labels = {key: value for key, value in record.value.items() if value is not None}
-    given = [key for key in keys if key in labels]
-    if len(given) != 1:
-        advice = "" if given else "; --prompt-key names another"
-        raise record.error(
-            f"give exactly one of the keys {', '.join(keys)}; the row has {list(labels)}{advice}"
-        )
-    prompt = labels.pop(given[0])
-    sampling = labels.pop("sampling_params", {})
-    if given[0] == "input_ids":
-        if not isinstance(prompt, list) or any(isinstance(item, list) for item in prompt):
-            raise record.error("input_ids must be one list of token ids")
-    elif not isinstance(prompt, str):
-        raise record.error(f"{given[0]} must be a string")
-    if not isinstance(sampling, dict):
-        raise record.error("sampling_params must be an object")
+def _labelled(record: Record, route: str, body: Json, labels: Json) -> Prompt:
     for key, value in labels.items():
         if _is_setting(key, value):
+            home = "body" if _is_batch_row(record.value) else "sampling_params"
             raise record.error(
-                f"{key!r} would have no effect here; "
-                "settings belong in an object named sampling_params"
+                f"{key!r} would have no effect here; settings belong in an object named {home}"
             )
         if _plain(key) in _UNRECORDED and value:
             raise record.error(f"{key!r} is not supported in a transcript")
-    # Exported tables write null for an absent value,
-    # so a null takes the default where there is one.
+    finite = json.loads(json.dumps(labels), parse_constant=lambda text: None)
+    return Prompt(record, route, body, finite, has_nonfinite_label=finite != labels)
+
+
+def _for_openai(sampling: Json, route: str) -> Json:
+    """With that route's names."""
+    names = {ours: theirs for theirs, ours in OPENAI_SPELLINGS.items()}
+    if route == RESPONSES:
+        names["max_new_tokens"] = "max_output_tokens"
+    return {names.get(key, key): value for key, value in sampling.items()}
+
+
+def _set(values: Json) -> Json:
+    """Exported tables write null for an absent value."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _is_batch_row(row: Json) -> bool:
+    return "url" in row and "body" in row and row.keys().isdisjoint(PROMPT_KEYS)
+
+
+def _batch_prompt(record: Record, defaults: Json) -> Prompt:
+    """A line of OpenAI's Batch API."""
+    labels = _set(record.value)
+    route = labels.pop("url", None)
+    body = labels.pop("body", None)
+    if labels.pop("method", "POST") != "POST":
+        raise record.error("method must be POST")
+    if route == GENERATE or route not in ROUTES:
+        raise record.error(f"url must be one of {', '.join(ROUTES[1:])}")
+    if not isinstance(body, dict):
+        raise record.error("body must be an object")
+    body = {"seed": DEFAULT_SEED} | _set(_for_openai(defaults, route)) | _set(body)
+    return _labelled(record, route, body, labels)
+
+
+def _chat_prompt(record: Record, messages: Any, labels: Json, own: Json, defaults: Json) -> Prompt:
+    """A chat's fields, such as `tools` and `max_tokens`, may stand beside its messages."""
+    names = CHAT_FIELDS - {"messages", "sample_index"}
+    fields = {key: labels.pop(key) for key in list(labels) if key in names}
+    sampling = _set(_for_openai(own, CHAT))
+    if twice := sampling.keys() & fields.keys():
+        raise record.error(f"{min(twice)} is set both in the row and in its sampling_params")
+    settings = {"seed": DEFAULT_SEED} | _set(_for_openai(defaults, CHAT)) | sampling | fields
+    return _labelled(record, CHAT, {"messages": messages, **dict(sorted(settings.items()))}, labels)
+
+
+def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
+    keys = (prompt_key,) if prompt_key else PROMPT_KEYS
+    given = [key for key in keys if key in row]
+    if not given and not prompt_key and "messages" in row:  # beside a prompt, they are a label
+        return "messages"
+    if len(given) != 1:
+        advice = "" if given else "; --prompt-key names another"
+        wanted = prompt_key or ", ".join([*keys, "messages"])
+        raise record.error(
+            f"give exactly one of the keys {wanted}; the row has {list(row)}{advice}"
+        )
+    return given[0]
+
+
+def _prompt(record: Record, prompt_key: str | None, defaults: Json, as_chat: bool) -> Prompt:
+    if not prompt_key and _is_batch_row(record.value):
+        made = _batch_prompt(record, defaults)
+        if as_chat and not made.is_chat:
+            raise record.error(f"--apply-chat-template cannot go with a request to {made.route}")
+        return made
+    labels = _set(record.value)
+    key = _prompt_key(record, labels, prompt_key)
+    prompt = labels.pop(key)
+    sampling = labels.pop("sampling_params", {})
+    if not isinstance(sampling, dict):
+        raise record.error("sampling_params must be an object")
+    if key == "input_ids":
+        if not isinstance(prompt, list) or any(isinstance(item, list) for item in prompt):
+            raise record.error("input_ids must be one list of token ids")
+        if as_chat:
+            raise record.error("--apply-chat-template needs text, and the row has input_ids")
+    elif isinstance(prompt, list) and (key == "messages" or dict in map(type, prompt)):
+        return _chat_prompt(record, prompt, labels, sampling, defaults)
+    elif key == "messages" and not prompt_key:
+        raise record.error("messages must be a list")
+    elif not isinstance(prompt, str):
+        raise record.error(f"{key} must be a string, or a list of messages")
+    elif as_chat:
+        messages = [{"role": "user", "content": prompt}]
+        return _chat_prompt(record, messages, labels, sampling, defaults)
+    # A null takes the default where there is one.
     sampling = {
         key: value for key, value in sampling.items() if value is not None or key not in defaults
     }
     sampling = dict(sorted((defaults | sampling).items()))
     if sampling.get("sampling_seed") is None:
         sampling["sampling_seed"] = DEFAULT_SEED
-    finite_labels = json.loads(json.dumps(labels), parse_constant=lambda text: None)
-    return Prompt(
-        record,
-        {"input_ids" if given[0] == "input_ids" else "text": prompt, "sampling_params": sampling},
-        finite_labels,
-        has_nonfinite_label=finite_labels != labels,
-    )
+    body = {"input_ids" if key == "input_ids" else "text": prompt, "sampling_params": sampling}
+    return _labelled(record, GENERATE, body, labels)
 
 
 def read_prompts(
-    path: Path, prompt_key: str | None = None, defaults: Json | None = None
+    path: Path, prompt_key: str | None = None, defaults: Json | None = None, as_chat: bool = False
 ) -> list[Prompt]:
     """`defaults` are the sampling parameters of rows that do not give their own."""
-    prompts = [
-        _prompt(record, (prompt_key,) if prompt_key else PROMPT_KEYS, defaults or {})
-        for record in read_records(path)
-    ]
+    prompts = [_prompt(record, prompt_key, defaults or {}, as_chat) for record in read_rows(path)]
     if not prompts:
         raise InputError(f"{path} holds no prompts")
     return prompts

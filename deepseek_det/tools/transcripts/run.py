@@ -5,27 +5,22 @@ Lines are appended in order and hold nothing that follows the load, so a run can
 
 import fcntl
 import json
+import sys
+from collections import Counter
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from ...frontend.client import Client
+from ...frontend.weights_digest import UNKNOWN, digest
+from ...server.transcripts.header import CHAT_FLAGS, Header, Json
+from ...server.transcripts.lines import encode
+from ...server.transcripts.service import GENERATE
 from ..jsonl import InputError, Record
-from .batches import in_order, requests_of
-from .format import (
-    MODEL_FLAGS,
-    RUN_FLAGS,
-    Header,
-    Json,
-    Setup,
-    answer_json,
-    check_line,
-    digest,
-    encode,
-    parse_header,
-)
+from .format import check_line, parse_header
+from .models import Model, Question
 from .prompts import Prompt
 
 
@@ -55,14 +50,17 @@ def _resume(file: BinaryIO, path: Path, header: Header, lines: list[Json]) -> Wr
 
     One that belongs to another run is refused, untouched.
     """
-    ours = encode(header.as_json())
     first = file.readline()
-    if first != ours and ours.startswith(first):  # new, or killed inside the header
-        file.write(ours[len(first) :])
-        return Written(0, 0)
+    headers = [header] if header.setup.chat else [header, replace(header, version=1)]
+    for ours in (encode(item.as_json()) for item in headers):
+        if first != ours and ours.startswith(first):  # new, or killed inside the header
+            file.write(ours[len(first) :])
+            return Written(0, 0)
     theirs = parse_header(_own_record(path, 1, first))
     if differences := theirs.setup.differences(header.setup):
         raise InputError(f"{path} has a {'; '.join(map(str.strip, differences))}")
+    if UNKNOWN in (theirs.setup.weights, header.setup.weights):
+        raise InputError(f"{path} may have other weights, since no file holds the server's")
     if theirs.requests_digest != header.requests_digest:
         raise InputError(f"{path} answers other prompts, or other sampling parameters")
     kept = 0
@@ -81,28 +79,65 @@ def _resume(file: BinaryIO, path: Path, header: Header, lines: list[Json]) -> Wr
     return Written(kept, failed)
 
 
-async def run(client: Client, setup: Setup, prompts: list[Prompt], path: Path) -> Written:
-    """Every prompt is checked before any is answered."""
-    groups = [requests_of(client, prompt.record, prompt.request) for prompt in prompts]
-    lines: list[Json] = []
-    for index, (prompt, (parsed, *_)) in enumerate(zip(prompts, groups, strict=True)):
-        request = prompt.request
-        # Left open, the limit could follow the size of the KV pool.
-        sampling = request["sampling_params"] | {"max_new_tokens": parsed.params.max_new_tokens}
-        line_fields = {
-            "index": index,
-            "labels": prompt.labels,
-            "request": request | {"sampling_params": sampling},
-        }
-        lines.append(
-            {key: value for key, value in line_fields.items() if value != {}}
-            | {"prompt_ids": parsed.prompt}
-        )
-    flags = {name: getattr(client.ready.args, name) for name in MODEL_FLAGS + RUN_FLAGS}
-    header = Header(
-        setup, flags, len(lines), digest(line_fields["request"] for line_fields in lines)
-    )
+def _spelled_out(prompt: Prompt, request: Json) -> Json:
+    """A row for /generate keeps its own spelling, as in version 1, so that such a file resumes."""
+    if prompt.route != GENERATE:
+        return request
+    settled = {key: request["sampling_params"][key] for key in ("max_new_tokens", "sampling_seed")}
+    return prompt.body | {"sampling_params": prompt.body["sampling_params"] | settled}
 
+
+async def _prepare(model: Model, prompts: list[Prompt]) -> tuple[list[Json], list[Question]]:
+    """Each prompt's line without its answers, and what asks for those."""
+    lines = []
+    questions = []
+    counts = Counter[str]()
+    repeated = None
+    preparing = (
+        Question(prompt.record, {"action": "prepare", "route": prompt.route, "body": prompt.body})
+        for prompt in prompts
+    )
+    async with aclosing(model.in_order(preparing)) as results:
+        for index, prompt in enumerate(prompts):
+            prepared = await anext(results)
+            request = _spelled_out(prompt, prepared["line"]["request"])
+            # Counted here, in the file's order, so that a server's other clients have no say.
+            key = prepared["repeat_key"]
+            if key and counts[key] and model.independent_samples:
+                request.get("sampling_params", request)["sample_index"] = counts[key]
+            elif key and counts[key]:
+                repeated = repeated or prompt.record
+            counts[key] += prepared["samples"]
+            labels = {"labels": prompt.labels} if prompt.labels else {}
+            lines.append({"index": index, **labels, **prepared["line"], "request": request})
+            task = {"action": "answer", "body": request}
+            questions.append(Question(prompt.record, task, prepared["samples"]))
+    if repeated:
+        print(
+            f"The sampled request on {repeated.place} repeats an earlier one, so it gets the same "
+            "answer; --independent-samples gives it another",
+            file=sys.stderr,
+        )
+    return lines, questions
+
+
+def _header(model: Model, lines: list[Json]) -> Header:
+    header = replace(
+        model.header,
+        requests=len(lines),
+        requests_digest=digest(line["request"] for line in lines),
+        weight_updates=None,
+    )
+    if any("messages" in line["request"] for line in lines):
+        return header
+    flags = {name: value for name, value in header.flags.items() if name not in CHAT_FLAGS}
+    return replace(header, setup=replace(header.setup, chat=None), flags=flags)
+
+
+async def run(model: Model, prompts: list[Prompt], path: Path) -> Written:
+    """Every prompt is checked before any is answered."""
+    lines, questions = await _prepare(model, prompts)
+    header = _header(model, lines)
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -117,9 +152,9 @@ async def run(client: Client, setup: Setup, prompts: list[Prompt], path: Path) -
             ) from None
         remaining = iter(lines[kept:])
         with tqdm(desc="Generating", total=len(lines), initial=kept, unit="request") as progress:
-            async with aclosing(in_order(client, groups[kept:])) as results:
+            async with aclosing(model.in_order(questions[kept:])) as results:
                 async for result in results:
-                    answers = [answer_json(answer) for answer in result]
+                    answers = result["answers"]
                     file.write(encode(next(remaining) | {"answers": answers}))
                     file.flush()
                     failed += _failures(answers)

@@ -8,11 +8,12 @@ import itertools
 from dataclasses import replace
 from os.path import commonprefix
 
+from ...config.validation import shown
 from ...frontend.client import Client
 from ...frontend.request_output import RequestOutput
 from ...scheduler.request import FinishReason, OutputDelta, OutputOptions, Request
-from ..samples import Sample
-from .format import Json, answer_json
+from .header import Json
+from .lines import TABLES
 
 
 def replay_request(request: Request, claim: Json, vocab_size: int) -> Request:
@@ -23,15 +24,44 @@ def replay_request(request: Request, claim: Json, vocab_size: int) -> Request:
     )
 
 
-def true_answer(client: Client, request: Request, replayed: RequestOutput) -> Json:
+def true_output(
+    client: Client, request: Request, replayed: RequestOutput, aborted_at: int | None
+) -> RequestOutput:
     """The draws, ended by the request's own rules, and turned into text by the code that serves."""
-    drawn = replayed.token_ids
+    drawn = replayed.token_ids[:aborted_at]
     finish: FinishReason | None = replayed.last_delta.finish
-    if finish == "length" and len(drawn) < request.params.max_new_tokens:
+    if aborted_at is not None:
+        finish = "abort"
+    elif finish == "length" and len(drawn) < request.params.max_new_tokens:
         finish = None  # only the drafts have ended
+    delta = OutputDelta(
+        id=request.id,
+        token_ids=drawn,
+        output_logprobs=replayed.output_logprobs[:aborted_at],
+        input_logprobs=replayed.input_logprobs,
+        finish=finish,
+    )
     output = RequestOutput(request, 0, client.ready, client.tokenizer)
-    output.apply(OutputDelta(request.id, drawn, replayed.output_logprobs, finish=finish))
-    return answer_json(output)
+    output.apply(delta)
+    return output
+
+
+def _bits(logprob: float | None) -> str | None:
+    """Unlike ==, this tells the zeros apart."""
+    return None if logprob is None else float(logprob).hex()
+
+
+def _other_fault(claim: Json, truth: Json) -> str | None:
+    for name in filter(truth.__contains__, (*TABLES, "message")):
+        if name not in claim:
+            return f"{name} is missing"
+        if name != "message" and isinstance(claim[name], list):
+            for index, (found, true) in enumerate(zip(claim[name], truth[name], strict=False)):
+                if found != true:
+                    return f"{name}[{index}] is altered: it is {shown(found)}, not {shown(true)}"
+        if claim[name] != truth[name]:
+            return f"{name} is altered: it is {shown(claim[name])}, not {shown(truth[name])}"
+    return None
 
 
 def _token(client: Client, token: int) -> str:
@@ -45,16 +75,14 @@ def first_fault(client: Client, claim: Json, truth: Json) -> str | None:
     """Tokens and characters count from 0."""
     ids = claim["output_ids"]
     true_ids = truth["output_ids"]
-    claimed, true = (
-        Sample.of(zip(a["logprobs"], a["output_ids"], strict=False)) for a in (claim, truth)
-    )
+    claimed = claim["logprobs"]
     for index, (token, true_token) in enumerate(zip(ids, true_ids, strict=False)):
         if token != true_token:
             return (
                 f"token {index} is altered: it is {_token(client, token)}, "
                 f"not {_token(client, true_token)}"
             )
-        if index < len(claimed.bits) and claimed.bits[index] != true.bits[index]:
+        if index < len(claimed) and _bits(claimed[index]) != _bits(truth["logprobs"][index]):
             found = claim["logprobs"][index]
             expected = truth["logprobs"][index]
             return f"the log-prob of token {index} is altered: it is {found}, not {expected}"
@@ -84,4 +112,4 @@ def first_fault(client: Client, claim: Json, truth: Json) -> str | None:
         start = len(commonprefix([claim["text"], truth["text"]]))
         found, expected = (answer["text"][start : start + 30] for answer in (claim, truth))
         return f"the text is altered at character {start}: it has {found!r}, not {expected!r}"
-    return None
+    return _other_fault(claim, truth)

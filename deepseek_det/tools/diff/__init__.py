@@ -1,0 +1,1 @@
+"""`deepseek-det diff`: why two runs gave other answers. It needs no model."""

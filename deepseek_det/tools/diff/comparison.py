@@ -1,0 +1,164 @@
+"""What differs between two transcripts, in words that both reports use."""
+
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from ...config.validation import shown
+from ...frontend.weights_digest import UNKNOWN
+from ..samples import Sample
+from ..transcripts.format import Transcript
+from .pairing import Entry, Pair, pair_up
+
+BEFORE = 60  # characters of context
+AFTER = 40
+
+
+class Branch(NamedTuple):
+    """How one answer goes on from where the two part."""
+
+    token: str
+    text: str
+
+
+@dataclass(kw_only=True)
+class Difference:
+    title: str
+    prompt: str  # its end
+    notes: list[str] = field(default_factory=list)
+    shared: str = ""  # the end of the text that both answers begin with
+    branches: list[Branch] = field(default_factory=list)  # A's and B's, if the tokens differ
+
+
+class Comparison(NamedTuple):
+    names: list[str]
+    setup: list[str]
+    summary: list[str]
+    differences: list[Difference]
+
+    @property
+    def is_equal(self) -> bool:
+        return not self.setup and not self.differences
+
+
+def _end(text: str) -> str:
+    return text if len(text) <= BEFORE else "…" + text[-BEFORE:]
+
+
+def _prompt(entry: Entry) -> str:
+    request = entry.request
+    if request.get("messages"):
+        content = request["messages"][-1].get("content")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        return _end(" ".join(str(part.get("text")) for part in parts if isinstance(part, dict)))
+    return _end(request.get("text") or f"ids {request.get('input_ids')}")
+
+
+def _sample(entry: Entry) -> Sample:
+    ids = entry.answer["output_ids"]
+    logprobs = entry.answer["logprobs"] + [None] * len(ids)
+    return Sample.of(zip(logprobs, ids, strict=False))
+
+
+def _branch(entry: Entry, position: int, character: int) -> Branch:
+    answer = entry.answer
+    text = answer.get("text", "")[character : character + AFTER]
+    if position == len(answer["output_ids"]):
+        return Branch(f"ends ({answer['finish_reason'].get('type')})", text)
+    logprob = answer["logprobs"][position] if position < len(answer["logprobs"]) else None
+    return Branch(f"id {answer['output_ids'][position]}, log-prob {logprob}", text)
+
+
+def _changed(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    return [
+        key for key in sorted(first.keys() | second.keys()) if first.get(key) != second.get(key)
+    ]
+
+
+def _request_notes(pair: Pair) -> list[str]:
+    first = pair.first.settings
+    second = pair.second.settings
+    notes = [
+        f"{key} is {shown(first.get(key))} in A, {shown(second.get(key))} in B"
+        for key in _changed(first, second)
+    ]
+    if pair.first.record.value["prompt_ids"] != pair.second.record.value["prompt_ids"]:
+        notes.append("the prompt's tokens differ")
+    return notes
+
+
+def _prompt_score_note(pair: Pair) -> str:
+    """Of a request that scores its prompt, as multiple-choice tasks do."""
+    first, second = (entry.answer.get("input_token_logprobs") or [] for entry in pair)
+    for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return f"scored prompt token {index} has [log-prob, id] {ours} in A, {theirs} in B"
+    return ""
+
+
+def _difference(pair: Pair) -> Difference | None:
+    first, second = map(_sample, pair)
+    position = first.first_changed_token(second)
+    notes = _request_notes(pair)
+    if score_note := _prompt_score_note(pair):
+        notes.append(score_note)
+    places = f"A {pair.first.place}; B {pair.second.place}"
+    prompt = _prompt(pair.first)
+    if position is not None:
+        shared = commonprefix([entry.answer.get("text", "") for entry in pair])
+        return Difference(
+            title=f"{places}: token {position} differs",
+            prompt=prompt,
+            notes=notes,
+            shared=_end(shared),
+            branches=[_branch(entry, position, len(shared)) for entry in pair],
+        )
+    if moved := first.difference(second):
+        notes.append(moved)
+    # Only `run` writes a message, and it follows from the tokens.
+    keys = set(_changed(pair.first.answer, pair.second.answer))
+    if not all("message" in entry.answer for entry in pair):
+        keys.discard("message")
+    if not moved and not score_note:
+        notes += [f"{key} differs" for key in sorted(keys)]
+    return (
+        Difference(title=f"{places}: the same tokens", prompt=prompt, notes=notes)
+        if notes
+        else None
+    )
+
+
+def _setup(first: Transcript, second: Transcript) -> list[str]:
+    records = first.records + second.records
+    setup = first.header.setup
+    if not any("messages" in record.value["request"] for record in records):
+        setup = replace(setup, chat=None)
+    found = setup.differences(second.header.setup, "in A", "in B")
+    ours, theirs = (
+        sorted({record.value.get("llguidance") or "" for record in item.records} - {""})
+        for item in (first, second)
+    )
+    if ours and theirs and ours != theirs:
+        found.append(f"different llguidance: {', '.join(ours)} in A, {', '.join(theirs)} in B")
+    return found
+
+
+def compare(first: Transcript, second: Transcript) -> Comparison:
+    pairing = pair_up(first.records, second.records)
+    found = list(filter(None, map(_difference, pairing.pairs)))
+    parted = [item for item in found if item.branches]
+    others = [item for item in found if not item.branches]
+    summary = [f"{len(parted)} of {len(pairing.pairs)} answers differ in their tokens."]
+    if others:
+        summary.append(f"{len(others)} have the same tokens, but other log-probs or settings.")
+    for name, entries in (("A", pairing.only_first), ("B", pairing.only_second)):
+        if entries:
+            summary.append(f"{len(entries)} more are only in {name}.")
+        others += [
+            Difference(title=f"{name} {entry.place}: only in {name}", prompt=_prompt(entry))
+            for entry in entries
+        ]
+    if UNKNOWN in (first.header.setup.weights, second.header.setup.weights):
+        summary.append("The weights cannot be compared, since some were in no file.")
+    names = [f"A: {first.path}", f"B: {second.path}"]
+    return Comparison(names, _setup(first, second), summary, parted + others)

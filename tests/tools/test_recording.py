@@ -1,0 +1,250 @@
+"""A server with --transcript-dir and --independent-samples, and the commands that use it."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from deepseek_det import Engine, StartupError
+from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.frontend.weights_digest import weights_digest
+from deepseek_det.tools.remote import Remote
+from deepseek_det.tools.transcripts.format import read_transcript
+from tests.helpers import running_server
+from tests.server.calls import ENDLESS, KEY, Api, finish, lasting, wait_until
+from tests.tools.conftest import CHAT, DETERMINISTIC, TOOLS, lines_of, write_rows
+
+FLAGS = ("--independent-samples", "--tool-call-parser", "qwen")
+GENERATE = "/generate"
+CHATS = "/v1/chat/completions"
+STOPPED = {"logit_bias": {"300": 100}, "stop": " w300 w3"}
+SHORT = {"max_new_tokens": 6}
+SCORES = {"return_logprob": True, "logprob_start_len": 1, "token_ids_logprob": [7]}
+CALLS = [
+    (GENERATE, {"text": ["a", "bc"], "sampling_params": SHORT | {"n": 2}}),
+    (GENERATE, {"input_ids": [5, 6], "sampling_params": SHORT | STOPPED, "stream": True}),
+    (GENERATE, {"text": "abc", "sampling_params": SHORT, **SCORES, "logprob_temperature": 2}),
+    (GENERATE, {"text": "a", "sampling_params": SHORT | {"regex": "[a-f]{3}"}}),
+    ("/v1/completions", {"prompt": [[5, 6, 7]], "max_tokens": 1, "echo": True, "logprobs": 1}),
+    ("/v1/completions", {"prompt": "Zoë", "max_tokens": 6, "stream": True, "seed": 3}),
+    (CHATS, CHAT | {"logprobs": True, "top_logprobs": 2, "user": "a label"}),
+    (CHATS, CHAT | TOOLS | {"stream": True}),
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 4}),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("recording") / "new" / "folder"
+
+
+@pytest.fixture(scope="module")
+def recording_server(checkpoint, folder):
+    flags = (*DETERMINISTIC, *FLAGS, "--transcript-dir", folder, "--api-key", KEY)
+    with running_server(checkpoint("v3"), *flags) as server:
+        yield server
+
+
+@pytest.fixture
+def api(recording_server):
+    yield Api(recording_server, KEY)
+    assert "Traceback" not in recording_server.log
+
+
+@pytest.fixture
+def url(recording_server):
+    return "--url", recording_server.url, "--api-key", KEY
+
+
+@pytest.fixture
+def newest(folder):
+    return lambda: max(folder.iterdir())
+
+
+def test_every_route_is_recorded_and_verifies(api, command, url, newest, tmp_path):
+    before = len(lines_of(newest()))
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda call: api.call(*call), CALLS))
+    assert [reply.status for reply in replies] == [200] * len(CALLS)
+    assert api.call("/health_generate").status == 200
+    records = read_transcript(newest()).records[before - 1 :]
+    assert len(records) == 12 and "a label" not in newest().read_text()
+    answers = [record.value["answers"][0] for record in records]
+    (scored,) = [answer for answer in answers if "input_token_ids_logprobs" in answer]
+    given = replies[2].json["meta_info"]
+    assert scored["logprobs"] == [entry[0] for entry in given["output_token_logprobs"]]
+    assert scored["input_token_logprobs"] == [entry[:2] for entry in given["input_token_logprobs"]]
+    for place in (url, ()):
+        status, output = command("verify", newest(), *place)
+        assert status == 0 and "VERIFIED" in output, output
+    assert len(lines_of(newest())) == before + 12  # checks are not answers
+
+    lines = lines_of(newest())
+    forged = next(line for line in lines[1:] if "input_top_logprobs" in line["answers"][0])
+    forged["answers"][0]["input_token_logprobs"][2][0] += 1e-6
+    chat = next(line for line in lines[1:] if "messages" in line["request"])
+    chat["request"]["messages"][-1]["content"] = "Another question"
+    status, output = command("verify", write_rows(tmp_path / "forged.jsonl", lines), *url)
+    assert status == 1 and "input_token_logprobs[2] is altered" in output
+    assert "prompt_ids are not the tokens" in output
+
+
+def test_a_client_gets_what_a_plain_server_gives_for_the_reported_noise(api, server):
+    for extra in ({}, STOPPED):
+        for options in ({}, SCORES):
+            body = {"text": "again", "sampling_params": SHORT | extra, **options}
+            ours = api.ok(GENERATE, body)
+            noise = {key: ours["meta_info"][key] for key in ("sampling_seed", "sample_index")}
+            body["sampling_params"] |= noise
+            for replica in (Api(server), api):
+                assert lasting(replica.ok(GENERATE, body)) == lasting(ours)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": "Pick", "max_tokens": 6}),
+        (CHATS, CHAT),
+        ("/v1/responses", {"input": "Pick", "max_output_tokens": 6}),
+    ],
+)
+def test_repeats_differ_and_a_flush_brings_the_same_set_back(api, route, body):
+    def ask(**noise):
+        reply = api.ok(route, body | {"seed": 1234} | noise)
+        own = reply["choices"][0] if "choices" in reply else reply
+        assert reply["usage"]["total_tokens"] > 6
+        said = own.get("text") if "choices" in reply else own["output"]
+        return own["sample_index"], own["seed"], json.dumps(said or own["message"])
+
+    assert Remote(api.server.url, KEY).flush_cache()
+    alone = [ask() for _ in range(4)]
+    assert [index for index, _, _ in alone] == [0, 1, 2, 3]
+    assert len({said for _, _, said in alone}) == 4
+    assert Remote(api.server.url, KEY).flush_cache()
+    assert ask(sample_index=2) == ask(sample_index=2, seed=alone[2][1]) == alone[2]
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: ask(), range(4))) == alone
+
+
+def test_a_stream_that_is_left_is_recorded_as_far_as_it_went(api, command, url, newest):
+    before = len(lines_of(newest()))
+    connection = api.begin(GENERATE, ENDLESS | {"stream": True})
+    with closing(connection), connection.getresponse() as response:
+        assert response.readline().startswith(b"data: {")
+    (line,) = wait_until(lambda: lines_of(newest())[before:])
+    assert line["answers"][0]["finish_reason"] == {"type": "abort"}
+    status, output = command("verify", newest(), *url)
+    assert status == 0 and "checked as far as they go: 1" in output
+
+
+def test_a_full_disk_withholds_answers_and_leaves_whole_lines(api, newest):
+    body = {"text": "a", "sampling_params": SHORT}
+    api.ok(GENERATE, body | {"text": "a" * 3000})  # the log is under the same limit
+    before = newest().read_bytes()
+    pid = api.server.process.pid
+    usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (len(before) + 40, usual[1]))
+    try:
+        reply = api.call(GENERATE, body)
+        *events, last = api.call(GENERATE, body | {"stream": True}).events
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
+    assert reply.status == last["error"]["code"] == 507
+    assert "--transcript-dir: File too large" in reply.message
+    assert not any(event["meta_info"]["finish_reason"] for event in events)
+    assert newest().read_bytes() == before
+    api.ok(GENERATE, body)
+    assert lines_of(newest())[-1]["index"] == before.count(b"\n") - 1
+
+
+def test_run_writes_the_same_file_through_a_server(api, command, url, checkpoint, tmp_path):
+    rows = [{"text": "a", "sampling_params": SHORT | {"n": 2}}, CHAT, CHAT | TOOLS] * 2
+    prompts = write_rows(tmp_path / "prompts.jsonl", rows)
+    api.ok(CHATS, CHAT)  # another client's repeats do not count
+    own = ("--model-path", checkpoint("v3"), "--device", "cpu", *DETERMINISTIC, *FLAGS)
+    assert command("run", prompts, "-o", tmp_path / "served", *url)[0] == 0
+    assert command("run", prompts, "-o", tmp_path / "own", *own)[0] == 0
+    assert (tmp_path / "served").read_bytes() == (tmp_path / "own").read_bytes()
+    answers = [answer for line in lines_of(tmp_path / "own")[1:] for answer in line["answers"]]
+    assert len({tuple(answer["logprobs"]) for answer in answers if answer["text"][0] != "<"}) == 6
+
+    status, output = command("run", write_rows(prompts, [CHAT | {"top_p": 2}]), *url)
+    assert status == 2 and "line 1: top_p must be" in output
+    status, output = command("verify", tmp_path / "own", *url, "--dtype", "float32")
+    assert status == 2 and "--dtype cannot go with --url" in output
+    assert "answered 401" in command("verify", tmp_path / "own", *url[:2])[1]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"action": "erase"},
+        {"action": "judge", "body": {"answers": 5}},
+        {"action": "answer", "body": {"text": ["a"], "sampling_params": {}}},
+        {"action": "prepare", "route": "/v1/responses", "body": {}},
+    ],
+)
+def test_a_malformed_task_is_refused(api, task):
+    assert api.call("/transcript", task).status == 400
+
+
+def test_new_weights_start_a_new_file_and_a_kill_loses_nothing(
+    api, command, checkpoint, folder, newest, tmp_path
+):
+    """It ends the module's server."""
+    assert api.ok("/model_info")["weights_digest"] == weights_digest(checkpoint("v3"))
+    other = shutil.copytree(checkpoint("v3"), tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    tensors["model.norm.weight"] *= 2
+    save_file(tensors, other / "model.safetensors")
+    spanning = api.begin(GENERATE, ENDLESS | {"stream": True, "rid": "long"})
+    with closing(spanning), spanning.getresponse() as response:
+        response.readline()
+        api.ok("/pause_generation", {"mode": "retract"})
+        api.ok("/update_weights_from_disk", {"model_path": str(other), "weight_version": "two"})
+        api.ok("/continue_generation", {})
+        api.call("/abort_request", {"rid": "long"})
+        response.read()
+    assert api.ok("/model_info")["weights_digest"] == weights_digest(other)
+
+    bodies = [{"text": "a", "sampling_params": {"max_new_tokens": 2**n}} for n in range(10)]
+    connections = [api.begin(GENERATE, body) for body in bodies]
+    received = [finish(connection).json["output_ids"] for connection in connections[:3]]
+    os.killpg(api.server.process.pid, signal.SIGKILL)
+    api.server.process.wait()
+    for connection in connections:
+        connection.close()
+    header, *lines = lines_of(newest())
+    assert (len(list(folder.iterdir())), header["weight_updates"]) == (2, 1)
+    assert {line["weight_version"] for line in lines} == {"two"}
+    assert all(ids in [line["answers"][0]["output_ids"] for line in lines] for ids in received)
+    with newest().open("a") as file:
+        file.write('{"index":99,"requ')
+    status, output = command("verify", newest())
+    assert status == 0 and "span a weight update, and are not checked: 1" in output
+    assert "holds 2 transcripts" in command("verify", folder)[1]
+
+    # As after an update from a trainer's memory.
+    unknown = write_rows(tmp_path / "unknown.jsonl", [header | {"weights": "unknown"}, *lines])
+    for model, expected in ((other, 0), (checkpoint("v3"), 3)):
+        status, output = command("verify", unknown, "--model-path", model)
+        assert status == expected and "The weights cannot be compared" in output
+
+
+def test_flags_that_cannot_be_obeyed_are_refused(command, tmp_path):
+    with pytest.raises(StartupError, match="needs --enable-deterministic-inference"):
+        ServerArgs("model", transcript_dir="folder")
+    with pytest.raises(StartupError, match="cannot go with --fresh-seeds"):
+        ServerArgs("model", independent_samples=True, fresh_seeds=True)
+    with pytest.raises(StartupError, match="only the HTTP server"):
+        Engine("model", enable_deterministic_inference=True, transcript_dir="folder")
+    (file := tmp_path / "run.jsonl").touch()
+    assert "only the server records" in command("verify", file, "--transcript-dir", tmp_path)[1]
+    status, output = command("check", file)
+    assert status == 2 and "use deepseek-det verify" in output
