@@ -20,7 +20,7 @@ ReasoningParser = Literal[
     "deepseek-r1", "deepseek-v3", "gpt-oss", "kimi_k2", "qwen3", "qwen3-thinking"
 ]
 ToolCallParser = Literal[
-    "deepseekv3", "deepseekv31", "gpt-oss", "kimi_k2", "llama3", "qwen", "qwen25"
+    "deepseekv3", "deepseekv31", "deepseekv32", "gpt-oss", "kimi_k2", "llama3", "qwen", "qwen25"
 ]
 PauseMode = Literal["drain", "abort", "retract", "in_place"]
 

@@ -4,7 +4,7 @@ import datetime
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from ..errors import RequestError, StartupError
 logger = logging.getLogger(__name__)
 
 Turn = dict[str, Any]  # a message as a template sees it
+Encode = Callable[[Mapping[str, Any]], str]  # from a template's variables to the prompt
 
 # A template that reads the clock would change its answers every day.
 FIXED_DATE = datetime.datetime(2025, 1, 1)
@@ -26,7 +27,7 @@ _ANSWER = {"role": "assistant", "content": "answer"}
 _CALL_ID = "abcde1234"  # Mistral's templates demand nine characters
 _ARGUMENTS = {"probed_key": 1}
 _BARE_FUNCTION = {"name": "probed_tool"}
-_SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
+SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
 
 EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -38,6 +39,17 @@ def _raise(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compiled(source: str) -> Encode:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    # A `generation` block only marks tokens for a trainer.
+    source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
+    return environment.from_string(source).render
 
 
 def _calling(content: str | None, arguments: object) -> list[Turn]:
@@ -52,15 +64,8 @@ class ChatTemplate:
     So each is tried once on made-up chats. No request's text has a say in the form.
     """
 
-    def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise
-        # A `generation` block only marks tokens for a trainer.
-        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
-        self._template = environment.from_string(source)
+    def __init__(self, source: str | Encode) -> None:
+        self._encode = _compiled(source) if isinstance(source, str) else source
 
     def render(
         self,
@@ -72,7 +77,7 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "strftime_now": now.strftime}
         own = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render({**defaults, **variables, **own})
+            return self._encode({**defaults, **variables, **own})
         # A template is a program, and may fail in any way on what it is given.
         except Exception as error:
             raise RequestError(
@@ -159,7 +164,7 @@ class ChatTemplate:
 
     @cached_property
     def thinking_switches(self) -> list[str]:
-        return [name for name in _SWITCHES if self._reads(name, True, False)]
+        return [name for name in SWITCHES if self._reads(name, True, False)]
 
     @cached_property
     def reads_effort(self) -> bool:

@@ -8,7 +8,7 @@ import tokenizers
 
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.parsers import harmony
+from deepseek_det.frontend.parsers import dsml, harmony
 from deepseek_det.frontend.parsers.call_formats import CALL_FORMATS
 from deepseek_det.frontend.protocol import OWN_NAMES
 from deepseek_det.frontend.request_output import RequestOutput
@@ -20,7 +20,7 @@ from deepseek_det.server.protocol import ChatRequest
 
 EOS = 1
 TAGS = {tag for calls in CALL_FORMATS.values() for tag in calls.tags}
-TAGS = sorted({*TAGS, *harmony.TAGS, "<think>", "</think>"})
+TAGS = sorted({*TAGS, *harmony.TAGS, dsml.MARK, "<think>", "</think>"})
 # How a tokenizer holds the tags. DeepSeek's and Qwen's add them; Llama's and gpt-oss's are special.
 KINDS = ("text", "added", "special")
 QUESTION = {"role": "user", "content": "q"}

@@ -26,6 +26,9 @@ WRITTEN = {
     "deepseekv31": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get<｜tool▁sep｜>{OSLO}"
     "<｜tool▁call▁end｜><｜tool▁call▁begin｜>get_time<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",
+    "deepseekv32": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="get">\n'
+    '<｜DSML｜parameter name="city" string="true">Osló</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="get_time">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
     "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get:0"
     f"<|tool_call_argument_begin|>{OSLO}<|tool_call_end|><|tool_call_begin|>functions.get_time:1"
     "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
@@ -106,7 +109,8 @@ def test_a_published_template_writes_a_parsed_answer_as_the_model_did(route, mod
 @pytest.mark.parametrize("name", sorted(WRITTEN.keys() - {"gpt-oss"}))
 def test_a_template_that_knows_no_tools_gets_them_and_their_calls_as_text(family, name):
     chat = family(name)
-    written = {"qwen": "Wait.\n", "llama3": ""}.get(name, "Wait.") + WRITTEN[name]
+    openings = {"deepseekv32": "Wait.\n\n", "qwen": "Wait.\n", "llama3": ""}
+    written = openings.get(name, "Wait.") + WRITTEN[name]
     prompt = chat.prompt(tools=TOOLS)
     assert json.dumps(TOOLS[0]["function"]) in prompt
     following = chat.prompt(history(chat.answer(written, tools=TOOLS)), tools=TOOLS)
@@ -133,7 +137,7 @@ def test_a_template_gets_tools_as_they_were_sent_unless_it_needs_more(route):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("name", [name for name in WRITTEN if OSLO in WRITTEN[name]])
 @pytest.mark.parametrize(
     ("old", "new"), [("get", "put"), ('"city"', "city"), (OSLO, "[]"), ('"Osló"', "NaN")]
 )
@@ -262,6 +266,7 @@ ASKED = {
     [
         ("deepseekv3", "deepseek-r1"),
         ("deepseekv31", None),
+        ("deepseekv32", "deepseek-v3"),
         ("kimi_k2", "kimi_k2"),
         ("qwen", "qwen3"),
         ("llama3", None),

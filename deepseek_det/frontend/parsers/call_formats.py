@@ -36,6 +36,14 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(name)
 
 
+def is_json(source: str) -> bool:
+    try:
+        json.loads(source, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def json_object(source: str) -> dict[str, object] | None:
     try:
         value = json.loads(source, parse_constant=_refuse_constant)
@@ -110,7 +118,7 @@ _QWEN = CallFormat(
     separator="\n",
     lead="\n",
 )
-# gpt-oss's calls are messages of their own; see harmony.py.
+# gpt-oss's calls are messages of their own; see harmony.py. DeepSeek-V3.2's are in dsml.py.
 CALL_FORMATS = {
     "deepseekv3": CallFormat(
         section_open="<｜tool▁calls▁begin｜>",

@@ -3,22 +3,15 @@
 It allows only what the same notation's reader takes for that.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from ..reasoning import CLOSE, OPEN
-from . import harmony
+from . import dsml, harmony
 from .call_formats import ARGUMENTS, NAME, NUMBER, CallFormat, pieces
+from .dsml_grammar import DsmlGrammar
+from .lark import Lark
 from .notation import Notation
-
-_TERMINALS = [
-    "TEXT: /(?s:.*)/",
-    r"NOT_JSON: /\s*[^\s{](?s:.*)/",
-    r"GAP: /\n{1,2}/",  # that models leave after their thinking
-    "COUNT: /0|[1-9][0-9]{0,3}/",
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,36 +24,7 @@ class Constraint:
     one_call: bool = False
 
 
-class _Lark:
-    def __init__(self, ids: Mapping[str, int]) -> None:
-        self._ids = ids
-        self._rules: list[str] = []
-
-    def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
-
-    def literal(self, layout: str, name: str = "") -> str:
-        terms = []
-        for is_token, run in groupby(pieces(layout), self._ids.__contains__):
-            if is_token:
-                terms += [f"<[{self._ids[tag]}]>" for tag in run]
-            else:
-                terms.append(json.dumps("".join(name if item == NAME else item for item in run)))
-        return " ".join(terms)
-
-    def text_through(self, tag: str, text: str = "TEXT") -> str:
-        """No text matches a token that is a tag. A tag that is text must be looked for."""
-        if tag in self._ids:
-            return f"{text}? {self.literal(tag)}"
-        return self.rule(f"{text}? {json.dumps(tag)}", "[lazy]")
-
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules, *_TERMINALS])
-
-
-def _call_bodies(lark: _Lark, layout: str, arguments: Mapping[str, str]) -> str:
+def _call_bodies(lark: Lark, layout: str, arguments: Mapping[str, str]) -> str:
     bodies = []
     for name, rule in arguments.items():
         slots = {NUMBER: "COUNT", ARGUMENTS: lark.rule(rule)}
@@ -76,7 +40,7 @@ def _call_bodies(lark: _Lark, layout: str, arguments: Mapping[str, str]) -> str:
     return lark.rule(" | ".join(bodies))
 
 
-def _after_first_tag(lark: _Lark, calls: CallFormat, constraint: Constraint) -> str:
+def _after_first_tag(lark: Lark, calls: CallFormat, constraint: Constraint) -> str:
     call = f"{_call_bodies(lark, calls.body, constraint.arguments)} {lark.literal(calls.close)}"
     terms = [lark.literal(calls.open) if calls.section_open else "", call]
     if calls.close and not constraint.one_call:
@@ -84,10 +48,21 @@ def _after_first_tag(lark: _Lark, calls: CallFormat, constraint: Constraint) -> 
     return lark.rule(" ".join([*terms, lark.literal(calls.section_close)]))
 
 
-def _tagged_answer(lark: _Lark, calls: CallFormat | None, constraint: Constraint) -> str:
+def _dsml_answer(lark: Lark, content: str | None, constraint: Constraint) -> str:
+    grammar = DsmlGrammar(lark)
+    rest = grammar.after_opening(constraint.arguments, constraint.one_call)
+    if content or constraint.must_call:
+        calls = f"{grammar.opening(after_text=False)} {rest}"
+        return calls if constraint.must_call else f"{content} | {calls}"
+    return f"{grammar.opening(after_text=True)} {rest} | {grammar.text}?"
+
+
+def _tagged_answer(lark: Lark, calls: CallFormat | None, constraint: Constraint) -> str:
     content = constraint.content and lark.rule(constraint.content)
     if calls is None or not constraint.arguments:
         return f"{content}"
+    if calls is dsml.FORMAT:
+        return _dsml_answer(lark, content, constraint)
     rest = _after_first_tag(lark, calls, constraint)
     tagged = f"{lark.literal(calls.first_tag)} {rest}"
     if constraint.must_call:
@@ -101,7 +76,7 @@ def _tagged_answer(lark: _Lark, calls: CallFormat | None, constraint: Constraint
 
 
 def _tagged(
-    lark: _Lark, notation: Notation, constraint: Constraint, in_reasoning: bool | None
+    lark: Lark, notation: Notation, constraint: Constraint, in_reasoning: bool | None
 ) -> str:
     answer = lark.rule(_tagged_answer(lark, notation.calls, constraint))
     if in_reasoning is False:
@@ -120,7 +95,7 @@ def _start_ids(notation: Notation, in_reasoning: bool | None) -> list[int]:
     return [token] if in_reasoning and token is not None else []
 
 
-def _harmony(lark: _Lark, constraint: Constraint) -> str:
+def _harmony(lark: Lark, constraint: Constraint) -> str:
     def message(channel: str) -> str:
         head = lark.literal(f"{harmony.CHANNEL}{channel}{harmony.MESSAGE}")
         next_head = lark.literal(f"{harmony.START}assistant")
@@ -146,7 +121,7 @@ def grammar_params(
     notation: Notation, constraint: Constraint, in_reasoning: bool | None
 ) -> dict[str, object]:
     """As /generate's sampling parameters."""
-    lark = _Lark(notation.markers.ids)
+    lark = Lark(notation.markers.ids)
     if notation.is_harmony:
         return {"ebnf": lark.source(_harmony(lark, constraint))}
     return {

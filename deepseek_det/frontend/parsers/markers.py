@@ -31,8 +31,10 @@ class Markers:
         self.signs_by_id = {token: self._signs[tag] for tag, token in self.ids.items()}
 
     def sign(self, tag: str) -> str:
-        """The tag as a parser sees it."""
-        return self._signs.get(tag, tag)
+        """The tag as a parser sees it. In DSML's, only a part is a token."""
+        for token, sign in self._signs.items():
+            tag = tag.replace(token, sign)
+        return tag
 
     def spelled(self, text: str) -> str:
         return text.translate(self._spellings)

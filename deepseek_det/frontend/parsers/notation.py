@@ -3,7 +3,7 @@
 from ...errors import StartupError
 from ..reasoning import CLOSE, OPEN, THINK_STYLES
 from ..tokenizer import Tokenizer
-from . import harmony
+from . import dsml, harmony
 from .call_formats import CALL_FORMATS
 from .markers import Markers
 from .reader import Expected, Reader
@@ -21,7 +21,7 @@ class Notation:
         self.reads_reasoning = self.is_harmony or reasoning_parser is not None
         self.reads_calls = self.is_harmony or tool_call_parser is not None
         self.style = THINK_STYLES.get(reasoning_parser or "")
-        self.calls = CALL_FORMATS.get(tool_call_parser or "")
+        self.calls = (CALL_FORMATS | {dsml.DSML: dsml.FORMAT}).get(tool_call_parser or "")
         tags = [OPEN, CLOSE] if self.style else []
         tags += self.calls.tags if self.calls else []
         tags += harmony.TAGS if self.is_harmony else []
@@ -51,4 +51,5 @@ class Notation:
             return None
         if self.is_harmony:
             return harmony.HarmonyReader(self.markers, expected)
-        return TaggedReader(self.markers, expected, self.style, self.calls)
+        reader = dsml.DsmlReader if self.calls is dsml.FORMAT else TaggedReader
+        return reader(self.markers, expected, self.style, self.calls)

@@ -1,0 +1,114 @@
+"""DeepSeek-V3.2's tool calls. Each argument is an element: a string as it is, or else JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from ...config.validation import shown
+from ...errors import RequestError
+from .call_formats import ARGUMENTS, NAME, Call, CallFormat, is_json, json_object
+from .scanner import Waiting
+from .tagged import TaggedReader
+
+DSML = "deepseekv32"  # the parser's name
+MARK = "｜DSML｜"  # one token, within every tag
+NAME_END = '">'
+PARAMETER = f'<{MARK}parameter name="'
+AS_STRING = '" string="true">'
+AS_JSON = '" string="false">'
+PARAMETER_END = f"</{MARK}parameter>"
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _element(key: str, value: object) -> str:
+    written = AS_STRING + value if isinstance(value, str) else AS_JSON + as_json(value)
+    return PARAMETER + key + written + PARAMETER_END
+
+
+class DsmlFormat(CallFormat):
+    @property
+    def tags(self) -> list[str]:
+        return [MARK]
+
+    def invocation(self, name: str, arguments: Mapping[str, object]) -> str:
+        elements = "\n".join(_element(key, value) for key, value in arguments.items())
+        return f"{self.open}{name}{NAME_END}\n{elements}\n{self.close}"
+
+    def section(self, invocations: Sequence[str]) -> str:
+        return self.separator.join([self.section_open, *invocations, self.section_close])
+
+    def write(self, calls: Sequence[Call]) -> str:
+        invocations = []
+        for call in calls:
+            arguments = json_object(call.arguments)
+            if arguments is None:
+                rule = f"must have a JSON object as its arguments; got {shown(call.arguments)}"
+                raise RequestError(f"a call of {shown(call.name)} in messages {rule}")
+            invocations.append(self.invocation(call.name, arguments))
+        return self.section(invocations)
+
+
+FORMAT = DsmlFormat(
+    section_open=f"<{MARK}function_calls>",
+    open=f'<{MARK}invoke name="',
+    body=f"{NAME}{NAME_END}\n{ARGUMENTS}\n",
+    close=f"</{MARK}invoke>",
+    section_close=f"</{MARK}function_calls>",
+    separator="\n",
+    lead="\n\n",
+)
+
+
+class DsmlReader(TaggedReader):
+    """Each method adds what it takes to `taken`, which is text unless it makes a call."""
+
+    def _accept(self, word: str, taken: list[str]) -> Waiting[bool]:
+        taken.append((yield from self._scanner.accept(self._markers.sign(word))))
+        return bool(taken[-1])
+
+    def _before(self, words: Sequence[str], taken: list[str]) -> Waiting[str]:
+        pieces: list[str] = []
+        yield from self._scanner.until(list(map(self._markers.sign, words)), pieces.append)
+        taken += pieces
+        return self._markers.spelled("".join(pieces))
+
+    def _member(self, taken: list[str]) -> Waiting[str | None]:
+        """The rest of a parameter, as a member of a JSON object."""
+        key = yield from self._before([AS_STRING, AS_JSON, MARK], taken)
+        if (yield from self._accept(AS_STRING, taken)):
+            value = as_json((yield from self._before([PARAMETER_END], taken)))
+        elif (yield from self._accept(AS_JSON, taken)):
+            taken.append((yield from self._body(self._markers.sign(PARAMETER_END))))
+            value = self._markers.spelled(taken[-1]).strip()
+        else:
+            return None
+        is_closed = yield from self._accept(PARAMETER_END, taken)
+        return f"{as_json(key)}: {value}" if is_closed and is_json(value) else None
+
+    def _invocation(self, taken: list[str]) -> Waiting[Call | None]:
+        name = yield from self._before([NAME_END, FORMAT.close], taken)
+        if not (yield from self._accept(NAME_END, taken)):
+            return None
+        members: list[str] = []
+        while True:
+            taken.append((yield from self._scanner.space()))
+            if (yield from self._scanner.sees(self._markers.sign(FORMAT.close))):
+                return Call(name, "{" + ", ".join(members) + "}")
+            if not (yield from self._accept(PARAMETER, taken)):
+                return None
+            if (member := (yield from self._member(taken))) is None:
+                return None
+            members.append(member)
+
+    def _call(self, calls: CallFormat, opening: str) -> Waiting[bool]:
+        taken = [opening]
+        call = yield from self._invocation(taken)
+        yield from self._before([calls.close], taken)  # the rest of a malformed one
+        yield from self._accept(calls.close, taken)
+        if call is None or call.name not in self._expected.tools:
+            self._text("".join(taken))
+            return False
+        self._called(call, calls.lead)
+        return True
