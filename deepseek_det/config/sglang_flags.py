@@ -26,7 +26,8 @@ IGNORED = (
         flashinfer-* disable-flashinfer-* enable-flashinfer-* enable-flashmla-* enable-fused-*
         enable-lean-attention *-shared-experts-fusion disable-chunked-prefix-cache
         disable-outlines-disk-cache *-gemm-runner-backend enable-*-megakernel
-        enable-*-monokernel""",
+        enable-*-monokernel dsa-*-backend nsa-*-backend nsa-prefill nsa-decode dsa-triton-union
+        enable-dsa-fused-indexer""",
         "the kernels are this server's own",
     ),
     Rule(
@@ -84,7 +85,7 @@ REFUSED = (
         """enable-dp-attention enable-dp-* moe-dense-tp-size enable-ep-moe enable-deepep-moe
         deepep-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
         *expert-distribution-* pp-* dcp-* cp-* enable-prefill-cp *dwdp-size *-attn-tp*
-        *layernorm-sp*""",
+        *layernorm-sp* *-prefill-context-parallel *-prefill-cp-mode enable-dsa-cache-layer-split""",
         "the only parallelism is --tp-size",
     ),
     Rule(
@@ -113,7 +114,10 @@ REFUSED = (
     ),
     Rule("*lora*", "there are no adapters; merge them into the checkpoint"),
     Rule("enable-multimodal mm-* *-mm-* *media* is-embedding asr-*", "only text is generated"),
-    Rule("dsa-* nsa-* *hisparse* *double-sparsity ds-*", "there is no sparse attention"),
+    Rule(
+        "dsa-* nsa-* *indexer* *hisparse* *double-sparsity ds-*",
+        "attention is sparse only as the model's config says, and in the type of --dtype",
+    ),
     Rule("ssl-* enable-ssl-refresh enable-http2 http2-* grpc-*", "put a proxy in front for that"),
     Rule("admin-api-key", "there is one key, --api-key"),
     Rule("tool-server", "the server runs no tools; the client sends function tools and runs them"),
@@ -138,7 +142,7 @@ REFUSED = (
         "enable-custom-logit-processor *hidden-state* *watermark* enable-strict-thinking",
         "no request can ask for that",
     ),
-    Rule("*mamba* linear-* dllm-* dsv4-* *indexer* *engram*", "no model that is served has that"),
+    Rule("*mamba* linear-* dllm-* dsv4-* *engram*", "no model that is served has that"),
     Rule(
         "enable-trace otlp-* trace-modules export-metrics-* *forward-pass-metrics* kv-events-*",
         "see --enable-metrics",

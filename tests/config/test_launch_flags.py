@@ -11,6 +11,8 @@ from deepseek_det.config.server_args import ServerArgs, parse_args
 V3 = "--model deepseek-ai/DeepSeek-V3 --tp 8"
 R1 = "--model-path deepseek-ai/DeepSeek-R1-0528 --tp 8"
 V31 = "--model deepseek-ai/DeepSeek-V3.1-Terminus --tp 8"
+V32 = "--model deepseek-ai/DeepSeek-V3.2 --tp 8"
+V32_PARSERS = "--tool-call-parser deepseekv32 --reasoning-parser deepseek-v3"
 KIMI = "--model-path moonshotai/Kimi-K2-Instruct --trust-remote-code"
 OPEN = "--host 0.0.0.0 --port 8000"
 NODES = "--dist-init-addr 10.0.0.1:5000 --nnodes 2 --node-rank 0"
@@ -29,6 +31,12 @@ STARTING = [
     f"{R1} --reasoning-parser deepseek-r1 --tool-call-parser deepseekv3 {TEMPLATE}r1.jinja",
     f"{V31} --reasoning-parser deepseek-v3 {OPEN}",
     f"{V31} --tool-call-parser deepseekv31 --reasoning-parser deepseek-v3 {TEMPLATE}v31.jinja",
+    f"{V32} {V32_PARSERS} {OPEN}",
+    f"{V32} --tool-call-parser deepseekv31 --reasoning-parser deepseek-v3 {TEMPLATE}v32.jinja",
+    f"{V32} --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
+    f"--speculative-num-draft-tokens 4 {OPEN}",
+    f"{V32} --page-size 128 --nsa-prefill-backend flashmla_sparse "
+    f"--nsa-decode-backend flashmla_sparse --log-requests {V32_PARSERS}",
     "--model deepseek-ai/DeepSeek-R1-Distill-Qwen-32B --trust-remote-code --tp 2",
     "--model deepseek-ai/DeepSeek-V2-Chat --tp 8 --trust-remote-code",
     "--model deepseek-ai/DeepSeek-V2-Lite-Chat --trust-remote-code --enable-torch-compile",
@@ -51,6 +59,11 @@ REFUSED = {
     "--speculative-eagle-topk 1 --speculative-num-draft-tokens 4": "--dp --enable-dp-attention",
     "--model-path openai/gpt-oss-120b --speculative-algorithm EAGLE3 --tp 2 "
     "--speculative-draft-model-path lmsys/EAGLE3-gpt-oss-120b-bf16": "--speculative-algorithm",
+    f"{V32} --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode round-robin-split "
+    f"--kv-cache-dtype fp8_e4m3 --allow-auto-truncate {V32_PARSERS}": (
+        "--enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode --kv-cache-dtype "
+        "--allow-auto-truncate"
+    ),
     f"{KIMI} --tp 8 --dp 4 {OPEN}": "--dp",
     "--model deepseek-ai/DeepSeek-V2-Chat --tp 8 --trust-remote-code --quant fp8 "
     "--kv-cache-dtype fp8_e5m2": "--quant --kv-cache-dtype",
