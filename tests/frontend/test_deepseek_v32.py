@@ -177,6 +177,16 @@ def test_a_grammar_holds_each_argument_to_its_schema(v32, kind):
     jsonschema.validate(json.loads(answer.calls[0][1]), RICH)
 
 
+def test_a_string_may_have_a_long_bound(v32):
+    chat = v32()
+    parameters = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 10**5}}}
+    made = chat.made(tools=function(parameters=parameters), tool_choice="required")
+    matcher = matcher_of(chat, made.requests[0].params)
+    for token in chat.ids(FORMAT.write([Call("f", '{"a": "<p>hi</p>"}')])):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+
+
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [

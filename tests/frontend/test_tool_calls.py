@@ -266,7 +266,7 @@ ASKED = {
     [
         ("deepseekv3", "deepseek-r1"),
         ("deepseekv31", None),
-        ("deepseekv32", "deepseek-v3"),
+        pytest.param("deepseekv32", "deepseek-v3", marks=pytest.mark.slow),
         ("kimi_k2", "kimi_k2"),
         ("qwen", "qwen3"),
         ("llama3", None),

@@ -52,7 +52,8 @@ class DsmlGrammar:
         if strings == Strings():
             return self.text
         longest = "" if strings.longest is None else strings.longest
-        return f"(/(?s:.){{{strings.shortest},{longest}}}/ & {self.text})"
+        # A long bound's intersection with `text` would outgrow llguidance's lexer.
+        return f"/[^{MARK[0]}]{{{strings.shortest},{longest}}}/"
 
     def _element(self, argument: Argument, key: str | _Pattern) -> str:
         forms = []
