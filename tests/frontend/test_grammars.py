@@ -6,6 +6,7 @@ import random
 import re
 
 import jsonschema
+import psutil
 import pytest
 
 from deepseek_det import RequestError
@@ -187,10 +188,31 @@ def test_what_cannot_be_enforced_whole_is_refused_by_name(engine, setting, messa
         engine.generate("Go:", setting, stream=True)
 
 
-def test_compiling_has_a_time_limit(engine, monkeypatch):
-    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0)
-    with pytest.raises(RequestError, match="takes over 0 s to compile"):
-        engine.generate("Go:", {"regex": "never seen before"})
+def test_a_grammar_that_would_crash_or_hang_the_compiler_costs_only_itself(folder, monkeypatch):
+    monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 1)
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)} | {"4000": {}}
+    deep = json.dumps({"$ref": "#/$defs/0", "$defs": chain})
+    children = psutil.Process().children()
+    with small_engine(folder) as engine:
+        with pytest.raises(RequestError, match="json_schema .* too deep"):
+            engine.generate("Go:", {"json_schema": deep})
+        for letter in "ab":
+            with pytest.raises(RequestError, match="takes over 1 s to compile"):
+                engine.generate("Go:", {"regex": f"{letter}?" * 60000})
+        assert engine.generate("Go:", {"regex": "up"})["text"] == "up"
+    assert psutil.Process().children() == children
+
+
+def test_a_schema_nested_as_deep_as_a_body_may_be_compiles(engine):
+    schema = {"const": 1}
+    for _ in range(limits.NESTING - 4):
+        schema = {"type": "array", "items": schema}
+    engine.generate("Go:", {"json_schema": json.dumps(schema), "max_new_tokens": 2})
+
+
+def test_a_grammars_end_ends_the_answer_even_with_ignore_eos(engine):
+    answer = engine.generate("Go:", {"regex": "yes", "ignore_eos": True})
+    assert answer["text"] == "yes" and answer["meta_info"]["finish_reason"]["type"] == "stop"
 
 
 def test_a_grammar_that_fails_on_the_way_ends_its_own_request_alone(engine):
