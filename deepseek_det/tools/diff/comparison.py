@@ -144,7 +144,7 @@ def _setup(first: Transcript, second: Transcript) -> list[str]:
 
 
 def compare(first: Transcript, second: Transcript) -> Comparison:
-    pairing = pair_up(first.records, second.records)
+    pairing = pair_up(first, second)
     found = list(filter(None, map(_difference, pairing.pairs)))
     parted = [item for item in found if item.branches]
     others = [item for item in found if not item.branches]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...frontend.weights_digest import digest
 from ...server.transcripts.header import Json
 from ..jsonl import Record
+from ..transcripts.format import Transcript
 
 PROMPT_KEYS = ("text", "input_ids", "messages")
 
@@ -67,19 +68,24 @@ _KEYS: list[Callable[[Entry], Hashable]] = [
 ]
 
 
-def _entries(records: list[Record]) -> list[Entry]:
+def _entries(transcript: Transcript) -> list[Entry]:
     """Aborted ones come last, so that a client's retry takes their place."""
     entries = [
         Entry(record, sample)
-        for record in records
+        for record in transcript.records
         for sample in range(len(record.value["answers"]))
     ]
+    if transcript.header.is_recording:  # a harness that ran twice counts once
+        firsts: dict[str, Entry] = {}
+        for entry in entries:
+            firsts.setdefault(digest([entry.request, entry.answer]), entry)
+        entries = list(firsts.values())
     return sorted(entries, key=lambda entry: entry.answer["finish_reason"].get("type") == "abort")
 
 
-def pair_up(first_records: list[Record], second_records: list[Record]) -> Pairing:
-    first = _entries(first_records)
-    second = _entries(second_records)
+def pair_up(first_transcript: Transcript, second_transcript: Transcript) -> Pairing:
+    first = _entries(first_transcript)
+    second = _entries(second_transcript)
     pairs = []
     for key in _KEYS:
         waiting: defaultdict[Hashable, deque[Entry]] = defaultdict(deque)

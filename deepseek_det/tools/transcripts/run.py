@@ -45,7 +45,9 @@ def _failures(answers: list[Json]) -> int:
     return sum(answer["finish_reason"].get("type") == "abort" for answer in answers)
 
 
-def _resume(file: BinaryIO, path: Path, header: Header, lines: list[Json]) -> Written:
+def _resume(
+    file: BinaryIO, path: Path, header: Header, lines: list[Json], llguidance: str
+) -> Written:
     """Leave the file ending with its last whole line.
 
     One that belongs to another run is refused, untouched.
@@ -70,6 +72,11 @@ def _resume(file: BinaryIO, path: Path, header: Header, lines: list[Json]) -> Wr
         if not line.endswith(b"\n"):
             break
         record = check_line(_own_record(path, kept + 2, line))
+        version = record.value.get("llguidance")
+        if version not in (None, llguidance):
+            raise record.error(
+                f"its grammar was compiled by llguidance {version}, not {llguidance}"
+            )
         if kept == len(lines) or not line.startswith(encode(lines[kept]).removesuffix(b"}\n")):
             raise record.error("this is not the line for the next prompt")
         kept = kept + 1
@@ -145,7 +152,7 @@ async def run(model: Model, prompts: list[Prompt], path: Path) -> Written:
             raise InputError(f"another run is writing {path}") from None
         file.seek(0)
         try:
-            kept, failed = _resume(file, path, header, lines)
+            kept, failed = _resume(file, path, header, lines, model.llguidance)
         except InputError as error:
             raise InputError(
                 f"cannot resume: {error}. Remove the file, or choose another --output"
