@@ -104,6 +104,7 @@ class Client:
         self._link: Link | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
+        self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, _Asked] = {}
         self._repeats = Repeats(args.independent_samples)
         self._closing = threading.Event()
@@ -241,7 +242,7 @@ class Client:
     @property
     def unfinished(self) -> int:
         """The requests that are running or waiting."""
-        return len(self._open)
+        return len(self._open) + self._arriving
 
     def check_room(self, count: int) -> None:
         room = (
@@ -253,11 +254,28 @@ class Client:
                 "see --max-queued-requests"
             )
 
-    def _new_outputs(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
-        return [
-            RequestOutput(replace(request, id=ids[index]), index, self.ready, self.tokenizer)
-            for index, request in enumerate(requests)
-        ]
+    def _new_outputs(
+        self, requests: list[Request], ids: list[int], sample_indices: list[int]
+    ) -> list[RequestOutput]:
+        outputs = []
+        for index, request in enumerate(requests):
+            params = request.params
+            if params.sample_index != sample_indices[index]:
+                params = replace(params, sample_index=sample_indices[index])
+            own = replace(request, id=ids[index], params=params)
+            outputs.append(RequestOutput(own, index, self.ready, self.tokenizer))
+        return outputs
+
+    async def _admit(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
+        """Their room is held from the count on, so that a refused request uses up no sample."""
+        self.check_room(len(requests))
+        sample_indices = list(map(self._repeats.sample_index, requests))
+        self._arriving += len(requests)
+        try:
+            is_quick = len(ids) <= LIGHT_OUTPUTS
+            return await offloaded(is_quick, self._new_outputs, requests, ids, sample_indices)
+        finally:
+            self._arriving -= len(requests)
 
     async def outputs(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output whenever it has grown.
@@ -267,10 +285,7 @@ class Client:
         self.check_room(len(requests))
         await self.check_grammars(requests)
         ids = list(itertools.islice(self._ids, len(requests)))
-        outputs = await offloaded(len(ids) <= LIGHT_OUTPUTS, self._new_outputs, requests, ids)
-        self.check_room(len(requests))
-        for output in outputs:  # only now, so that a refused request uses up no sample
-            output.request = self._repeats.numbered(output.request)
+        outputs = await self._admit(requests, ids)
         for message in as_messages([output.request for output in outputs]):
             self._send(*message)
         mailbox = _Mailbox()

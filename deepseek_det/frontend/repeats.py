@@ -4,7 +4,6 @@ import hashlib
 import logging
 from array import array
 from collections import OrderedDict
-from dataclasses import replace
 
 from ..sampling.params import SamplingParams
 from ..scheduler.request import Request
@@ -39,10 +38,6 @@ def repeat_key(digest: bytes, params: SamplingParams, stops: list[str]) -> str:
     return hashlib.sha256(digest + ascii((params, sorted(stops))).encode()).hexdigest()[:32]
 
 
-def with_sample_index(request: Request, index: int) -> Request:
-    return replace(request, params=replace(request.params, sample_index=index))
-
-
 class Repeats:
     """Counts the samples that each recent request has had."""
 
@@ -71,19 +66,17 @@ class Repeats:
                 )
         return count
 
-    def numbered(self, request: Request) -> Request:
+    def sample_index(self, request: Request) -> int:
         """Call it once for each sample that the engine takes."""
         origin = request.output
-        if not isinstance(origin, Origin) or not origin.repeat_key:
-            return request
-        if self._are_independent:
-            return with_sample_index(request, self._count(origin.repeat_key))
-        if self._has_warned or request.params.sample_index:
-            return request
-        if self._count(origin.repeat_key):
+        key = origin.repeat_key if isinstance(origin, Origin) else ""
+        if key and self._are_independent:
+            return self._count(key)
+        own = request.params.sample_index
+        if key and own == 0 and not self._has_warned and self._count(key):
             self._counts.clear()
             self._warn(
                 "A sampled request was repeated with the same seed, so it gets the same answer. "
                 "For pass@k or an RL group, use --independent-samples, n, or a seed for each"
             )
-        return request
+        return own

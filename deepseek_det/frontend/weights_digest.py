@@ -120,6 +120,7 @@ class ServedWeights:
         self._hashing: asyncio.Task[str] | None = None
 
     def _hash(self) -> str:
+        logger.info("Hashing the weights from %s", self.model_path)
         try:
             found = weights_digest(model_folder(self.model_path, self.revision), self._stopping)
             if _stamps(self.model_path) == self._stamps:

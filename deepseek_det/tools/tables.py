@@ -35,7 +35,7 @@ def _read_csv(path: Path, dialect: str) -> Iterator[Record]:
         for cells in rows:
             is_blank = not "".join(cells).strip()
             if not is_blank and not names:
-                names = cells
+                names = [cell.strip() for cell in cells]
                 _check_names(path, names)
             elif not is_blank and len(cells) != len(names):
                 raise place.error(

@@ -69,7 +69,7 @@ def test_the_counts_are_bounded_and_follow_the_settings(make_parser, monkeypatch
 
     def index(text, stream=False, **sampling):
         body = {"text": text, "sampling_params": sampling, "stream": stream}
-        return repeats.numbered(parser.parse(body).requests[0]).params.sample_index
+        return repeats.sample_index(parser.parse(body).requests[0])
 
     assert [index("a"), index("a", top_k=5), index("a", stream=True)] == [0, 0, 1]
     assert [index("a", sample_index=7), index("a", temperature=0), index("a")] == [7, 0, 2]

@@ -183,7 +183,8 @@ def _report(verdict: Verdict, transcript: Transcript) -> int:
         return OTHER_SETUP
     if not verdict.answers and transcript.header.is_recording:
         raise InputError(f"{transcript.path} has no answer that can be checked")
-    print(f"VERIFIED: {verdict.answers} answers, {verdict.tokens} tokens.")
+    count = verdict.answers if verdict.answers == total else f"{verdict.answers} of {total}"
+    print(f"VERIFIED: {count} answers, {verdict.tokens} tokens.")
     return 0
 
 

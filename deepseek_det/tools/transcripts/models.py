@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
@@ -72,7 +73,13 @@ class Model:
 
 
 async def _described(ask: Ask, name: str, most: int | None = None) -> Model:
-    found = await ask({"action": "describe"})
+    slow = asyncio.get_running_loop().call_later(
+        1, partial(print, "Hashing the weights", file=sys.stderr)
+    )
+    try:
+        found = await ask({"action": "describe"})
+    finally:
+        slow.cancel()
     window = min(WINDOW * found["batch"], found["room"])
     return Model(
         ask=ask,

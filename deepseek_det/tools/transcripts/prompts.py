@@ -11,7 +11,7 @@ from ...server.transcripts.header import Json
 from ...server.transcripts.lines import CHAT_FIELDS
 from ...server.transcripts.service import CHAT, GENERATE, RESPONSES, ROUTES
 from ..jsonl import InputError, Record
-from ..tables import read_rows
+from ..tables import DIALECTS, read_rows
 
 PROMPT_KEYS = ("text", "prompt", "input_ids")
 
@@ -118,6 +118,8 @@ def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
         return "messages"
     if len(given) != 1:
         advice = "" if given else "; --prompt-key names another"
+        if len(row) == 1 and record.path.suffix.lower() in DIALECTS:
+            advice += ". Columns are parted by commas in a .csv file, and by tabs in a .tsv file"
         wanted = prompt_key or ", ".join([*keys, "messages"])
         raise record.error(
             f"give exactly one of the keys {wanted}; the row has {list(row)}{advice}"

@@ -117,9 +117,9 @@ async def verify(model: Model, transcript: Transcript) -> Verdict:
         return Verdict(mismatches + advice)
     verdict = Verdict()
     is_recording = header.is_recording
-    judged = [
-        record for record in records if not (is_recording and record.value.get("spans_update"))
-    ]
+    judged = records
+    if header.weight_updates:
+        judged = [record for record in records if not record.value.get("spans_update")]
     if is_recording:
         verdict.notes += _recording_notes(judged, len(records) - len(judged))
     are_weights_unknown = UNKNOWN in (header.setup.weights, own.weights)
