@@ -35,7 +35,7 @@ def _read_csv(path: Path, dialect: str) -> Iterator[Record]:
         for cells in rows:
             is_blank = not "".join(cells).strip()
             if not is_blank and not names:
-                names = [cell.strip() for cell in cells]
+                names = cells
                 _check_names(path, names)
             elif not is_blank and len(cells) != len(names):
                 raise place.error(
@@ -43,7 +43,7 @@ def _read_csv(path: Path, dialect: str) -> Iterator[Record]:
                     f"cells are parted by {rows.dialect.delimiter!r}, and quoted if they hold one"
                 )
             elif not is_blank:
-                filled = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
+                filled = {name: cell or None for name, cell in zip(names, cells, strict=True)}
                 yield place._replace(value=filled)
             place = Record(path, rows.line_num + 1, {})
     except csv.Error as error:

@@ -1,10 +1,12 @@
 """A server with --transcript-dir and --independent-samples, and the commands that use it."""
 
+import asyncio
 import json
 import os
 import resource
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -13,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from deepseek_det import Engine, StartupError
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend.weights_digest import weights_digest
+from deepseek_det.frontend.weights_digest import ServedWeights, weights_digest
 from deepseek_det.tools.remote import Remote
 from deepseek_det.tools.transcripts.format import read_transcript
 from tests.helpers import running_server
@@ -235,6 +237,15 @@ def test_new_weights_start_a_new_file_and_a_kill_loses_nothing(
     for model, expected in ((other, 0), (checkpoint("v3"), 3)):
         status, output = command("verify", unknown, "--model-path", model)
         assert status == expected and "The weights cannot be compared" in output
+
+
+def test_weights_that_no_file_holds_have_no_digest(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("v3"), tmp_path / "model")
+    loaded = ServedWeights(str(folder), "auto", None, 0, threading.Event())
+    tensors = load_file(checkpoint("v3") / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors", {"saved": "again"})
+    sent = ServedWeights(str(checkpoint("v3")), "tensor", None, 1, threading.Event())
+    assert [asyncio.run(weights.digest()) for weights in (loaded, sent)] == ["unknown"] * 2
 
 
 def test_flags_that_cannot_be_obeyed_are_refused(command, tmp_path):

@@ -82,7 +82,7 @@ def _set(values: Json) -> Json:
 
 
 def _is_batch_row(row: Json) -> bool:
-    return "url" in row and "body" in row and row.keys().isdisjoint(PROMPT_KEYS)
+    return "url" in row and "body" in row and row.keys().isdisjoint([*PROMPT_KEYS, "messages"])
 
 
 def _batch_prompt(record: Record, defaults: Json) -> Prompt:
@@ -116,6 +116,8 @@ def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
     given = [key for key in keys if key in row]
     if not given and not prompt_key and "messages" in row:  # beside a prompt, they are a label
         return "messages"
+    if not given and prompt_key in record.value:
+        raise record.error(f"{prompt_key} is empty")
     if len(given) != 1:
         advice = "" if given else "; --prompt-key names another"
         if len(row) == 1 and record.path.suffix.lower() in DIALECTS:
