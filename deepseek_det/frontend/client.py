@@ -102,6 +102,7 @@ class Client:
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
         self._link: Link | None = None
+        self._grammars: GrammarChecker | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
         self._arriving = 0  # requests that have their room, and are not open yet
@@ -140,6 +141,8 @@ class Client:
 
     def close(self) -> None:
         self._closing.set()
+        if self._grammars:
+            self._grammars.close()
         self._fail("the engine was shut down")
         link = self._link
         self._link = None
@@ -237,7 +240,8 @@ class Client:
 
     async def check_grammars(self, requests: list[Request]) -> None:
         """`outputs` does this too, but by then a stream has its status."""
-        await self._grammars.check(requests)
+        if self._grammars:
+            await self._grammars.check(requests)
 
     @property
     def unfinished(self) -> int:

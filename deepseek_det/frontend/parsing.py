@@ -264,7 +264,11 @@ class Parser:
         if grammar.source:
             self.check_ids(names, "sampling_params.grammar_start_ids", sampling.grammar_start_ids)
             params = replace(
-                params, grammar=grammar.source, grammar_start=sampling.grammar_start_ids
+                params,
+                grammar=grammar.source,
+                grammar_start=sampling.grammar_start_ids,
+                # Nothing may follow a grammar's end, even with `ignore_eos`.
+                stop_token_ids=sorted({*params.stop_token_ids, *self.eos_ids}),
             )
         repeats = ""
         if params.temperature:

@@ -86,15 +86,16 @@ class Grammars:
     _tokenizer: "Future[LLTokenizer]"
     _executor: "LLExecutor"
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, kept: int = KEPT) -> None:
         self._vocab_size = vocab_size
         self._unfinished = np.full(-(-vocab_size // 32), -1, np.int32)  # any token but an end
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
-        self.compiled = lru_cache(KEPT)(self._submit)
+        self.compiled = lru_cache(kept)(self._submit)
 
-    def set_vocabulary(self, description: str) -> None:
+    def set_vocabulary(self, description: str) -> "Future[LLTokenizer]":
         """As `Tokenizer.describe` gives it. It must come before the first grammar."""
         self._tokenizer = self._threads.submit(self._read_vocabulary, description)
+        return self._tokenizer
 
     def _read_vocabulary(self, description: str) -> "LLTokenizer":
         from llguidance import LLExecutor, LLTokenizer
