@@ -35,7 +35,9 @@ class Choice:
     def reasoning_tokens(self) -> int:
         return 0
 
-    def piece(self, output: RequestOutput, streamed: bool, with_ids: bool) -> dict[str, Any]:
+    def piece(
+        self, output: RequestOutput, streamed: bool, with_ids: bool = False
+    ) -> dict[str, Any]:
         """What is new since the last call."""
         scores = output.output_logprobs[self._scores :]
         ending = output.finish_reason or {}

@@ -1,5 +1,7 @@
 import gc
 
+import pytest
+
 from tests.helpers import child_environment
 
 
@@ -12,6 +14,7 @@ def test_the_scheduler_benchmark_keeps_its_batch_full(run, monkeypatch):
     assert "| 5 | 30 | 5 |" in output and "| 20 | 30 | 20 |" in output
 
 
+@pytest.mark.slow
 def test_the_cpu_benchmark_times_both_sides(run, checkpoint, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     flags = "--dtypes float32 --requests 2 --input-len 3 --output-len 3 --threads 1"

@@ -2,11 +2,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from deepseek_det.models.synthetic import CONFIGS
 
 from ..helpers import ROOT, child_environment
 
 
+@pytest.mark.slow
 def test_the_batch_invariance_script_finds_differences_only_without_the_flag(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["gpt-oss-mxfp4"]))
     flags = (

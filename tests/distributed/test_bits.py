@@ -50,9 +50,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        *((name, 2) for name in ("v2", "v32", "v3-fp8", "qwen3-moe")),
-        ("v3-fp8", 4),
-        *(slow(name, 4) for name in ("v2", "v3", "qwen3-moe")),
+        *((name, 2) for name in ("v32", "v3-fp8")),
+        *(slow(name, 4) for name in ("v2", "v3", "v3-fp8", "qwen3-moe")),
         *(
             slow(name, 4)
             for name in ("v2-lite", "llama", "qwen2", "qwen3", "gpt-oss", "gpt-oss-mxfp4")
@@ -63,11 +62,13 @@ def test_every_size_gives_one_ranks_bits(name, size, checkpoint):
     assert under_pressure(checkpoint(name), size) == reference(checkpoint(name))
 
 
+@pytest.mark.slow
 def test_tied_embeddings_in_float32_too(checkpoint):
     folder = checkpoint("qwen2", tie_word_embeddings=True)
     assert under_pressure(folder, 2, dtype="float32") == unsharded(folder, dtype="float32")
 
 
+@pytest.mark.slow
 def test_normal_mode_runs_sharded_but_its_bits_move(checkpoint):
     flags = {"enable_deterministic_inference": False, "dtype": "float32"}
     with (
@@ -153,6 +154,7 @@ def test_a_rank_holds_only_its_shard(name):
         )
 
 
+@pytest.mark.slow
 def test_updates_and_lent_memory_reach_every_rank(checkpoint, tmp_path, monkeypatch):
     old = checkpoint("v3-fp8")
     new = other_checkpoint(old, tmp_path / "new")

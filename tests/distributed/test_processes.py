@@ -128,6 +128,7 @@ def test_a_server_gives_one_ranks_bits_and_exits_when_an_idle_rank_dies(checkpoi
         assert_all_end(processes)
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_rank_0(checkpoint):
     with running_server(checkpoint("v3"), "--tp", 2) as server:
         worker_rank = worker_ranks(server.process.pid)[1]
@@ -135,6 +136,7 @@ def test_no_rank_outlives_rank_0(checkpoint):
         assert_all_end([worker_rank])
 
 
+@pytest.mark.slow
 def test_a_trainers_process_group_and_ctrl_c_leave_the_ranks_alone(checkpoint, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with small_engine(checkpoint("v3"), tp_size=2) as engine:
@@ -146,6 +148,7 @@ def test_a_trainers_process_group_and_ctrl_c_leave_the_ranks_alone(checkpoint, m
     assert not worker_ranks()
 
 
+@pytest.mark.slow
 def test_two_machines_give_one_ranks_bits_and_stop_together(checkpoint):
     folder = checkpoint("v3")
     with second_machine(folder, "--chunked-prefill-size", "5", size=4) as (launcher, flags):
@@ -154,6 +157,7 @@ def test_two_machines_give_one_ranks_bits_and_stop_together(checkpoint):
         assert launcher.wait(60) == 0, launcher.stderr.read()
 
 
+@pytest.mark.slow
 def test_an_update_that_one_machine_refuses_changes_no_rank(checkpoint, tmp_path, monkeypatch):
     folder = checkpoint("v3")
     other_checkpoint(folder, tmp_path / "new")
@@ -168,9 +172,8 @@ def test_an_update_that_one_machine_refuses_changes_no_rank(checkpoint, tmp_path
             engine.generate(**ENDLESS)
 
 
-@pytest.mark.parametrize(
-    "fault", ["config", *(pytest.param(x, marks=pytest.mark.slow) for x in ("weights", "size"))]
-)
+@pytest.mark.parametrize("fault", ["config", "weights", "size"])
+@pytest.mark.slow
 def test_a_machine_that_cannot_serve_stops_the_start_and_says_why(fault, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("v3"), tmp_path / "copy")
     flags = []

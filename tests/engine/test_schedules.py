@@ -123,7 +123,14 @@ def check_random_schedules(bench, requests, examples):
     assert all(seen.values()), seen
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+# The scheduler and the caches meet nothing in these that another entry lacks.
+NEAR_TWINS = ("v2", "v3-fp8", "gpt-oss-mxfp4", "qwen2")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow if name in NEAR_TWINS else ()) for name in CONFIGS],
+)
 def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
     with_experts = name.startswith("v")
     bench = Bench(checkpoint(name), device, enable_return_routed_experts=with_experts)

@@ -163,6 +163,7 @@ def test_calls_that_race_with_a_shutdown_never_hang(checkpoint):
                 caller.result()
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_web_framework_no_main_guard_and_no_shutdown(checkpoint):
     script = f"""
 import sys

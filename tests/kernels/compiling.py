@@ -12,14 +12,13 @@ from triton.runtime.jit import create_function_from_signature
 from deepseek_det_kernels.chips import ABILITIES, Chip
 
 HOPPER = Chip(90, 132, ABILITIES[90].shared_memory)
-# One chip for each matrix instruction is quick.
 each_chip = pytest.mark.parametrize(
     "chip",
     [
         pytest.param(
             Chip(capability, 132, abilities.shared_memory),
             id=f"sm{capability}",
-            marks=() if capability in (89, 90, 103) else pytest.mark.slow,
+            marks=() if capability == 90 else pytest.mark.slow,
         )
         for capability, abilities in ABILITIES.items()
     ],

@@ -105,7 +105,7 @@ def test_frequencies_match_probabilities_with_a_long_tail(ops, device):
     [(1, 1, 0), (5, 1, 0), (2**30, 0.6, 0), (2**30, 1e-9, 0), (2**30, 1, 0.3), (40, 0.9, 0.01)],
 )
 def test_redraws_close_on_the_tokens_that_a_sort_keeps(ops, device, top_k, top_p, min_p):
-    rows, width = (6, 700) if INTERPRETED else (512, 102401)
+    rows, width = (12, 300) if INTERPRETED else (512, 102401)
     logits = 2 * torch.randn(rows, width, device=device)
     logits[::2] = logits[::2].round()  # ties, and both zeros
     logits[1, 3:] = -torch.inf

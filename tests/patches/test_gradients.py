@@ -147,6 +147,7 @@ def test_memory_is_linear_in_the_length(checkpoint):
     assert max(memory_growth(model)) < 4.5
 
 
+@pytest.mark.slow
 def test_two_fsdp_ranks_have_one_processs_bits_and_its_gradients(checkpoint, tmp_path):
     command = [
         sys.executable,

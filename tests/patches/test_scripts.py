@@ -12,6 +12,7 @@ def run(script, monkeypatch, *arguments):
     return runpy.run_path(str(ROOT / script))["main"]()
 
 
+@pytest.mark.slow
 def test_the_rl_example_learns_with_no_gap(monkeypatch, capsys, device):
     run("examples/on_policy_rl.py", monkeypatch, "--device", device)
     steps = re.findall(r"reward (\S+), largest sampler-trainer gap (\S+)", capsys.readouterr().out)
@@ -20,6 +21,7 @@ def test_the_rl_example_learns_with_no_gap(monkeypatch, capsys, device):
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.slow
 def test_the_benchmark_finds_equal_bits_and_outlives_a_failed_part(
     checkpoint, monkeypatch, capsys, load_format
 ):

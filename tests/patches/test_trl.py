@@ -58,6 +58,7 @@ def test_the_gap_is_0_the_reference_is_patched_and_the_weights_move(folder, engi
     assert engine.get_server_info()["weight_version"] == "step-3"
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_weights_in_process_and_by_url(folder, engine, tmp_path, monkeypatch):
     monkeypatch.setattr(samplers, "BUCKET_BYTES", 2**18)
     first = trained(folder, engine, tmp_path, max_steps=2)
@@ -67,6 +68,7 @@ def test_a_seed_fixes_the_weights_in_process_and_by_url(folder, engine, tmp_path
     assert not have_equal_weights(first, trained(folder, engine, tmp_path, max_steps=2, seed=1))
 
 
+@pytest.mark.slow
 def test_lora_with_reused_rollouts_and_evaluation_has_no_gap(folder, engine, tmp_path):
     options = {
         "peft_config": peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")

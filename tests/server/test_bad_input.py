@@ -263,8 +263,9 @@ def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypa
     assert rest and all(line.startswith("    ") and line.isprintable() for line in rest)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_server_error(model, tmp_path, examples):
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error(model, tmp_path):
+    examples = 200
     pytest.importorskip("schemathesis")
     # A short context keeps valid requests short. A pause would hold all later ones.
     # Joining a group would send the server to made-up hosts.

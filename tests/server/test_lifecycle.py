@@ -194,6 +194,7 @@ def test_a_truncated_checkpoint_is_one_line(model, tmp_path):
     assert "model.safetensors is truncated" in last_words(folder)
 
 
+@pytest.mark.slow
 def test_too_little_memory_is_one_line(model):
     huge = '{"vocab_size": 1000000000, "hidden_size": 131072}'
     assert "too little memory" in last_words(

@@ -185,6 +185,7 @@ def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, count, distin
     assert all(after < before + 16 for before, after in zip(early, late, strict=True))
 
 
+@pytest.mark.slow
 def test_the_soak_finds_differences_in_normal_mode(model):
     with running_server(model, *FLAGS) as server:
         soak = Soak(Api(server), 8)  # every case has a seed, so only arithmetic can differ

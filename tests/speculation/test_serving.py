@@ -24,6 +24,7 @@ def folder(checkpoint):
     return checkpoint("v3", num_hidden_layers=2, num_nextn_predict_layers=1)
 
 
+@pytest.mark.slow
 def test_two_ranks_draft_alike_and_give_the_plain_bits_and_fingerprint(folder):
     with small_engine(folder, tp_size=2, speculative_algorithm="NEXTN") as engine:
         results = ask(engine)

@@ -60,6 +60,7 @@ def test_the_demo_says_why_a_server_did_not_start(command, tmp_path):
     assert status == 2 and "the server did not start" in output and "config.json" in output
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_difference_only_without_the_flag(command, checkpoint):
     before = set(psutil.Process().children(recursive=True))
     status, output = command(

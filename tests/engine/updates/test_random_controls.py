@@ -277,7 +277,9 @@ def inject_faults(monkeypatch, core, plain):
     monkeypatch.setattr(lending, "ModelRunner", allocate_or_fail)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 25))]
+)
 def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, monkeypatch):
     script = Script(world, seed)
     plain = script.plain
