@@ -17,7 +17,6 @@ from ..config.server_args import ServerArgs
 from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
 from ..scheduler.request import OutputDelta, Request
-from ..version import __version__
 from .batching import is_light
 from .grammar_checker import GrammarChecker
 from .ipc import Deliver, Link
@@ -385,43 +384,3 @@ class Client:
         if self.recorder and name == "update_weights_from_disk":
             await self.weights.digest()  # before the caller removes the files
         return result
-
-    def _identity(self, load: dict[str, Any]) -> dict[str, Any]:
-        """A weight update changes the path and the version."""
-        return {
-            "model_path": load["model_path"],
-            "load_format": load["load_format"],
-            "weight_version": load["weight_version"],
-            "served_model_name": self.model_name,
-            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
-            "fingerprint": self.ready.fingerprint,
-        }
-
-    async def model_info(self) -> dict[str, Any]:
-        weights = self.weights
-        digest = await weights.digest_if_quick()
-        return {
-            **self._identity(await self.call("load")),
-            "weights_digest": digest if weights is self.weights else None,
-            "model_type": self.ready.model_type,
-            "architectures": [self.ready.architecture],
-            "vocab_size": self.ready.vocab_size,
-            "reasoning_parser": self.args.reasoning_parser,
-            "is_generation": True,
-            "preferred_sampling_params": None,
-            "tool_call_parser": self.args.tool_call_parser,
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
-        }
-
-    async def server_info(self) -> dict[str, Any]:
-        load = await self.call("load")
-        return {
-            **dict(self.ready.args),
-            **self._identity(load),
-            "max_total_num_tokens": self.ready.max_total_tokens,
-            "max_req_input_len": self.parser.longest,
-            "version": __version__,
-            "fingerprint_parts": self.ready.fingerprint_parts,
-            "internal_states": [load],
-        }

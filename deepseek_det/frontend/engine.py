@@ -13,6 +13,7 @@ from ..errors import EngineError, RequestError, StartupError
 from ..logs import configure_logging
 from . import control_bodies as bodies
 from .client import Client
+from .info import server_info
 from .ipc import ThreadLink
 from .protocol import OPTIONS, Body
 
@@ -246,7 +247,7 @@ class Engine:
         self._checked_call("resume_memory_occupation", bodies.MemoryRequest, tags=tags)
 
     def get_server_info(self) -> Result:
-        return self._run(self._client.server_info())
+        return self._run(server_info(self._client))
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Unfinished requests raise EngineError."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fastapi import FastAPI, Request, Response
 
 from ..errors import EngineError
+from ..frontend import info
 from ..frontend.client import Client, QueueFull
 from ..scheduler.request import OutputOptions
 from ..version import __version__
@@ -118,7 +119,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/model_info")
     async def model_info() -> Response:
         """The model, its current weights' version and the numerics fingerprint."""
-        return json_reply(await client.model_info())
+        return json_reply(await info.model_info(client))
 
     @app.get("/get_server_info")
     @app.get("/server_info")
@@ -126,4 +127,4 @@ def add_routes(app: FastAPI, client: Client) -> None:
         """Every flag as it was resolved, the limits that follow from them,
         and the fingerprint's parts.
         """
-        return json_reply(await client.server_info())
+        return json_reply(await info.server_info(client))

@@ -1,0 +1,49 @@
+"""What /model_info and /server_info say."""
+
+from typing import Any
+
+from ..version import __version__
+from .client import Client
+
+
+def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
+    """A weight update changes the path and the version."""
+    return {
+        "model_path": load["model_path"],
+        "load_format": load["load_format"],
+        "weight_version": load["weight_version"],
+        "served_model_name": client.model_name,
+        "tokenizer_path": client.args.tokenizer_path or client.args.model_path,
+        "fingerprint": client.ready.fingerprint,
+    }
+
+
+async def model_info(client: Client) -> dict[str, Any]:
+    weights = client.weights
+    digest = await weights.digest_if_quick()
+    return {
+        **_identity(client, await client.call("load")),
+        "weights_digest": digest if weights is client.weights else None,
+        "model_type": client.ready.model_type,
+        "architectures": [client.ready.architecture],
+        "vocab_size": client.ready.vocab_size,
+        "reasoning_parser": client.args.reasoning_parser,
+        "is_generation": True,
+        "preferred_sampling_params": None,
+        "tool_call_parser": client.args.tool_call_parser,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    }
+
+
+async def server_info(client: Client) -> dict[str, Any]:
+    load = await client.call("load")
+    return {
+        **dict(client.ready.args),
+        **_identity(client, load),
+        "max_total_num_tokens": client.ready.max_total_tokens,
+        "max_req_input_len": client.parser.longest,
+        "version": __version__,
+        "fingerprint_parts": client.ready.fingerprint_parts,
+        "internal_states": [load],
+    }
