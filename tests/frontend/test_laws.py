@@ -6,6 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from deepseek_det.frontend.parsers.answer import Answer, Expected, Notation
 from deepseek_det.frontend.request_output import RequestOutput, Sent
 from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.sampling.params import TokenLogprobs
@@ -124,7 +125,10 @@ def is_utf8(data):
 
 def test_a_chats_entries_have_their_tokens_bytes(setting):
     answer = setting.answer(setting.request([setting.word]), list(ALL_IDS)[:10])
-    entries = ChatChoice(setting.tokenizer, None, True).piece(answer, False)["logprobs"]["content"]
+    reader = Answer(setting.tokenizer, Notation(setting.tokenizer, None, None), Expected(), "", ())
+    entries = ChatChoice(setting.tokenizer, reader, True).piece(answer, False)["logprobs"][
+        "content"
+    ]
     assert [bytes(entry["bytes"]) for entry in entries] == setting.bytes[:10]
     assert [(bytes(entry["bytes"]), entry["token"]) for entry in entries[0]["top_logprobs"]] == [
         (data, data.decode(errors="replace")) for data in setting.bytes
