@@ -37,7 +37,7 @@ BAD_REQUESTS = [
     ("/generate", {"text": "\ud83d", "stream": True}, "text has a lone surrogate"),
     ("/generate", {"text": "a", "sampling_params": {"\ud83d\n": 1}}, "unknown key"),
     ("/generate", {"input_ids": [[2], [2, 520]]}, "prompt 1: input_ids[1]"),
-    ("/generate", {"input_ids": [2] * 6000}, "context length"),
+    ("/generate", {"input_ids": [2] * 6000}, "6000 tokens"),
     ("/generate", {"text": "a", "sampling_params": {"sampling_seed": 2**64}}, "sampling_seed"),
     ("/v1/completions", {"prompt": "a", "\ud83d": 1}, "is not supported"),
     ("/tokenize", {"prompt": ["a", 1]}, "prompt[1]"),
