@@ -265,7 +265,6 @@ def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypa
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(model, tmp_path):
-    examples = 200
     pytest.importorskip("schemathesis")
     # A short context keeps valid requests short. A pause would hold all later ones.
     # Joining a group would send the server to made-up hosts.
@@ -283,11 +282,11 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
             "--checks",
             "not_a_server_error",
             "--max-examples",
-            str(examples),
+            "200",
             "--request-timeout",
             "120",
             "--phases",
-            "examples,fuzzing" if examples < 100 else "examples,coverage,fuzzing",
+            "examples,coverage,fuzzing",
             "--no-color",
             "--exclude-path-regex",
             "pause_generation|release_memory|init_weights_update_group",
