@@ -31,6 +31,8 @@ WORKLOADS = {
     "gsm8k": (64, 704, 120, 0.0),
     "rollout": (256, 0, 370, 1.0),
     "long": (1, 16384, 100, 0.0),
+    "one-4k": (1, 0, 4100, 0.7),
+    "agents": (16, 0, 7000, 0.7),
     "prefill": (7, 0, 8192, 0.0),
 }
 
@@ -95,7 +97,7 @@ def main() -> None:
             for prompt, number in zip(prompts, ids, strict=False)
         ]
         core.step([*requests])
-        run_steps(core, 1 if is_prefill else count * own // 8000 + 6)
+        run_steps(core, 1 if is_prefill else (shared + count * own) // 8000 + 6)
         step = run_steps(core, 3 if is_prefill else 24)
         print(
             f"{name}: {step:.3f} ms per step, "

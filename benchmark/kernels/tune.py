@@ -205,7 +205,7 @@ def _attention_cases(
     label: str, shape: AttentionConfig, make: Callable[..., dict[str, Backend]]
 ) -> Cases:
     for count, cached, new in STEPS:
-        width = -(-(cached + new) // 2048) * 2048
+        width = -(-(cached + new) // 4096) * 4096
         table = torch.arange(count * width, dtype=torch.int32, device=GPU).view(count, width)
         counts = np.full(count, new)
         spans = Spans(offsets(counts)[:-1], counts, np.full(count, cached), np.arange(count))
@@ -252,13 +252,21 @@ def _triton_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) ->
 
 def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> dict[str, Backend]:
     fa3 = backend_class("fa3")
-    backends = {
+    backends: dict[str, Backend] = {
         "committed": fa3(shape, table, torch.bfloat16, True),
         "free": fa3(shape, table, torch.bfloat16, False),
     }
-    for length in (256, 512, 1024, 2048):
-        variant = type("Variant", (fa3,), {"segment": length, "late": 2**30})
-        backends[f"segments of {length}"] = variant(shape, table, torch.bfloat16, True)
+    backends["free"].has_own_decode = False
+    for length in (512, 1024, 2048, 4096):
+        backend = backends[f"FA3 alone, {length}"] = fa3(shape, table, torch.bfloat16, True)
+        backend.segment = length
+        backend.has_own_decode = False
+    if shape.is_latent and new == 1:
+        backends["walked"] = fa3(shape, table, torch.bfloat16, True)
+        backends["walked"].spread_blocks = 0
+    if shape.is_latent and new == 1 and table.numel() <= 2**17:
+        backends["spread"] = fa3(shape, table, torch.bfloat16, True)
+        backends["spread"].spread_blocks = backends["spread"].spread_tiles = 2**20
     return backends
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.merge import Partial
-from deepseek_det_kernels.attention.plan import SPREAD_HEADS, SPREAD_KEYS
+from deepseek_det_kernels.attention.plan import BLOCK_KEYS, TILE_HEADS
 from deepseek_det_kernels.formats import Operands
 
 from ..errors import StartupError
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Sequences(NamedTuple):
     """Keys that are read where they lie in the pool."""
 
-    page_rows: Tensor  # for each sequence, the row or rows of `pages` that make its page table
+    page_rows: Tensor  # for each sequence, the row of `pages` that is its page table
     key_counts: Tensor | None = None  # None when every sequence fills its page table
     query_offsets: Tensor | None = None  # None for queries [sequences, tokens, heads, dim]
     most_queries: int | None = None
@@ -60,7 +60,7 @@ class Pager:
 
     def _table(self, rows: Tensor) -> Tensor:
         if rows not in self._tables:
-            self._tables[rows] = self.pages.index_select(0, rows.flatten()).view(len(rows), -1)
+            self._tables[rows] = self.pages.index_select(0, rows)
         return self._tables[rows]
 
     def attend(
@@ -133,13 +133,14 @@ def attend_expanded(operands: Operands, queries: Ragged, keys: Ragged) -> Tensor
 
 
 @functools.cache
-def spread_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
+def own_decode_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
     """Another build of FA3 may sum in another order. FA3 then serves every decode itself."""
     from deepseek_det_kernels.hopper.spread import spread_attend
+    from deepseek_det_kernels.hopper.walk import walk_attend
 
     sequences = 16
     blocks = 8
-    keys = blocks * SPREAD_KEYS
+    keys = blocks * BLOCK_KEYS
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -149,17 +150,18 @@ def spread_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
         return torch.tensor(rows, dtype=torch.int32, device=device)
 
     latent, k_rot = random(keys, 1, 576).split([512, 64], 2)
-    q = random(sequences, SPREAD_HEADS, 512)
-    operands = Operands(q, latent, latent, 0.1147, random(sequences, SPREAD_HEADS, 64), k_rot)
+    q = random(sequences, TILE_HEADS, 512)
+    operands = Operands(q, latent, latent, 0.1147, random(sequences, TILE_HEADS, 64), k_rot)
     table = integers([list(range(keys))])
     tokens = range(sequences)
-    starts = range(0, keys, SPREAD_KEYS)
-    ours = spread_attend(
+    starts = range(0, keys, BLOCK_KEYS)
+    spread = spread_attend(
         operands,
         table,
-        blocks=integers([(token, 0, start, SPREAD_KEYS) for token in tokens for start in starts]),
+        blocks=integers([(token, 0, start, BLOCK_KEYS) for token in tokens for start in starts]),
         segments=integers([(token * blocks, 0, 0, keys) for token in tokens]),
     )
+    walked = walk_attend(operands, table, integers([(token, 0, 0, keys) for token in tokens]))
     one_each = Sequences(
         page_rows=integers([0] * sequences),
         key_counts=integers([keys] * sequences),
@@ -167,7 +169,7 @@ def spread_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
         most_queries=1,
     )
     theirs = Pager(table, splits=1).attend(operands, one_each)
-    is_same = torch.equal(ours.out, theirs.out) and torch.equal(ours.lse, theirs.lse)
+    is_same = all(map(torch.equal, (*spread, *walked), (*theirs, *theirs)))
     if not is_same:
-        logger.warning("This build of FA3 sums in another order, so small batches decode slower")
+        logger.warning("This build of FA3 sums in another order, so decoding is slower")
     return is_same

@@ -98,6 +98,26 @@ class SpreadPlan(NamedTuple):
         return _merged(results, self.merges, operands.out)
 
 
+class WalkPlan(NamedTuple):
+    """The same segments, for so few heads that FA3 would mostly compute padding."""
+
+    table: Tensor
+    segments: Tensor
+    merges: Tensor | None  # None when each token has one segment
+
+    @property
+    def graph_key(self) -> Hashable:
+        return "walk", len(self.segments)
+
+    def attend(self, operands: Operands) -> Tensor:
+        from deepseek_det_kernels.hopper.walk import walk_attend
+
+        if self.merges is None:
+            return walk_attend(operands, self.table, self.segments, operands.out).out
+        results = walk_attend(operands, self.table, self.segments)
+        return _merged(results, self.merges, operands.out)
+
+
 class OwnSlab(NamedTuple):
     """Consecutive tokens of one sequence, with the earlier segments that they all have."""
 

@@ -86,13 +86,10 @@ def fa3(monkeypatch):
 
 @pytest.mark.parametrize("own_call_rows, copy_rows", [(40, 60), (10**9, 0)])
 @pytest.mark.parametrize("name", SHAPES)
-def test_segments_of_both_lengths_in_slabs_of_every_kind_are_close_to_float64(
-    fa3, name, own_call_rows, copy_rows
-):
+def test_segments_in_slabs_of_every_kind_are_close_to_float64(fa3, name, own_call_rows, copy_rows):
     fa3.SLAB_BYTES = 20000
     case = Case("fa3", SHAPES[name], 100, torch.float32, "cpu")
     case.backend.segment = 16
-    case.backend.late = 64
     case.backend.own_call_rows = own_call_rows
     case.backend.copy_rows = copy_rows
     check_close(case, [(1, 48, 80), (0, 64, 96)], torch.float32)  # both copied, if any is
@@ -109,7 +106,6 @@ def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_clos
     case = Case("fa3", SHAPES["mla"], 100, torch.float32, "cpu")
     runs = [(0, 99, 100), (1, 98, 99), (0, 3, 4), (1, 70, 71)]
     case.backend.segment = 16
-    case.backend.late = 64
     spans = Spans(
         *np.array([(token, 1, start, row) for token, (row, start, _) in enumerate(runs)]).T
     )
@@ -123,7 +119,7 @@ def test_a_spread_plan_that_is_carried_on_equals_a_fresh_one(fa3, graphed):
     upload = Uploader(table.device)
     carried, fresh = (fa3.Fa3Backend(SHAPES["mla"], table, torch.float32, True) for _ in range(2))
     for step in range(150):
-        positions = np.array([0, 1000, 8150]) + step
+        positions = np.array([0, 2000, 8150]) + step
         spans = Spans(np.arange(3), np.ones(3, int), positions, np.arange(1, 4))
         fresh._spread = None
         plans = [backend._plan_spread(spans, upload, graphed) for backend in (carried, fresh)]

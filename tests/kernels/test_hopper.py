@@ -84,16 +84,19 @@ def test_experts_with_full_short_and_empty_blocks(is_fp8, gate):
     assert relative_error(found, exact) < tolerance * (1 + gate)
 
 
-@pytest.mark.parametrize("heads, length", [(16, 8800), (4, 2100), (128, 1100)])
+@pytest.mark.parametrize("kernel", ["_values_kernel", "_walk_kernel"])
+@pytest.mark.parametrize("heads, length", [(16, 8800), (4, 2200), (128, 2200)])
 @pytest.mark.parametrize("backend", [FA3])
-def test_a_spread_decode(backend, heads, length):
+def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
     case = Case(backend, replace(MLA, heads=heads), length, torch.bfloat16, "cuda")
-    positions = (0, 63, 64, 700, 1023, 1024, length - 1)
+    if kernel == "_walk_kernel":
+        case.backend.spread_blocks = 0
+    positions = (0, 63, 64, 130, 200, 700, 2047, 2048, length - 1)
     steps = [[(0, position, position + 1), (1, 70, 71)] for position in positions]
-    spread = [through("_values_kernel", lambda runs=runs: case.attend(*runs)) for runs in steps]
+    ours = [through(kernel, lambda runs=runs: case.attend(*runs)) for runs in steps]
     padded = [case.attend(*runs, graphed=True) for runs in steps]
     check_close(case, steps[-1], torch.bfloat16)
-    case.backend.spread_blocks = 0
-    for runs, *results in zip(steps, spread, padded, strict=True):
+    case.backend.has_own_decode = False
+    for runs, *results in zip(steps, ours, padded, strict=True):
         for result in results:
             assert_same_bits(result, case.attend(*runs))

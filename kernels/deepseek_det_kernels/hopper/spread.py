@@ -4,39 +4,30 @@ FA3 gives a segment to one processor, which pads the heads to 64 rows and walks 
 the sum over keys has to be a chain, so here one kernel scores all blocks of keys at once, and a
 second walks each segment with a program for every few columns of the values.
 
-Reduction order, which is FA3's for these sizes:
-1. A score is one float32 accumulator: the rotary part, then the latent.
-2. A segment's blocks of 64 keys are walked from the last to the first, with an online softmax.
-3. Four lanes sum a row's float32 weights: lane t adds keys 8j + 2t and 8j + 2t + 1 in turn. The
-   total is (lane 0 + lane 2) + (lane 1 + lane 3).
-4. The weights are rounded and multiply the values. The result is rounded once for each segment.
+Reduction order: that of `softmax.py`.
 """
 
-import math
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..attention.merge import Partial
-from ..attention.paged import LOG2_E, swappable_dot
-from ..attention.plan import SPREAD_HEADS, SPREAD_KEYS
+from ..attention.paged import swappable_dot
+from ..attention.plan import BLOCK_KEYS, FA3_LATENT_SEGMENT, TILE_HEADS
 from ..formats import Operands
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs, prefetch
+from .softmax import KEYS, ROWS, add_block, base_two, empty_state, finish, normalize, weigh
 
-KEYS = tl.constexpr(SPREAD_KEYS)
-ROWS = tl.constexpr(SPREAD_HEADS)
-LN_2 = tl.constexpr(math.log(2))
-MOST_BLOCKS = tl.constexpr(16)  # in a segment
+MOST_BLOCKS = tl.constexpr(FA3_LATENT_SEGMENT // BLOCK_KEYS)  # in a segment
 FEW_BLOCKS = 64  # up to so many, two programs share the scores of one
 VALUE_COLUMNS = 32  # for one program
-VALUE_STAGES = 6
+VALUE_STAGES = 3
+STAGE_BLOCKS = 4  # walked between two barriers, so that their work overlaps
 
 
 @triton.jit
@@ -94,49 +85,29 @@ def _scores_kernel(
 
 
 @gluon.jit
-def _instruction(NAME: gl.constexpr, x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(NAME + " $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def _times(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    """Denormals are flushed."""
-    code: gl.constexpr = "mul.rn.ftz.f32 $0, $1, $2;"
-    return gl.inline_asm_elementwise(code, "=f,f,f", [x, y], gl.float32, True, 1)
-
-
-@gluon.jit
-def _lane_terms(weights: gl.tensor) -> gl.tuple:
-    """Weights [keys, heads] as 16 terms [lanes, heads]. Each thread already holds its own."""
-    terms = (weights.reshape(2, 2, 2, 4, 2, ROWS).permute(3, 5, 4, 2, 1, 0),)  # type: tuple
-    for _ in gl.static_range(4):  # each split takes the highest bit left of a term's number
-        halves = ()  # type: tuple
-        for index in gl.static_range(len(terms)):
-            lower, upper = gl.split(terms[index])
-            halves += (lower, upper)
-        terms = halves
-    return terms
-
-
-@gluon.jit
-def _request_block(
+def _request_stage(
     rings: gl.tuple,
     sources: gl.tuple,
     slots: gl.shared_memory_descriptor,
-    step: gl.tensor,
+    first_step: gl.tensor,
     blocks: gl.tensor,
+    STAGE_BLOCKS: gl.constexpr,
 ) -> None:
-    """Start copying the values and the scores of the block that is walked at `step`."""
+    """Start copying the values and the scores of the blocks that are walked from `first_step`."""
     value_ring, score_ring = rings
     value_ptrs, latent_slot, score_ptrs = sources
-    if step < blocks:
-        block = blocks - 1 - step
-        stage = step % value_ring.shape[0]
-        own = slots.index(block).load(gl.SliceLayout(1, value_ptrs.type.layout)).to(gl.int64)
-        values = value_ptrs + own[:, None] * latent_slot
-        async_copy.async_copy_global_to_shared(value_ring.index(stage), values)
-        scores = score_ptrs + block * (ROWS * KEYS)
-        async_copy.async_copy_global_to_shared(score_ring.index(stage), scores)
+    if first_step < blocks:
+        own_slots = ()  # type: tuple
+        for index in gl.static_range(STAGE_BLOCKS):
+            block = gl.maximum(blocks - 1 - first_step - index, 0)
+            own_slots += (slots.index(block).load(gl.SliceLayout(1, value_ptrs.type.layout)),)
+        first_place = first_step % value_ring.shape[0]
+        for index in gl.static_range(STAGE_BLOCKS):
+            block = gl.maximum(blocks - 1 - first_step - index, 0)
+            values = value_ptrs + own_slots[index].to(gl.int64)[:, None] * latent_slot
+            async_copy.async_copy_global_to_shared(value_ring.index(first_place + index), values)
+            scores = score_ptrs + block * (ROWS * KEYS)
+            async_copy.async_copy_global_to_shared(score_ring.index(first_place + index), scores)
     async_copy.commit_group()
 
 
@@ -156,6 +127,7 @@ def _values_kernel(
     DIM: gl.constexpr,
     COLUMNS: gl.constexpr,
     STAGES: gl.constexpr,
+    STAGE_BLOCKS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     # The product is transposed: a warp has 8 heads, and a thread one lane of one head's weights.
@@ -186,10 +158,11 @@ def _values_kernel(
     all_slots = gl.load(slots_ptr + gl.minimum(gl.arange(0, MOST_BLOCKS * KEYS, flat), count - 1))
     slots = gl.allocate_shared_memory(gl.int32, [MOST_BLOCKS * KEYS], unswizzled, all_slots)
     slots = slots._reinterpret(gl.int32, [MOST_BLOCKS, KEYS], unswizzled)
+    PLACES: gl.constexpr = STAGES * STAGE_BLOCKS
     value_ring = gl.allocate_shared_memory(
-        latent_ptr.dtype.element_ty, [STAGES, KEYS, COLUMNS], value_memory
+        latent_ptr.dtype.element_ty, [PLACES, KEYS, COLUMNS], value_memory
     )
-    score_ring = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS, KEYS], score_memory)
+    score_ring = gl.allocate_shared_memory(gl.float32, [PLACES, ROWS, KEYS], score_memory)
     rings = (value_ring, score_ring)
     value_ptrs = latent_ptr + left + gl.arange(0, COLUMNS, gl.SliceLayout(0, value_rows))[None, :]
     score_ptrs = scores_ptr + (tile * all_blocks + first_block) * (ROWS * KEYS)
@@ -198,40 +171,30 @@ def _values_kernel(
     sources = (value_ptrs, latent_slot, score_ptrs)
     blocks = gl.cdiv(count, KEYS)
     await_inputs(PDL)
-    for step in range(STAGES - 1):
-        _request_block(rings, sources, slots, step, blocks)
+    for stage in range(STAGES - 1):
+        _request_stage(rings, sources, slots, stage * STAGE_BLOCKS, blocks, STAGE_BLOCKS)
 
-    peak = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(0, weight_side))
-    sums = _lane_terms(gl.zeros([KEYS, ROWS], gl.float32, weight_side))[0]
+    peak, sums = empty_state(weight_side)
     values = gl.zeros([COLUMNS, ROWS], gl.float32, product)
-    for step in range(blocks):
+    for step in range(0, blocks, STAGE_BLOCKS):
         async_copy.wait_group(STAGES - 2)
         gl.thread_barrier()
-        scores = score_ring.index(step % STAGES).permute((1, 0)).load(weight_side)
-        v = value_ring.index(step % STAGES).permute((1, 0)).load(value_side)
-        _request_block(rings, sources, slots, step + STAGES - 1, blocks)
-        new_peak = gl.maximum(peak, gl.max(scores, 0))
-        decay = _instruction("ex2.approx.ftz.f32", (peak - new_peak) * scale)
-        exponents = gl.fma(scores, scale, -(new_peak * scale)[None, :])
-        weights = _instruction("ex2.approx.ftz.f32", exponents)
-        values = _times(values, gl.convert_layout(decay, gl.SliceLayout(0, product))[None, :])
-        values = mma_v2(v, weights.to(v.dtype), values)
-        terms = _lane_terms(weights)
-        own_decay = gl.convert_layout(decay, gl.SliceLayout(0, sums.type.layout))
-        sums = gl.fma(own_decay[None, :], sums, terms[0])
-        for index in gl.static_range(1, 16):
-            sums += terms[index]
-        peak = new_peak
+        for index in gl.static_range(STAGE_BLOCKS):
+            place = step % PLACES + index
+            scores = score_ring.index(place).permute((1, 0)).load(weight_side)
+            if index:  # a block with no scores changes nothing
+                scores = gl.where(step + index < blocks, scores, float("-inf"))
+            v = value_ring.index(place).permute((1, 0)).load(value_side)
+            weights, decay, peak, sums = weigh(scores, peak, sums, scale)
+            values = add_block(values, decay, v, weights.to(v.dtype))
+        _request_stage(rings, sources, slots, step + PLACES - STAGE_BLOCKS, blocks, STAGE_BLOCKS)
 
-    total = gl.sum(gl.sum(sums.reshape(2, 2, ROWS), 0), 0)
-    total = gl.convert_layout(total, gl.SliceLayout(0, product))
+    inverse_total, lse = finish(peak, sums, scale, product)
     heads = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, product))
     columns = left + gl.arange(0, COLUMNS, gl.SliceLayout(1, product))[:, None]
-    out = _times(values, _instruction("rcp.approx.ftz.f32", total)[None, :])
+    out = normalize(values, inverse_total, out_ptr.dtype.element_ty)
     out_ptrs = out_ptr + (segment * HEADS + heads[None, :]) * DIM + columns
-    gl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), heads[None, :] < HEADS)
-    log_total = _instruction("lg2.approx.ftz.f32", total) * LN_2
-    lse = gl.fma(gl.convert_layout(peak, gl.SliceLayout(0, product)), scale * LN_2, log_total)
+    gl.store(out_ptrs, out, heads[None, :] < HEADS)
     gl.store(lse_ptr + heads * gl.num_programs(1) + segment, lse, (heads < HEADS) & (left == 0))
 
 
@@ -248,14 +211,14 @@ def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: T
     if q_rot is None or k_rot is None:
         raise ValueError("only latent attention can be spread")
     _, heads, dim = q.shape
-    tiles = ceil_div(heads, SPREAD_HEADS)
-    score_keys = SPREAD_KEYS // 2 if tiles * len(blocks) <= FEW_BLOCKS else SPREAD_KEYS
-    scores = q.new_empty(tiles, len(blocks), SPREAD_HEADS, SPREAD_KEYS, dtype=torch.float32)
+    tiles = ceil_div(heads, TILE_HEADS)
+    score_keys = BLOCK_KEYS // 2 if tiles * len(blocks) <= FEW_BLOCKS else BLOCK_KEYS
+    scores = q.new_empty(tiles, len(blocks), TILE_HEADS, BLOCK_KEYS, dtype=torch.float32)
     out = q.new_empty(len(segments), heads, dim)
     lse = scores.new_empty(heads, len(segments))
     launch(
         _scores_kernel,
-        (tiles * SPREAD_KEYS // score_keys, len(blocks)),
+        (tiles * BLOCK_KEYS // score_keys, len(blocks)),
         *(q, q_rot, latent, k_rot, table, blocks, scores),
         *(table.stride(0), *q.stride()[:2], *q_rot.stride()[:2], latent.stride(0), k_rot.stride(0)),
         HEADS=heads,
@@ -268,11 +231,12 @@ def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: T
         (tiles * dim // VALUE_COLUMNS, len(segments)),
         *(scores, latent, table, segments, out, lse),
         *(len(blocks), table.stride(0), latent.stride(0)),
-        scale=float(np.float32(operands.scale)) * LOG2_E.value,
+        scale=base_two(operands.scale),
         HEADS=heads,
         DIM=dim,
         COLUMNS=VALUE_COLUMNS,
         STAGES=VALUE_STAGES,
+        STAGE_BLOCKS=STAGE_BLOCKS,
         num_warps=2,
     )
     return Partial(out, lse)
