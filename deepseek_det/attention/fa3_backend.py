@@ -81,7 +81,7 @@ class Fa3Backend(Backend):
     # (query, head) pairs of one sequence from which it pays to copy its earlier latents together.
     copy_rows = 32768
     # (block of keys, tile of heads) pairs up to which a decode is spread.
-    spread_blocks = 512
+    spread_blocks = 640
     spread_tiles = 32  # and the most tiles of heads, over all its tokens
     _spread: _SpreadLayout | None = None  # the last step's
 

@@ -58,8 +58,8 @@ class Pager:
         self._splits = splits
         self._tables: dict[Tensor, Tensor] = {}
 
-    def _table(self, rows: Tensor) -> Tensor:
-        if rows not in self._tables:
+    def _table(self, rows: Tensor, is_sparse: bool) -> Tensor:
+        if is_sparse or rows not in self._tables:  # a sparse layer has a page table of its own
             self._tables[rows] = self.pages.index_select(0, rows)
         return self._tables[rows]
 
@@ -73,7 +73,7 @@ class Pager:
             k[:, None],
             operands.v[:, None],
             qv=operands.q if is_latent else None,
-            page_table=self._table(sequences.page_rows),
+            page_table=self._table(sequences.page_rows, operands.indexed is not None),
             cache_seqlens=sequences.key_counts,
             cu_seqlens_q=sequences.query_offsets,
             max_seqlen_q=sequences.most_queries,

@@ -10,7 +10,7 @@ from typing import Any
 
 from deepseek_det_kernels.formats import Routing
 
-from ..version import NUMERICS_VERSION
+from ..version import numerics_version
 from .hardware import Hardware
 from .model_config import (
     AttentionConfig,
@@ -124,7 +124,7 @@ def fingerprint_parts(args: ResolvedArgs, config: ModelConfig, hardware: Hardwar
     if config.is_fp8 and not keeps_fp8(args, config, hardware):
         quantization = "fp8, dequantized"
     return {
-        "numerics_version": NUMERICS_VERSION,
+        "numerics_version": numerics_version(args.attention_backend),
         "deterministic": args.enable_deterministic_inference,
         "model": fingerprint(_model(config)),
         "rope": fingerprint(_rope(config.rope.for_context(args.context_length))),

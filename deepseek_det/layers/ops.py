@@ -33,6 +33,7 @@ class Ops:
     draw: signatures.Draw
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
     resting_linear: signatures.RestingLinear | None = None  # else, `matmul`
+    resting_head_product: Callable[[Tensor, Tensor], Tensor] | None = None  # likewise
     fp8_linear: signatures.Fp8Linear | None = None
     takes_mixtures: bool = False  # whether add_rms_norm can sum over experts too
 
@@ -54,9 +55,9 @@ class Ops:
         return self.fp8_linear(x, weight, bias)
 
     def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """x [tokens, heads, depth] times each head's matrix [heads,
-        depth, width], as [tokens, heads, width].
-        """
+        """x [tokens, heads, depth] times each head's matrix [heads, depth, width]."""
+        if self.resting_head_product:
+            return self.resting_head_product(x, matrices)
         out = x.new_empty(*x.shape[:2], matrices.shape[2])
         self.matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
@@ -120,6 +121,7 @@ def _triton_ops() -> Ops:
         draw=gumbel.draw,
         redraw=rejection.redraw,
         resting_linear=linear.linear,
+        resting_head_product=linear.head_product,
         fp8_linear=fp8.fp8_linear,
         takes_mixtures=True,
     )
@@ -166,7 +168,9 @@ def pick_ops(device_type: str, deterministic: bool) -> Ops:
         return (
             _triton_ops()
             if deterministic
-            else replace(_triton_ops(), matmul=_stock_matmul, resting_linear=None)
+            else replace(
+                _triton_ops(), matmul=_stock_matmul, resting_linear=None, resting_head_product=None
+            )
         )
     ops = _cpu_ops()
     if deterministic:

@@ -7,7 +7,7 @@ import torch
 
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
-from deepseek_det_kernels.gemm.linear import linear
+from deepseek_det_kernels.gemm.linear import head_product, linear
 from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
 from deepseek_det_kernels.moe.experts import expert_linear
@@ -42,17 +42,30 @@ def through(kernel, compute):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("width, depth", [(3648, 2048), (61, 512)])
+@pytest.mark.parametrize("width, depth", [(3648, 2048), (61, 512), (256, 7168)])
 def test_a_few_rows(width, depth, dtype):
     x = random(300, depth, dtype=dtype)
     weight = random(width, depth, dtype=dtype)
     whole = matmul(x, weight.T, out_dtype=torch.float32)
-    for rows in (1, 3, 8):
+    for rows in (1, 3, 8, 13, *([70, 250] if width <= 256 else [])):
         found = through(
             "_few_rows_kernel", lambda n=rows: linear(x[:n], weight, None, torch.float32)
         )
         assert_same_bits(found, whole[:rows])
         assert relative_error(found, x[:rows].double() @ weight.double().T) < 1e-4
+
+
+@pytest.mark.parametrize("is_value", [False, True])
+def test_a_few_rows_of_each_head(is_value):
+    keys, values = random(5, 256, 512).split(128, 1)
+    matrices = values.mT if is_value else keys
+    x = random(300, 5, matrices.shape[1] + 64)[..., :-64]
+    whole = head_product(x, matrices)
+    for rows in (1, 8, 13):
+        found = through("_few_heads_kernel", lambda n=rows: head_product(x[:n], matrices))
+        assert_same_bits(found, whole[:rows])
+        exact = torch.einsum("thd,hdw->thw", x[:rows].double(), matrices.double())
+        assert relative_error(found, exact) < TOLERANCE[torch.bfloat16]
 
 
 def test_a_large_fp8_product_that_ends_inside_a_tile():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from deepseek_det.config import fingerprint as module
+from deepseek_det import version
 from deepseek_det.config.fingerprint import fingerprint, fingerprint_parts
 from deepseek_det.config.hardware import Hardware
 from deepseek_det.config.resolution import resolve
@@ -42,7 +42,7 @@ H100 = Hardware(90, 80 * 2**30, {"torch": "2.11.0", "triton": "3.6.0"})
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_has_the_fingerprint_of_numerics_version_1(name, monkeypatch):
-    monkeypatch.setattr(module, "NUMERICS_VERSION", 1)
+    monkeypatch.setattr(version, "NUMERICS_VERSION", 1)
     config = parse_config(MODELS[name])
     args, _ = resolve(ServerArgs("unused", enable_deterministic_inference=True), config, H100)
     parts = fingerprint_parts(args, config, H100)

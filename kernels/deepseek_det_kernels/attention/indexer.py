@@ -16,9 +16,8 @@ from ..primitives import await_inputs
 
 KEYS_PER_PROGRAM = 512
 KEY_BLOCK = 64  # part of the numerics, as are the warps
-CHOICE_BLOCK = 4096
-DIGIT_BITS = tl.constexpr(8)
-DIGITS = tl.constexpr(256)
+CHOICE_BLOCK = 512  # at least
+BOUND_BITS = tl.constexpr(16)  # of a rank, to which the first cut is found
 
 
 @triton.jit
@@ -81,15 +80,83 @@ def _score_kernel(
         tl.store(ranks_ptr + token * width + keys, ranks, is_key)
 
 
+@triton.jit
+def _ranks(
+    ranks_ptr: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """0 beyond `stop`, which is below every score's rank."""
+    keys = start + tl.arange(0, BLOCK)
+    return tl.load(ranks_ptr + keys, keys < stop, 0).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _at_least(
+    first: tl.tensor, ranks_ptr: tl.tensor, stop: tl.tensor, bound: tl.tensor
+) -> tl.tensor:
+    """How many ranks reach `bound`, of the `first` block and those that follow it in memory."""
+    BLOCK: tl.constexpr = first.shape[0]
+    counts = (first >= bound).to(tl.int32)
+    for start in range(BLOCK, stop, BLOCK):
+        counts += (_ranks(ranks_ptr, start, stop, BLOCK) >= bound).to(tl.int32)
+    return tl.sum(counts, 0)
+
+
+@triton.jit
+def _last_rank(
+    first: tl.tensor, ranks_ptr: tl.tensor, stop: tl.tensor, TOP_K: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    """The leading bits of the TOP_K-th highest rank."""
+    found = tl.zeros((), tl.uint32)
+    bit = tl.full((), 2**31, tl.uint32)
+    for _ in range(BITS):
+        is_reached = _at_least(first, ranks_ptr, stop, found | bit) >= TOP_K
+        found = tl.where(is_reached, found | bit, found)
+        bit >>= 1
+    return found
+
+
+@triton.jit
+def _shortlist(
+    ranks_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    length: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Move the ranks that may be chosen to the front, list their positions, and count them.
+
+    If TOP_K lanes have a rank that reaches a bound, no rank below it is chosen.
+    """
+    best = _ranks(ranks_ptr, 0, length, BLOCK)
+    for start in range(BLOCK, length, 4 * BLOCK):
+        for step in tl.static_range(4):
+            best = tl.maximum(best, _ranks(ranks_ptr, start + step * BLOCK, length, BLOCK))
+    bound = tl.maximum(_last_rank(best, ranks_ptr, 0, TOP_K, BOUND_BITS), 1)
+    count = tl.zeros((), tl.int32)
+    ranks = _ranks(ranks_ptr, 0, length, BLOCK)
+    for start in range(0, length, BLOCK):
+        following = _ranks(ranks_ptr, start + BLOCK, length, BLOCK)
+        is_kept = ranks >= bound
+        places = count + tl.cumsum(is_kept.to(tl.int32), 0) - 1
+        tl.store(ranks_ptr + places, ranks.to(tl.int32, bitcast=True), is_kept)
+        tl.store(positions_ptr + places, start + tl.arange(0, BLOCK), is_kept)
+        count += tl.sum(is_kept.to(tl.int32), 0)
+        ranks = following
+    tl.debug_barrier()
+    return count
+
+
 @triton.jit(do_not_specialize=["width", "table_stride"])
 def _choose_kernel(
     ranks_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
     width: int,
     table_stride: int,
+    TABLE_STEP: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -99,42 +166,28 @@ def _choose_kernel(
     length = tl.load(lengths_ptr + token)
     slots_ptr = table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
     ranks_ptr += token * width
+    positions_ptr += token * width
     chosen_ptr += token * TOP_K
     lanes = tl.arange(0, BLOCK)
     if length <= TOP_K:
-        for start in range(0, length, BLOCK):
-            is_key = start + lanes < length
-            tl.store(chosen_ptr + start + lanes, tl.load(slots_ptr + start + lanes, is_key), is_key)
+        is_key = lanes < length
+        tl.store(chosen_ptr + lanes, tl.load(slots_ptr + lanes * TABLE_STEP, is_key), is_key)
         return
 
-    # Find the last chosen rank digit by digit, and how many of the keys that have it are chosen.
-    digits = tl.arange(0, DIGITS)
-    threshold = tl.zeros((), tl.int64)
-    wanted = tl.full((), TOP_K, tl.int32)
-    for place in range(32 // DIGIT_BITS):
-        shift = 32 - DIGIT_BITS * (place + 1)
-        counts = tl.zeros((DIGITS,), tl.int32)
-        for start in range(0, length, BLOCK):
-            is_key = start + lanes < length
-            ranks = tl.load(ranks_ptr + start + lanes, is_key, 0).to(tl.uint32, bitcast=True)
-            leading = ranks.to(tl.int64) >> shift
-            is_open = is_key & (leading >> DIGIT_BITS == threshold)
-            own_digits = (leading % DIGITS).to(tl.int32)
-            counts += tl.histogram(own_digits, DIGITS, is_open)
-        at_least = tl.cumsum(counts, 0, reverse=True)
-        digit = tl.max(tl.where(at_least >= wanted, digits, 0), 0)
-        wanted -= tl.sum(tl.where(digits > digit, counts, 0), 0)
-        threshold = threshold << DIGIT_BITS | digit
-
+    count = _shortlist(ranks_ptr, positions_ptr, length, TOP_K, BLOCK)
+    first = _ranks(ranks_ptr, 0, count, BLOCK)
+    last = _last_rank(first, ranks_ptr, count, TOP_K, 32)
+    # Of the keys that tie for the last rank. None is above the highest, where one more wraps round.
+    wanted = TOP_K - tl.where(last + 1 > last, _at_least(first, ranks_ptr, count, last + 1), 0)
     written = tl.zeros((), tl.int32)
-    for start in range(0, length, BLOCK):
-        is_key = start + lanes < length
-        ranks = tl.load(ranks_ptr + start + lanes, is_key, 0).to(tl.uint32, bitcast=True)
-        is_tied = is_key & (ranks.to(tl.int64) == threshold)
-        is_chosen = is_key & (ranks.to(tl.int64) > threshold)
-        is_chosen |= is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= wanted)
+    for start in range(0, count, BLOCK):
+        ranks = _ranks(ranks_ptr, start, count, BLOCK)
+        is_tied = ranks == last
+        is_chosen = (ranks > last) | is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= wanted)
         places = written + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
-        tl.store(chosen_ptr + places, tl.load(slots_ptr + start + lanes, is_chosen), is_chosen)
+        positions = tl.load(positions_ptr + start + lanes, is_chosen, 0)
+        slots = tl.load(slots_ptr + positions * TABLE_STEP, is_chosen)
+        tl.store(chosen_ptr + places, slots, is_chosen)
         wanted -= tl.sum(is_tied.to(tl.int32), 0)
         written += tl.sum(is_chosen.to(tl.int32), 0)
 
@@ -178,17 +231,26 @@ def choose_keys(
         num_warps=4,
         num_stages=3 if index.q.itemsize < 4 else 1,
     )
+    choose_best(ranks, table, rows, lengths, chosen)
+
+
+def choose_best(
+    ranks: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, chosen: Tensor
+) -> None:
+    """The choice alone, from `ranks` [tokens, width], which it overwrites."""
+    tokens, top_k = chosen.shape
     launch(
         _choose_kernel,
         (tokens,),
         ranks,
+        torch.empty_like(ranks),
         table,
         rows,
         lengths,
         chosen,
-        width,
-        table.stride(0),
+        ranks.shape[1],
+        *table.stride(),
         top_k,
-        CHOICE_BLOCK,
+        power_of_two(2 * top_k, CHOICE_BLOCK),
         num_warps=16,
     )

@@ -58,7 +58,7 @@ FP8: Table = ((16, Tile(16, 64, 128, 4, 10, swapped=True)), (ANY, Tile(64, 128, 
 NARROW_FP8 = Tile(64, 32, 128, 4, 8)
 FLOAT32 = Tile(32, 64, 32, 4, 2)
 # By the weight's item size, the mean rows of an expert from which `hopper/products.py` is quicker.
-SPECIALIZED_EXPERT_ROWS = {1: 8, 2: 24, 4: ANY}
+SPECIALIZED_EXPERT_ROWS = {1: 8, 2: 57, 4: ANY}
 
 
 @functools.cache

@@ -7,6 +7,8 @@ second walks each segment with a program for every few columns of the values.
 Reduction order: that of `softmax.py`.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,20 +16,21 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..attention.merge import Partial
 from ..attention.paged import swappable_dot
-from ..attention.plan import BLOCK_KEYS, FA3_LATENT_SEGMENT, TILE_HEADS
+from ..attention.plan import BLOCK_KEYS, TILE_HEADS
 from ..formats import Operands
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs, prefetch
 from .softmax import KEYS, ROWS, add_block, base_two, empty_state, finish, normalize, weigh
 
-MOST_BLOCKS = tl.constexpr(FA3_LATENT_SEGMENT // BLOCK_KEYS)  # in a segment
 FEW_BLOCKS = 64  # up to so many, two programs share the scores of one
-VALUE_COLUMNS = 32  # for one program
-VALUE_STAGES = 3
-STAGE_BLOCKS = 4  # walked between two barriers, so that their work overlaps
+COLUMNS = gl.constexpr(32)  # of the values, for one program
+STAGES = gl.constexpr(3)
+STAGE_BLOCKS = gl.constexpr(4)  # walked between two barriers, so that their work overlaps
+COPYING_THREADS = gl.constexpr(128)
 
 
 @triton.jit
@@ -50,9 +53,11 @@ def _scores_kernel(
     DIM: tl.constexpr,
     ROT_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    SPARSE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    # The plan and the page table are written before the forward pass, so they need no wait.
+    # The plan and a dense page table are written before the forward pass, so they need no wait.
+    await_inputs(PDL and SPARSE)
     block = tl.program_id(1)
     token = tl.load(blocks_ptr + 4 * block).to(tl.int64)
     row = tl.load(blocks_ptr + 4 * block + 1).to(tl.int64)
@@ -84,31 +89,102 @@ def _scores_kernel(
     tl.store(scores_ptr + (first_row + rows) * KEYS + keys[None, :], scores)
 
 
+class _Ring(NamedTuple):
+    """A stage has a buffer of each kind for each of its blocks."""
+
+    latents: gl.tuple
+    scores: gl.tuple
+    loaded: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
 @gluon.jit
-def _request_stage(
-    rings: gl.tuple,
-    sources: gl.tuple,
-    slots: gl.shared_memory_descriptor,
-    first_step: gl.tensor,
-    blocks: gl.tensor,
-    STAGE_BLOCKS: gl.constexpr,
+def _stage_slots(
+    slots_ptr: gl.tensor, count: gl.tensor, first_block: gl.tensor, layout: gl.constexpr
+) -> gl.tuple:
+    """For the blocks from `first_block` down. Those before the segment repeat its first."""
+    keys = gl.arange(0, KEYS, gl.SliceLayout(1, layout))[:, None]
+    slots = ()  # type: tuple
+    for index in gl.static_range(STAGE_BLOCKS):
+        positions = gl.maximum(first_block - index, 0) * KEYS + keys
+        slots += (gl.load(slots_ptr + gl.minimum(positions, count - 1)),)
+    return slots
+
+
+@gluon.jit
+def _copy(
+    ring: _Ring,
+    values_ptr: gl.tensor,
+    scores_ptr: gl.tensor,
+    slots_ptr: gl.tensor,
+    count: gl.tensor,
+    latent_slot: gl.tensor,
+    PDL: gl.constexpr,
 ) -> None:
-    """Start copying the values and the scores of the blocks that are walked from `first_step`."""
-    value_ring, score_ring = rings
-    value_ptrs, latent_slot, score_ptrs = sources
-    if first_step < blocks:
-        own_slots = ()  # type: tuple
+    value_rows: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    score_rows: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    value_ptrs = values_ptr + gl.arange(0, COLUMNS, gl.SliceLayout(0, value_rows))[None, :]
+    score_ptrs = scores_ptr + gl.arange(0, ROWS, gl.SliceLayout(1, score_rows))[:, None] * KEYS
+    score_ptrs += gl.arange(0, KEYS, gl.SliceLayout(0, score_rows))[None, :]
+    block = (count - 1) // KEYS
+    slots = _stage_slots(slots_ptr, count, block, value_rows)
+    following = _stage_slots(slots_ptr, count, block - STAGE_BLOCKS, value_rows)
+    await_inputs(PDL)
+    for turn in range(block // STAGE_BLOCKS + 1):
+        later = _stage_slots(slots_ptr, count, block - 2 * STAGE_BLOCKS, value_rows)
+        stage = turn % STAGES
+        mbarrier.wait(ring.free.index(stage), turn // STAGES & 1 ^ 1)
         for index in gl.static_range(STAGE_BLOCKS):
-            block = gl.maximum(blocks - 1 - first_step - index, 0)
-            own_slots += (slots.index(block).load(gl.SliceLayout(1, value_ptrs.type.layout)),)
-        first_place = first_step % value_ring.shape[0]
-        for index in gl.static_range(STAGE_BLOCKS):
-            block = gl.maximum(blocks - 1 - first_step - index, 0)
-            values = value_ptrs + own_slots[index].to(gl.int64)[:, None] * latent_slot
-            async_copy.async_copy_global_to_shared(value_ring.index(first_place + index), values)
-            scores = score_ptrs + block * (ROWS * KEYS)
-            async_copy.async_copy_global_to_shared(score_ring.index(first_place + index), scores)
+            values = value_ptrs + slots[index].to(gl.int64) * latent_slot
+            async_copy.async_copy_global_to_shared(ring.latents[index].index(stage), values)
+            scores = score_ptrs + gl.maximum(block - index, 0) * (ROWS * KEYS)
+            async_copy.async_copy_global_to_shared(ring.scores[index].index(stage), scores)
+        async_copy.mbarrier_arrive(ring.loaded.index(stage), increment_count=False)
+        block -= STAGE_BLOCKS
+        slots = following
+        following = later
     async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _weigh(
+    ring: _Ring,
+    count: gl.tensor,
+    scale: gl.tensor,
+    out_ptr: gl.tensor,
+    lse_ptr: gl.tensor,
+    first_head: gl.tensor,
+    left: gl.tensor,
+    HEADS: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    # A warp has 8 heads, and a thread one lane of one head's weights.
+    product: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [2, 2], [16, 8])
+    value_side: gl.constexpr = gl.DotOperandLayout(0, product, 2)
+    weight_side: gl.constexpr = gl.DotOperandLayout(1, product, 2)
+    blocks = gl.cdiv(count, KEYS)
+    peak, sums = empty_state(weight_side)
+    values = gl.zeros([COLUMNS, ROWS], gl.float32, product)
+    for turn in range(gl.cdiv(blocks, STAGE_BLOCKS)):
+        stage = turn % STAGES
+        mbarrier.wait(ring.loaded.index(stage), turn // STAGES & 1)
+        for index in gl.static_range(STAGE_BLOCKS):
+            scores = ring.scores[index].index(stage).permute((1, 0)).load(weight_side)
+            if index:  # a block with no scores changes nothing
+                scores = gl.where(turn * STAGE_BLOCKS + index < blocks, scores, float("-inf"))
+            v = ring.latents[index].index(stage).permute((1, 0)).load(value_side)
+            weights, decay, peak, sums = weigh(scores, peak, sums, scale)
+            values = add_block(values, decay, v, weights.to(v.dtype))
+        gl.thread_barrier()
+        mbarrier.arrive(ring.free.index(stage))
+
+    inverse_total, lse = finish(peak, sums, scale, product)
+    heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(0, product))
+    columns = left + gl.arange(0, COLUMNS, gl.SliceLayout(1, product))[:, None]
+    out = normalize(values, inverse_total, out_ptr.dtype.element_ty)
+    gl.store(out_ptr + heads[None, :] * DIM + columns, out, heads[None, :] < HEADS)
+    gl.store(lse_ptr + heads * gl.num_programs(1), lse, (heads < HEADS) & (left == 0))
 
 
 @gluon.jit(do_not_specialize=["all_blocks"])
@@ -125,77 +201,41 @@ def _values_kernel(
     scale: float,
     HEADS: gl.constexpr,
     DIM: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    STAGES: gl.constexpr,
-    STAGE_BLOCKS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    # The product is transposed: a warp has 8 heads, and a thread one lane of one head's weights.
-    WARPS: gl.constexpr = gl.num_warps()
-    product: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS // 2, 2], [16, 8])
-    value_side: gl.constexpr = gl.DotOperandLayout(0, product, 2)
-    weight_side: gl.constexpr = gl.DotOperandLayout(1, product, 2)
-    across: gl.constexpr = COLUMNS // 8
-    value_rows: gl.constexpr = gl.BlockedLayout([1, 8], [32 // across, across], [WARPS, 1], [1, 0])
-    score_rows: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [WARPS, 1], [1, 0])
-    value_memory: gl.constexpr = gl.SwizzledSharedLayout(
-        8, 64 // min(COLUMNS, 64), min(across, 8), [1, 0]
-    )
-    score_memory: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
-
     segment = gl.program_id(1)
     first_block = gl.load(segments_ptr + 4 * segment)
     row = gl.load(segments_ptr + 4 * segment + 1).to(gl.int64)
     slots_ptr = table_ptr + row * table_row + gl.load(segments_ptr + 4 * segment + 2)
     count = gl.load(segments_ptr + 4 * segment + 3)
-    if count == 0:
-        await_inputs(PDL)
-        return
-    tile = gl.program_id(0) // (DIM // COLUMNS)
-    left = gl.program_id(0) % (DIM // COLUMNS) * COLUMNS
-    flat: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
-    unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    all_slots = gl.load(slots_ptr + gl.minimum(gl.arange(0, MOST_BLOCKS * KEYS, flat), count - 1))
-    slots = gl.allocate_shared_memory(gl.int32, [MOST_BLOCKS * KEYS], unswizzled, all_slots)
-    slots = slots._reinterpret(gl.int32, [MOST_BLOCKS, KEYS], unswizzled)
-    PLACES: gl.constexpr = STAGES * STAGE_BLOCKS
-    value_ring = gl.allocate_shared_memory(
-        latent_ptr.dtype.element_ty, [PLACES, KEYS, COLUMNS], value_memory
-    )
-    score_ring = gl.allocate_shared_memory(gl.float32, [PLACES, ROWS, KEYS], score_memory)
-    rings = (value_ring, score_ring)
-    value_ptrs = latent_ptr + left + gl.arange(0, COLUMNS, gl.SliceLayout(0, value_rows))[None, :]
-    score_ptrs = scores_ptr + (tile * all_blocks + first_block) * (ROWS * KEYS)
-    score_ptrs += gl.arange(0, ROWS, gl.SliceLayout(1, score_rows))[:, None] * KEYS
-    score_ptrs += gl.arange(0, KEYS, gl.SliceLayout(0, score_rows))[None, :]
-    sources = (value_ptrs, latent_slot, score_ptrs)
-    blocks = gl.cdiv(count, KEYS)
-    await_inputs(PDL)
-    for stage in range(STAGES - 1):
-        _request_stage(rings, sources, slots, stage * STAGE_BLOCKS, blocks, STAGE_BLOCKS)
-
-    peak, sums = empty_state(weight_side)
-    values = gl.zeros([COLUMNS, ROWS], gl.float32, product)
-    for step in range(0, blocks, STAGE_BLOCKS):
-        async_copy.wait_group(STAGES - 2)
-        gl.thread_barrier()
-        for index in gl.static_range(STAGE_BLOCKS):
-            place = step % PLACES + index
-            scores = score_ring.index(place).permute((1, 0)).load(weight_side)
-            if index:  # a block with no scores changes nothing
-                scores = gl.where(step + index < blocks, scores, float("-inf"))
-            v = value_ring.index(place).permute((1, 0)).load(value_side)
-            weights, decay, peak, sums = weigh(scores, peak, sums, scale)
-            values = add_block(values, decay, v, weights.to(v.dtype))
-        _request_stage(rings, sources, slots, step + PLACES - STAGE_BLOCKS, blocks, STAGE_BLOCKS)
-
-    inverse_total, lse = finish(peak, sums, scale, product)
-    heads = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, product))
-    columns = left + gl.arange(0, COLUMNS, gl.SliceLayout(1, product))[:, None]
-    out = normalize(values, inverse_total, out_ptr.dtype.element_ty)
-    out_ptrs = out_ptr + (segment * HEADS + heads[None, :]) * DIM + columns
-    gl.store(out_ptrs, out, heads[None, :] < HEADS)
-    gl.store(lse_ptr + heads * gl.num_programs(1) + segment, lse, (heads < HEADS) & (left == 0))
+    if count > 0:
+        kind: gl.constexpr = latent_ptr.dtype.element_ty
+        value_memory: gl.constexpr = gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
+        score_memory: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
+        latents = ()  # type: tuple
+        scores = ()  # type: tuple
+        for _ in gl.static_range(STAGE_BLOCKS):
+            latents += (gl.allocate_shared_memory(kind, [STAGES, KEYS, COLUMNS], value_memory),)
+            scores += (gl.allocate_shared_memory(gl.float32, [STAGES, ROWS, KEYS], score_memory),)
+        loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+        free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(loaded.index(stage), COPYING_THREADS)
+            mbarrier.init(free.index(stage), 1)
+        ring = _Ring(latents, scores, loaded, free)
+        tile = gl.program_id(0) // (DIM // COLUMNS)
+        left = gl.program_id(0) % (DIM // COLUMNS) * COLUMNS
+        scores_ptr += (tile * all_blocks + first_block) * (ROWS * KEYS)
+        out_ptr += segment * (HEADS * DIM)
+        lse_ptr += segment
+        gl.warp_specialize(
+            [
+                (_weigh, (ring, count, scale, out_ptr, lse_ptr, tile * ROWS, left, HEADS, DIM)),
+                (_copy, (ring, latent_ptr + left, scores_ptr, slots_ptr, count, latent_slot, PDL)),
+            ],
+            worker_num_warps=[4],
+            worker_num_regs=[96],
+        )
 
 
 def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: Tensor) -> Partial:
@@ -225,18 +265,17 @@ def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: T
         DIM=dim,
         ROT_DIM=q_rot.shape[2],
         BLOCK_N=score_keys,
+        SPARSE=operands.indexed is not None,
     )
     launch(
         _values_kernel,
-        (tiles * dim // VALUE_COLUMNS, len(segments)),
+        (tiles * dim // COLUMNS.value, len(segments)),
         *(scores, latent, table, segments, out, lse),
         *(len(blocks), table.stride(0), latent.stride(0)),
         scale=base_two(operands.scale),
         HEADS=heads,
         DIM=dim,
-        COLUMNS=VALUE_COLUMNS,
-        STAGES=VALUE_STAGES,
-        STAGE_BLOCKS=STAGE_BLOCKS,
-        num_warps=2,
+        num_warps=4,
+        maxnreg=128,
     )
     return Partial(out, lse)

@@ -99,7 +99,7 @@ def _copy(
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     blocks = gl.cdiv(count, KEYS)
     positions = (blocks - 1) * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, layout))[:, None]
-    # The page table is written before the forward pass, so it needs no wait.
+    # A dense page table is written before the forward pass, so it needs no wait.
     slots = gl.load(slots_ptr + gl.minimum(positions, count - 1))
     await_inputs(PDL)
     heads = first_head + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
@@ -190,8 +190,10 @@ def _walk_kernel(
     k_rot_slot: int,
     scale: float,
     HEADS: gl.constexpr,
+    SPARSE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
+    await_inputs(PDL and SPARSE)  # the kernel before this one writes a sparse page table
     segment = gl.num_programs(0) - 1 - gl.program_id(0)  # the full ones come last, and go first
     token = gl.load(segments_ptr + 4 * segment).to(gl.int64)
     row = gl.load(segments_ptr + 4 * segment + 1).to(gl.int64)
@@ -253,6 +255,7 @@ def walk_attend(
         *(table.stride(0), *q.stride()[:2], *q_rot.stride()[:2], latent.stride(0), k_rot.stride(0)),
         scale=base_two(operands.scale),
         HEADS=heads,
+        SPARSE=operands.indexed is not None,
         num_warps=4,
         maxnreg=168,
     )

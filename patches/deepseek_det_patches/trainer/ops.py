@@ -59,7 +59,10 @@ class _HeadProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrices: Tensor) -> Tensor:
         ctx.save_for_backward(x, matrices)
-        return pick_ops(x.device.type, True).head_product(x, matrices)
+        out = x.new_empty(*x.shape[:2], matrices.shape[2])
+        matmul = pick_ops(x.device.type, True).matmul  # a trainer's weights are not at rest
+        matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+        return out
 
     @staticmethod
     @backward_pass
