@@ -126,6 +126,25 @@ def _backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterat
         raise StartupError(f"--attention-backend {backend}: {obstacle}")
 
 
+def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+    groups = args.dp_size
+    if args.attn_dp_size > 1 and not (args.enable_dp_attention and groups == args.attn_dp_size):
+        if groups > 1:
+            raise StartupError(
+                f"--attn-dp-size {args.attn_dp_size} stands for --dp-size, so leave that out; "
+                "whole replicas are servers of their own behind sglang-router"
+            )
+        groups = args.attn_dp_size
+        yield Choice("dp_size", groups, "from --attn-dp-size")
+        yield Choice("enable_dp_attention", True, "from --attn-dp-size")
+    for flag in ("chunked_prefill_size", "max_running_requests"):
+        if 0 < (getattr(args, flag) or 0) < groups:
+            raise StartupError(
+                f"{option(flag)} {getattr(args, flag)} is shared out among "
+                f"--dp-size {groups} groups, so it must be at least that"
+            )
+
+
 def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
     memory = hardware.memory / GIB
     on_gpu = hardware.capability is not None
@@ -133,7 +152,9 @@ def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator
         size = next(size for least, size in CHUNK_SIZES.items() if memory * on_gpu >= least)
         yield Choice("chunked_prefill_size", size, f"for {memory:.0f} GiB of {args.device} memory")
     if args.max_running_requests is None:
-        yield Choice("max_running_requests", 1024 if on_gpu else 64, "the default on this device")
+        usual = 1024 if on_gpu else 64
+        requests = min(max(usual, usual // 4 * args.dp_size), 2**14)
+        yield Choice("max_running_requests", requests, "the default on this device")
     if args.mem_fraction_static is None:
         fraction = round(max(1 - WORKING_MEMORY / hardware.memory, 0.8), 3) if on_gpu else 0.8
         yield Choice("mem_fraction_static", fraction, "the rest is working memory")
@@ -182,7 +203,7 @@ def resolve(
 ) -> tuple[ResolvedArgs, list[str]]:
     """The complete flags, and a line for each choice made."""
     reasons = []
-    for rule in (_basics, _backend, _sizes, _speculation):
+    for rule in (_basics, _backend, _dp_attention, _sizes, _speculation):
         for choice in list(rule(args, model, hardware)):
             args = args.replace(**{choice.flag: choice.value})
             reasons.append(f"{option(choice.flag)} {choice.value}: {choice.why}")

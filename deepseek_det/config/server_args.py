@@ -29,6 +29,8 @@ ALIASES = {
     "disable_cuda_graph": ("--disable-decode-cuda-graph",),
     "cuda_graph_max_bs": ("--cuda-graph-max-bs-decode",),
     "tp_size": ("--tp", "--tensor-parallel-size"),
+    "dp_size": ("--dp", "--data-parallel-size"),
+    "ep_size": ("--ep", "--expert-parallel-size"),
 }
 
 
@@ -108,7 +110,19 @@ class ServerArgs(BaseModel):
     speculative_eagle_topk: Annotated[int, _count(1)] = _flag(1, "only 1: drafts form a chain")
 
     tp_size: Annotated[int, _count(1, 1024)] = _flag(1, "ranks that share the model")
-    dp_size: Annotated[int, _count(1, 1)] = _flag(1, "only 1; put replicas behind a router")
+    dp_size: Annotated[int, _count(1, 1024)] = _flag(
+        1, "with --enable-dp-attention: groups of ranks, each with its own requests and KV cache"
+    )
+    enable_dp_attention: bool = _flag(False, "split the --tp-size ranks into --dp-size groups")
+    attn_dp_size: Annotated[int, _count(1, 1024)] = _flag(
+        1, "short for --dp-size with --enable-dp-attention"
+    )
+    ep_size: Annotated[int, _count(1, 1024)] = _flag(
+        1, "groups of ranks, each with its own routed experts"
+    )
+    watchdog_timeout: Annotated[float, number(0, 10**9, above=True)] = _flag(
+        300.0, "seconds that a step of several ranks may take before the server ends"
+    )
     nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
     node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
     dist_init_addr: str | None = _flag(None, "HOST:PORT on machine 0, where the ranks meet")
@@ -228,6 +242,14 @@ class ResolvedArgs(ServerArgs):
     def most_drafts(self) -> int:
         """For one request in one step."""
         return self.speculative_num_steps or 0
+
+    def for_dp_rank(self) -> Self:
+        """As in SGLang, these two limits are shared out among the attention groups."""
+        chunk = self.chunked_prefill_size
+        return self.replace(
+            chunked_prefill_size=chunk // self.dp_size if chunk > 0 else chunk,
+            max_running_requests=self.max_running_requests // self.dp_size,
+        )
 
 
 def option(name: str) -> str:

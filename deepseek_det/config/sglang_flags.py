@@ -33,8 +33,12 @@ IGNORED = (
     Rule(
         """disable-custom-all-reduce enable-nccl-nvls enable-symm-mem enable-torch-symm-mem
         enable-mscclpp enable-p2p-check pre-warm-nccl nccl-port dist-timeout *-allreduce-fusion*
-        enable-two-batch-overlap enable-single-batch-overlap tbo-*""",
+        enable-two-batch-overlap enable-single-batch-overlap tbo-* deepep-mode""",
         "the ranks talk in one way",
+    ),
+    Rule(
+        "enable-dp-lm-head moe-dense-tp-size",
+        "the head and the dense layers are always split within an attention group",
     ),
     Rule(
         """page-size max-prefill-tokens prefill-max-requests schedule-policy
@@ -46,7 +50,7 @@ IGNORED = (
         "the scheduler and the cache have one policy",
     ),
     Rule(
-        """watchdog-timeout soft-watchdog-timeout sleep-on-idle gc-* numa-node skip-server-warmup
+        """soft-watchdog-timeout sleep-on-idle gc-* numa-node skip-server-warmup
         warmups weight-loader-* model-loader-extra-config startup-weight-load-mode
         tokenizer-mode tokenizer-backend tokenizer-worker-num detokenizer-worker-num
         *dynamic-batch-tokenizer* *-tokenizer-batch-* batch-notify-size stream-interval""",
@@ -62,6 +66,9 @@ IGNORED = (
     Rule("enable-cache-report enable-nan-detection disable-multimodal", "it is always so"),
 )
 
+LAYOUTS = "a layout is made of --tp-size, --dp-size with --enable-dp-attention, and --ep-size"
+ONE_DISPATCH = "tokens reach their experts in one way; set --ep-size to --tp-size instead"
+
 REFUSED = (
     Rule("kv-cache-dtype", "the KV cache has the type of --dtype", usual="auto"),
     Rule(
@@ -69,24 +76,18 @@ REFUSED = (
         "weights run as the checkpoint stores them; leave it out for an FP8 or MXFP4 checkpoint",
     ),
     Rule(
-        "dp dp-size data-parallel-size",
-        "there is no data parallelism; start replicas behind sglang-router",
+        """pp pp-size pipeline-parallel-size attention-*-parallel-size attn-cp-size dcp-size
+        decode-context-parallel-size moe-dp-size moe-data-parallel-size""",
+        LAYOUTS,
         usual="1",
     ),
+    Rule("moe-a2a-backend", ONE_DISPATCH, usual="none"),
+    Rule("enable-ep-moe enable-deepep-moe", ONE_DISPATCH),
     Rule(
-        """ep ep-size expert-parallel-size pp pp-size pipeline-parallel-size attn-dp-size
-        attention-*-parallel-size attn-cp-size dcp-size decode-context-parallel-size moe-dp-size
-        moe-data-parallel-size""",
-        "the only parallelism is --tp-size",
-        usual="1",
-    ),
-    Rule("moe-a2a-backend", "the only parallelism is --tp-size", usual="none"),
-    Rule(
-        """enable-dp-attention enable-dp-* moe-dense-tp-size enable-ep-moe enable-deepep-moe
-        deepep-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
+        """enable-dp-* deepep-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
         *expert-distribution-* pp-* dcp-* cp-* enable-prefill-cp *dwdp-size *-attn-tp*
         *layernorm-sp* *-prefill-context-parallel *-prefill-cp-mode enable-dsa-cache-layer-split""",
-        "the only parallelism is --tp-size",
+        LAYOUTS,
     ),
     Rule(
         "disaggregation-mode",

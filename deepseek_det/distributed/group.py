@@ -3,40 +3,39 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import EngineError
-from .parallel import Parallel, Shard
+from .channel import Channel
+from .dispatch import Dispatcher, Experts
+from .layout import Layout, Shard
+from .parallel import Parallel
 from .rendezvous import STOPPED, Rendezvous
+from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 # A lost rank is the rendezvous's to notice.
 # This only has to outlast the slowest rank's download and load.
 PATIENCE = timedelta(hours=12)
-GLANCE = timedelta(seconds=2)
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    # A lone value keeps any stride.
-    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _as_tensor(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 class Group(Parallel):
-    """Commands go by Gloo.
-
-    Tensors go by NCCL if every rank has a GPU to itself, and otherwise by Gloo too.
-    """
+    """Commands go by Gloo. Tensors go by NCCL between GPUs, and by Gloo between CPUs."""
 
     def __init__(
         self,
@@ -44,110 +43,143 @@ class Group(Parallel):
         device: torch.device,
         when_broken: Callable[[], None] | None = None,
     ) -> None:
-        self.shard = Shard(rendezvous.rank, rendezvous.args.tp_size)
+        args = rendezvous.args
+        rank = rendezvous.rank
+        layout = Layout.of(args)
+        self.world = Shard(rank, layout.tp)
+        self.shard = layout.attention(rank)
+        self.requests = layout.requests(rank)
         self._rendezvous = rendezvous
         self._device = device
-        self._nccl: Any = None
+        self._channels: dict[int, Channel] = {}  # for tensors, by their number of ranks
+        self._is_rehearsal = False
+        self._watchdog = Watchdog(self.world, args.watchdog_timeout)
         rendezvous.assemble()
-        rendezvous.watch(when_broken or self._abort)
-        self._gloo: Any = rendezvous.gloo("steps", PATIENCE)
+        rendezvous.watch(self._watchdog, when_broken or self._abort)
+        self._host = Channel(rendezvous, rendezvous.gloo("steps", PATIENCE, self.world))
+        self._watchdog.channels.append(self._host)
         on_gpu = device.type == "cuda"
-        places = self.exchange(
-            str(torch.cuda.get_device_properties(device).uuid)
-            if on_gpu
-            else rendezvous.args.node_rank
-        )
-        self.neighbours = places.count(places[rendezvous.rank])
-        # NCCL refuses two ranks on one card, unless it is told that they are on two hosts.
-        seats = self.exchange(f"{places[rendezvous.rank]} {os.environ.get('NCCL_HOSTID', '')}")
-        if on_gpu and len(set(seats)) == len(seats):
-            self._nccl = self._open_nccl()
+        place = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else args.node_rank
+        places = self.exchange(place)
+        self.neighbours = places.count(place)
+        if on_gpu:
+            self._configure_nccl(shares_cards=len(set(places)) < len(places))
+        self._all = self._open(self.world)
+        self._watchdog.channels.append(self._all)
+        self._attention = self._open(self.shard) if self.shard.size > 1 or layout.tp == 1 else None
+        if experts := layout.experts(rank):
+            channel = self._open(experts.columns) if experts.columns.size > 1 else None
+            gather = partial(self._gather, channel)
+            self.dispatcher = Dispatcher(layout, rank, experts, self._all, gather)
+
+    def _configure_nccl(self, shares_cards: bool) -> None:
+        # NCCL reads these once for the whole process,
+        # so they are not ours to set beside a distributed trainer.
+        is_alone = "WORLD_SIZE" not in os.environ and not dist.is_initialized()
+        if self._rendezvous.args.nnodes == 1 and is_alone:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if not shares_cards:
+            return
+        logger.warning("Ranks share a GPU, so NCCL joins them by sockets; this only checks bits")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+        if self.world.rank:
+            os.environ["NCCL_HOSTID"] = f"deepseek-det-rank-{self.world.rank}"
+
+    def _open(self, member: Shard) -> Channel:
+        """To the neighbours with whom this rank makes `member.size`. All ranks call it together."""
+        if member.size in self._channels:
+            return self._channels[member.size]
+        rendezvous = self._rendezvous
+        name = f"tensors/{member.size}/{self.world.rank // member.size}"
+        backend: Any
+        if self._device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = PATIENCE
+            store = dist.PrefixStore(name, rendezvous.store)
+            backend = dist.ProcessGroupNCCL(store, member.rank, member.size, options)
+        else:
+            backend = rendezvous.gloo(name, PATIENCE, member)
+        channel = Channel(rendezvous, backend)
+        self._channels[member.size] = channel
+        if channel.is_nccl:
             # The first collective makes the communicator, through the store, which has little
             # patience. The ranks are together now; loading will drive them minutes apart.
-            self._stacked(self._nccl, torch.zeros(1, device=device))
-            torch.cuda.synchronize(device)
-        self.capturable = self._nccl is not None
-
-    def _open_nccl(self) -> Any:
-        # NCCL reads this once for the whole process,
-        # so it is not ours to set beside a distributed trainer.
-        if (
-            self._rendezvous.args.nnodes == 1
-            and "WORLD_SIZE" not in os.environ
-            and not dist.is_initialized()
-        ):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = PATIENCE
-        return dist.ProcessGroupNCCL(
-            dist.PrefixStore("nccl", self._rendezvous.store), *self.shard, options
-        )
+            channel.stacked(torch.zeros(1, device=self._device))
+            torch.cuda.synchronize(self._device)
+        return channel
 
     def _abort(self) -> None:
-        """NCCL's kernels would wait for a lost rank for ever."""
-        if self._nccl is not None:
-            self._nccl.abort()
+        # Side by side: one communicator's abort may wait for a kernel of another's.
+        channels = [channel for channel in self._channels.values() if channel.is_nccl]
+        threads = [threading.Thread(target=channel.abort, daemon=True) for channel in channels]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def check(self) -> None:
-        if self._rendezvous.broken:
-            raise EngineError(self._rendezvous.cause("another rank has gone, or does not answer"))
+        self._rendezvous.check()
 
-    def _run(self, backend: Any, name: str, *arguments: Any) -> None:
-        self.check()
+    def watched(self) -> AbstractContextManager[None]:
+        return self._watchdog.timing()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self._is_rehearsal = True
         try:
-            work = getattr(backend, name)(*arguments)
-            # Gloo's waits cannot be cut short from outside.
-            while backend is self._gloo and not work.is_completed():
-                try:
-                    work.wait(GLANCE)
-                except RuntimeError:
-                    if self._rendezvous.broken:
-                        raise
-            work.wait()  # with NCCL it is the stream that waits, not the host
-        except RuntimeError as error:
-            raise EngineError(
-                self._rendezvous.cause(f"the other ranks cannot be reached: {error}")
-            ) from None
+            yield
+        finally:
+            self._is_rehearsal = False
 
-    def _stacked(self, backend: Any, x: Tensor) -> Tensor:
-        out = x.new_empty(self.shard.size, *x.shape)
-        self._run(backend, "_allgather_base", _bytes_of(out), _bytes_of(x))
-        return out
+    def _gather(self, channel: Channel | None, x: Tensor) -> Tensor:
+        if channel is None:
+            return x
+        if self._is_rehearsal:
+            return x.new_empty(len(x), channel.size * x.shape[1])
+        return channel.stacked(x).transpose(0, 1).flatten(1)
 
     def gather(self, x: Tensor) -> Tensor:
-        by_rank = (
-            self._stacked(self._nccl, x)
-            if self._nccl
-            else self._stacked(self._gloo, x.cpu()).to(x.device)
-        )
-        return by_rank.transpose(0, 1).flatten(1)
+        return self._gather(self._attention, x)
+
+    def dispatch(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
+        if self.dispatcher is None:
+            return super().dispatch(x, ids, count, experts)
+        if self._is_rehearsal:
+            return self.dispatcher.rehearse(x, ids, experts)
+        return self.dispatcher.run(x, ids, count, experts)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        device = self._device if self._nccl else torch.device("cpu")
-        out = (
-            tensor.to(device).contiguous()
-            if self.shard.rank == 0
-            else torch.empty_like(tensor, device=device)
-        )
-        self._run(self._nccl or self._gloo, "broadcast", [_bytes_of(out)])
+        if self.world.rank == 0:
+            out = tensor.to(self._device).contiguous()
+        else:
+            out = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        self._all.broadcast(out)
         return out
+
+    def exchange_integers(self, values: list[int]) -> list[list[int]]:
+        return self._host.stacked(torch.tensor(values)).tolist()
 
     def exchange(self, value: Any) -> list[Any]:
         text = json.dumps(value).encode()
-        longest = int(self._stacked(self._gloo, torch.tensor(len(text))).max())
-        return [
-            json.loads(row.tobytes())
-            for row in self._stacked(self._gloo, _as_tensor(text.ljust(longest))).numpy()
-        ]
+        (longest,) = max(self.exchange_integers([len(text)]))
+        rows = self._host.stacked(_as_tensor(text.ljust(longest))).numpy()
+        return [json.loads(row.tobytes()) for row in rows]
 
     def broadcast_bytes(self, data: bytes = b"") -> bytes:
         size = torch.tensor([len(data)])
-        self._run(self._gloo, "broadcast", [size])
+        self._host.broadcast(size)
         if not size:
             return b""
         buffer = _as_tensor(data or bytes(int(size)))
-        self._run(self._gloo, "broadcast", [buffer])
+        self._host.broadcast(buffer)
         return buffer.numpy().tobytes()
+
+    def collect_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
+        nothing = [0] * self.world.size
+        received = nothing if self.world.rank else sizes
+        joined = self._host.all_to_all(_as_tensor(data), [len(data), *nothing[1:]], received)
+        return [part.numpy().tobytes() for part in joined.split(received)]
 
     def close(self, failure: str | None = None) -> None:
         self._rendezvous.dismiss(failure or STOPPED)

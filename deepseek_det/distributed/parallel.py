@@ -2,38 +2,37 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 from torch import Tensor
 
 from ..errors import RequestError, StartupError
+from .dispatch import Dispatcher, Experts
+from .layout import Shard
 
 logger = logging.getLogger(__name__)
-
-
-class Shard(NamedTuple):
-    rank: int = 0
-    size: int = 1
-
-    def of(self, count: int, what: str, unit: int = 1, start: int = 0) -> range:
-        """This rank's share of `count` things, each `unit` rows long."""
-        if count % self.size:
-            raise StartupError(f"--tp-size {self.size} does not divide the model's {count} {what}")
-        rows = count // self.size * unit
-        return range(start + self.rank * rows, start + (self.rank + 1) * rows)
 
 
 class Parallel:
     """Every rank makes the same calls in the same order. Only bytes cross ranks, never a sum."""
 
-    shard = Shard()
+    world = Shard()  # among all ranks
+    shard = Shard()  # in its attention group, whose ranks have the same tokens
+    requests = Shard()  # which attention group that is
+    dispatcher: Dispatcher | None = None  # if tokens travel to their experts
     neighbours = 1  # the ranks that draw on this one's memory, itself included
-    capturable = True  # whether a CUDA graph may hold a gather
 
     def gather(self, x: Tensor) -> Tensor:
-        """Join the ranks' columns of [tokens, columns], in rank order."""
+        """Join the attention group's columns of [tokens, columns], in rank order."""
         return x
+
+    def dispatch(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
+        """Run each pick of `ids`, among a layer's `count` routed experts, where that expert is.
+
+        Returns [tokens, picks, this rank's columns].
+        """
+        return experts(x, ids, self.gather).unflatten(0, ids.shape)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0's tensor. The others pass one of its shape and type, perhaps a meta tensor."""
@@ -46,6 +45,22 @@ class Parallel:
     def exchange(self, value: Any) -> list[Any]:
         """Each rank's value, in rank order. It must survive JSON."""
         return [value]
+
+    def exchange_integers(self, values: list[int]) -> list[list[int]]:
+        """As `exchange`, in one collective. All ranks give equally many."""
+        return [values]
+
+    def collect_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
+        """On rank 0, each rank's bytes. All know their sizes."""
+        return [data]
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """In the block, the layers' collectives send nothing, and return unwritten tensors."""
+        return nullcontext()
+
+    def watched(self) -> AbstractContextManager[None]:
+        """If the block outlasts --watchdog-timeout, every rank stops."""
+        return nullcontext()
 
     def barrier(self) -> None:
         self.exchange(None)

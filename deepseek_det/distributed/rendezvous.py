@@ -19,11 +19,13 @@ import torch
 import torch.distributed as dist
 
 from ..config.server_args import ServerArgs, option
-from ..errors import StartupError
+from ..errors import EngineError, StartupError
 from ..version import __version__
 from .addresses import listen, own_address, resolved
+from .layout import Shard
 from .processes import STOP_SECONDS, WorkerRanks
 from .topology import OWN_FLAGS, local_ranks, meeting_place
+from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +106,7 @@ class Rendezvous:
         """Where the other ranks can reach this one, once all have come."""
         return own_address(self.args, lambda: self.store.get("machine 0").decode())
 
-    def gloo(self, name: str, timeout: timedelta) -> dist.ProcessGroupGloo:
+    def gloo(self, name: str, timeout: timedelta, member: Shard) -> dist.ProcessGroupGloo:
         """A group apart from torch's default one, which a trainer in this process may be using."""
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         device = dist.ProcessGroupGloo.create_device  # type: ignore[attr-defined]
@@ -119,24 +121,32 @@ class Rendezvous:
         options._timeout = SILENCE
         options._threads = 1
         group = dist.ProcessGroupGloo(
-            dist.PrefixStore(name, self.store), self.rank, self.args.tp_size, options
+            dist.PrefixStore(name, self.store), member.rank, member.size, options
         )
         group._set_default_timeout(timeout)
         return group
 
-    def watch(self, when_broken: Callable[[], None]) -> None:
-        pulse = self.gloo("pulse", SILENCE)
+    def watch(self, watchdog: Watchdog, when_broken: Callable[[], None]) -> None:
+        pulse = self.gloo("pulse", SILENCE, Shard(self.rank, self.args.tp_size))
 
         def beat() -> None:
             with suppress(RuntimeError):  # a connection closed, or fell silent
                 while not (self.ending() if self.rank else self._dismissed):
-                    pulse.allreduce([torch.zeros(1)]).wait()  # type: ignore[attr-defined]
+                    reports = torch.tensor(watchdog.report())
+                    pulse.allreduce([reports]).wait()  # type: ignore[attr-defined]
+                    if reason := watchdog.verdict(reports.tolist()):
+                        self.end(reason)
+                        break
                     time.sleep(BEAT_SECONDS)
             self.broken = True
             when_broken()
 
         self._watcher = threading.Thread(target=beat, daemon=True)
         self._watcher.start()
+
+    def check(self) -> None:
+        if self.broken:
+            raise EngineError(self.cause("another rank has gone, or does not answer"))
 
     def ending(self) -> str | None:
         with suppress(RuntimeError):  # the store went with rank 0

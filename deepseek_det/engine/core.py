@@ -17,6 +17,7 @@ from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
 from ..scheduler.scheduler import Scheduler
 from .controls import Control, Controls
+from .dp_ranks import DpRanks
 from .kept_logprobs import LogprobKeeper
 from .messages import Abort, Call, Command, DraftLength, Event, Reply, Shutdown, encode_for_ranks
 from .pipeline import Pipeline
@@ -38,7 +39,10 @@ def _names(queue: Iterable[Request | _PendingControl]) -> list[str]:
 
 
 class Core:
-    """Every rank runs one, on the same commands. Nothing else may decide a step: no clock."""
+    """Every rank runs one, on the same commands. Nothing else may decide a step: no clock.
+
+    With DP attention each keeps only its own group's requests, and controls act on all at once.
+    """
 
     def __init__(self, args: ResolvedArgs, runner: ModelRunner, capacity: int) -> None:
         model = runner.model
@@ -56,10 +60,13 @@ class Core:
         self._events: list[Event] = []
         self._stand_in: StandIn | None = None
         self._keeper = LogprobKeeper() if args.transcript_dir else None
+        self.dp_ranks = None
+        if self.parallel.requests.size > 1:
+            self.dp_ranks = DpRanks(args, self.parallel, self.pipeline)
 
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
-        if self.parallel.shard.rank == 0:  # the others' commands come by a collective
+        if self.parallel.world.rank == 0:  # the others' commands come by a collective
             self._stand_in = StandIn(receive, send)
             receive = self._stand_in.receive
         while True:
@@ -80,31 +87,64 @@ class Core:
     @property
     def busy(self) -> bool:
         """Whether a step without commands would do anything."""
-        return self.pipeline.working or bool(self._queue)
+        working = self.dp_ranks.were_working if self.dp_ranks else self.pipeline.working
+        return working or bool(self._queue)
 
     @torch.no_grad()
     def step(self, commands: list[Command]) -> list[Event]:
-        shard = self.parallel.shard
-        speculator = self.pipeline.speculator
-        if speculator and shard.rank == 0:
-            length = speculator.budget.choose(len(self.scheduler.running))
-            if length != speculator.length:
-                commands = [*commands, DraftLength(length)]
-        if shard.size > 1 and shard.rank == 0:
-            self.parallel.broadcast_bytes(encode_for_ranks(commands))
+        if self.parallel.world.rank == 0:
+            commands = self._lead(commands)
+        if self.dp_ranks:
+            commands = self.dp_ranks.own(commands)
         self._advance_queue()
         for command in commands:
+            # Whether a control may begin is asked of all ranks, so never for one group's request.
+            is_held_back = bool(self._queue) and isinstance(command, Request)
             self._handle(command)
-            self._advance_queue()
+            if not is_held_back:
+                self._advance_queue()
         if fault := self._controls.fault:
             self._report(self.pipeline.finish_all("error", fault))
-        self._report(self.pipeline.step())
-        self.parallel.check()  # a gather that was cut short leaves wrong numbers
+        if self.parallel.world.size == 1:
+            self._report(self.pipeline.step())
+        else:
+            self._step_together()
         return self._take_events()
+
+    def _lead(self, commands: list[Command]) -> list[Command]:
+        """Add what rank 0 decides for all, and tell the others."""
+        if speculator := self.pipeline.speculator:
+            if self.dp_ranks:
+                length = self.dp_ranks.draft_length
+            else:
+                length = speculator.budget.choose(len(self.scheduler.running))
+            if length != speculator.length:
+                commands = [*commands, DraftLength(length)]
+        if self.dp_ranks:
+            commands = self.dp_ranks.assign(commands)
+        if self.parallel.world.size > 1:
+            with self.parallel.watched():
+                self.parallel.broadcast_bytes(encode_for_ranks(commands))
+        return commands
+
+    def _step_together(self) -> None:
+        with self.parallel.watched():
+            self._report(self.pipeline.step())
+            if self.dp_ranks:
+                self.pipeline.keep_step()
+            self._collect()
+        self.parallel.check()  # a gather that was cut short leaves wrong numbers
+
+    def _collect(self) -> None:
+        """Bring all output so far to rank 0, so that no later reply overtakes it."""
+        if self.dp_ranks:
+            self._events = self.dp_ranks.collect(self._events)
 
     def _take_events(self) -> list[Event]:
         events = self._events
         self._events = []
+        if self.dp_ranks:
+            self.dp_ranks.note_endings(events)
         return events
 
     def _report(self, deltas: Iterable[OutputDelta]) -> None:
@@ -140,11 +180,12 @@ class Core:
 
     def _occupied(self, *arriving: str) -> AbstractContextManager[None]:
         """Around a control's checks and its work, either of which may take minutes."""
+        self._collect()
+        load = self.load()
         if self._stand_in is None:
             return nullcontext()
         if events := self._take_events():
             self._stand_in.send(events)
-        load = self.load()
         load["pending_controls"] += arriving
         return self._stand_in.answering(load)
 
@@ -168,11 +209,14 @@ class Core:
             first = self._queue[0]
             if isinstance(first, Request):
                 self.scheduler.add(first, self.pipeline.grammars.constraint(first.params))
-            elif first.control.drains and self.pipeline.working:
+            elif first.control.drains and self._is_any_working():
                 return
             else:
                 self._apply(first)
             self._queue.popleft()
+
+    def _is_any_working(self) -> bool:
+        return self.dp_ranks.are_working() if self.dp_ranks else self.pipeline.working
 
     def _apply(self, pending: _PendingControl) -> None:
         reply = Reply(pending.call_id)
@@ -181,6 +225,7 @@ class Core:
                 pending.control.work()
         except RequestError as error:
             reply.refusal = str(error)
+        self._collect()
         self._events.append(reply)
         self.scheduler.admitting = self._controls.admitting
 
@@ -204,19 +249,24 @@ class Core:
     def flush_cache(self) -> None:
         running = len(self.scheduler.running)
         waiting = len(self.scheduler.waiting)
+        if self.dp_ranks:
+            counts = self.parallel.exchange_integers([running, waiting])
+            running, waiting = map(sum, zip(*counts[:: self.parallel.shard.size], strict=True))
         if running or (waiting and self.scheduler.admitting):
             raise RequestError(
                 f"the cache was not flushed: {running} requests are running "
                 f"and {waiting} are waiting"
             )
         self.scheduler.cache.flush()
+        if self.dp_ranks:
+            self.dp_ranks.balancer.forget_prefixes()
 
     def load(self, audit: bool = False) -> dict[str, Any]:
         """With `audit`, and only when idle, also count leaked slots. That reads the whole pool."""
         scheduler = self.scheduler
         cache = scheduler.cache
         held_back = sum(isinstance(item, Request) for item in self._queue)
-        return {
+        load = {
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting) + held_back,
             "used_tokens": cache.capacity - cache.available,
@@ -231,3 +281,4 @@ class Core:
             "memory_released": self.pipeline.runner is None,
             "released_tags": sorted(self._controls.lender.lent),
         }
+        return self.dp_ranks.total_load(load) if self.dp_ranks else load

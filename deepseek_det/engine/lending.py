@@ -8,6 +8,7 @@ import torch
 from ..config.server_args import ResolvedArgs
 from ..errors import RequestError
 from ..models.model import Model
+from ..runner.lockstep import make_runner
 from ..runner.memory import return_memory
 from ..runner.model_runner import ModelRunner
 from ..runner.warmup import capture_graphs
@@ -99,9 +100,9 @@ class Lender:
     def _new_runner(self) -> ModelRunner:
         with self._parallel.unanimous(), _refusing_without_memory(_too_little_for("the KV pool")):
             capacity = self._pipeline.scheduler.cache.capacity
-            runner = ModelRunner(self._model, self._args, capacity)
-            if self._parallel.shard.size == 1:
+            runner = make_runner(self._model, self._args, capacity)
+            if self._parallel.world.size == 1:
                 capture_graphs(runner)
-        if self._parallel.shard.size > 1:  # a failure here is fatal: the others wait in a gather
+        if self._parallel.world.size > 1:  # a failure here is fatal: the others wait in a gather
             capture_graphs(runner)
         return runner

@@ -36,6 +36,13 @@ class DraftLength:
 
 
 @dataclass
+class Assignment:
+    """From rank 0: the attention group of each request among the commands that follow."""
+
+    dp_ranks: list[int]
+
+
+@dataclass
 class Shutdown:
     pass
 
@@ -76,7 +83,7 @@ class Failed:
     reason: str
 
 
-Command = Request | Abort | Call | DraftLength | Shutdown
+Command = Request | Abort | Call | DraftLength | Assignment | Shutdown
 Event = OutputDelta | KeptLogprobs | Reply | Ready | Failed
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -20,6 +20,11 @@ from .batch_log import BatchLog
 # Of a step's spare time, this share and these seconds are left for launching the next one.
 MARGIN_SHARE = 0.2
 MARGIN_SECONDS = 0.002
+
+
+def _step_mode(runner: ModelRunner) -> AbstractContextManager[object]:
+    """On a CPU, torch's bookkeeping for each small operation is a good part of a step."""
+    return torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext()
 
 
 class Pipeline:
@@ -45,8 +50,7 @@ class Pipeline:
         runner = self.runner
         if runner is None:
             return self._commit_in_flight()
-        # On a CPU, torch's bookkeeping for each small operation is a good part of a step.
-        with torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext():
+        with _step_mode(runner):
             drafting = self.speculator.drafting(runner) if self.speculator else None
             batch = self.scheduler.schedule(drafting)
             if batch is not None:
@@ -54,6 +58,12 @@ class Pipeline:
         deltas = self._commit_in_flight()
         self._spare_seconds.append(0.0)
         return deltas
+
+    def keep_step(self) -> None:
+        """After each step of DP attention: other ranks' tokens may still need this one."""
+        if self.runner:
+            with _step_mode(self.runner):
+                self.runner.keep_step()
 
     def _run(self, runner: ModelRunner, batch: Batch) -> list[OutputDelta]:
         forward_batch = runner.prepare(batch.inputs)

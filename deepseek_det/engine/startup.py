@@ -18,15 +18,17 @@ from ..config.libraries import untested_libraries
 from ..config.model_config import ModelConfig
 from ..config.resolution import install_advice, keeps_fp8, resolve
 from ..config.server_args import ResolvedArgs, ServerArgs
-from ..distributed.parallel import Parallel, Shard
+from ..distributed.layout import Layout
+from ..distributed.parallel import Parallel
 from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
 from ..layers.ops import pick_ops
 from ..models.deepseek import build_prediction_layer
 from ..models.families import build_decoder, read_config
 from ..models.model import Model
+from ..models.sizing import check_layout
+from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
-from ..runner.model_runner import ModelRunner
 from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
 from ..weights.sources import RandomSource, Source, open_checkpoint
@@ -91,6 +93,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         folder = model_folder(args.model_path, args.revision, weights=True)
         source = open_checkpoint(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
+    table.expert_shard = Layout.of(args).experts(parallel.world.rank)
     if config.quantization and keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
         table.power_of_two_scales = config.quantization.power_of_two_scales
@@ -127,6 +130,9 @@ def _draft_plan(plan: Plan) -> Plan:
         model_path=plan.args.speculative_draft_model_path,
         revision=None,
         enable_return_routed_experts=False,
+        dp_size=1,  # each attention group has a whole copy, so that drafting waits for no other
+        attn_dp_size=1,
+        ep_size=1,
     )
     config = read_config(model_folder(args.model_path))
     if config.vocab_size != plan.config.vocab_size:
@@ -148,22 +154,17 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
 
 @torch.no_grad()
 def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
-    args = plan.args
+    args = plan.args.for_dp_rank()
     config = plan.config
     parts = fingerprint_parts(args, config, plan.hardware)
     check_alike(parallel.exchange(parts))
-    if args.device == "cuda" and not parallel.capturable:
-        logger.warning(
-            "Ranks share a GPU, so they talk through Gloo instead of NCCL, and CUDA graphs are off"
-        )
-        args = args.replace(disable_cuda_graph=True)
     try:
         model = load_model(plan, parallel)
         logger.info("Weights loaded after %.1f s", time.perf_counter() - plan.started)
         check_machine(model, args)
         logger.info("Kernels ready after %.1f s", time.perf_counter() - plan.started)
         capacity = pool_capacity(model, args, plan.hardware.memory)
-        runner = ModelRunner(model, args, capacity)
+        runner = make_runner(model, args, capacity)
         capture_graphs(runner)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -174,7 +175,7 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
 
     experts = config.experts
     ready = Ready(
-        args=args,
+        args=plan.args,
         fingerprint=fingerprint(parts),
         fingerprint_parts=parts,
         architecture=config.architecture,
@@ -186,17 +187,13 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         has_experts=[bool(experts and layer in experts.layers) for layer in range(config.layers)],
     )
     logger.info(
-        "Engine ready after %.1f s, with %d KV slots; fingerprint %s",
+        "Engine ready after %.1f s, with %d KV slots%s; fingerprint %s",
         time.perf_counter() - plan.started,
         capacity,
+        f" in each of {args.dp_size} attention groups" if args.dp_size > 1 else "",
         ready.fingerprint,
     )
     return Core(args, runner, capacity), ready
-
-
-def _check_divides(config: ModelConfig, size: int) -> None:
-    """Laying out a shard is what finds each dimension that the size must divide."""
-    build_decoder(config, WeightTable(torch.float32, torch.device("meta"), Shard(0, size)))
 
 
 def start_core(args: ServerArgs) -> tuple[Core, Ready]:
@@ -207,9 +204,10 @@ def start_core(args: ServerArgs) -> tuple[Core, Ready]:
             "start it with deepseek_det.launch_server"
         )
     plan = make_plan(args)
-    if args.tp_size == 1:
+    layout = Layout.of(plan.args)
+    if layout == Layout():
         return build_core(plan, Parallel())
-    _check_divides(plan.config, args.tp_size)
+    check_layout(plan.config, layout, args.nnodes, plan.args.enable_dp_attention)
     if not torch.distributed.is_available():
         raise StartupError(f"--tp-size {args.tp_size}: this build of torch lacks torch.distributed")
     from ..distributed.group import Group

@@ -20,7 +20,7 @@ class WeightGroups:
 
     def join(self, host: str, port: int, first: Seat) -> None:
         """The ranks take consecutive seats. A group of the same name is replaced."""
-        shard = self._parallel.shard
+        shard = self._parallel.world
         if first.rank + shard.size > first.world_size:
             raise RequestError(
                 f"world_size {first.world_size} has no room for this engine's {shard.size} ranks "

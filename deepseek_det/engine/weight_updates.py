@@ -112,7 +112,7 @@ class WeightUpdater:
         is_lone_head = False
         table = self.model.weights
         with self.parallel.unanimous():
-            if on_every_rank or self.parallel.shard.rank == 0:
+            if on_every_rank or self.parallel.world.rank == 0:
                 tensors = published_tensors(named_tensors, self.model.config, table)
                 if self.model.config.tied_embeddings and HEAD in tensors:
                     is_lone_head = EMBEDDING not in tensors
@@ -122,7 +122,7 @@ class WeightUpdater:
                     TensorSource(tensors),
                     (name for name in tensors if name in table.placements),
                 )
-        must_share = self.parallel.shard.size > 1 and not on_every_rank
+        must_share = self.parallel.world.size > 1 and not on_every_rank
         if must_share:
             headers = [
                 (name, x.shape, str(x.dtype).removeprefix("torch.")) for name, x in tensors.items()

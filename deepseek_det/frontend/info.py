@@ -18,6 +18,12 @@ def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def by_dp_rank(load: dict[str, Any]) -> list[dict[str, Any]]:
+    """The core's load, with each attention group's own counts in the place of their sums."""
+    common = {name: value for name, value in load.items() if name != "dp_ranks"}
+    return [common | counts for counts in load.get("dp_ranks", [{}])]
+
+
 async def model_info(client: Client) -> dict[str, Any]:
     weights = client.weights
     digest = await weights.digest_if_quick()
@@ -45,5 +51,5 @@ async def server_info(client: Client) -> dict[str, Any]:
         "max_req_input_len": client.parser.longest,
         "version": __version__,
         "fingerprint_parts": client.ready.fingerprint_parts,
-        "internal_states": [load],
+        "internal_states": by_dp_rank(load),
     }

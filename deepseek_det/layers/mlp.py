@@ -1,6 +1,7 @@
 """Feed-forward layers. A rank computes its own columns of each product."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from deepseek_det_kernels.formats import Mixture, Routing, Weight
 from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
+from ..distributed.dispatch import Gather
+from .ops import Ops
 from .step import Step
 
 
@@ -32,6 +35,15 @@ class DenseMlp:
         return step.parallel.gather(ops.linear(inner, self.down, self.down_bias))
 
 
+def _gated_experts(
+    ops: Ops, gate_up: Weight, down: Weight, x: Tensor, ids: Tensor, gather: Gather
+) -> Tensor:
+    """This rank's columns of a row for each pick."""
+    groups = ops.group(ids, down.shape[0])
+    inner = ops.expert_linear(x, gate_up, groups, gate=True)  # [tokens * picks, width]
+    return ops.expert_linear(gather(inner), down, groups)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExpertMlp:
     """The shared MLP is cut into expert-sized parts that follow the routed experts.
@@ -45,15 +57,36 @@ class ExpertMlp:
     gate_up: Weight  # [experts, 2 * width, hidden]
     down: Weight  # [experts, hidden, width]
 
+    def _outputs(self, step: Step, x: Tensor, ids: Tensor) -> Tensor:
+        return _gated_experts(step.ops, self.gate_up, self.down, x, ids, step.parallel.gather)
+
     def forward(self, step: Step, x: Tensor) -> Tensor | Mixture:
         ops = step.ops
         logits = ops.linear(x, self.router, out_dtype=torch.float32)
         weights, ids = ops.route(logits, self.choice_bias, self.routing)
         step.note_experts(ids[:, : self.routing.top_k])
-        groups = ops.group(ids, self.down.shape[0])
-        inner = ops.expert_linear(x, self.gate_up, groups, gate=True)  # [tokens * picks, width]
-        outputs = ops.expert_linear(step.parallel.gather(inner), self.down, groups)
-        return _mix(step, outputs, weights)
+        return _mix(step, self._outputs(step, x, ids), weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DispatchedExpertMlp(ExpertMlp):
+    """`gate_up` and `down` hold this rank's routed experts. The shared parts stay at home."""
+
+    shared_gate_up: Weight | None
+    shared_down: Weight | None
+
+    def _outputs(self, step: Step, x: Tensor, ids: Tensor) -> Tensor:
+        count = len(self.router)
+        top_k = self.routing.top_k
+        routed = partial(_gated_experts, step.ops, self.gate_up, self.down)
+        outputs = step.parallel.dispatch(x, ids[:, :top_k], count, routed)
+        if self.shared_gate_up is not None and self.shared_down is not None:
+            parts = ids[:, top_k:] - count
+            shared = _gated_experts(
+                step.ops, self.shared_gate_up, self.shared_down, x, parts, step.parallel.gather
+            )
+            outputs = torch.cat([outputs, shared.unflatten(0, parts.shape)], 1)
+        return outputs.flatten(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,14 +101,21 @@ class BiasedExpertMlp:
     down: Tensor | Mxfp4Weight  # [experts, hidden, width]
     down_bias: Tensor
     limit: float
+    is_dispatched: bool = False  # whether the stacks hold only this rank's experts
+
+    def _experts(self, ops: Ops, x: Tensor, ids: Tensor, gather: Gather) -> Tensor:
+        groups = ops.group(ids, self.down.shape[0])
+        inner = ops.biased_expert_linear(x, self.gate_up, self.gate_up_bias, groups, self.limit)
+        return ops.biased_expert_linear(gather(inner), self.down, self.down_bias, groups)
 
     def forward(self, step: Step, x: Tensor) -> Tensor | Mixture:
         ops = step.ops
         logits = ops.linear(x, self.router, self.router_bias, torch.float32)
         weights, ids = ops.route(logits, None, self.routing)
         step.note_experts(ids)
-        groups = ops.group(ids, self.down.shape[0])
-        inner = ops.biased_expert_linear(x, self.gate_up, self.gate_up_bias, groups, self.limit)
-        inner = step.parallel.gather(inner)
-        outputs = ops.biased_expert_linear(inner, self.down, self.down_bias, groups)
+        if self.is_dispatched:
+            experts = partial(self._experts, ops)
+            outputs = step.parallel.dispatch(x, ids, len(self.router), experts).flatten(0, 1)
+        else:
+            outputs = self._experts(ops, x, ids, step.parallel.gather)
         return _mix(step, outputs, weights)

@@ -1,16 +1,18 @@
 """Lays out the weights of the blocks that several families share, under their published names."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.formats import Weight
+
 from ..config.model_config import ExpertsConfig, GroupedAttentionConfig, ModelConfig
-from ..distributed.parallel import Shard
+from ..distributed.layout import Shard
 from ..layers.attention import GroupedAttention
 from ..layers.decoder import Attention, Decoder, DecoderLayer, Mlp
-from ..layers.mlp import DenseMlp, ExpertMlp
+from ..layers.mlp import DenseMlp, DispatchedExpertMlp, ExpertMlp
 from ..weights.table import Piece, WeightTable
 
 # Each takes the block's prefix and its layer's index too.
@@ -70,32 +72,71 @@ def grouped_attention(
     )
 
 
+class ExpertPieces(NamedTuple):
+    gate_up: list[Piece]
+    down: list[Piece]
+
+
+def _expert(shard: Shard, name: str, hidden: int, whole_width: int, columns: range) -> ExpertPieces:
+    """The expert is those columns of the MLP called `name`."""
+    rows = shard.of(len(columns), "columns of an expert", start=columns.start)
+    gate = Piece(f"{name}.gate_proj.weight", (whole_width, hidden), rows)
+    up = Piece(f"{name}.up_proj.weight", (whole_width, hidden), rows)
+    outputs = shard.of(hidden, f"rows of {name}.down_proj")
+    down = Piece(f"{name}.down_proj.weight", (hidden, whole_width), outputs, columns)
+    return ExpertPieces([gate, up], [down])
+
+
+def split_stack(
+    table: WeightTable, routed: list[list[Piece]], shared: list[list[Piece]], own: range
+) -> tuple[Weight, Weight | None]:
+    """This rank's routed matrices and the shared ones, in the type that one stack would have."""
+    fp8 = table.all_stay_fp8(piece for pieces in routed + shared for piece in pieces)
+    others = routed[: own.start] + routed[own.stop :]
+    table.leave_out([piece for pieces in others for piece in pieces], fp8)
+    kept = table.stack(routed[own.start : own.stop], fp8)
+    return kept, table.stack(shared, fp8) if shared else None
+
+
 def _expert_mlp(experts: ExpertsConfig, hidden: int, table: WeightTable, prefix: str) -> ExpertMlp:
     width = experts.width
-    gate_up = []
-    down = []
-
-    def add_expert(name: str, whole_width: int, start: int) -> None:
-        """The expert is the columns from `start` on of the MLP called `name`."""
-        rows = table.shard.of(width, "columns of an expert", start=start)
-        gate = Piece(f"{name}.gate_proj.weight", (whole_width, hidden), rows)
-        up = Piece(f"{name}.up_proj.weight", (whole_width, hidden), rows)
-        gate_up.append([gate, up])
-        whole_down = projection(table, f"{name}.down_proj", hidden, whole_width)
-        down.append([whole_down._replace(columns=range(start, start + width))])
-
-    for index in range(experts.count):
-        add_expert(f"{prefix}.experts.{index}", width, 0)
+    shard = table.expert_shard.columns if table.expert_shard else table.shard
+    routed = [
+        _expert(shard, f"{prefix}.experts.{index}", hidden, width, range(width))
+        for index in range(experts.count)
+    ]
     shared_width = experts.routing.shared * width
-    for start in range(0, shared_width, width):
-        add_expert(f"{prefix}.shared_experts", shared_width, start)
+    shared_name = f"{prefix}.shared_experts"
+    shared = [
+        _expert(table.shard, shared_name, hidden, shared_width, range(start, start + width))
+        for start in range(0, shared_width, width)
+    ]
     bias = Piece(f"{prefix}.gate.e_score_correction_bias", (experts.count,))
-    return ExpertMlp(
-        router=table.tensor(Piece(f"{prefix}.gate.weight", (experts.count, hidden))),
-        choice_bias=table.tensor(bias, dtype=torch.float32) if experts.choice_bias else None,
+    router = table.tensor(Piece(f"{prefix}.gate.weight", (experts.count, hidden)))
+    choice_bias = table.tensor(bias, dtype=torch.float32) if experts.choice_bias else None
+    if table.expert_shard is None:
+        return ExpertMlp(
+            router=router,
+            choice_bias=choice_bias,
+            routing=experts.routing,
+            gate_up=table.stack([expert.gate_up for expert in routed + shared]),
+            down=table.stack([expert.down for expert in routed + shared]),
+        )
+    own = table.expert_shard.experts.of(experts.count, "routed experts")
+    gate_up, shared_gate_up = split_stack(
+        table, [expert.gate_up for expert in routed], [part.gate_up for part in shared], own
+    )
+    down, shared_down = split_stack(
+        table, [expert.down for expert in routed], [part.down for part in shared], own
+    )
+    return DispatchedExpertMlp(
+        router=router,
+        choice_bias=choice_bias,
         routing=experts.routing,
-        gate_up=table.stack(gate_up),
-        down=table.stack(down),
+        gate_up=gate_up,
+        down=down,
+        shared_gate_up=shared_gate_up,
+        shared_down=shared_down,
     )
 
 

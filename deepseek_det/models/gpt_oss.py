@@ -58,19 +58,24 @@ def read(config: Fields, architecture: str) -> ModelConfig:
 def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> BiasedExpertMlp:
     experts = cast(ExpertsConfig, config.experts)
     hidden = config.hidden_size
+    shard = table.shard
+    own = None
+    if table.expert_shard:
+        shard = table.expert_shard.columns
+        own = table.expert_shard.experts.of(experts.count, "routed experts")
 
     def stacked(
         name: str, outputs: int, unit: int, depth: int
     ) -> tuple[Tensor | Mxfp4Weight, Tensor]:
-        """This rank's rows of every expert's matrix and bias. An output has `unit` rows."""
+        """This rank's rows of its experts' matrices and biases. An output has `unit` rows."""
         name = f"{prefix}.experts.{name}"
         shape = (experts.count, outputs * unit)
-        rows = table.shard.of(outputs, "columns of an expert", unit)
-        bias = table.tensor(Piece(f"{name}_bias", shape, columns=rows))
+        rows = shard.of(outputs, "columns of an expert", unit)
+        bias = table.tensor(Piece(f"{name}_bias", shape, own, rows))
         if config.quantization is None:  # stored as [experts, depth, width]
-            return table.tensor(Piece(name, (shape[0], depth, shape[1]), third=rows)).mT, bias
-        codes = Piece(f"{name}_blocks", (*shape, depth // RUN, RUN // 2), columns=rows)
-        scales = Piece(f"{name}_scales", (*shape, depth // RUN), columns=rows)
+            return table.tensor(Piece(name, (shape[0], depth, shape[1]), own, third=rows)).mT, bias
+        codes = Piece(f"{name}_blocks", (*shape, depth // RUN, RUN // 2), own, rows)
+        scales = Piece(f"{name}_scales", (*shape, depth // RUN), own, rows)
         packed = [table.tensor(piece, dtype=torch.uint8) for piece in (codes, scales)]
         return Mxfp4Weight(*packed), bias
 
@@ -87,6 +92,7 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
         down=down,
         down_bias=down_bias,
         limit=experts.gate_limit,
+        is_dispatched=own is not None,
     )
 
 

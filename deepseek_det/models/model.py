@@ -35,6 +35,11 @@ class Model:
         return self.weights.dtype
 
     @property
+    def dispatches(self) -> bool:
+        """Whether its tokens travel to their experts' ranks."""
+        return self.config.experts is not None and self.weights.expert_shard is not None
+
+    @property
     def attention(self) -> AttentionConfig:
         """With this rank's share of the heads."""
         whole = self.config.attention

@@ -23,6 +23,7 @@ from deepseek_det_kernels.transfer import Uploader
 from ..attention.backend import output_of
 from ..config.server_args import ResolvedArgs
 from ..models.model import Model
+from ..scheduler.batch import ModelInputs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
 
 INPUT_WORDS = 2**21
@@ -127,11 +128,14 @@ class Graphs:
         hidden = model.config.hidden_size
         rows = args.max_running_requests * (1 + args.most_drafts)
         self.whole_sizes = _up_to(WHOLE_SIZES, min(rows, args.cuda_graph_max_bs))
-        largest = min(PIECEWISE_ELEMENTS * args.tp_size // hidden, PIECEWISE_SIZES[-1])
+        largest = min(PIECEWISE_ELEMENTS * model.parallel.shard.size // hidden, PIECEWISE_SIZES[-1])
         if args.chunked_prefill_size > 0:
             largest = min(largest, args.chunked_prefill_size + rows)
         self.piecewise_sizes = _up_to(PIECEWISE_SIZES, largest)
-        most_tokens = max(largest, self.whole_sizes[-1])
+        if model.dispatches:  # a graph sends room for every pick, which pays only for decodes
+            self.piecewise_sizes = self.whole_sizes
+        most_tokens = max(self.piecewise_sizes[-1], self.whole_sizes[-1])
+        self.paddings: dict[GraphKey, ModelInputs] = {}  # that each graph was captured with
         self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
         # A prediction layer's graphs start by reading their other input from here.
         self._output = torch.zeros(most_tokens, hidden, dtype=model.dtype, device=model.device)

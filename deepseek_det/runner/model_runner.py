@@ -30,6 +30,13 @@ LOGIT_ELEMENTS = 2**26  # logits held at a time
 SPARED_ROWS = {"cuda": 1024, "cpu": 32}  # unwanted rows from which the last layer leaves them out
 
 
+def padding(positions: np.ndarray) -> ModelInputs:
+    """Decodes that read and write only what belongs to padding."""
+    zeros = np.zeros_like(positions)
+    spans = Spans(np.arange(len(zeros)), counts=zeros + 1, positions=positions, table_rows=zeros)
+    return ModelInputs(spans, token_ids=zeros, slots=zeros)
+
+
 class PendingResult(NamedTuple):
     result: StepResult
     done: torch.cuda.Event | None
@@ -71,7 +78,16 @@ class ModelRunner:
         self._keeps_hidden = bool(model.draft and model.draft.decoder.mixer)
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
-            self.draft = ModelRunner(model.draft, draft_args, slots, self.pool.table)
+            self.draft = self._draft_runner(model.draft, draft_args, slots)
+
+    def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> "ModelRunner":
+        return ModelRunner(model, args, slots, self.pool.table)
+
+    def warm_up(self, size: int) -> None:
+        """Before graphs of this size are captured, do what a capture could not."""
+
+    def keep_step(self) -> None:
+        """At the end of a step of DP attention, join the passes that other ranks still run."""
 
     def prepare(self, inputs: ModelInputs) -> ForwardBatch:
         """Upload the step and plan its attention. Its slots enter the page table, now or later."""

@@ -17,7 +17,9 @@ from ..errors import StartupError
 from ..models.model import Model
 from ..scheduler.batch import ModelInputs
 from ..scheduler.scheduler import UNCHUNKED_BATCH
-from .model_runner import ModelRunner
+from .forward_batch import ForwardBatch
+from .lockstep import make_runner
+from .model_runner import ModelRunner, padding
 
 CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
@@ -77,7 +79,7 @@ def _compile(runner: ModelRunner, length: int) -> list[Probe]:
     probes = {Probe(length, min(size, length)) for size in sizes}
     probes |= {Probe(SHORT_CONTEXT, size) for size in (SHORT_CONTEXT, DECODES, 1)}
     between = {Probe(length, size) for size in (*range(16, 1024, 16), *range(1024, length, 128))}
-    with compiled_ahead(runner.model.device) as kernels:
+    with compiled_ahead(runner.model.device) as kernels, runner.model.parallel.rehearsal():
         for probe in sorted(probes | between, reverse=True):
             known = len(kernels)
             _last_logits(runner, _hidden_states(runner, probe))
@@ -113,11 +115,11 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
     alone = args.replace(max_running_requests=1, disable_cuda_graph=True)
     if model.draft and args.device == "cuda":  # its bits do not matter, but no request may wait
         draft_args = alone.replace(enable_return_routed_experts=False)
-        draft = ModelRunner(_one_of_each_layer(model.draft), draft_args, length)
+        draft = make_runner(_one_of_each_layer(model.draft), draft_args, length)
         for probe in (Probe(length, length), *_compile(draft, length)):
             _last_logits(draft, _hidden_states(draft, probe))
         del draft
-    runner = ModelRunner(_one_of_each_layer(model), alone, length)
+    runner = make_runner(_one_of_each_layer(model), alone, length)
     probes = _compile(runner, length) if args.device == "cuda" else [Probe(length, 1)]
     whole = _hidden_states(runner, Probe(length, length))
     whole_logits = _last_logits(runner, whole)
@@ -133,13 +135,6 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
                 f"{args.device} device, a step of {probe.size} tokens gives other bits than one "
                 f"of {length}{advice}"
             )
-
-
-def _padding(positions: np.ndarray) -> ModelInputs:
-    """Decodes that read and write only what belongs to padding."""
-    zeros = np.zeros_like(positions)
-    spans = Spans(np.arange(len(zeros)), counts=zeros + 1, positions=positions, table_rows=zeros)
-    return ModelInputs(spans, token_ids=zeros, slots=zeros)
 
 
 def _contexts(size: int, longest: int) -> Iterator[np.ndarray]:
@@ -164,17 +159,20 @@ def capture_graphs(runner: ModelRunner) -> None:
         return
     if runner.model.draft:
         capture_graphs(runner.draft)
+
+    def capture(inputs: ModelInputs, batch: ForwardBatch) -> None:
+        if batch.graph_key and batch.graph_key not in graphs:
+            graphs.capture(batch, runner.run_model)
+            graphs.paddings[batch.graph_key] = inputs
+            runner.forward(batch)  # the first replay is slow
+
     for size in reversed(graphs.piecewise_sizes):
-        batch = runner.upload(_padding(np.zeros(1, int)), size, piecewise=True)
-        graphs.capture(batch, runner.run_model)
-        runner.forward(batch)  # the first replay is slow
+        runner.warm_up(size)
+        inputs = padding(np.zeros(1, int))
+        capture(inputs, runner.upload(inputs, size, piecewise=True))
     if runner.draw_graphs:
         runner.draw_graphs.capture(graphs)
     for size in reversed(graphs.whole_sizes):
-        for inputs in map(_padding, _contexts(size, runner.positions)):
-            if not runner.backend.fits_graph(inputs.spans):
-                continue
-            batch = runner.upload(inputs, size)
-            if batch.graph_key not in graphs:
-                graphs.capture(batch, runner.run_model)
-                runner.forward(batch)
+        for inputs in map(padding, _contexts(size, runner.positions)):
+            if runner.backend.fits_graph(inputs.spans):
+                capture(inputs, runner.upload(inputs, size))

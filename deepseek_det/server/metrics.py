@@ -103,7 +103,9 @@ class Metrics:
         self._series["num_running_reqs"].set(load["running"])
         self._series["num_queue_reqs"].set(load["waiting"])
         self._series["num_used_tokens"].set(load["used_tokens"])
-        self._series["token_usage"].set(load["used_tokens"] / self._client.ready.max_total_tokens)
+        ready = self._client.ready
+        capacity = ready.max_total_tokens * ready.args.dp_size
+        self._series["token_usage"].set(load["used_tokens"] / capacity)
         self._series["gen_throughput"].set(load["throughput"])
         return generate_latest(self._registry)
 

@@ -142,5 +142,5 @@ class LoadQuery(Body):
 
 class LoadsQuery(Body):
     include: Literal["core", "all"] = "all"  # there is only the core section
-    dp_rank: Literal["0"] = "0"
+    dp_rank: str | None = None  # default: all
     format: Literal["json"] = "json"

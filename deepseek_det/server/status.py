@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from ..errors import EngineError
 from ..frontend import info
 from ..frontend.client import Client, QueueFull
+from ..frontend.protocol import OWN_NAMES
 from ..scheduler.request import OutputOptions
 from ..version import __version__
 from . import openapi
@@ -84,30 +85,41 @@ def add_routes(app: FastAPI, client: Client) -> None:
     async def get_load(request: Request) -> Response:
         """Requests and KV slots in use. With `audit`, an idle server also counts leaked slots."""
         audit = LoadQuery.read({"audit": request.query_params.get("audit")}).audit == "true"
-        load = await client.call("load", audit=audit)
-        counts = {
-            "num_reqs": load["running"] + load["waiting"],
-            "num_waiting_reqs": load["waiting"],
-        }
-        return json_reply([{"dp_rank": 0, **counts, "num_tokens": load["used_tokens"], **load}])
+        entries = [
+            {
+                "dp_rank": rank,
+                "num_reqs": load["running"] + load["waiting"],
+                "num_waiting_reqs": load["waiting"],
+                "num_tokens": load["used_tokens"],
+                **load,
+            }
+            for rank, load in enumerate(info.by_dp_rank(await client.call("load", audit=audit)))
+        ]
+        return json_reply(entries)
 
     @app.get("/v1/loads", openapi_extra=openapi.asking(LoadsQuery))
     async def loads(request: Request) -> Response:
         """The load, under the names of SGLang's later releases."""
-        LoadsQuery.read(dict(request.query_params))
-        load = await client.call("load")
+        wanted = LoadsQuery.read(dict(request.query_params)).dp_rank
+        args = client.ready.args
+        if wanted not in (None, *map(str, range(args.dp_size))):
+            raise OWN_NAMES.refuse("dp_rank", f"must be from 0 to {args.dp_size - 1}", wanted)
         capacity = client.ready.max_total_tokens
-        entry = {
-            "dp_rank": 0,
-            "num_running_reqs": load["running"],
-            "num_waiting_reqs": load["waiting"],
-            "num_used_tokens": load["used_tokens"],
-            "max_total_num_tokens": capacity,
-            "token_usage": load["used_tokens"] / capacity,
-            "gen_throughput": load["throughput"],
-            "max_running_requests": client.ready.args.max_running_requests,
-        }
-        return json_reply({"version": __version__, "loads": [entry]})
+        entries = [
+            {
+                "dp_rank": rank,
+                "num_running_reqs": load["running"],
+                "num_waiting_reqs": load["waiting"],
+                "num_used_tokens": load["used_tokens"],
+                "max_total_num_tokens": capacity,
+                "token_usage": load["used_tokens"] / capacity,
+                "gen_throughput": load["throughput"],
+                "max_running_requests": args.max_running_requests // args.dp_size,
+            }
+            for rank, load in enumerate(info.by_dp_rank(await client.call("load")))
+            if wanted in (None, str(rank))
+        ]
+        return json_reply({"version": __version__, "loads": entries})
 
     @app.get("/weight_version")
     @app.get("/get_weight_version")

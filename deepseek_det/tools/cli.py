@@ -12,6 +12,7 @@ from .remote import RemoteError
 
 COMMANDS = {
     "serve": "serve a model over HTTP: serve MODEL --enable-deterministic-inference",
+    "plan": "list the layouts in which a model fits: plan MODEL --gpus 8 --gpu-memory 141",
     "check": "test that running servers give the same bits, however they are asked",
     "demo": "ask two small models the same thing alone and in a crowd",
     "run": "answer a file of prompts, and write a transcript",
@@ -30,6 +31,8 @@ def _dispatch(command: str, argv: list[str]) -> int:
         return 0
     if command == "check":
         from .checker.command import main as subcommand
+    elif command == "plan":
+        from .plan import main as subcommand
     elif command == "demo":
         from .demo import main as subcommand
     elif command == "run":

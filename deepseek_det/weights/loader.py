@@ -76,6 +76,7 @@ def load_weights(
         item
         for name in (table.placements if names is None else names)
         for item in table.placements[name]
+        if not item.is_elsewhere
     ]
     # Reading the files is the slow part of filling a GPU; a CPU's copies already use every core.
     with ThreadPoolExecutor(8 if table.device.type == "cuda" else 1) as pool:

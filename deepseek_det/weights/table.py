@@ -1,7 +1,7 @@
 """Where each checkpoint tensor goes in the stacked, sharded tensors that the layers hold."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepseek_det_kernels.formats import FP8_BLOCK, Fp8Weight, Weight
 
-from ..distributed.parallel import Shard
+from ..distributed.layout import ExpertShard, Shard
 from ..errors import StartupError
 
 
@@ -33,6 +33,11 @@ class Placement(NamedTuple):
     piece: Piece
     target: Weight  # a view, filled in place
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether the tensor belongs to other ranks alone."""
+        return not self.target.shape.numel()
+
 
 @dataclass
 class WeightTable:
@@ -46,6 +51,7 @@ class WeightTable:
     placements: dict[str, list[Placement]] = field(default_factory=dict)
     # The tensors that only drafts depend on. Most trainers lack them, so an update may too.
     optional: frozenset[str] = frozenset()
+    expert_shard: ExpertShard | None = None  # of the routed experts; None splits them by `shard`
 
     @property
     def required(self) -> set[str]:
@@ -70,9 +76,18 @@ class WeightTable:
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.tensor(Piece(name, (size,)), dtype=dtype)
 
+    def leave_out(self, pieces: Sequence[Piece], fp8: bool) -> None:
+        """Other ranks hold these. With their names here, every rank judges an update alike."""
+        nothing = torch.empty(0, device=self.device)
+        for piece in pieces:
+            self._place(piece, Fp8Weight(nothing, nothing) if fp8 else nothing)
+
+    def all_stay_fp8(self, pieces: Iterable[Piece]) -> bool:
+        return all(self.stays_fp8(piece.name) for piece in pieces)
+
     def matrix(self, *pieces: Piece) -> Weight:
         """The pieces stacked by rows, in FP8 if they all may stay so."""
-        if not all(self.stays_fp8(piece.name) for piece in pieces):
+        if not self.all_stay_fp8(pieces):
             return self.tensor(*pieces)
         # Each run of `block_rows` rows must lie in one block of one piece,
         # in every matrix of a stack too.
@@ -102,9 +117,13 @@ class WeightTable:
             top = bottom
         return out
 
-    def stack(self, matrices: Sequence[Sequence[Piece]]) -> Weight:
-        """[matrices, rows, columns], each matrix stacked from its pieces."""
-        flat = self.matrix(*(piece for pieces in matrices for piece in pieces))
+    def stack(self, matrices: Sequence[Sequence[Piece]], fp8: bool | None = None) -> Weight:
+        """[matrices, rows, columns], each matrix stacked from its pieces.
+
+        With `fp8` false it is dequantized, as part of a larger stack that has to be.
+        """
+        lay_out = self.tensor if fp8 is False else self.matrix
+        flat = lay_out(*(piece for pieces in matrices for piece in pieces))
         shape = (len(matrices), -1)
         if isinstance(flat, Fp8Weight):
             return replace(

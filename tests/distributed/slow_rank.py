@@ -29,7 +29,6 @@ def main(rank, port, device):
     if rank == 0:
         time.sleep(SILENCE_SECONDS + 3)
     found = {
-        "nccl": group.capturable,
         "gathered": group.gather(own).tolist(),
         "broadcast": group.broadcast(own).tolist(),
     }

@@ -16,7 +16,7 @@ from .calls import DETERMINISTIC, POISON, Api
 openai = pytest.importorskip("openai")
 
 FLAGS = [DETERMINISTIC, "--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"]
-FLAGS += ["--watchdog-timeout", "600"]
+FLAGS += ["--page-size", "64"]
 TEMPLATE = (
     "{{ tools | map(attribute='function.name') | join(' ') if tools }}{% for m in messages %}"
     "[{{ m.role }}{{ m.tool_call_id }}]{{ m.reasoning_content }}{{ m.content or '' }}"
@@ -280,4 +280,4 @@ def test_tokenize_takes_a_prompt_or_messages(api):
 
 def test_the_server_reports_its_parser_and_the_flag_that_it_ignores(api):
     assert api.ok("/model_info")["tool_call_parser"] == "qwen"
-    assert api.server.log.count("Ignoring --watchdog-timeout: ") == 1
+    assert api.server.log.count("Ignoring --page-size: ") == 1

@@ -1,0 +1,102 @@
+"""Which layouts a model allows, and what a rank then holds. Only the config is read."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from deepseek_det_kernels.formats import Fp8Weight, Weight
+
+from ..config.model_config import ModelConfig
+from ..distributed.layout import Layout
+from ..errors import StartupError
+from ..layers.cache_spec import CacheSpec
+from ..weights.sources import RandomSource
+from ..weights.table import Piece, WeightTable
+from .families import build_decoder
+
+META = torch.device("meta")
+
+
+class RankSize(NamedTuple):
+    weight_bytes: int
+    cache_specs: list[CacheSpec]
+
+
+@dataclass
+class _CountingTable(WeightTable):
+    """Lays out only one matrix of a stack: a large model has tens of thousands."""
+
+    weight_bytes: int = 0
+
+    def _place(self, piece: Piece, target: Weight) -> None:
+        parts = (target.values, target.scales) if isinstance(target, Fp8Weight) else (target,)
+        self.weight_bytes += sum(part.nbytes for part in parts)
+
+    def stack(self, matrices: Sequence[Sequence[Piece]], fp8: bool | None = None) -> Weight:
+        before = self.weight_bytes
+        first = super().stack(matrices[:1], fp8)
+        self.weight_bytes += (self.weight_bytes - before) * (len(matrices) - 1)
+        shape = len(matrices), -1, -1
+        if isinstance(first, Fp8Weight):
+            return replace(
+                first, values=first.values.expand(shape), scales=first.scales.expand(shape)
+            )
+        return first.expand(shape)
+
+    def leave_out(self, pieces: Sequence[Piece], fp8: bool) -> None:
+        pass
+
+
+def rank_size(
+    config: ModelConfig, layout: Layout, dtype: torch.dtype = torch.bfloat16, fp8: bool = False
+) -> RankSize:
+    """Laying out a shard is what finds each dimension that a size must divide."""
+    if layout.ep > 1 and not config.experts:
+        raise StartupError(f"--ep-size {layout.ep}: this model has no experts")
+    table = _CountingTable(dtype, META, layout.attention(0), expert_shard=layout.experts(0))
+    if fp8:
+        table.stays_fp8 = RandomSource(META, fp8=True).is_fp8
+    decoder = build_decoder(config, table)
+    return RankSize(table.weight_bytes, [layer.cache_spec(dtype) for layer in decoder.layers])
+
+
+def divisors(number: int) -> list[int]:
+    return [factor for factor in range(1, number + 1) if number % factor == 0]
+
+
+def _neighbours(layout: Layout, machines: int) -> Iterator[Layout]:
+    """Never with more ranks, and with fewer only when no split of these will do."""
+
+    def distance(other: Layout) -> float:
+        return abs(math.log(other.dp / layout.dp)) + abs(math.log(other.ep / layout.ep))
+
+    for tp in range(layout.tp, 0, -1):
+        if tp % machines == 0:
+            splits = [Layout(tp, dp, ep) for dp in divisors(tp) for ep in divisors(tp)]
+            yield from sorted(splits, key=distance)
+
+
+def _advice(config: ModelConfig, layout: Layout, machines: int) -> str:
+    for other in _neighbours(layout, machines):
+        with suppress(StartupError):
+            rank_size(config, other)
+            return f"; the nearest layout that runs is {other}"
+    return ""
+
+
+def check_layout(config: ModelConfig, layout: Layout, machines: int, dp_attention: bool) -> None:
+    if layout.dp > 1 and not dp_attention:
+        same_ranks = layout._replace(tp=layout.tp * layout.dp)
+        raise StartupError(
+            f"--dp-size {layout.dp} without --enable-dp-attention asks for whole replicas, which "
+            f"are servers of their own behind sglang-router{_advice(config, same_ranks, machines)}"
+        )
+    try:
+        rank_size(config, layout)
+    except StartupError as error:
+        wanted = layout._replace(tp=max(layout))  # `--dp-size 8` alone surely means eight ranks
+        raise StartupError(f"{error}{_advice(config, wanted, machines)}") from None

@@ -1,0 +1,96 @@
+"""`deepseek-det plan`: the layouts in which a model fits, from its config alone."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from ..cache.pool import slot_bytes
+from ..config.files import model_folder
+from ..config.hardware import Hardware
+from ..config.model_config import ModelConfig
+from ..config.resolution import keeps_fp8, resolve
+from ..config.server_args import ServerArgs
+from ..distributed.layout import Layout
+from ..errors import StartupError
+from ..models.families import read_config
+from ..models.sizing import divisors, rank_size
+from .arguments import positive
+
+GIB = 2**30
+HOPPER = 90
+MOST_GPUS = 1024
+
+
+class Estimate(NamedTuple):
+    layout: Layout
+    weight_bytes: int  # of a rank, as are the tokens
+    cache_tokens: int
+
+
+def estimate(config: ModelConfig, layout: Layout, memory: int) -> Estimate:
+    """With the flags' defaults on a Hopper GPU of `memory` bytes."""
+    hardware = Hardware(HOPPER, memory, {"triton": ""})
+    args, _ = resolve(ServerArgs("", tp_size=layout.tp, dp_size=layout.dp), config, hardware)
+    size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))
+    page_table = torch.int32.itemsize * args.for_dp_rank().max_running_requests
+    page_table *= args.context_length
+    room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table
+    return Estimate(layout, size.weight_bytes, max(room // slot_bytes(size.cache_specs), 0))
+
+
+def estimates(config: ModelConfig, gpus: int, memory: int) -> Iterator[Estimate]:
+    """Each size of DP attention, without expert parallelism and with the most that runs.
+
+    The sizes between take the same memory.
+    """
+    for dp in divisors(gpus):
+        with suppress(StartupError):
+            yield estimate(config, Layout(gpus, dp), memory)
+        for ep in reversed(divisors(gpus)[1:]):
+            with suppress(StartupError):
+                yield estimate(config, Layout(gpus, dp, ep), memory)
+                break
+
+
+def _table(found: list[Estimate]) -> str:
+    rows = [("Flags", "Weights per rank", "Cache tokens per rank", "Cache tokens in all")]
+    for layout, weight_bytes, tokens in found:
+        weights = f"{weight_bytes / GIB:.1f} GiB"
+        rows.append((str(layout), weights, f"{tokens:,}", f"{tokens * layout.dp:,}"))
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "   ".join([flags.ljust(first), *map(str.rjust, cells, others)]) for flags, *cells in rows
+    )
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog, description="List the layouts in which a model fits.")
+    parser.add_argument("model", help="a folder or a Hugging Face repository; no weights are read")
+    parser.add_argument("--gpus", type=positive, required=True, help="on all machines together")
+    parser.add_argument("--gpu-memory", type=positive, required=True, help="GiB of each")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    args = parser.parse_args(argv)
+    if args.gpus > MOST_GPUS:
+        parser.error(f"--gpus may be at most {MOST_GPUS}")
+    config = read_config(model_folder(args.model, args.revision))
+    memory = args.gpu_memory * GIB
+    found = list(estimates(config, args.gpus, memory))
+    if not found:
+        try:
+            estimate(config, Layout(args.gpus), memory)
+        except StartupError as error:
+            print(f"No layout of {args.gpus} GPUs suits this model: {error}")
+        return 1
+    fitting = [item for item in found if item.cache_tokens]
+    if not fitting:
+        least = min(item.weight_bytes for item in found) / GIB
+        print(
+            f"No layout fits {args.gpus} GPUs of {args.gpu_memory} GiB: a rank's weights take at "
+            f"least {least:.1f} GiB, and it needs working memory and a cache besides"
+        )
+        return 1
+    print(_table(fitting))
+    return 0
