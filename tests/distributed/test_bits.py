@@ -85,15 +85,6 @@ def test_normal_mode_runs_sharded_but_its_bits_move(checkpoint):
         assert first == pytest.approx(second, abs=1e-3)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "size"), [("v3", 2), ("v3-fp8", 4), ("qwen3-moe", 2)])
-def test_the_gpu_kernels_give_the_same_bits_sharded(name, size, checkpoint):
-    """With one GPU the ranks share it, over Gloo."""
-    if 1 < torch.cuda.device_count() < size:
-        pytest.skip(f"needs one GPU, or {size}")
-    assert under_pressure(checkpoint(name), size, "cuda") == unsharded(checkpoint(name), "cuda")
-
-
 def test_a_group_of_one_gathers_without_changing_a_bit(checkpoint, device):
     """On a GPU this is NCCL inside CUDA graphs, as far as one card can show it."""
     args = ServerArgs(

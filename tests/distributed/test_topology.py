@@ -8,6 +8,7 @@ from deepseek_det.distributed.topology import gpu_of, meeting_place
 from tests.helpers import small_engine
 
 TWO_MACHINES = {"tp_size": 2, "nnodes": 2}
+NEAREST = "the nearest layout that runs is"
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,27 @@ TWO_MACHINES = {"tp_size": 2, "nnodes": 2}
             "qwen2",
             {"tp_size": 6},
             "--tp-size 6 does not divide the model's 176 rows of model.layers.0.mlp.gate_proj",
+        ),
+        ("v3", {"tp_size": 3}, f"{NEAREST} --tp-size 3 --dp-size 3 --enable-dp-attention --ep-size 3$"),
+        ("v3", {"dp_size": 2}, f"whole replicas.*{NEAREST} --tp-size 2 --dp-size 2 --enable-dp-att"),
+        (
+            "v3",
+            {"tp_size": 4, "attn_dp_size": 3},
+            f"--dp-size 3 does not divide --tp-size 4; {NEAREST} --tp-size 4 --dp-size 4 ",
+        ),
+        ("v3", {"ep_size": 4}, f"not divide --tp-size 1; {NEAREST} --tp-size 4 --ep-size 4$"),
+        (
+            "v3",
+            {"tp_size": 8, "attn_dp_size": 8, "ep_size": 8},
+            f"--ep-size 8 does not divide the model's 12 routed experts; {NEAREST} .* --ep-size 4$",
+        ),
+        ("v3", {"tp_size": 6, "attn_dp_size": 2}, "--tp-size / --dp-size = 3 does not divide"),
+        ("llama", {"tp_size": 2, "ep_size": 2}, f"has no experts; {NEAREST} --tp-size 2$"),
+        ("v3", {"dp_size": 2, "attn_dp_size": 4}, "--attn-dp-size 4 stands for --dp-size"),
+        (
+            "v3",
+            {"tp_size": 4, "attn_dp_size": 4, "max_running_requests": 3},
+            "--max-running-requests 3 is shared out among --dp-size 4 groups",
         ),
         ("v3", {"tp_size": 2, "nnodes": 4}, "--nnodes 4 does not divide --tp-size 2"),
         ("v3", {"node_rank": 1}, "must be under --nnodes 1"),
