@@ -110,8 +110,12 @@ class Group(Parallel):
         return channel
 
     def _abort(self) -> None:
-        # Side by side: one communicator's abort may wait for a kernel of another's.
         channels = [channel for channel in self._channels.values() if channel.is_nccl]
+        if self._rendezvous.ending() == STOPPED:  # perhaps at exit, when no thread can start
+            for channel in channels:
+                channel.abort()
+            return
+        # Side by side: one communicator's abort may wait for a stuck kernel of another's.
         threads = [threading.Thread(target=channel.abort, daemon=True) for channel in channels]
         for thread in threads:
             thread.start()

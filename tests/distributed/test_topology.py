@@ -21,8 +21,16 @@ NEAREST = "the nearest layout that runs is"
             {"tp_size": 6},
             "--tp-size 6 does not divide the model's 176 rows of model.layers.0.mlp.gate_proj",
         ),
-        ("v3", {"tp_size": 3}, f"{NEAREST} --tp-size 3 --dp-size 3 --enable-dp-attention --ep-size 3$"),
-        ("v3", {"dp_size": 2}, f"whole replicas.*{NEAREST} --tp-size 2 --dp-size 2 --enable-dp-att"),
+        (
+            "v3",
+            {"tp_size": 3},
+            f"{NEAREST} --tp-size 3 --dp-size 3 --enable-dp-attention --ep-size 3$",
+        ),
+        (
+            "v3",
+            {"dp_size": 2},
+            f"whole replicas.*{NEAREST} --tp-size 2 --dp-size 2 --enable-dp-att",
+        ),
         (
             "v3",
             {"tp_size": 4, "attn_dp_size": 3},

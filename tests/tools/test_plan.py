@@ -1,0 +1,86 @@
+"""The published models shard over 8 and 16 GPUs, and `plan` says what each then holds."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from deepseek_det.distributed.layout import Layout
+from deepseek_det.models.families import build_decoder, parse_config
+from deepseek_det.models.sizing import rank_size
+from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.tools.cli import main
+from deepseek_det.tools.plan import GIB, estimate
+from deepseek_det.weights.offload import HostCopy
+from deepseek_det.weights.sources import RandomSource
+from deepseek_det.weights.table import WeightTable
+from tests.models.shapes import V2_LITE, V3, listing
+
+PUBLISHED = {
+    "V3": V3,
+    "V3.2": V3
+    | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+    },
+    "Kimi-K2": V3
+    | {
+        "vocab_size": 163840,
+        "num_attention_heads": 64,
+        "n_routed_experts": 384,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "max_position_embeddings": 131072,
+    },
+}
+ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
+
+
+@pytest.mark.parametrize("gpus", [8, 16])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model_shards(name, gpus):
+    values = PUBLISHED[name] | {"num_nextn_predict_layers": 0}
+    found = estimate(parse_config(values), Layout(gpus, gpus, gpus), 141 * GIB)
+    share = sum(
+        math.prod(shape) * ITEM_BYTES[kind] / (gpus if ".experts." in tensor else 1)
+        for tensor, (shape, kind) in listing(values).items()
+    )
+    # The listing lacks V3.2's indexer, and kv_b_proj is held dequantized.
+    assert share < found.weight_bytes < share + 2.5 * GIB
+    assert (found.cache_tokens > 100_000) == ((name, gpus) != ("Kimi-K2", 8))
+
+
+@pytest.mark.parametrize("name", ["v3-fp8", "gpt-oss-mxfp4"])
+def test_the_weights_that_are_counted_are_those_that_a_rank_allocates(name):
+    config = parse_config(CONFIGS[name])
+    layout = Layout(4, dp=2, ep=2)
+    table = WeightTable(torch.bfloat16, torch.device("cpu"), layout.attention(0))
+    table.expert_shard = layout.experts(0)
+    table.stays_fp8 = RandomSource(table.device, config.is_fp8).is_fp8
+    build_decoder(config, table)
+    allocated = sum(storage.nbytes() for storage, _ in HostCopy(table)._copies)
+    assert rank_size(config, layout, fp8=config.is_fp8).weight_bytes == allocated
+
+
+def test_the_command_lists_what_fits_and_says_when_nothing_does(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(V2_LITE))
+
+    def plan(gpus, memory):
+        status = main(["plan", str(tmp_path), "--gpus", str(gpus), "--gpu-memory", str(memory)])
+        return status, capsys.readouterr().out
+
+    status, table = plan(2, 80)
+    rows = [line.split("  ")[0] for line in table.splitlines()[1:]]
+    assert status == 0
+    assert rows == [str(Layout(2, dp, ep)) for dp in (1, 2) for ep in (1, 2)]
+    per_rank, in_all = (int(cell.replace(",", "")) for cell in table.split()[-2:])
+    assert in_all == 2 * per_rank
+
+    status, message = plan(1, 24)
+    assert status == 1 and "weights take at least 29.3 GiB" in message
+    status, message = plan(3, 80)
+    assert status == 1 and "does not divide the model's 16 attention heads" in message
