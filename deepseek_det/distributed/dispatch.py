@@ -55,7 +55,6 @@ class Dispatcher:
 
     def run(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
         """[tokens, picks, this rank's columns], for picks `ids` among the layer's `count`."""
-        ids = ids.clamp(0, count - 1)  # logits that are not finite must not lose a row
         own = self._shard.experts.of(count, "routed experts")
         send = self._send_all if self.is_graphed else self._send_needed
         return send(x, ids, own, experts).unflatten(0, ids.shape)
