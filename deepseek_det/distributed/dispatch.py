@@ -64,7 +64,7 @@ class Dispatcher:
         tokens, picks = ids.shape
         shapes = [(tokens, 1), (tokens * picks * self._home.size // self._shard.experts.size, 1)]
         if tokens <= MOST_REHEARSED:
-            shapes.append((tokens * self._home.size, picks))
+            shapes.append((max(tokens * self._home.size, 2), picks))
         for rows, own_picks in shapes:
             if rows:
                 experts(x.new_empty(rows, x.shape[1]), ids.new_zeros(rows, own_picks), self._gather)
@@ -88,8 +88,11 @@ class Dispatcher:
         if groups > 1:
             parts = self._world.stacked(self._own_columns(x)).unflatten(0, (groups, -1))
             x = parts.transpose(1, 2).reshape(-1, hidden)
-        outputs = experts(x, own_ids, self._gather)
         picks = ids.numel()
+        if len(x) == 1:  # the kernels take a lone token's picks unsorted, as if all were theirs
+            x = x.repeat(2, 1)
+            own_ids = F.pad(own_ids, (0, 0, 0, 1), value=len(own))
+        outputs = experts(x, own_ids, self._gather)[: groups * picks]
         returned = self._home_again(outputs, [picks] * groups, [picks] * self._shard.experts.size)
         owners = ids.flatten() // len(own)
         return returned.index_select(0, owners * picks + torch.arange(picks, device=x.device))

@@ -27,6 +27,7 @@ def marking(shard, count):
     own = shard.experts.of(count, "experts")
 
     def experts(x, ids, gather):
+        assert len(x) > 1 or ids.max() < len(own)
         marks = torch.where(ids < len(own), ids + own.start, torch.nan)
         rows = (x[:, None] + marks[..., None]).flatten(0, 1)
         return rows.chunk(shard.columns.size, 1)[shard.columns.rank]

@@ -8,7 +8,7 @@ from .conftest import ACCELERATED, INTERPRETED, TOLERANCE
 
 
 @pytest.mark.parametrize("device", [ACCELERATED])
-@pytest.mark.parametrize(("tokens", "own"), [(1, 3), (21, 3), (21, 1)])
+@pytest.mark.parametrize(("tokens", "own"), [(2, 3), (21, 3), (21, 1)])
 def test_a_ranks_picks_are_close_to_the_same_picks_among_all(ops, device, tokens, own):
     """On a GPU they have the same bits. The rank holds the first `own` of 6 experts."""
     torch.manual_seed(0)

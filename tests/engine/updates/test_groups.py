@@ -26,10 +26,13 @@ def send(engine, trainer, tensors, **options):
     beside(lambda: engine.update_weights_from_distributed(**fields), lambda: trainer.send(tensors))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_buckets_give_a_fresh_engines_answers_and_a_refusal_spoils_nothing(versions, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "groups"), [(1, 1), (2, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
+def test_buckets_give_a_fresh_engines_answers_and_a_refusal_spoils_nothing(versions, ranks, groups):
     pairs = list(versions[1].tensors.items())
-    with small_engine(versions[0].folder, tp_size=ranks, weight_version="old") as engine:
+    layout = {"tp_size": ranks, "attn_dp_size": groups, "ep_size": groups}
+    with small_engine(versions[0].folder, weight_version="old", **layout) as engine:
         trainer = joined(engine, ranks)
         with pytest.raises(RequestError, match="model.norm.weight has shape"):
             send(engine, trainer, dict(pairs) | {NORM: torch.ones(3)}, weight_version="bad")
