@@ -128,6 +128,9 @@ class Group(Parallel):
     def watched(self) -> AbstractContextManager[None]:
         return self._watchdog.timing()
 
+    def set_alarm(self, alarm: Callable[[str], None]) -> None:
+        self._watchdog.alarm = alarm
+
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
         self._is_rehearsal = True

@@ -1,7 +1,7 @@
 """The ranks' layout and their collectives. `group.py` answers for several ranks; this, for one."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -61,6 +61,9 @@ class Parallel:
     def watched(self) -> AbstractContextManager[None]:
         """If the block outlasts --watchdog-timeout, every rank stops."""
         return nullcontext()
+
+    def set_alarm(self, alarm: Callable[[str], None]) -> None:
+        """Hear why they stop then, from another thread: this one may be the one that hangs."""
 
     def barrier(self) -> None:
         self.exchange(None)

@@ -136,6 +136,7 @@ class Rendezvous:
                     pulse.allreduce([reports]).wait()  # type: ignore[attr-defined]
                     if reason := watchdog.verdict(reports.tolist()):
                         self.end(reason)
+                        watchdog.alarm(reason)
                         break
                     time.sleep(BEAT_SECONDS)
             self.broken = True

@@ -1,7 +1,7 @@
 """Notices a step that never ends, as when a rank hangs while its process still answers."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -18,6 +18,7 @@ class Watchdog:
         self._seconds = seconds
         self._deadline = float("inf")
         self.channels: list[Counted] = []  # of all ranks. One that hangs falls behind on them.
+        self.alarm: Callable[[str], None] = lambda reason: None
 
     @contextmanager
     def timing(self) -> Iterator[None]:

@@ -43,6 +43,7 @@ def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) 
         from .startup import start_core  # imports torch, which an HTTP process never needs
 
         core, ready = start_core(args)
+        core.parallel.set_alarm(lambda reason: send([Failed(reason)]))
         send([ready])
         core.run(partial(_receive, inbox, IDLE_SECONDS if args.tp_size > 1 else None), send)
     except (StartupError, EngineError) as error:

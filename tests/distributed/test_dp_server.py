@@ -1,11 +1,14 @@
 """DP attention with expert parallelism in real processes, as a user starts it."""
 
 import json
+import threading
 import urllib.error
 import urllib.request
 
 import pytest
 
+from deepseek_det import EngineError
+from deepseek_det.engine.pipeline import Pipeline
 from tests.helpers import running_server, small_engine
 
 from .test_processes import ENDLESS, assert_all_end, second_machine, worker_ranks
@@ -60,6 +63,19 @@ def test_a_server_gives_one_ranks_bits_reports_each_group_and_ends_with_a_rank(c
         ranks[1].kill()
         assert server.process.wait(60) == 1 and "rank 1 ended with status -9" in server.log
         assert_all_end(ranks.values())
+
+
+@pytest.mark.slow
+def test_requests_fail_even_if_it_is_rank_0_that_hangs(checkpoint, monkeypatch):
+    released = threading.Event()
+    layout = {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}
+    with small_engine(checkpoint("v3"), watchdog_timeout=2.0, **layout) as engine:
+        ranks = worker_ranks()
+        monkeypatch.setattr(Pipeline, "keep_step", lambda _: released.wait(100))
+        with pytest.raises(EngineError, match="timeout 2 s; the others wait for rank 0"):
+            engine.generate(**ENDLESS)
+        assert_all_end(ranks.values())
+        released.set()
 
 
 @pytest.mark.slow

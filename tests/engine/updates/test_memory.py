@@ -52,7 +52,7 @@ def test_a_resume_that_finds_no_memory_can_be_tried_again(engine, versions, monk
 
     engine.release_memory_occupation()
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="too little memory"):
-        patch.setattr(lending, "ModelRunner", full)
+        patch.setattr(lending, "make_runner", full)
         engine.resume_memory_occupation()
     assert state(engine)["memory_released"]
     engine.resume_memory_occupation()

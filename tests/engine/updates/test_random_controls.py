@@ -255,7 +255,7 @@ def world(checkpoint, tmp_path_factory):
 
 
 def inject_faults(monkeypatch, core, plain):
-    runner = lending.ModelRunner
+    runner = lending.make_runner
 
     def load_or_fail(table, source, names, progress):
         fails = UNCOPYABLE in getattr(source, "files", ())
@@ -274,7 +274,7 @@ def inject_faults(monkeypatch, core, plain):
 
     core._controls.groups._groups[GROUP] = SimpleNamespace(device="cpu", broadcast=deliver)
     monkeypatch.setattr(weight_updates, "load_weights", load_or_fail)
-    monkeypatch.setattr(lending, "ModelRunner", allocate_or_fail)
+    monkeypatch.setattr(lending, "make_runner", allocate_or_fail)
 
 
 @pytest.mark.parametrize(
