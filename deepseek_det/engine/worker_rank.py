@@ -49,7 +49,8 @@ def _serve(args: ServerArgs, rank: int) -> None:
             os._exit(1 if failure == reason else BYSTANDER)
 
     try:
-        plan = make_plan(rendezvous.leaders_args(), rank)
+        rendezvous.args = rendezvous.leaders_args()  # the group's layout follows from them too
+        plan = make_plan(rendezvous.args, rank)
         group = Group(rendezvous, plan.device, when_broken=leave)
         core, _ = build_core(plan, group)
         calm_collector()
