@@ -11,6 +11,7 @@ from .model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
 from .server_args import ResolvedArgs, ServerArgs, option
 
 GIB = 2**30
+MOST_FA3_CHOSEN = 2048  # keys of sparse attention, which must make one segment
 DRAFT_PATH = "speculative_draft_model_path"
 WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
 CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
@@ -89,8 +90,8 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
         runs = "runs MLA" if shape.is_latent else "runs"
         return f"it {runs} on Hopper (SM90) only, and this GPU is SM{capability}; use triton"
     if backend != "triton":
-        if shape.indexer:
-            return "sparse attention needs triton"
+        if shape.indexer and (backend != "fa3" or shape.indexer.top_k > MOST_FA3_CHOSEN):
+            return f"sparse attention needs triton, or fa3 and at most {MOST_FA3_CHOSEN} keys"
         if not _has_published_heads(shape):
             return "it has no kernel for this model's head sizes; use triton"
         if shape.sinks or shape.windows:

@@ -4,7 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 
 import pytest
 
-from deepseek_det.config import fingerprint as module
+from deepseek_det import version
 from deepseek_det.config.fingerprint import fingerprint, fingerprint_parts
 from deepseek_det.config.hardware import Hardware, detect_hardware
 from deepseek_det.config.resolution import GIB, resolve
@@ -116,8 +116,13 @@ def test_a_change_moves_exactly_its_parts(base, change, moved):
 
 def test_the_numerics_version_moves_it(monkeypatch):
     before = fingerprint(parts())
-    monkeypatch.setattr(module, "NUMERICS_VERSION", module.NUMERICS_VERSION + 1)
+    monkeypatch.setattr(version, "NUMERICS_VERSION", version.NUMERICS_VERSION + 1)
     assert fingerprint(parts()) != before
+
+
+def test_a_backend_has_the_last_numerics_version_that_changed_it():
+    assert parts(attention_backend="fa3")["numerics_version"] == 2
+    assert parts(attention_backend="triton")["numerics_version"] == 1
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,11 @@ STARTING = [
     "--model-path Qwen/Qwen3-30B-A3B-Thinking-2507 --context-length 262144 "
     "--reasoning-parser deepseek-r1",
     "--model Qwen/Qwen3-235B-A22B-Thinking-2507 --reasoning-parser qwen3 --tool-call-parser qwen25",
+    f"{V3} --ep 8 --dp 8 --enable-dp-attention {OPEN}",
+    f"{V3} --dp 8 --enable-dp-attention --speculative-algorithm EAGLE --speculative-num-steps 3 "
+    "--speculative-eagle-topk 1 --speculative-num-draft-tokens 4",
 ]
 REFUSED = {
-    f"{V3} --ep 8 --dp 8 --enable-dp-attention {OPEN}": "--ep --dp --enable-dp-attention",
-    f"{V3} --dp 8 --enable-dp-attention --speculative-algorithm EAGLE --speculative-num-steps 3 "
-    "--speculative-eagle-topk 1 --speculative-num-draft-tokens 4": "--dp --enable-dp-attention",
     "--model-path openai/gpt-oss-120b --speculative-algorithm EAGLE3 --tp 2 "
     "--speculative-draft-model-path lmsys/EAGLE3-gpt-oss-120b-bf16": "--speculative-algorithm",
     f"{V32} --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode round-robin-split "
@@ -64,7 +64,6 @@ REFUSED = {
         "--enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode --kv-cache-dtype "
         "--allow-auto-truncate"
     ),
-    f"{KIMI} --tp 8 --dp 4 {OPEN}": "--dp",
     "--model deepseek-ai/DeepSeek-V2-Chat --tp 8 --trust-remote-code --quant fp8 "
     "--kv-cache-dtype fp8_e5m2": "--quant --kv-cache-dtype",
     "--model meituan/DeepSeek-R1-Channel-INT8 --tp 32 --quantization w8a8_int8 --trust-remote "
@@ -73,8 +72,7 @@ REFUSED = {
     f"{KIMI} --disaggregation-mode decode --tp-size 96 --dp-size 96 --enable-dp-attention "
     "--decode-log-interval 1 --enable-deepep-moe --disable-shared-experts-fusion "
     "--watchdog-timeout 1000000 --cuda-graph-bs 480 --ep-num-redundant-experts 96": (
-        "--disaggregation-mode --dp-size --enable-dp-attention --enable-deepep-moe "
-        "--ep-num-redundant-experts"
+        "--disaggregation-mode --enable-deepep-moe --ep-num-redundant-experts"
     ),
 }
 
@@ -98,9 +96,7 @@ def test_a_published_command_for_what_is_not_here_is_told_each_flag(command):
 
 
 def test_flags_that_only_tune_leave_the_others_as_they_are():
-    tuning = (
-        "--cuda-graph-bs 1 2 4 --kv-cache-dtype=auto --watchdog-timeout 9 --ep 1 --page-size 64"
-    )
+    tuning = "--cuda-graph-bs 1 2 4 --kv-cache-dtype=auto --stream-interval 9 --pp 1 --page-size 64"
     flags = sort_flags(
         f"--model m {tuning} --chunked-prefill-size -1 --mem-frac=0.5 --dp 1".split()
     )
@@ -111,12 +107,12 @@ def test_flags_that_only_tune_leave_the_others_as_they_are():
 
 
 def test_all_refusals_come_at_once_and_show_no_key(capsys):
-    command = "--model m --admin-api-key secret --attention-backend flashmla --dp 2 --typo"
+    command = "--model m --admin-api-key secret --attention-backend flashmla --pp 2 --typo"
     with pytest.raises(SystemExit) as stop:
         launch_server.main(command.split())
     lines = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and len(lines) == 4 and "secret" not in str(lines)
-    assert "--api-key" in lines[0] and "triton" in lines[1] and "sglang-router" in lines[2]
+    assert "--api-key" in lines[0] and "triton" in lines[1] and "--tp-size" in lines[2]
 
 
 def test_no_flag_has_two_rules():
