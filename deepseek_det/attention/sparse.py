@@ -69,7 +69,7 @@ class SparseBackend(Backend):
             chosen = self._graph_chosen[:count]
             width = self.table.shape[1]
         else:
-            chosen = self.table.new_empty(count, self._top_k)
+            chosen = self.table.new_zeros(count, self._top_k)  # FA3 runs while ours only compile
             width = int(each.stops.max())
         self._dense.table = chosen
         last_keys = np.minimum(each.positions, self._top_k - 1)
