@@ -1,7 +1,12 @@
 """Backends by name. Each is imported only when chosen, since each needs its own library."""
 
-from ..config.server_args import BackendName
+import torch
+
+from ..config.model_config import AttentionConfig, CompressedAttentionConfig
+from ..config.server_args import BackendName, ResolvedArgs
+from ..layers.ops import Ops
 from .backend import Backend
+from .compressed import CompressedBackend
 
 
 def backend_class(name: BackendName) -> type[Backend]:
@@ -20,3 +25,12 @@ def backend_class(name: BackendName) -> type[Backend]:
     from .torch_backend import TorchBackend
 
     return TorchBackend
+
+
+def make_backend(
+    args: ResolvedArgs, shape: AttentionConfig, table: torch.Tensor, dtype: torch.dtype, ops: Ops
+) -> Backend:
+    if isinstance(shape, CompressedAttentionConfig):
+        return CompressedBackend(shape, table, dtype, ops.v4)
+    kind = backend_class(args.attention_backend)
+    return kind(shape, table, dtype, args.enable_deterministic_inference)

@@ -1,4 +1,4 @@
-"""The KV cache's memory. A page is one token. Slot 0 and table row 0 belong to padding."""
+"""The KV cache's memory. Slot 0, window page 0 and table row 0 belong to padding."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,35 @@ from torch import Tensor
 from deepseek_det_kernels.formats import Operands
 
 from ..attention.backend import table_width
-from ..layers.cache_spec import KEYS, ROUTED_EXPERTS, VALUES, CacheSpec
+from ..layers.cache_spec import BY_SLOT, KEYS, ROUTED_EXPERTS, VALUES, CacheSpec
+from .paged_cache import window_page_count
 
 TOKEN_ID = torch.int32
 
 
 class LayerCache:
-    """One layer's buffers by name, each [slots + 1, heads, width]."""
+    """One layer's buffers by name, each [rows, heads, width]."""
 
-    def __init__(self, spec: CacheSpec, slots: int, device: torch.device) -> None:
+    def __init__(self, spec: CacheSpec, slots: int, device: torch.device, requests: int = 0) -> None:
         self.spec = spec
+        self.window_pages = window_page_count(slots, requests, spec.page)
         self.buffers: dict[str, Tensor] = {}
-        for dtype in dict.fromkeys(item.dtype for item in spec.buffers):
-            items = [item for item in spec.buffers if item.dtype == dtype]
+        by_slot = [item for item in spec.buffers if item.extent == BY_SLOT]
+        for dtype in dict.fromkeys(item.dtype for item in by_slot):
+            items = [item for item in by_slot if item.dtype == dtype]
             widths = [item.heads * item.width for item in items]
             memory = torch.empty(slots + 1, sum(widths), dtype=dtype, device=device)
             memory[0] = 0
             for item, part in zip(items, memory.split(widths, 1), strict=True):
                 self.buffers[item.name] = part.unflatten(1, (item.heads, item.width))
+        for name, heads, width, dtype, extent in spec.buffers:
+            if extent != BY_SLOT:
+                rows = extent.rows(slots, self.window_pages, requests)
+                self.buffers[name] = torch.empty(rows, heads, width, dtype=dtype, device=device)
+
+    def matrix(self, name: str) -> Tensor:
+        """A buffer of one head."""
+        return self.buffers[name][:, 0]
 
     @property
     def keys(self) -> Tensor:
@@ -51,8 +62,12 @@ def paged_operands(
     return Operands(q, values, values, scale, q_rot=q_rot, k_rot=keys)
 
 
-def slot_bytes(specs: Sequence[CacheSpec]) -> int:
-    return sum(spec.slot_bytes for spec in specs) + TOKEN_ID.itemsize
+def pool_bytes(specs: Sequence[CacheSpec], slots: int, requests: int) -> int:
+    """Without the page table."""
+    window_pages = window_page_count(slots, requests, specs[0].page)
+    buffers = [item for spec in specs for item in spec.buffers]
+    sizes = [item.row_bytes * item.extent.rows(slots, window_pages, requests) for item in buffers]
+    return sum(sizes) + TOKEN_ID.itemsize * (slots + 1)
 
 
 class KvPool:
@@ -67,7 +82,8 @@ class KvPool:
         device: torch.device,
         table: Tensor | None = None,
     ) -> None:
-        self.layers = [LayerCache(spec, slots, device) for spec in specs]
+        self.page = specs[0].page
+        self.layers = [LayerCache(spec, slots, device, rows) for spec in specs]
         # Penalties read a request's earlier tokens here, so that no step uploads them.
         self.token_ids = torch.zeros(slots + 1, dtype=TOKEN_ID, device=device)
         # The page table: by table row and position, a token's slot.

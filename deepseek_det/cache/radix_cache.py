@@ -1,6 +1,7 @@
 """Owns the KV slots: the free ones, and a radix tree of those that hold a reusable prefix."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Node:
     tokens: np.ndarray
     slots: np.ndarray
     parent: "Node | None" = None
-    children: dict[int, "Node"] = field(default_factory=dict)  # by their first token
+    children: dict[Hashable, "Node"] = field(default_factory=dict)  # by their first token
     users: int = 0  # the requests that hold this node or one below it
 
 
@@ -55,6 +56,9 @@ class RadixCache:
         return self._free[self._free_count : self._free_count + count].copy()
 
     def free(self, slots: np.ndarray) -> None:
+        self._put_back(slots)
+
+    def _put_back(self, slots: np.ndarray) -> None:
         self._free[self._free_count : self._free_count + len(slots)] = slots
         self._free_count += len(slots)
 
@@ -62,7 +66,7 @@ class RadixCache:
         """Hold the longest cached prefix of `tokens`, until `release`."""
         node = self.root
         slots = [NOTHING]
-        while len(tokens) and (child := node.children.get(int(tokens[0]))):
+        while len(tokens) and (child := node.children.get(tokens.item(0))):
             length = common_length(child.tokens, tokens)
             if not child.users:
                 self._idle_slots -= length
@@ -79,10 +83,10 @@ class RadixCache:
         None if the cache is off or already continues with that token: the slots then stay the
         caller's.
         """
-        if not (self.enabled and len(tokens)) or int(tokens[0]) in node.children:
+        if not (self.enabled and len(tokens)) or tokens.item(0) in node.children:
             return None
         child = Node(tokens.copy(), slots.copy(), parent=node, users=1)
-        node.children[int(tokens[0])] = child
+        node.children[tokens.item(0)] = child
         return child
 
     def release(self, node: Node) -> None:
@@ -99,7 +103,7 @@ class RadixCache:
     def leaked(self) -> int:
         """With no request running: how many slots are lost, held, or owned twice."""
         owned = np.concatenate([self._free[: self._free_count], *(n.slots for n in self._idle)])
-        owners = np.bincount(owned, minlength=self.capacity + 1)[1:]
+        owners = np.bincount(owned, minlength=len(self._free) + 1)[1:]
         return int(np.abs(owners - 1).sum())
 
     def _split(self, parent: Node, child: Node, length: int) -> Node:
@@ -108,10 +112,10 @@ class RadixCache:
             tokens=child.tokens[:length].copy(),
             slots=child.slots[:length].copy(),
             parent=parent,
-            children={int(child.tokens[length]): child},
+            children={child.tokens.item(length): child},
             users=child.users,
         )
-        parent.children[int(upper.tokens[0])] = upper
+        parent.children[upper.tokens.item(0)] = upper
         child.parent = upper
         child.tokens = child.tokens[length:].copy()
         child.slots = child.slots[length:].copy()
@@ -123,10 +127,10 @@ class RadixCache:
             kept = max(len(leaf.slots) - count, 0)
             taken = leaf.slots[kept:]
             if not kept and leaf.parent is not None:
-                del leaf.parent.children[int(leaf.tokens[0])]
+                del leaf.parent.children[leaf.tokens.item(0)]
                 del self._idle[leaf]
             leaf.tokens = leaf.tokens[:kept]
             leaf.slots = leaf.slots[:kept]
-            self.free(taken)
+            self._put_back(taken)
             self._idle_slots -= len(taken)
             count -= len(taken)

@@ -14,11 +14,13 @@ from ..version import numerics_version
 from .hardware import Hardware
 from .model_config import (
     AttentionConfig,
+    CompressedAttentionConfig,
     ExpertsConfig,
     IndexerConfig,
     LatentAttentionConfig,
     ModelConfig,
     Quantization,
+    StreamsConfig,
 )
 from .resolution import keeps_fp8
 from .rope import Rope
@@ -46,6 +48,20 @@ def _indexer(indexer: IndexerConfig) -> Description:
 
 def _attention(shape: AttentionConfig) -> Description:
     common = {"heads": shape.heads, "kv_heads": shape.kv_heads, "scale": shape.scale}
+    if isinstance(shape, CompressedAttentionConfig):
+        return {
+            **common,
+            "key_dim": shape.head_dim,
+            "rope_dim": shape.rope_dim,
+            "q_rank": shape.q_lora_rank,
+            "output_groups": shape.output_groups,
+            "output_rank": shape.output_rank,
+            "window": shape.window,
+            "ratios": shape.ratios,
+            "indexed": shape.indexed,
+            "indexer": [shape.index_heads, shape.index_head_dim, shape.index_top_k],
+            "rounds_keys": shape.rounds_keys,
+        }
     if isinstance(shape, LatentAttentionConfig):
         return {
             **common,
@@ -83,7 +99,13 @@ def _experts(experts: ExpertsConfig) -> Description:
         "routing": _routing(experts.routing),
         "layers": experts.layers,
         **_unless(0, choice_bias=experts.choice_bias, gate_limit=experts.gate_limit),
+        **_unless((), listed_layers=experts.listed_layers),
+        **_unless(False, fp4=experts.fp4),
     }
+
+
+def _streams(streams: StreamsConfig) -> Description:
+    return {"iterations": streams.iterations, "eps": streams.eps}
 
 
 def _quantization(quantization: Quantization) -> Description:
@@ -106,6 +128,7 @@ def _model(config: ModelConfig) -> Description:
         "mlp_width": config.mlp_width,
         "mlp_bias": config.mlp_bias,
         "experts": config.experts and _experts(config.experts),
+        **_unless(None, streams=config.streams and _streams(config.streams)),
     }
 
 

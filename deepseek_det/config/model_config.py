@@ -1,5 +1,6 @@
 """A model's description, the same whichever form its config.json has."""
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -77,7 +78,58 @@ class GroupedAttentionConfig:
         return self.head_dim
 
 
-AttentionConfig = LatentAttentionConfig | GroupedAttentionConfig
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttentionConfig:
+    """DeepSeek-V4's. One vector is key and value: of a token in the window, or of a group."""
+
+    heads: int
+    head_dim: int
+    rope_dim: int
+    q_lora_rank: int
+    output_groups: int
+    output_rank: int
+    window: int
+    ratios: tuple[int, ...]  # per layer, the tokens in a group; 0 for the window alone
+    indexed: tuple[bool, ...]  # per layer: whether groups overlap, and an indexer picks among them
+    index_heads: int
+    index_head_dim: int
+    index_top_k: int
+    rounds_keys: bool  # to FP8, and the indexer's to FP4
+
+    is_latent: ClassVar = False
+    indexer: ClassVar = None
+    kv_heads: ClassVar = 1
+    sinks: ClassVar = True
+    windows: ClassVar[tuple[int, ...]] = ()
+
+    @property
+    def scale(self) -> float:
+        return self.head_dim**-0.5
+
+    @property
+    def query_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def output_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def page(self) -> int:
+        """The fewest tokens that hold a window, and whole groups of every layer."""
+        groups = math.lcm(*filter(None, self.ratios))
+        return -(-self.window // groups) * groups
+
+
+AttentionConfig = LatentAttentionConfig | GroupedAttentionConfig | CompressedAttentionConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamsConfig:
+    """Of the gates between several residual streams."""
+
+    iterations: int
+    eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +139,9 @@ class ExpertsConfig:
     routing: Routing
     layers: tuple[int, ...]
     choice_bias: bool = False
-    gate_limit: float = 0.0  # gpt-oss only
+    gate_limit: float = 0.0  # 0 for none
+    listed_layers: tuple[int, ...] = ()  # in which the token's id picks the experts
+    fp4: bool = False  # beside FP8 in the other matrices
 
 
 @dataclass(frozen=True)
@@ -112,6 +166,7 @@ class ModelConfig:
     mlp_width: int
     mlp_bias: bool
     experts: ExpertsConfig | None
+    streams: StreamsConfig | None = None
     max_positions: int = field(compare=False)
     dtype: str = field(compare=False)
     model_type: str = field(compare=False)

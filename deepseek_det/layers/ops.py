@@ -11,6 +11,7 @@ from torch import Tensor
 from deepseek_det_kernels.formats import DrawSettings, Filters, Fp8Weight, Normalizer, Weight
 
 from . import signatures
+from .v4_ops import V4Ops, cpu_v4_ops, triton_v4_ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Ops:
     combine: Callable[[Tensor, Tensor], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
+    v4: V4Ops
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
     resting_linear: signatures.RestingLinear | None = None  # else, `matmul`
     resting_head_product: Callable[[Tensor, Tensor], Tensor] | None = None  # likewise
@@ -119,6 +121,7 @@ def _triton_ops() -> Ops:
         combine=experts.combine,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
+        v4=triton_v4_ops(),
         redraw=rejection.redraw,
         resting_linear=linear.linear,
         resting_head_product=linear.head_product,
@@ -156,6 +159,7 @@ def _cpu_ops() -> Ops:
         combine=experts.combine,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
+        v4=cpu_v4_ops(),
     )
 
 

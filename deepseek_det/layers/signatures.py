@@ -10,6 +10,7 @@ from deepseek_det_kernels.formats import (
     DrawSettings,
     Fp8Weight,
     IndexOperands,
+    ListedExperts,
     Rotary,
     Routing,
 )
@@ -64,7 +65,11 @@ class RopeAndCache(Protocol):
 
 class Route(Protocol):
     def __call__(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        listed: ListedExperts | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
 

@@ -6,20 +6,26 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ..config.fields import Fields
 from ..config.files import read_json
 from ..config.model_config import ModelConfig
 from ..config.rope import with_overrides
 from ..errors import StartupError
 from ..layers.decoder import Decoder
+from ..weights.deepseek_v4 import RandomV4Source, V4Files
+from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
-from . import deepseek, gpt_oss, llama, qwen
+from . import deepseek, deepseek_v4, gpt_oss, llama, qwen
+from .deepseek_v4_keys import V41_REFUSAL
 from .keys import StopIds
 
 FAMILIES: dict[str, ModuleType] = {
     "DeepseekV2ForCausalLM": deepseek,
     "DeepseekV3ForCausalLM": deepseek,
     "DeepseekV32ForCausalLM": deepseek,
+    "DeepseekV4ForCausalLM": deepseek_v4,
     "Glm4MoeLiteForCausalLM": deepseek,
     "GlmMoeDsaForCausalLM": deepseek,
     "GptOssForCausalLM": gpt_oss,
@@ -35,6 +41,8 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     names = values.get("architectures")
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         raise config.refuse("architectures", "it must list the model's class")
+    if names[0].startswith("DeepseekV41"):
+        raise config.refuse("architectures", V41_REFUSAL)
     if names[0] not in FAMILIES:
         raise StartupError(f"unknown architecture {names[0]}; supported: {', '.join(FAMILIES)}")
     return FAMILIES[names[0]].read(config, names[0])
@@ -47,6 +55,18 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         Fields(read_json(folder / name, optional=True), f"{name}: ").read(StopIds).eos_token_id
     )
     return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
+
+
+def checkpoint_source(folder: Path, config: ModelConfig) -> Source:
+    if FAMILIES[config.architecture] is deepseek_v4:
+        return V4Files(folder, config)
+    return open_checkpoint(folder, config)
+
+
+def random_source(device: torch.device, config: ModelConfig) -> Source:
+    if FAMILIES[config.architecture] is deepseek_v4:
+        return RandomV4Source(device, config)
+    return RandomSource(device, fp8=config.is_fp8)
 
 
 def build_decoder(config: ModelConfig, table: WeightTable) -> Decoder:

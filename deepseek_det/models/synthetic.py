@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ..weights.deepseek_v4 import stored_name
 from ..weights.loader import scales_shape
 from ..weights.names import SCALES
-from ..weights.sources import RandomSource
 from ..weights.table import WeightTable
 from .deepseek import build_prediction_layer
-from .families import build_decoder, parse_config
+from .families import build_decoder, parse_config, random_source
 
 _YARN = {
     "type": "yarn",
@@ -87,6 +87,32 @@ _V32 = _V3 | {
     "index_head_dim": 28,
     "index_topk": 24,
 }
+# Its pages have 12 tokens. transformers does not round the cache, so this one does not either.
+_V4 = _COMMON | {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "num_attention_heads": 4,
+    "head_dim": 88,
+    "qk_rope_head_dim": 12,
+    "q_lora_rank": 56,
+    "o_groups": 2,
+    "o_lora_rank": 20,
+    "sliding_window": 11,
+    "compress_ratios": [0, 4, 128],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 12},
+    "index_n_heads": 20,
+    "index_head_dim": 32,
+    "index_topk": 6,
+    "round_kv_cache": False,
+    "hc_sinkhorn_iters": 3,
+    "num_hash_layers": 1,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 1.5,
+    "rope_scaling": _YARN,
+}
+del _V4["intermediate_size"]
 _GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 _GPT_OSS = _GROUPED | {
     "architectures": ["GptOssForCausalLM"],
@@ -125,6 +151,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "quantization_config": _FP8,
     },
     "v32": _V32,
+    "v4": _V4,
+    "v4-fp4": _V4
+    | {
+        "hidden_size": 160,
+        "moe_intermediate_size": 96,
+        "round_kv_cache": True,
+        "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    },
     "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
     "qwen2": _GROUPED
     | {
@@ -169,6 +203,15 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def _as_v4_is_published(item: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
+    name, tensor = item
+    if name.endswith(SCALES):
+        tensor = tensor.to(torch.float8_e8m0fnu)
+    elif tensor.dtype == torch.uint8:
+        tensor = tensor.view(torch.float8_e8m0fnu if name.endswith(".scale") else torch.int8)
+    return stored_name(name), tensor
+
+
 def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     """Write the weights that `--load-format dummy` gives on a CPU, for the config `values`."""
     config = parse_config(values)
@@ -177,7 +220,7 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     decoder = build_decoder(config, table)
     if config.has_prediction_layer:
         build_prediction_layer(config, table, decoder)
-    source = RandomSource(torch.device("cpu"), fp8=config.is_fp8)
+    source = random_source(torch.device("cpu"), config)
     tensors = {}
     for name, ((piece, _), *_) in table.placements.items():
         tensors[name] = source.read(name, piece.shape, ())
@@ -185,6 +228,8 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
             tensors[name + SCALES] = source.read(name + SCALES, scales_shape(piece.shape), ())
         elif tensors[name].is_floating_point() and not name.endswith("e_score_correction_bias"):
             tensors[name] = tensors[name].to(dtype)
+    if config.streams:
+        tensors = dict(map(_as_v4_is_published, tensors.items()))
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(values, indent=2))

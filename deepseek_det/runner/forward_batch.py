@@ -50,9 +50,9 @@ class PagedStep:
         self.parallel = model.parallel
         self.method = AttnForwardMethod.MLA if batch.key_slots is None else AttnForwardMethod.MHA
         self.wanted = wanted
-        self._rotary = model.rotary
+        self.rotary = model.rotary
+        self.cache = cache
         self._batch = batch
-        self._cache = cache
 
     def store(
         self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
@@ -61,11 +61,11 @@ class PagedStep:
             q,
             k,
             v,
-            rotary=self._rotary,
+            rotary=self.rotary,
             positions=self._batch.positions,
             slots=self._batch.slots,
-            k_cache=self._cache.keys,
-            v_cache=self._cache.values,
+            k_cache=self.cache.keys,
+            v_cache=self.cache.values,
             v_norm=v_norm,
             eps=eps,
         )
@@ -73,7 +73,7 @@ class PagedStep:
     def attend(
         self, q: Tensor, scale: float, q_rot: Tensor | None = None, sinks: Tensor | None = None
     ) -> Tensor:
-        cache = self._cache
+        cache = self.cache
         window = cache.spec.window
         operands = paged_operands(q, q_rot, cache.keys, cache.values, sinks, scale, window)
         return self._batch.attention.attend(operands)
@@ -81,8 +81,8 @@ class PagedStep:
     def store_index(
         self, q: Tensor, k: Tensor, weights: Tensor, interleaved: bool
     ) -> IndexOperands:
-        keys = self._cache.buffers[INDEX_KEYS]
-        rotary_keys = self._cache.buffers[INDEX_ROTARY_KEYS]
+        keys = self.cache.buffers[INDEX_KEYS]
+        rotary_keys = self.cache.buffers[INDEX_ROTARY_KEYS]
         dims = [rotary_keys.shape[2], keys.shape[2]]
         q_rot, q = q.split(dims, 2)
         k_rot, k = k.split(dims, 2)
@@ -90,7 +90,7 @@ class PagedStep:
             q_rot,
             k_rot,
             k,
-            rotary=self._rotary._replace(interleaved=interleaved),
+            rotary=self.rotary._replace(interleaved=interleaved),
             positions=self._batch.positions,
             slots=self._batch.slots,
             k_cache=rotary_keys,
@@ -99,19 +99,22 @@ class PagedStep:
         return IndexOperands(q, q_rot, weights, keys, rotary_keys)
 
     def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
-        cache = self._cache
+        cache = self.cache
         operands = paged_operands(q, q_rot, cache.keys, cache.values, None, scale, window=0)
         return self._batch.attention.attend(operands._replace(indexed=index))
 
+    def attend_compressed(self, operands: Operands) -> Tensor:
+        return self._batch.attention.attend(operands)
+
     def latents(self) -> Tensor:
-        return self._cache.values[self._batch.key_slots, 0]
+        return self.cache.values[self._batch.key_slots, 0]
 
     def attend_expanded(
         self, q: Tensor, q_rot: Tensor, k: Tensor, v: Tensor, scale: float
     ) -> Tensor:
-        k_rot = self._cache.keys[self._batch.key_slots]
+        k_rot = self.cache.keys[self._batch.key_slots]
         return self._batch.attention.attend(Operands(q, k, v, scale, q_rot=q_rot, k_rot=k_rot))
 
     def note_experts(self, ids: Tensor) -> None:
-        if (kept := self._cache.buffers.get(ROUTED_EXPERTS)) is not None:
+        if (kept := self.cache.buffers.get(ROUTED_EXPERTS)) is not None:
             kept[self._batch.slots, 0] = ids.short()

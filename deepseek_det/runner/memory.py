@@ -1,13 +1,15 @@
 """Sizes the KV pool, and gives memory back."""
 
+import bisect
 import gc
 import logging
 
 import torch
 
-from ..cache.pool import slot_bytes
+from ..cache.pool import pool_bytes
 from ..config.server_args import ResolvedArgs
 from ..errors import StartupError
+from ..layers.cache_spec import CacheSpec
 from ..models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -33,15 +35,27 @@ def _page_table_bytes(args: ResolvedArgs) -> int:
     return 4 * args.max_running_requests * positions * copies
 
 
+def slots_within(room: int, pools: list[list[CacheSpec]], requests: int) -> int:
+    """The most slots, in whole pages of the first pool, with which all pools fit in `room` bytes."""
+
+    def size(slots: int) -> int:
+        return sum(pool_bytes(specs, slots, requests) for specs in pools)
+
+    page = pools[0][0].page
+    return bisect.bisect_right(range(page, room, page), room, key=size) * page
+
+
 def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
     """The slots that fit under --mem-fraction-static, on the rank with the least room."""
     used = _memory_in_use(model, memory)
     room = int(memory * args.mem_fraction_static - used) // model.parallel.neighbours
     room -= _page_table_bytes(args)
-    slot = slot_bytes(model.cache_specs(args.enable_return_routed_experts))
+    pools = [model.cache_specs(args.enable_return_routed_experts)]
     if model.draft:
-        slot += slot_bytes(model.draft.cache_specs())
-    fit, used = min(model.parallel.exchange((room // slot, used)))
+        pools.append(model.draft.cache_specs())
+    page = pools[0][0].page
+    fit = slots_within(room, pools, args.max_running_requests)
+    fit, used = min(model.parallel.exchange((fit, used)))
     if fit < 1:
         raise StartupError(
             f"too little memory: {used / 2**30:.1f} of {memory / 2**30:.1f} GiB are in use, which "
@@ -54,7 +68,8 @@ def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
             "--max-total-tokens %d does not fit in memory; using %d", args.max_total_tokens, fit
         )
     usable = args.max_running_requests * args.context_length
-    return min(fit, args.max_total_tokens or min(usable, MOST_SLOTS))
+    wanted = args.max_total_tokens or min(usable, MOST_SLOTS)
+    return min(fit, -(-wanted // page) * page)
 
 
 def return_memory() -> None:

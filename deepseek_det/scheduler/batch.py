@@ -42,6 +42,9 @@ class ModelInputs:
     slots: np.ndarray
     wanted: Spans | None = None  # the tokens whose hidden states are read; None for all
     prefixes: tuple[CachedPrefix, ...] = ()  # of the requests that join with this step
+    # If the cache has window pages, [tokens, 2]: that of a token's page, and that of the one
+    # before. None is for a lone sequence, whose pages then take the window pages in order.
+    window_pages: np.ndarray | None = None
 
 
 class ExpertsRead(NamedTuple):

@@ -132,8 +132,7 @@ class RequestTable:
     def drafts_so_far(self, sequence: Sequence) -> list[int]:
         return self.draft_counts[sequence.row].tolist() if sequence.row else sequence.draft_counts
 
-    def add_drafts(self, row: int, drafts: list[int], slots: np.ndarray) -> None:
-        positions = slice(self.length[row], self.length[row] + len(drafts))
-        self.tokens[row, positions] = drafts
-        self.slots[row, positions] = slots
+    def add_drafts(self, row: int, drafts: list[int]) -> None:
+        """Their positions have slots."""
+        self.tokens[row, self.length[row] : self.length[row] + len(drafts)] = drafts
         self.allocated[row] += len(drafts)

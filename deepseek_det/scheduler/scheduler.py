@@ -76,26 +76,36 @@ class Scheduler:
         while True:
             rows = table.running_rows()
             grows = table.allocated[rows] < table.length[rows]
-            if np.count_nonzero(grows) <= self.cache.available:
+            growing = rows[grows]
+            if self._slots_to_grow(growing) <= self.cache.available:
                 break
             self._preempt()
-        growing = rows[grows]
-        table.slots[growing, table.allocated[growing]] = self.cache.allocate(len(growing))
+        self._give_slots(growing, table.allocated[growing])
         table.allocated[growing] += 1
         decodes = grows & ~table.drafting[rows]
         return rows[decodes], rows[~decodes & (table.computed[rows] < table.length[rows])]
 
+    def _slots_to_grow(self, rows: np.ndarray) -> int:
+        return len(rows)
+
+    def _give_slots(self, rows: np.ndarray, positions: np.ndarray) -> None:
+        """To the next positions of their rows."""
+        self.table.slots[rows, positions] = self.cache.allocate(len(rows))
+
+    def _room_for_drafts(self, rows: np.ndarray, is_last_use: bool = False) -> np.ndarray:
+        """For each row. `is_last_use` says that a wrong draft ends the request."""
+        return np.full(len(rows), self.cache.available // len(rows))
+
     def _with_drafts(self, rows: np.ndarray, drafting: Drafting) -> Decodes:
         table = self.table
-        most = min(drafting.length, self.cache.available // len(rows))
+        most = np.minimum(drafting.length, self._room_for_drafts(rows))
         counts = np.minimum(most, table.final_length[rows] - table.length[rows])
         with_room = np.flatnonzero(counts)
         if len(with_room):
             own = rows[with_room]
             room = counts[with_room]
             owners, places = unroll(room)
-            cells = own[owners], table.length[own][owners] + places
-            table.slots[cells] = self.cache.allocate(len(owners))
+            self._give_slots(own[owners], table.length[own][owners] + places)
             table.allocated[own] += room
             counts[with_room] = drafting.propose(own, room)
             self._keep_slots(rows, table.length[rows] + counts)
@@ -118,10 +128,12 @@ class Scheduler:
         self._share(sequence, start + known)
         if not table.drafting[row]:
             return Chunk(row, known)
-        room = min(most - known, table.final_length[row] - length, self.cache.available)
+        (room,) = self._room_for_drafts(np.array([row]), sequence.request.ends_with_drafts)
+        room = min(most - known, table.final_length[row] - length, room)
         first = length - len(sequence.request.prompt)
         drafts = sequence.request.drafts[first : first + room]
-        table.add_drafts(row, drafts, self.cache.allocate(len(drafts)))
+        self._give_slots(np.full(len(drafts), row), length + np.arange(len(drafts)))
+        table.add_drafts(row, drafts)
         return Chunk(row, known, len(drafts))
 
     def accept(self, rows: np.ndarray, accepted: np.ndarray) -> None:
@@ -188,7 +200,7 @@ class Scheduler:
         table = self.table
         row = sequence.row
         slots = table.slots[row, : table.allocated[row]]
-        valid = int(min(table.computed[row], table.known[row]))
+        valid = max(int(min(table.computed[row], table.known[row])), sequence.shared)
         held = sequence.node
         match = self.cache.acquire(table.tokens[row, :valid])
         self.cache.free(slots[sequence.shared : len(match.slots)])  # another had computed these too

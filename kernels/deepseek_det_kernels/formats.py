@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .compressed_format import CompressedLayer
+
 FP8_BLOCK = 128
 FP8_MAX = 448.0
 MASS_UNIT = 2.0**40  # top-p sums probabilities as integers, of which the largest is this
@@ -46,7 +48,7 @@ class Routing:
     """How a router's logits become experts and weights."""
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
     kept_groups: int = 1
     group_scored_by: Literal[1, 2] = 1  # the sum of this many of the group's best experts
@@ -61,6 +63,22 @@ class Mixture(NamedTuple):
 
     outputs: Tensor  # [tokens * picks, width]
     weights: Tensor  # [tokens, picks], float32
+
+
+class Streams(NamedTuple):
+    """Several residual streams. A block's output waits, so that the next read can fuse it."""
+
+    values: Tensor  # [tokens, STREAMS, hidden]
+    gates: Tensor | None = None  # float32 [tokens, STREAMS + STREAMS * STREAMS], for that output
+    output: Tensor | Mixture | None = None
+    shared: Tensor | None = None  # the shared expert's, which is added to it
+
+
+class ListedExperts(NamedTuple):
+    """A token's experts follow from its id. One that is listed twice counts twice."""
+
+    table: Tensor  # int32 [vocabulary, top_k]
+    token_ids: Tensor
 
 
 class Rotary(NamedTuple):
@@ -133,3 +151,5 @@ class Operands(NamedTuple):
     sinks: Tensor | None = None  # [heads] logits that join the softmax and have no value
     out: Tensor | None = None  # where the result is wanted; a backend may return another tensor
     indexed: IndexOperands | None = None  # for sparse attention
+    # For DeepSeek-V4. q is then not yet rotated, and k and v are the step's own, not yet stored.
+    compressed: CompressedLayer | None = None

@@ -14,6 +14,8 @@ from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.runner.warmup import capture_graphs
 
+from ..models.driver import whole_pages
+
 
 @dataclass
 class Outcome:
@@ -53,12 +55,13 @@ class Bench:
         args = self.args.replace(
             **{"max_running_requests": 16, "chunked_prefill_size": 2048} | flags
         )
+        pool = whole_pages(self.model, pool)
         runner = ModelRunner(self.model, args, pool)
         capture_graphs(runner)
         layers = runner.pool.layers + (runner.draft.pool.layers if self.model.draft else [])
         for layer in layers:  # whatever reads a slot before it is written shows
-            layer.keys[1:] = torch.nan
-            layer.values[1:] = torch.nan
+            for buffer in layer.buffers.values():
+                buffer[1:] = torch.nan if buffer.is_floating_point() else 0x7F
         core = Core(args, runner, pool)
         if self.vocabulary:
             core.set_vocabulary(self.vocabulary)

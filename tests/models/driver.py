@@ -8,12 +8,11 @@ import torch
 
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det.models.families import build_decoder, read_config
+from deepseek_det.models.families import build_decoder, checkpoint_source, read_config
 from deepseek_det.models.model import Model
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.scheduler.batch import ModelInputs
 from deepseek_det.weights.loader import check_weights, load_weights
-from deepseek_det.weights.sources import SafetensorsSource
 from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.attention.plan import Spans
 
@@ -24,7 +23,7 @@ def load(
     folder, device="cpu", dtype=torch.float32, source=None, keep_fp8=False, context=None, **options
 ):
     config = read_config(folder)
-    source = source or SafetensorsSource(folder)
+    source = source or checkpoint_source(folder, config)
     table = WeightTable(dtype, torch.device(device), **options)
     if keep_fp8:
         table.stays_fp8 = source.is_fp8
@@ -39,6 +38,11 @@ def load(
     )
 
 
+def whole_pages(model, slots):
+    page = model.cache_specs()[0].page
+    return -(-slots // page) * page
+
+
 @torch.no_grad()
 def logits(model, token_ids, cuts=(), deterministic=True):
     """Every position's logits. A new step starts at each of `cuts`."""
@@ -46,7 +50,7 @@ def logits(model, token_ids, cuts=(), deterministic=True):
     if not deterministic:
         model = replace(model, ops=pick_ops(device, deterministic=False))
     args = resolved_args(device=device, enable_deterministic_inference=deterministic)
-    runner = ModelRunner(model, args, len(token_ids))
+    runner = ModelRunner(model, args, whole_pages(model, len(token_ids)))
     rows = []
     for start, stop in itertools.pairwise([0, *cuts, len(token_ids)]):
         slots = np.arange(start, stop) + 1

@@ -34,7 +34,16 @@ def dequantize_fp8(values, scales):
 def plain_tensors(folder):
     tensors = load_file(folder / "model.safetensors")
     for name in list(tensors):
-        if name.endswith("_scale_inv"):
+        if name.endswith(".scale"):  # DeepSeek-V4's
+            matrix = name.removesuffix("scale") + "weight"
+            values = tensors[matrix]
+            scales = tensors.pop(name)
+            if values.dtype == torch.int8:
+                blocks = values.view(torch.uint8).unflatten(1, (-1, 16))
+                tensors[matrix] = dequantize_mxfp4(blocks, scales.view(torch.uint8))
+            else:
+                tensors[matrix] = dequantize_fp8(values, scales.float())
+        elif name.endswith("_scale_inv"):
             matrix = name.removesuffix("_scale_inv")
             tensors[matrix] = dequantize_fp8(tensors[matrix], tensors.pop(name))
         elif name.endswith("_blocks"):
@@ -42,7 +51,7 @@ def plain_tensors(folder):
             tensors[matrix] = dequantize_mxfp4(
                 tensors.pop(name), tensors.pop(f"{matrix}_scales")
             ).mT.contiguous()
-    return {name: tensor.float() for name, tensor in tensors.items()}
+    return {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
 
 
 def reference_model(folder):

@@ -85,9 +85,15 @@ def errors_by_token(found, expected):
     return (found - expected).norm(dim=1) / expected.norm(dim=1)
 
 
+def without_rounded_cache(checkpoint, name):
+    """transformers has none. test_v4.py adds it there."""
+    is_rounded = CONFIGS[name].get("round_kv_cache")
+    return checkpoint(name, round_kv_cache=False) if is_rounded else checkpoint(name)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_float32_logits_are_within_1e_4_of_transformers(checkpoint, device, name):
-    folder = checkpoint(name)
+    folder = without_rounded_cache(checkpoint, name)
     assert (
         errors_by_token(
             logits(load(folder, device), PROMPT, cuts=[149]), expected_for(folder)
@@ -106,9 +112,9 @@ def test_normal_mode_is_as_close(checkpoint, name):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_bfloat16_logits_are_close_to_transformers(checkpoint, device, name):
     """Judged on the median token: rounding sends a few to other experts."""
-    folder = checkpoint(name)
+    folder = without_rounded_cache(checkpoint, name)
     found = logits(load(folder, device, torch.bfloat16), PROMPT, cuts=[149])
-    bound = 0.06 if name == "v32" else 0.03  # and swaps one of a token's 24 keys
+    bound = 0.06 if "index_topk" in CONFIGS[name] else 0.03  # and swaps one of a token's few keys
     assert errors_by_token(found, expected_for(folder)).median() < bound
 
 

@@ -14,7 +14,7 @@ from .primitives import tree_sum
 SLAB = 2**23  # products at a time
 
 
-def _best_positions(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, count: int) -> Tensor:
+def best_positions(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, count: int) -> Tensor:
     products = matmul(k, q.flatten(0, 1).T, out_dtype=torch.float32).unflatten(1, q.shape[:2])
     scores = tree_sum(products.relu_() * weights)[..., 0].T  # [tokens, keys]
     scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0  # -0 ties with 0
@@ -34,5 +34,5 @@ def choose_keys(
         slots = table[row, : int(lengths[tokens].max())]
         k = torch.cat([index.k_rot[slots, 0], index.k[slots, 0]], 1)
         for some in tokens.split(max(SLAB // (len(k) * q.shape[1]), 1)):
-            best = _best_positions(q[some], index.weights[some], k, lengths[some], top_k)
+            best = best_positions(q[some], index.weights[some], k, lengths[some], top_k)
             chosen[some] = slots[best]

@@ -6,7 +6,7 @@ Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id.
 import torch
 from torch import Tensor
 
-from ..formats import Routing
+from ..formats import ListedExperts, Routing
 from .primitives import tree_sum
 
 
@@ -14,14 +14,28 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def _softplus(x: Tensor) -> Tensor:
+    """The quotient makes up for what 1 + small loses of a small number."""
+    small = (-x.abs()).exp()
+    more = 1 + small
+    return x.clamp(min=0) + torch.where(more == 1, small, more.log() * (small / (more - 1)))
+
+
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Routing, listed: ListedExperts | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if routing.scoring == "sigmoid":
         scores = 1 / (1 + (-logits).exp())
+    elif routing.scoring == "sqrtsoftplus":
+        scores = _softplus(logits).sqrt()
     else:
         scores = (logits - logits.amax(-1, keepdim=True)).exp()
         scores = scores / tree_sum(scores)
     choice = scores if bias is None else scores + bias
+    if listed:
+        choice = (listed.table[listed.token_ids, :, None] == torch.arange(experts)).sum(1)
+        scores = scores * choice
     if routing.kept_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))
         group_scores = tree_sum(grouped.topk(routing.group_scored_by).values)[..., 0]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Routing
+from ..formats import ListedExperts, Routing
 from ..launch import launch, power_of_two
 from ..primitives import await_inputs, tree_sum
 
@@ -33,16 +33,27 @@ def _in_best_groups(choice: tl.tensor, KEPT: tl.constexpr, SCORED_BY: tl.constex
 
 
 @triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for what 1 + small loses of a small number."""
+    small = tl.exp(-tl.abs(x))
+    more = 1.0 + small
+    share = tl.div_rn(small, tl.where(more == 1.0, 1.0, more - 1.0))
+    return tl.maximum(x, 0.0) + tl.where(more == 1.0, small, tl.log(more) * share)
+
+
+@triton.jit
 def _route_kernel(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    listed_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     scale: float,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SHARED: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
@@ -58,14 +69,22 @@ def _route_kernel(
     experts = cells // BLOCK_E * (EXPERTS // GROUPS) + cells % BLOCK_E
     live = (cells // BLOCK_E < GROUPS) & (cells % BLOCK_E < EXPERTS // GROUPS)
     logits = tl.load(logits_ptr + token * EXPERTS + experts, mask=live, other=float("-inf"))
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.div_rn(1.0, 1.0 + tl.exp(-logits))
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt_rn(_softplus(logits))
     else:
         scores = tl.exp(logits - tl.max(logits, 0))
         scores = tl.div_rn(scores, tree_sum(scores))
     choice = scores
     if bias_ptr is not None:
         choice += tl.load(bias_ptr + experts, mask=live, other=0.0)
+    if listed_ptr is not None:
+        listed_ptr += tl.load(token_ids_ptr + token).to(tl.int64) * TOP_K
+        choice = tl.zeros_like(scores)
+        for place in tl.static_range(TOP_K):
+            choice += (experts == tl.load(listed_ptr + place)).to(tl.float32)
+        scores *= choice
     choice = tl.where(live, tl.where(choice > LOWEST, choice, LOWEST), float("-inf"))
     if KEPT < GROUPS:
         grouped = tl.reshape(choice, (BLOCK_G, BLOCK_E))
@@ -100,10 +119,13 @@ def _route_kernel(
     tl.store(ids_ptr + picks, ids, mask=ranks < TOP_K + SHARED)
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Routing, listed: ListedExperts | None = None
+) -> tuple[Tensor, Tensor]:
     """Float32 weights and int32 expert ids, both [tokens, top_k + shared].
 
-    `bias` moves the choice, not the weights.
+    `bias` moves the choice, not the weights. `listed` experts come by id, and picks of weight 0
+    fill in for repeats, so that a token's picks are distinct.
     """
     tokens, experts = logits.shape
     picks = routing.top_k + routing.shared
@@ -114,13 +136,14 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
         (tokens,),
         logits.contiguous(),
         bias,
+        *(listed or (None, None)),
         weights,
         ids,
         float(routing.scale),
         experts,
         routing.top_k,
         routing.shared,
-        routing.scoring == "sigmoid",
+        routing.scoring,
         routing.normalize,
         routing.groups,
         routing.kept_groups,

@@ -1,0 +1,205 @@
+"""DeepSeek-V4's config.json, as DeepSeek publishes it and as transformers saves it."""
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from deepseek_det_kernels.compressed_format import E2M1, STREAMS
+from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.mxfp4_format import RUN
+
+from ..config.fields import Count, Fields, Positive, Size, SmallSize
+from ..config.model_config import (
+    CompressedAttentionConfig,
+    ExpertsConfig,
+    ModelConfig,
+    StreamsConfig,
+)
+from ..config.rope import Rope, read_rope, rope_section
+from ..config.validation import Document, integer, number
+from .keys import CommonKeys, model_config
+
+WINDOW = "sliding_attention"
+SPARSE = "compressed_sparse_attention"
+HEAVY = "heavily_compressed_attention"
+PUBLISHED_KINDS = {0: WINDOW, 4: SPARSE, 128: HEAVY}
+LONGEST_PAGE = 2048
+# V4.1's layers share their keys, and it has n-gram embeddings.
+V41_KEYS = ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids")
+V41_REFUSAL = "DeepSeek-V4.1 is not supported; DeepSeek-V4-Flash and V4-Pro are"
+
+One = Annotated[int, integer(1, 1)]
+Theta = Annotated[float, number(1, above=True)]
+
+
+class _ExpertKeys(Document):
+    n_routed_experts: Size
+    n_shared_experts: One = 1
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 1.5
+    swiglu_limit: Positive = 10.0
+    expert_dtype: Literal["fp4", "fp8"] = "fp4"
+    num_hash_layers: Count = 3
+    mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
+
+
+class _Rates(Document):
+    compressed_sparse_attention: SmallSize = 4
+    heavily_compressed_attention: SmallSize = 128
+
+
+class _Keys(CommonKeys):
+    num_key_value_heads: One = 1
+    head_dim: SmallSize
+    qk_rope_head_dim: SmallSize
+    q_lora_rank: Size
+    o_groups: Size
+    o_lora_rank: Size
+    sliding_window: SmallSize
+    index_n_heads: Size
+    index_head_dim: SmallSize
+    index_topk: Size
+    round_kv_cache: bool = True
+    rope_theta: Theta = 1e4
+    compress_rope_theta: Theta = 16e4
+    hc_mult: Annotated[int, integer(STREAMS, STREAMS)] = STREAMS
+    hc_sinkhorn_iters: SmallSize = 20
+    hc_eps: Positive = 1e-6
+
+
+class _Ratios(Document):
+    compress_ratios: list[Count]
+
+
+class _LayerTypes(Document):
+    layer_types: list[
+        Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+    ]
+
+
+def _first(config: Fields, key: str, kinds: list, layers: int) -> list:
+    """The list may be longer: it names the prediction layer too, or the count was overridden."""
+    if len(kinds) < layers:
+        raise config.refuse(key, f"it must have an entry for each of {layers} layers")
+    return kinds[:layers]
+
+
+def _layer_kinds(config: Fields, layers: int) -> list[str]:
+    if "layer_types" in config:
+        return _first(config, "layer_types", config.read(_LayerTypes).layer_types, layers)
+    ratios = _first(config, "compress_ratios", config.read(_Ratios).compress_ratios, layers)
+    if not PUBLISHED_KINDS.keys() >= set(ratios):
+        raise config.refuse("compress_ratios", "each must be 0, 4 or 128")
+    return [PUBLISHED_KINDS[ratio] for ratio in ratios]
+
+
+def _read_attention(config: Fields, keys: _Keys) -> CompressedAttentionConfig:
+    kinds = _layer_kinds(config, keys.num_hidden_layers)
+    ratios = {WINDOW: 0, **dict(config.section("compress_rates").read(_Rates))}
+    index_dim = keys.index_head_dim
+    if keys.num_attention_heads % keys.o_groups:
+        raise config.refuse("o_groups", f"it must divide the {keys.num_attention_heads} heads")
+    if keys.head_dim % 2 or keys.qk_rope_head_dim >= keys.head_dim:
+        raise config.refuse("head_dim", "it must be even, and more than qk_rope_head_dim")
+    if index_dim % 2 or keys.qk_rope_head_dim > index_dim:
+        raise config.refuse("index_head_dim", "it must be even, and at least qk_rope_head_dim")
+    if keys.round_kv_cache and (index_dim < E2M1.run or index_dim & (index_dim - 1)):
+        reason = f"rounding to FP4 needs a power of two from {E2M1.run}; or set round_kv_cache false"
+        raise config.refuse("index_head_dim", reason)
+    shape = CompressedAttentionConfig(
+        heads=keys.num_attention_heads,
+        head_dim=keys.head_dim,
+        rope_dim=keys.qk_rope_head_dim,
+        q_lora_rank=keys.q_lora_rank,
+        output_groups=keys.o_groups,
+        output_rank=keys.o_lora_rank,
+        window=keys.sliding_window,
+        ratios=tuple(ratios[kind] for kind in kinds),
+        indexed=tuple(kind == SPARSE for kind in kinds),
+        index_heads=keys.index_n_heads,
+        index_head_dim=index_dim,
+        index_top_k=keys.index_topk,
+        rounds_keys=keys.round_kv_cache,
+    )
+    if shape.page > LONGEST_PAGE:
+        reason = f"with the compression rates it needs pages of more than {LONGEST_PAGE} tokens"
+        raise config.refuse("sliding_window", reason)
+    return shape
+
+
+def _read_ropes(config: Fields, keys: _Keys) -> Rope:
+    """The frequencies of the layers without groups, and then those of the others."""
+
+    def read(section: Fields, theta: float) -> Rope:
+        settings = {**section.with_defaults(rope_theta=theta).values, "partial_rotary_factor": 1}
+        settings.setdefault("attention_factor", 1.0)  # V4's YaRN scales neither cos nor sin
+        values = {
+            "rope_parameters": settings,
+            "max_position_embeddings": keys.max_position_embeddings,
+            "qk_rope_head_dim": keys.qk_rope_head_dim,
+        }
+        rope = read_rope(Fields(values), keys.qk_rope_head_dim, interleaved=True)
+        if rope.magnitude != 1 or rope.long_frequencies:
+            raise section.refuse("attention_factor", "V4 has neither that nor longrope")
+        return rope
+
+    _, section = rope_section(config)
+    plain = section.section("main")
+    if "compress" in section:
+        section = section.section("compress")
+    else:
+        section = Fields({**section.values, "rope_theta": None}, section.prefix)
+    scaled = read(section, keys.compress_rope_theta)
+    frequencies = read(plain, keys.rope_theta).frequencies + scaled.frequencies
+    return replace(scaled, frequencies=frequencies)
+
+
+def _read_experts(config: Fields, layers: int, hidden: int) -> ExpertsConfig:
+    keys = config.read(_ExpertKeys)
+    if keys.num_experts_per_tok > keys.n_routed_experts:
+        raise config.refuse("num_experts_per_tok", f"there are only {keys.n_routed_experts} experts")
+    if not keys.norm_topk_prob:
+        raise config.refuse("norm_topk_prob", "V4 always normalizes its experts' weights")
+    listed = tuple(range(min(keys.num_hash_layers, layers)))
+    if keys.mlp_layer_types is not None:
+        kinds = _first(config, "mlp_layer_types", keys.mlp_layer_types, layers)
+        listed = tuple(layer for layer, kind in enumerate(kinds) if kind == "hash_moe")
+    fp4 = "quantization_config" in config and keys.expert_dtype == "fp4"
+    for name, size in ("hidden_size", hidden), ("moe_intermediate_size", keys.moe_intermediate_size):
+        if fp4 and size % RUN:
+            raise config.refuse(name, f"FP4 experts need a multiple of {RUN}")
+    routing = Routing(
+        top_k=keys.num_experts_per_tok,
+        scoring=keys.scoring_func,
+        normalize=True,
+        scale=keys.routed_scaling_factor,
+    )
+    return ExpertsConfig(
+        count=keys.n_routed_experts,
+        width=keys.moe_intermediate_size,
+        routing=routing,
+        layers=tuple(range(layers)),
+        choice_bias=True,
+        gate_limit=keys.swiglu_limit,
+        listed_layers=listed,
+        fp4=fp4,
+    )
+
+
+def read(config: Fields, architecture: str) -> ModelConfig:
+    for key in V41_KEYS:
+        if key in config:
+            raise config.refuse(key, V41_REFUSAL)
+    width = config.read(_ExpertKeys).moe_intermediate_size
+    config = Fields({**config.values, "intermediate_size": width})
+    keys = config.read(_Keys)
+    for name in ("attention_bias", "mlp_bias", "tie_word_embeddings"):
+        if getattr(keys, name):
+            raise config.refuse(name, "DeepSeek-V4 has neither biases nor tied embeddings")
+    experts = _read_experts(config, keys.num_hidden_layers, keys.hidden_size)
+    attention = _read_attention(config, keys)
+    described = model_config(config, architecture, attention, _read_ropes(config, keys), experts)
+    streams = StreamsConfig(iterations=keys.hc_sinkhorn_iters, eps=keys.hc_eps)
+    return replace(described, streams=streams)

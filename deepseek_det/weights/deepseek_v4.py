@@ -1,0 +1,191 @@
+"""DeepSeek-V4's tensors, whose names and formats are DeepSeek's own and not transformers'."""
+
+import hashlib
+import math
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import FP8_BLOCK
+from deepseek_det_kernels.mxfp4_format import RUN
+
+from ..config.model_config import ExpertsConfig, ModelConfig
+from ..errors import StartupError
+from .files import open_files
+from .names import SCALES
+
+# From either form that transformers saves, in this order. A published name passes unchanged.
+_RENAMES = [
+    (re.compile(pattern), published)
+    for pattern, published in (
+        (r"^model\.", ""),
+        (r"^embed_tokens\.", "embed."),
+        (r"^lm_head\.", "head."),
+        (r"^hc_head\.hc_", "hc_head_"),
+        (r"\.(attn|ffn)_hc\.", r".hc_\1_"),
+        (r"\.input_layernorm\.", ".attn_norm."),
+        (r"\.post_attention_layernorm\.", ".ffn_norm."),
+        (r"\.self_attn\.", ".attn."),
+        (r"\.mlp\.", ".ffn."),
+        (r"\.compressor\.indexer\.(scorer\.|(?=q_b_proj))", ".indexer."),
+        (r"\.compressor\.indexer\.", ".indexer.compressor."),
+        (r"\.compressor\.kv_norm\.", ".compressor.norm."),
+        (r"\.compressor\.gate_proj\.", ".compressor.wgate."),
+        (r"\.attn\.norm\.", ".attn.kv_norm."),
+        (r"\.q_a_norm\.", ".q_norm."),
+        (r"\.(q_a|q_b|o_a|o_b|kv)_proj\.", r".w\1."),
+        (r"\.gate_proj\.", ".w1."),
+        (r"\.down_proj\.", ".w2."),
+        (r"\.up_proj\.", ".w3."),
+        (r"\.position_bias$", ".ape"),
+        (r"\.sinks$", ".attn_sink"),
+        (r"\.e_score_correction_bias$", ".bias"),
+        (rf"\.weight{SCALES}$", ".scale"),
+    )
+]
+_STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+_FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3")
+_BYTES = ("I8", "U8", "F8_E8M0")
+
+
+class Stored(NamedTuple):
+    """A tensor, or an expert's rows of a stack."""
+
+    name: str
+    shape: tuple[int, ...]
+    index: tuple[Any, ...] = ()
+
+
+def published_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, Stored]:
+    """Where each published tensor is, among tensors of these names and shapes."""
+    found: dict[str, Stored] = {}
+    for name, shape in shapes.items():
+        published = name
+        for pattern, replacement in _RENAMES:
+            published = pattern.sub(replacement, published)
+        prefix, _, kind = published.rpartition(".")
+        own = {published: Stored(name, shape)}
+        if (parts := _STACKS.get(kind)) and len(shape) == 3 and shape[1] % len(parts) == 0:
+            height = shape[1] // len(parts)
+            own = {
+                f"{prefix}.{expert}.{part}.weight": Stored(
+                    name, (height, shape[2]), (expert, slice(top, top + height))
+                )
+                for expert in range(shape[0])
+                for part, top in zip(parts, range(0, shape[1], height or 1), strict=False)
+            }
+        for published, stored in own.items():
+            if (other := found.setdefault(published, stored)) is not stored:
+                raise StartupError(f"tensors {other.name} and {name} are both {published}")
+    return found
+
+
+def stored_name(name: str) -> str:
+    """The loader has another name for an FP8 matrix's scales."""
+    return name.replace(f".weight{SCALES}", ".scale")
+
+
+def _is_packed(name: str, experts: ExpertsConfig) -> bool:
+    return experts.fp4 and bool(_EXPERT.search(name))
+
+
+class V4Source(ABC):
+    def __init__(self, config: ModelConfig, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._experts = cast(ExpertsConfig, config.experts)
+        self.stored = published_tensors(shapes)
+
+    @abstractmethod
+    def _dtype(self, stored: Stored) -> str:
+        """As safetensors spells it."""
+
+    @abstractmethod
+    def _tensor(self, stored: Stored) -> Tensor: ...
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self.stored and self._dtype(self.stored[name]) == "F8_E4M3"
+
+    def _dtypes(self, name: str) -> tuple[str, ...]:
+        if name.endswith(".tid2eid"):
+            return ("I32", "I64")
+        if _is_packed(name, self._experts):
+            return _BYTES
+        return (*_FLOATS, "F8_E8M0") if name.endswith(SCALES) else _FLOATS
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        stored = self.stored.get(stored_name(name))
+        if stored is None:
+            return f"is missing (published as {stored_name(name)})" if SCALES in name else "is missing"
+        if (dtype := self._dtype(stored)) not in self._dtypes(name):
+            advice = '; set expert_dtype to "fp4" or "fp8", as the experts are stored'
+            return f"has the unsupported type {dtype}{advice if _EXPERT.search(name) else ''}"
+        if stored.shape != shape:
+            return f"has shape {stored.shape}, but the config gives {shape}"
+        if name.endswith(".tid2eid"):
+            ids = self._tensor(stored)
+            if ids.min() < 0 or ids.max() >= self._experts.count:
+                return f"lists an expert that is not one of the {self._experts.count}"
+        return None
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        tensor = self._tensor(self.stored[stored_name(name)])
+        return (tensor.view(torch.uint8) if _is_packed(name, self._experts) else tensor)[index]
+
+
+class V4Files(V4Source):
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self._files = open_files(folder)
+        shapes = {name: file.get_slice(name).get_shape() for name, file in self._files.items()}
+        super().__init__(config, {name: tuple(shape) for name, shape in shapes.items()})
+
+    def _dtype(self, stored: Stored) -> str:
+        return self._files[stored.name].get_slice(stored.name).get_dtype()
+
+    def _tensor(self, stored: Stored) -> Tensor:
+        return self._files[stored.name].get_tensor(stored.name)[stored.index]
+
+
+class RandomV4Source:
+    """As `RandomSource`, in the published formats."""
+
+    def __init__(self, device: torch.device, config: ModelConfig) -> None:
+        self._device = device
+        self._config = config
+        self._experts = cast(ExpertsConfig, config.experts)
+
+    def is_fp8(self, name: str) -> bool:
+        is_matrix = re.search(r"(\.w[123]|\.w[qo]_[ab]|\.attn\.wkv)\.weight$", name)
+        return bool(self._config.is_fp8 and is_matrix and not _is_packed(name, self._experts))
+
+    def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
+        return None
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
+        seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        generator = torch.Generator(self._device).manual_seed(seed)
+        options: dict[str, Any] = {"generator": generator, "device": self._device}
+        if name.endswith(".tid2eid"):
+            order = torch.rand(shape[0], self._experts.count, **options).argsort(stable=True)
+            return order[:, : shape[1]].contiguous()[index]
+        if name.endswith(".scale"):  # a random 4-bit weight is about 3 in size
+            low = 127 + round(math.log2((shape[1] * RUN) ** -0.5 / 4))
+            return torch.randint(low, low + 2, shape, dtype=torch.uint8, **options)[index]
+        if _is_packed(name, self._experts):
+            return torch.randint(256, shape, dtype=torch.uint8, **options)[index]
+        if name.endswith(SCALES):
+            low = round(math.log2((shape[1] * FP8_BLOCK) ** -0.5 / 96))
+            return torch.exp2(torch.randint(low, low + 2, shape, **options).float())[index]
+        x = torch.randn(shape, dtype=torch.float32, **options)[index]
+        if self.is_fp8(name):
+            return (64 * x).clamp(-448, 448).to(torch.float8_e4m3fn)
+        if name.endswith(("norm.weight", "_scale")):
+            return 1 + 0.1 * x
+        if name.endswith(("embed.weight", "_base", ".ape", "attn_sink")):
+            return x
+        if len(shape) == 1:
+            return 0.1 * x
+        return x * (3 if name == "head.weight" else 1) * shape[1] ** -0.5
