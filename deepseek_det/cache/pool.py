@@ -17,7 +17,9 @@ TOKEN_ID = torch.int32
 class LayerCache:
     """One layer's buffers by name, each [rows, heads, width]."""
 
-    def __init__(self, spec: CacheSpec, slots: int, device: torch.device, requests: int = 0) -> None:
+    def __init__(
+        self, spec: CacheSpec, slots: int, device: torch.device, requests: int = 0
+    ) -> None:
         self.spec = spec
         self.window_pages = window_page_count(slots, requests, spec.page)
         self.buffers: dict[str, Tensor] = {}

@@ -20,7 +20,6 @@ from deepseek_det_kernels.compressed_format import (
     ring_length,
 )
 from deepseek_det_kernels.formats import Operands, Rotary, Weight
-from deepseek_det_kernels.launch import ceil_div, power_of_two
 
 from ..config.model_config import CompressedAttentionConfig
 from .cache_spec import (
@@ -95,7 +94,7 @@ class CompressedAttention:
             BufferSpec(KEYS, 1, shape.rope_dim, dtype, keys),
         ]
         if shape.rounds_keys:
-            runs = power_of_two(ceil_div(plain_dim, E4M3.run))
+            runs = 1 << ((plain_dim - 1) // E4M3.run).bit_length()  # rows stay aligned
             buffers.append(BufferSpec(KEY_SCALES, 1, runs, torch.uint8, keys))
         if compressor:
             buffers.append(compressor.input_buffer())

@@ -106,7 +106,9 @@ def _read_attention(config: Fields, keys: _Keys) -> CompressedAttentionConfig:
     if index_dim % 2 or keys.qk_rope_head_dim > index_dim:
         raise config.refuse("index_head_dim", "it must be even, and at least qk_rope_head_dim")
     if keys.round_kv_cache and (index_dim < E2M1.run or index_dim & (index_dim - 1)):
-        reason = f"rounding to FP4 needs a power of two from {E2M1.run}; or set round_kv_cache false"
+        reason = (
+            f"rounding to FP4 needs a power of two from {E2M1.run}; or set round_kv_cache false"
+        )
         raise config.refuse("index_head_dim", reason)
     shape = CompressedAttentionConfig(
         heads=keys.num_attention_heads,
@@ -159,7 +161,9 @@ def _read_ropes(config: Fields, keys: _Keys) -> Rope:
 def _read_experts(config: Fields, layers: int, hidden: int) -> ExpertsConfig:
     keys = config.read(_ExpertKeys)
     if keys.num_experts_per_tok > keys.n_routed_experts:
-        raise config.refuse("num_experts_per_tok", f"there are only {keys.n_routed_experts} experts")
+        raise config.refuse(
+            "num_experts_per_tok", f"there are only {keys.n_routed_experts} experts"
+        )
     if not keys.norm_topk_prob:
         raise config.refuse("norm_topk_prob", "V4 always normalizes its experts' weights")
     listed = tuple(range(min(keys.num_hash_layers, layers)))
@@ -167,7 +171,10 @@ def _read_experts(config: Fields, layers: int, hidden: int) -> ExpertsConfig:
         kinds = _first(config, "mlp_layer_types", keys.mlp_layer_types, layers)
         listed = tuple(layer for layer, kind in enumerate(kinds) if kind == "hash_moe")
     fp4 = "quantization_config" in config and keys.expert_dtype == "fp4"
-    for name, size in ("hidden_size", hidden), ("moe_intermediate_size", keys.moe_intermediate_size):
+    for name, size in (
+        ("hidden_size", hidden),
+        ("moe_intermediate_size", keys.moe_intermediate_size),
+    ):
         if fp4 and size % RUN:
             raise config.refuse(name, f"FP4 experts need a multiple of {RUN}")
     routing = Routing(

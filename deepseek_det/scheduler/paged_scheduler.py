@@ -22,7 +22,9 @@ class PagedScheduler(Scheduler):
     cache: PagedCache
 
     def __init__(self, cache: PagedCache, table: RequestTable, chunk_size: int) -> None:
-        super().__init__(cache, table, chunk_size if 0 < chunk_size < LONGEST_STEP else LONGEST_STEP)
+        super().__init__(
+            cache, table, chunk_size if 0 < chunk_size < LONGEST_STEP else LONGEST_STEP
+        )
         self._page = cache.page
         self._windows = cache.windows
         self._branches = np.zeros_like(table.length)  # where each row's prompt left the tree

@@ -119,7 +119,9 @@ class V4Source(ABC):
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
         stored = self.stored.get(stored_name(name))
         if stored is None:
-            return f"is missing (published as {stored_name(name)})" if SCALES in name else "is missing"
+            return (
+                f"is missing (published as {stored_name(name)})" if SCALES in name else "is missing"
+            )
         if (dtype := self._dtype(stored)) not in self._dtypes(name):
             advice = '; set expert_dtype to "fp4" or "fp8", as the experts are stored'
             return f"has the unsupported type {dtype}{advice if _EXPERT.search(name) else ''}"

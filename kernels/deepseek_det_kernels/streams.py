@@ -1,0 +1,244 @@
+"""DeepSeek-V4's residual streams: a block's output joins them, and the next block reads them.
+
+Reduction order, in float32: streams are added from the first to the last. The gates' logits, and
+the streams' squares, are summed within segments of the hidden columns, and the segments by
+`row_sums`. Within a segment the logits have one accumulator, and the squares are `row_sums` too.
+Beside 16-bit streams a float32 weight is the sum of two 16-bit ones, each with its own product.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import compressed_format
+from .compressed.rows import rounded, row_sums
+from .compressed_format import StreamGate
+from .formats import Mixture, Streams
+from .gemm.tiles import ANY
+from .launch import ceil_div, chip_of, launch, power_of_two
+from .primitives import await_inputs, normalized, prefetch
+
+STREAMS = tl.constexpr(compressed_format.STREAMS)
+JOINING_GATES = tl.constexpr(compressed_format.STREAMS * (1 + compressed_format.STREAMS))
+SEGMENT = tl.constexpr(128)  # part of the numerics
+SUMS = tl.constexpr(32)  # of a segment: the logits, and in the last place the squares
+# (most tokens, tokens to a program, warps). They move no bit.
+JOIN_TILES = ((ANY, 16, 4),)
+READ_COLUMNS_PER_WARP = 1024
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _join_kernel(
+    streams_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    mix_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
+    projection_ptr: tl.tensor,
+    joined_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    tokens: int,
+    HIDDEN: tl.constexpr,
+    GATES: tl.constexpr,
+    PICKS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = streams_ptr.dtype.element_ty
+    rows = (tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    columns = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+    is_token = rows < tokens
+    live = is_token & (columns < HIDDEN)
+    cells = rows * (STREAMS * HIDDEN) + columns
+    gates = tl.arange(0, SUMS)[:, None]
+    weight_ptrs = projection_ptr + gates * (STREAMS * HIDDEN) + columns
+    is_weight = (gates < GATES) & (columns < HIDDEN)
+    if PDL and tl.program_id(1) == 0:
+        parts = tl.minimum(tl.arange(0, SUMS * STREAMS), GATES * STREAMS - 1)
+        left = tl.program_id(0) * SEGMENT
+        prefetch(projection_ptr + parts * HIDDEN + left, HIDDEN - left, SEGMENT // 32)
+    await_inputs(PDL)
+    old = ()  # type: tuple
+    if output_ptr is not None:
+        for source in tl.static_range(STREAMS):
+            old += (tl.load(streams_ptr + cells + source * HIDDEN, live, 0.0),)
+    if mix_ptr is not None:  # as `mixed`
+        output = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
+        for rank in tl.static_range(PICKS):
+            picks = rows * PICKS + rank
+            own = tl.load(output_ptr + picks * HIDDEN + columns, live, 0.0)
+            output += own.to(tl.float32) * tl.load(mix_ptr + picks, is_token, 0.0)
+        output = rounded(output, dtype)
+    elif output_ptr is not None:
+        output = tl.load(output_ptr + rows * HIDDEN + columns, live, 0.0).to(tl.float32)
+    if shared_ptr is not None:
+        shared = tl.load(shared_ptr + rows * HIDDEN + columns, live, 0.0)
+        output = rounded(output + shared.to(tl.float32), dtype)
+    logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
+    squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
+    for stream in range(STREAMS):
+        weights = tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0)
+        if output_ptr is None:
+            x = tl.load(streams_ptr + cells + stream * HIDDEN, live, 0.0)
+        else:
+            own_gates = gates_ptr + rows * JOINING_GATES + stream
+            total = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
+            for source in tl.static_range(STREAMS):
+                flow = tl.load(own_gates + (1 + source) * STREAMS, is_token, 0.0)
+                total += old[source].to(tl.float32) * flow
+            x = (total + output * tl.load(own_gates, is_token, 0.0)).to(dtype)
+            tl.store(joined_ptr + cells + stream * HIDDEN, x, live)
+        squares += x.to(tl.float32) * x.to(tl.float32)
+        leading = weights.to(dtype)
+        logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
+        if dtype != tl.float32:
+            rest = (weights - leading.to(tl.float32)).to(dtype)
+            logits = tl.dot(x, tl.trans(rest), logits)
+    places = tl.arange(0, SUMS)[None, :]
+    sums_ptr += (rows * tl.num_programs(0) + tl.program_id(0)) * SUMS
+    tl.store(sums_ptr + places, logits, is_token & (places < SUMS - 1))
+    tl.store(sums_ptr + SUMS - 1, row_sums(squares)[:, None], is_token)
+
+
+@triton.jit
+def _at(values: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    bits = tl.where(tl.arange(0, SUMS) == index, values.to(tl.int32, bitcast=True), 0)
+    return tl.sum(bits, 0).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _shares(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: float) -> tl.tuple:
+    factor = 1.0 / (a + b + (c + d) + eps)
+    return a * factor, b * factor, c * factor, d * factor
+
+
+@triton.jit
+def _balanced_transpose(matrix: tl.tuple, eps: float) -> tl.tuple:
+    """Each column of four rows of four numbers, divided by its sum, as a row."""
+    rows = ()  # type: tuple
+    for j in tl.static_range(STREAMS):
+        rows += (_shares(matrix[0][j], matrix[1][j], matrix[2][j], matrix[3][j], eps),)
+    return rows
+
+
+@triton.jit
+def _store_flows(flows_ptr: tl.tensor, logits: tl.tensor, eps: float, iterations: int) -> None:
+    """Sinkhorn's balancing. Every thread has the whole matrix, so none waits for another."""
+    matrix = ()  # type: tuple
+    for source in tl.static_range(STREAMS):
+        own = ()  # type: tuple
+        for target in tl.static_range(STREAMS):
+            own += (_at(logits, (2 + source) * STREAMS + target),)
+        peak = tl.maximum(tl.maximum(own[0], own[1]), tl.maximum(own[2], own[3]))
+        a, b, c, d = [tl.exp(logit - peak) for logit in own]
+        a, b, c, d = _shares(a, b, c, d, 0.0)
+        matrix += ((a + eps, b + eps, c + eps, d + eps),)
+    matrix = _balanced_transpose(matrix, eps)
+    for _ in range(1, iterations):
+        matrix = _balanced_transpose(_balanced_transpose(matrix, eps), eps)
+    for source in tl.static_range(STREAMS):
+        for target in tl.static_range(STREAMS):
+            tl.store(flows_ptr + source * STREAMS + target, matrix[target][source])
+
+
+@triton.jit
+def _read_kernel(
+    streams_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    norm_eps: float,
+    eps: float,
+    ITERATIONS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    GATES: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    places = tl.arange(0, SUMS)
+    scales = tl.load(scales_ptr + tl.minimum(places // STREAMS, 2), places < GATES, 0.0)
+    bias = tl.load(bias_ptr + places, places < GATES, 0.0)
+    await_inputs(PDL)
+    segments = tl.arange(0, BLOCK_S)[None, :]
+    sums_ptrs = sums_ptr + (token * SEGMENTS + segments) * SUMS + places[:, None]
+    sums = row_sums(tl.load(sums_ptrs, segments < SEGMENTS, 0.0))
+    factor = tl.rsqrt(_at(sums, SUMS - 1) * (1.0 / (STREAMS * HIDDEN)) + norm_eps)
+    logits = sums * factor * scales + bias
+    sigmoids = tl.div_rn(1.0, 1.0 + tl.exp(-logits))
+    if tl.program_id(1) == 0:
+        columns = tl.arange(0, BLOCK)
+        live = columns < HIDDEN
+        x = tl.zeros((BLOCK,), tl.float32)
+        for stream in tl.static_range(STREAMS):
+            own = tl.load(streams_ptr + (token * STREAMS + stream) * HIDDEN + columns, live, 0.0)
+            x += own.to(tl.float32) * (_at(sigmoids, stream) + eps)
+        x = rounded(x, out_ptr.dtype.element_ty)
+        x = normalized(x, tl.load(norm_ptr + columns, live, 0.0), HIDDEN, norm_eps)
+        tl.store(out_ptr + token * HIDDEN + columns, x, live)
+    elif gates_ptr is not None:
+        own_gates = gates_ptr + token * JOINING_GATES
+        tl.store(own_gates + places - STREAMS, 2 * sigmoids, places // STREAMS == 1)
+        _store_flows(own_gates + STREAMS, logits, eps, ITERATIONS)
+
+
+def read_streams(streams: Streams, gate: StreamGate) -> tuple[Tensor, Streams]:
+    """Let the waiting output join the streams. Return a block's normalized input, and the streams
+    with the gates through which that block's output will join them.
+    """
+    values = streams.values
+    tokens, _, hidden = values.shape
+    gate_count = len(gate.bias)
+    segments = ceil_div(hidden, SEGMENT.value)
+    output = streams.output
+    output, mix = output if isinstance(output, Mixture) else (output, None)
+    joined = values if output is None else torch.empty_like(values)
+    sums = values.new_empty(tokens, segments, SUMS.value, dtype=torch.float32)
+    is_tuned = chip_of(values.device).is_hopper and values.itemsize == 2
+    _, rows, warps = next(tile for tile in JOIN_TILES if tokens * is_tuned <= tile[0])
+    launch(
+        _join_kernel,
+        (segments, ceil_div(tokens, rows)),
+        values,
+        streams.gates,
+        *(x if x is None else x.contiguous() for x in (output, mix, streams.shared)),
+        gate.projection,
+        joined,
+        sums,
+        tokens,
+        hidden,
+        gate_count,
+        0 if mix is None else mix.shape[1],
+        rows,
+        num_warps=warps,
+    )
+    x = values.new_empty(tokens, hidden)
+    gates = sums.new_empty(tokens, JOINING_GATES.value) if gate_count > STREAMS.value else None
+    block = power_of_two(hidden, 2)
+    launch(
+        _read_kernel,
+        (tokens, 1 if gates is None else 2),
+        joined,
+        sums,
+        gate.bias,
+        gate.scales,
+        gate.norm,
+        x,
+        gates,
+        gate.norm_eps,
+        gate.eps,
+        gate.iterations,
+        hidden,
+        gate_count,
+        segments,
+        power_of_two(segments, 2),
+        block,
+        num_warps=min(max(block // READ_COLUMNS_PER_WARP, 1), 16),
+    )
+    return x, Streams(joined, gates)

@@ -1,0 +1,299 @@
+"""DeepSeek-V4's kernels: close to float64, and with the same bits in any step."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from deepseek_det.attention.compressed import CompressedBackend
+from deepseek_det.cache.pool import LayerCache
+from deepseek_det.config.model_config import CompressedAttentionConfig
+from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor
+from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.compressed_format import Pooling, StreamGate
+from deepseek_det_kernels.formats import ListedExperts, Mixture, Operands, Rotary, Routing, Streams
+from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
+from deepseek_det_kernels.transfer import Uploader
+
+from ..helpers import assert_same_bits, relative_error
+from ..models.reference import dequantize_mxfp4
+from ..models.v4_reference import attention_by_definition
+from .conftest import INTERPRETED, TOLERANCE
+
+SMALL = CompressedAttentionConfig(
+    heads=3,
+    head_dim=88,
+    rope_dim=12,
+    q_lora_rank=0,
+    output_groups=1,
+    output_rank=0,
+    window=5,
+    ratios=(4, 6),
+    indexed=(True, False),
+    index_heads=20,
+    index_head_dim=32,
+    index_top_k=3,
+    rounds_keys=True,
+)
+FLASH = replace(
+    SMALL,
+    heads=64,
+    head_dim=512,
+    rope_dim=64,
+    window=128,
+    ratios=(4, 128),
+    index_heads=64,
+    index_head_dim=128,
+    index_top_k=512,
+)
+KINDS = {"window": None, "sparse": 0, "heavy": 1}
+
+
+class Case:
+    """One layer's cache, and random inputs for one sequence. It stands in for a step too."""
+
+    def __init__(self, ops, device, dtype, shape, kind, tokens):
+        def random(*size, dtype=dtype):
+            return torch.randn(size).to(device, dtype)
+
+        def pooling(dim):
+            bias = random(self.ratio, dim * (1 + is_indexed), dtype=torch.float32)
+            return Pooling(bias, 1 + random(dim) / 10)
+
+        self.shape = shape
+        self.kernels = ops.v4
+        self.ratio = 0 if KINDS[kind] is None else shape.ratios[KINDS[kind]]
+        is_indexed = kind == "sparse"
+        compressor = None
+        width = 1
+        if self.ratio:
+            index = pooling(shape.index_head_dim) if is_indexed else None
+            compressor = Compressor(projection=None, keys=pooling(shape.head_dim), index=index)
+            width = compressor.input_buffer().width + shape.index_heads * is_indexed
+        self.layer = CompressedAttention(
+            **dict.fromkeys(("down", "q_norm", "q_up", "groups", "group_output", "output")),
+            shape=shape,
+            key_norm=1 + random(shape.head_dim) / 10,
+            sinks=random(shape.heads, dtype=torch.float32),
+            compressor=compressor,
+            norm_eps=1e-6,
+        )
+        self.q = random(tokens, shape.heads, shape.head_dim)
+        self.key = random(tokens, shape.head_dim)
+        self.inputs = random(tokens, width, dtype=torch.float32)
+        self.index_q = random(tokens, shape.index_heads * shape.index_head_dim)
+        angles = torch.rand(tokens, shape.rope_dim) * 7
+        self.rotary = Rotary(torch.cat([angles.cos(), angles.sin()], 1).to(device), True)
+        self.ops = self
+        pages = torch.randperm(-(-tokens // shape.page))
+        slots = (pages[:, None] * shape.page + torch.arange(shape.page) + 1).flatten()
+        self.table = torch.stack([slots * 0, slots]).to(device, torch.int32)
+
+    def linear(self, x, weight, out_dtype):
+        return x
+
+    def run(self, cuts=(), heads=slice(None), **kernels):
+        """A step starts at each cut. One before the last cut takes tokens back."""
+        device = self.q.device
+        spec = self.layer.cache_spec(self.q.dtype)
+        self.cache = LayerCache(spec, self.table.shape[1], device, requests=1)
+        for buffer in self.cache.buffers.values():
+            buffer.fill_(torch.nan if buffer.is_floating_point() else 0x7F)
+        ops = replace(self.kernels, **kernels)
+        backend = CompressedBackend(self.shape, self.table, self.q.dtype, ops)
+        out = torch.empty_like(self.q[:, heads])
+        for start, stop in itertools.pairwise([0, *cuts, len(self.q)]):
+            own = slice(start, stop)
+            if start < stop:
+                layer = self.layer._layer(self, self.inputs[own].clone(), self.index_q[own])
+                key = self.key[own, None]
+                q = self.q[own, heads].contiguous()
+                operands = Operands(q, key, key, self.shape.scale, window=self.shape.window)
+                operands = operands._replace(sinks=self.layer.sinks[heads], compressed=layer)
+                plan = backend.plan(Spans.single(start, stop, 1), Uploader(device))
+                out[own] = plan.attend(operands)
+        return out
+
+
+def token_errors(found, expected):
+    difference = found.cpu().double() - expected
+    return difference.flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+
+
+@pytest.mark.parametrize("rounds", [True, False], ids=["rounded", "plain"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_is_close_to_its_definition(ops, device, dtype, kind, rounds):
+    """In 16 bits a few values round to other codes, and a few tokens choose other entries."""
+    tokens = 27 if INTERPRETED else 150
+    case = Case(ops, device, dtype, replace(SMALL, rounds_keys=rounds), kind, tokens)
+    errors = token_errors(case.run(cuts=[18, 22, 21]), attention_by_definition(case))
+    if dtype == torch.float32:
+        assert errors.max() < 1e-5
+    else:
+        assert errors.median() < TOLERANCE[dtype] * (8 if rounds else 1.5)
+
+
+def test_the_definition_sees_the_rounding(ops, device):
+    case = Case(ops, device, torch.float32, SMALL, "sparse", 30)
+    found = case.run()
+    case.shape = replace(SMALL, rounds_keys=False)
+    assert token_errors(found, attention_by_definition(case)).min() > 1e-2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_has_the_same_bits_in_any_steps_and_for_any_heads(ops, device, dtype, kind):
+    case = Case(ops, device, dtype, SMALL, kind, 100)
+    whole = case.run()
+    for cuts in ([1, 2, 3, 4, 5, 23, 24, 25, 70], [50, 35, 51, 36, 37, 90, 75], range(7, 100, 7)):
+        assert_same_bits(case.run(cuts), whole)
+    assert_same_bits(case.run(heads=slice(1, 2)), whole[:, 1:2])
+
+
+def test_a_long_run_cannot_be_taken_back(ops, device):
+    """So the test above can fail, and the scheduler must keep drafts short."""
+    case = Case(ops, device, torch.float32, SMALL, "heavy", 100)
+    with pytest.raises(AssertionError, match="values differ"):
+        assert_same_bits(case.run([90, 40]), case.run())
+
+
+def spread_or_not(case, **options):
+    return [
+        case.run(attend=functools.partial(case.kernels.attend, spread=spread), **options)
+        for spread in (False, True)
+    ]
+
+
+def test_whole_and_spread_attention_are_close_over_several_blocks(ops, device):
+    if device == "cpu" and not INTERPRETED:
+        pytest.skip("a CPU has one form")
+    case = Case(ops, device, torch.float32, replace(SMALL, window=17), "heavy", 22)
+    whole, spread = spread_or_not(case)
+    assert token_errors(whole, attention_by_definition(case)).max() < 1e-5
+    assert relative_error(spread, whole) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_published_shape_is_near_its_definition_and_keeps_its_bits(kind):
+    from deepseek_det.layers.ops import pick_ops
+
+    torch.manual_seed(0)
+    case = Case(pick_ops("cuda", True), "cuda", torch.bfloat16, FLASH, kind, 2700)
+    whole, spread = spread_or_not(case)
+    assert_same_bits(spread, whole)
+    assert_same_bits(case.run([1, 130, 2301, 2302, 2318, 2305, 2559, 2560, 2561]), whole)
+    assert_same_bits(case.run([2690], heads=slice(8, 16)), whole[:, 8:16])
+    assert token_errors(whole, attention_by_definition(case)).quantile(0.9) < 0.1
+
+
+def random_streams(device, dtype, tokens, hidden, gates=24):
+    def random(*size, dtype=torch.float32):
+        return torch.randn(size).to(device, dtype)
+
+    gate = StreamGate(
+        projection=random(gates, 4 * hidden) * hidden**-0.5,
+        bias=random(gates),
+        scales=1 + random(3 if gates > 4 else 1) / 4,
+        norm=random(hidden, dtype=dtype),
+        norm_eps=1e-2,
+        eps=1e-3,
+        iterations=4,
+    )
+    mixture = Mixture(random(tokens * 3, hidden, dtype=dtype), random(tokens, 3))
+    shared = random(tokens, hidden, dtype=dtype)
+    return Streams(
+        random(tokens, 4, hidden, dtype=dtype), random(tokens, 20), mixture, shared
+    ), gate
+
+
+@pytest.mark.parametrize("gates", [24, 4])
+def test_streams_are_close_to_float64(ops, device, dtype, gates):
+    streams, gate = random_streams(device, dtype, 3, 300, gates)
+    x, (joined, next_gates, *_) = ops.v4.read_streams(streams, gate)
+
+    outputs, weights = (item.double() for item in streams.output)
+    output = torch.einsum("tkh,tk->th", outputs.unflatten(0, (3, 3)), weights) + streams.shared
+    adding, flows = streams.gates.double().split([4, 16], 1)
+    expected = (
+        flows.view(3, 4, 4).mT @ streams.values.double() + adding[..., None] * output[:, None]
+    )
+    assert relative_error(joined, expected) < TOLERANCE[dtype]
+
+    flat = F.rms_norm(joined.double().flatten(1), (1200,), eps=gate.norm_eps)
+    scales = gate.scales[[0] * 4 + [1, 1, 1, 1, *[2] * 16] * (gates > 4)]
+    logits = flat @ gate.projection.double().T * scales + gate.bias
+    read = torch.einsum("ts,tsh->th", logits[:, :4].sigmoid() + gate.eps, joined.double())
+    assert relative_error(x, F.rms_norm(read, (300,), gate.norm.double(), 1e-2)) < TOLERANCE[dtype]
+    if gates > 4:
+        flows = logits[:, 8:].view(3, 4, 4).softmax(2) + gate.eps
+        for axis in [1, *[2, 1] * (gate.iterations - 1)]:
+            flows = flows / (flows.sum(axis, keepdim=True) + gate.eps)
+        expected = torch.cat([2 * logits[:, 4:8].sigmoid(), flows.flatten(1)], 1)
+        assert relative_error(next_gates, expected) < 3e-5
+
+
+def test_a_tokens_streams_have_the_same_bits_alone_and_from_a_summed_mixture(ops, device, dtype):
+    streams, gate = random_streams(device, dtype, 300, 4096 if device == "cuda" else 300)
+    x, after = ops.v4.read_streams(streams, gate)
+    summed = streams._replace(output=ops.combine(*streams.output))
+    for rows in (slice(299, None), slice(5, 45)):
+        own_x, own = ops.v4.read_streams(Streams(*(item[rows].clone() for item in summed)), gate)
+        for found, expected in ((own_x, x), (own.values, after.values), (own.gates, after.gates)):
+            assert_same_bits(found, expected[rows])
+
+
+def random_experts(device, dtype, tokens):
+    blocks = torch.randint(256, (5, 2 * 40, 3, 16), dtype=torch.uint8, device=device)
+    scales = torch.randint(121, 124, (5, 2 * 40, 3), dtype=torch.uint8, device=device)
+    ids = torch.rand(tokens, 5).argsort()[:, :2].to(device, torch.int32)
+    return torch.randn(tokens, 96).to(device, dtype), Mxfp4Weight(blocks, scales), ids
+
+
+def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtype):
+    x, weight, ids = random_experts(device, dtype, 7)
+    groups = ops.group(ids, 5)
+    matrices = dequantize_mxfp4(weight.blocks, weight.scales)[ids.long()]
+    expected = torch.einsum("tkwd,td->tkw", matrices, x.double()).flatten(0, 1)
+    products = ops.v4.fp4_expert_linear(x, weight, groups, None)
+    assert relative_error(products, expected) < TOLERANCE[dtype]
+    gate, up = products.double().chunk(2, 1)
+    assert gate.max() > 0.5 > -0.5 > up.min()
+    fused = ops.v4.fp4_expert_linear(x, weight, groups, 0.5)
+    expected = F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
+    assert relative_error(fused, expected) < TOLERANCE[dtype]
+    assert relative_error(ops.v4.clamped_silu_mul(products, 0.5), expected) < TOLERANCE[dtype]
+
+
+def test_an_fp4_expert_has_the_same_bits_for_any_number_of_tokens(ops, device, dtype):
+    x, weight, ids = random_experts(device, dtype, 400)
+    whole = ops.v4.fp4_expert_linear(x, weight, ops.group(ids, 5), 0.5)
+    for tokens in (1, 9, 70):
+        found = ops.v4.fp4_expert_linear(x[:tokens], weight, ops.group(ids[:tokens], 5), 0.5)
+        assert_same_bits(found, whole[: 2 * tokens])
+
+
+def test_the_routers_weights_are_close_for_chosen_and_for_listed_experts(ops, device):
+    logits = torch.randn(4, 10, device=device) * 3 + torch.tensor([[0], [-15], [-40], [30]]).to(
+        device
+    )
+    routing = Routing(3, "sqrtsoftplus", normalize=True, scale=1.5)
+    scores = F.softplus(logits.double()).sqrt()
+    bias = torch.randn(10, device=device)
+    table = torch.tensor([[7, 2, 4], [3, 3, 9], [0, 0, 0]], dtype=torch.int32, device=device)
+    token_ids = torch.tensor([1, 0, 0, 2], dtype=torch.int32, device=device)
+    for (weights, ids), picks in (
+        (ops.route(logits, bias, routing), (scores + bias).topk(3).indices),
+        (
+            ops.route(logits, None, routing, ListedExperts(table, token_ids)),
+            table[token_ids].long(),
+        ),
+    ):
+        own = scores.gather(1, picks)
+        expected = torch.zeros_like(scores).scatter_add(1, picks, 1.5 * own / own.sum(1, True))
+        found = torch.zeros_like(logits).scatter(1, ids.long(), weights)
+        assert np.allclose(found.cpu(), expected.cpu(), rtol=1e-5, atol=0)
+        assert all(len(set(row)) == 3 for row in ids.tolist())
