@@ -56,15 +56,15 @@ class CompressedStep(Step, Protocol):
 class Compressor:
     projection: Tensor  # gives `Compression.inputs`
     keys: Pooling
-    index: Pooling | None
+    indexer: Pooling | None
 
     @property
     def ratio(self) -> int:
         return len(self.keys.bias)
 
     def input_buffer(self) -> BufferSpec:
-        overlaps = self.index is not None
-        width = sum(2 * item.bias.shape[1] for item in (self.keys, self.index) if item)
+        overlaps = self.indexer is not None
+        width = sum(2 * item.bias.shape[1] for item in (self.keys, self.indexer) if item)
         extent = Extent(0, self.ratio * overlaps, ring_length(self.ratio, overlaps))
         return BufferSpec(GROUP_INPUTS, 1, width, torch.float32, extent)
 
@@ -98,7 +98,7 @@ class CompressedAttention:
             buffers.append(BufferSpec(KEY_SCALES, 1, runs, torch.uint8, keys))
         if compressor:
             buffers.append(compressor.input_buffer())
-        if compressor and compressor.index:
+        if compressor and compressor.indexer:
             dim = shape.index_head_dim
             entries = Extent(ratio)
             if shape.rounds_keys:
@@ -125,8 +125,8 @@ class CompressedAttention:
             return layer
         inputs = step.ops.linear(x, compressor.projection, out_dtype=torch.float32)
         kept = cache.matrix(GROUP_INPUTS)
-        compression = Compression(inputs, kept, compressor.keys, compressor.index)
-        if compressor.index is None:
+        compression = Compression(inputs, kept, compressor.keys, compressor.indexer)
+        if compressor.indexer is None:
             return layer._replace(compression=compression)
         index_scales = cache.matrix(INDEX_SCALES) if shape.rounds_keys else None
         return layer._replace(

@@ -49,7 +49,7 @@ def _compressor(config: ModelConfig, table: WeightTable, prefix: str, layer: int
     shape = cast(CompressedAttentionConfig, config.attention)
     hidden = config.hidden_size
     is_indexed = shape.indexed[layer]
-    pieces = []
+    pieces: list[Piece] = []
 
     def pooling(name: str, dim: int) -> Pooling:
         width = dim * (1 + is_indexed)
@@ -62,7 +62,7 @@ def _compressor(config: ModelConfig, table: WeightTable, prefix: str, layer: int
     if is_indexed:
         index = pooling(f"{prefix}.indexer.compressor", shape.index_head_dim)
         pieces.append(Piece(f"{prefix}.indexer.weights_proj.weight", (shape.index_heads, hidden)))
-    return Compressor(projection=table.tensor(*pieces), keys=keys, index=index)
+    return Compressor(projection=table.tensor(*pieces), keys=keys, indexer=index)
 
 
 def _attention(

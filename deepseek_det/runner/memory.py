@@ -36,7 +36,7 @@ def _page_table_bytes(args: ResolvedArgs) -> int:
 
 
 def slots_within(room: int, pools: list[list[CacheSpec]], requests: int) -> int:
-    """The most slots, in whole pages of the first pool, with which all pools fit in `room` bytes."""
+    """The most slots, in whole pages of the first pool, with which all fit in `room` bytes."""
 
     def size(slots: int) -> int:
         return sum(pool_bytes(specs, slots, requests) for specs in pools)

@@ -63,13 +63,13 @@ class PagedScheduler(Scheduler):
         return self._windows.of_page[pages]
 
     def _slots_to_grow(self, rows: np.ndarray) -> int:
-        return np.count_nonzero(self.table.allocated[rows] % self._page == 0) * self._page
+        return int((self.table.allocated[rows] % self._page == 0).sum()) * self._page
 
     def _give_slots(self, rows: np.ndarray, positions: np.ndarray) -> None:
         slots = self.table.slots
         steps = positions % self._page
         is_first = steps == 0
-        if count := np.count_nonzero(is_first):
+        if count := int(is_first.sum()):
             fresh = self.cache.allocate(count * self._page)
             slots[rows[is_first], positions[is_first]] = fresh[:: self._page]
         slots[rows, positions] = slots[rows, positions - steps] + steps

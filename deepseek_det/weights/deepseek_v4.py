@@ -58,7 +58,7 @@ class Stored(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    index: tuple[Any, ...] = ()
+    part: tuple[Any, ...] = ()
 
 
 def published_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, Stored]:
@@ -148,7 +148,7 @@ class V4Files(V4Source):
         return self._files[stored.name].get_slice(stored.name).get_dtype()
 
     def _tensor(self, stored: Stored) -> Tensor:
-        return self._files[stored.name].get_tensor(stored.name)[stored.index]
+        return self._files[stored.name].get_tensor(stored.name)[stored.part]
 
 
 class RandomV4Source:

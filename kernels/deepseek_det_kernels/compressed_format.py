@@ -69,7 +69,7 @@ class Compression(NamedTuple):
     # group's inputs of each window page. Then each table row has a ring of all others.
     kept: Tensor
     keys: Pooling
-    index: Pooling | None = None
+    indexer: Pooling | None = None
 
     @property
     def ratio(self) -> int:
@@ -78,7 +78,7 @@ class Compression(NamedTuple):
     @property
     def overlaps(self) -> bool:
         """Whether an entry pools the group before its own too."""
-        return self.index is not None
+        return self.indexer is not None
 
     @property
     def ring(self) -> int:

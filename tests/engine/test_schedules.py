@@ -124,7 +124,7 @@ def check_random_schedules(bench, requests, examples):
 
 
 # The scheduler and the caches meet nothing in these that another entry lacks.
-NEAR_TWINS = ("v2", "v3-fp8", "gpt-oss-mxfp4", "qwen2")
+NEAR_TWINS = ("v2", "v3-fp8", "gpt-oss-mxfp4", "qwen2", "v4")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
     check_random_schedules(
         bench,
         mixed_requests(300 if device == "cuda" else 60, with_experts),
-        12 if name == "v3" else 4,
+        {"v3": 12, "v4-fp4": 2}.get(name, 4),
     )
 
 
@@ -152,6 +152,19 @@ def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
         speculative_draft_model_path=draft,
     )
     check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 60, True), 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [None, "STANDALONE"])
+def test_they_do_with_v4s_published_window_and_groups(checkpoint, device, algorithm):
+    draft = str(checkpoint("llama", num_hidden_layers=1)) if algorithm else None
+    bench = Bench(
+        checkpoint("v4-fp4", sliding_window=128, compress_rates=None),
+        device,
+        speculative_algorithm=algorithm,
+        speculative_draft_model_path=draft,
+    )
+    check_random_schedules(bench, mixed_requests(400, False), 4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

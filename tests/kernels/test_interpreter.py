@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from ..helpers import ROOT, child_environment
 
 
-def test_the_triton_kernels_index_and_mask_correctly_without_a_gpu():
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_triton_kernels_index_and_mask_correctly_without_a_gpu(marks):
     """The interpreter is chosen at import, so it needs a process of its own.
 
     It says nothing about a GPU's bits.
@@ -15,7 +18,7 @@ def test_the_triton_kernels_index_and_mask_correctly_without_a_gpu():
         "pytest",
         "-q",
         "-m",
-        "not gpu",
+        f"{marks} and not gpu",
         "-k",
         "close and not float16",
         "tests/kernels",

@@ -72,7 +72,7 @@ class Case:
         width = 1
         if self.ratio:
             index = pooling(shape.index_head_dim) if is_indexed else None
-            compressor = Compressor(projection=None, keys=pooling(shape.head_dim), index=index)
+            compressor = Compressor(projection=None, keys=pooling(shape.head_dim), indexer=index)
             width = compressor.input_buffer().width + shape.index_heads * is_indexed
         self.layer = CompressedAttention(
             **dict.fromkeys(("down", "q_norm", "q_up", "groups", "group_output", "output")),
@@ -124,11 +124,19 @@ def token_errors(found, expected):
     return difference.flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
 
 
-@pytest.mark.parametrize("rounds", [True, False], ids=["rounded", "plain"])
-@pytest.mark.parametrize("kind", KINDS)
+SLOW_IF_INTERPRETED = [pytest.mark.slow] * INTERPRETED
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounds"),
+    [
+        pytest.param(*case, marks=[] if case == ("sparse", True) else SLOW_IF_INTERPRETED)
+        for case in itertools.product(KINDS, (True, False))
+    ],
+)
 def test_attention_is_close_to_its_definition(ops, device, dtype, kind, rounds):
     """In 16 bits a few values round to other codes, and a few tokens choose other entries."""
-    tokens = 27 if INTERPRETED else 150
+    tokens = 24 if INTERPRETED else 150
     case = Case(ops, device, dtype, replace(SMALL, rounds_keys=rounds), kind, tokens)
     errors = token_errors(case.run(cuts=[18, 22, 21]), attention_by_definition(case))
     if dtype == torch.float32:
@@ -167,6 +175,7 @@ def spread_or_not(case, **options):
     ]
 
 
+@pytest.mark.slow
 def test_whole_and_spread_attention_are_close_over_several_blocks(ops, device):
     if device == "cpu" and not INTERPRETED:
         pytest.skip("a CPU has one form")

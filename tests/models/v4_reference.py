@@ -68,7 +68,7 @@ def _entries(inputs, pooling, turns):
 
 def _best(case, inputs, turns, visible):
     shape = case.shape
-    keys = _entries(inputs[:, 4 * shape.head_dim :], case.layer.compressor.index, turns)
+    keys = _entries(inputs[:, 4 * shape.head_dim :], case.layer.compressor.indexer, turns)
     q = _turned(_wide(case.index_q).unflatten(1, (shape.index_heads, -1)), turns)
     if shape.rounds_keys:
         q = rounded_for_the_indexer(q)
@@ -94,7 +94,7 @@ def attention_by_definition(case):
         inputs = _wide(case.inputs)
         entries = _entries(inputs, layer.compressor.keys, turns)
         finished = torch.arange(len(entries)) < (positions + 1) // case.ratio
-        if layer.compressor.index:
+        if layer.compressor.indexer:
             finished = _best(case, inputs, turns, finished)
         keys = torch.cat([keys, entries])
         visible = torch.cat([visible, finished], 1)

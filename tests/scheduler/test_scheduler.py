@@ -45,9 +45,11 @@ class PaperRunner:
         parallel=Parallel(), device=torch.device("cpu"), config=SimpleNamespace(vocab_size=VOCAB)
     )
 
+    pool = SimpleNamespace(page=1)
+
     def __init__(self, capacity):
         self.capacity = capacity
-        self.pool = {}
+        self.kv = {}
         self.table = defaultdict(list)
         self.last_tokens = {}
         self.steps = []
@@ -72,11 +74,11 @@ class PaperRunner:
             table = self.table[row]
             assert 1 <= slot <= self.capacity and position <= len(table)
             token = self.last_tokens[row] if token == IN_FLIGHT else token
-            hidden.append((*(self.pool[table[position - 1]] if position else ()), token))
-            self.pool[slot] = hidden[-1]
+            hidden.append((*(self.kv[table[position - 1]] if position else ()), token))
+            self.kv[slot] = hidden[-1]
             table[position:] = [slot]
         for row in inputs.spans.table_rows.tolist():
-            seen = [self.pool[slot] for slot in self.table[row]]
+            seen = [self.kv[slot] for slot in self.table[row]]
             assert seen == [seen[-1][: index + 1] for index in range(len(seen))]
         return hidden if inputs.wanted is None else [hidden[i] for i in inputs.wanted.each().tokens]
 
@@ -86,7 +88,7 @@ class PaperRunner:
         tokens = np.array([next_token(seen) for seen in hidden], int)
         self.last_tokens.update(zip(sites.table_rows.tolist(), tokens.tolist(), strict=True))
         draws = Draws(sites, tokens, tokens[:, None], logprobs=sites.positions[:, None])
-        experts = np.array([len(self.pool[slot]) for slot in batch.expert_slots])
+        experts = np.array([len(self.kv[slot]) for slot in batch.expert_slots])
         return PendingResult(StepResult([draws] * bool(sites.size), experts), None)
 
 

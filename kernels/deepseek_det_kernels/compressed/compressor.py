@@ -310,7 +310,7 @@ def keep_inputs(layer: CompressedLayer, places: Places) -> None:
 def compress(layer: CompressedLayer, places: Places) -> None:
     """Write the entry, and the indexer's, of each group that ends in this step."""
     compression = cast(Compression, layer.compression)
-    index = compression.index
+    index = compression.indexer
     reach = compression.ratio * (1 + compression.overlaps)
     launch(
         _compress_kernel,

@@ -78,7 +78,7 @@ def _query_kernel(
 def rotate_queries(
     q: Tensor, layer: CompressedLayer, places: Places
 ) -> tuple[Tensor, Tensor | None]:
-    """q [tokens, heads, dim], normalized and rotated; and the indexer's, rounded as its keys are."""
+    """q [tokens, heads, dim], normalized and rotated; and the indexer's, rounded as its keys."""
     tokens, heads, dim = q.shape
     index_q = layer.index_q
     index_heads, index_dim = (0, 0) if index_q is None else index_q.shape[1:]

@@ -121,9 +121,9 @@ def compress(layer: CompressedLayer, places: Places) -> None:
     entries = places.table[tokens[:, TABLE_ROW], tokens[:, POSITION]] // ratio
     key = _pooled(inputs, positions, compression.keys, layer)[:, 0]
     _write_keys(layer.keys, layer.first_entry + entries, key)
-    if compression.index and layer.index_keys:
+    if compression.indexer and layer.index_keys:
         inputs = inputs[..., 2 * compression.keys.bias.shape[1] :]
-        key = _pooled(inputs, positions, compression.index, layer)[:, 0]
+        key = _pooled(inputs, positions, compression.indexer, layer)[:, 0]
         if layer.index_keys.scales is not None:
             codes, layer.index_keys.scales[entries] = encode(hadamard(key), E2M1)
             key = codes[:, 0::2] | codes[:, 1::2] << 4
