@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from deepseek_det_kernels.compressed_format import E2M1, STREAMS
+from deepseek_det_kernels.compressed_format import E2M1, FP4_DEPTH, STREAMS
 from deepseek_det_kernels.formats import Routing
-from deepseek_det_kernels.mxfp4_format import RUN
 
 from ..config.fields import Count, Fields, Positive, Size, SmallSize
 from ..config.model_config import (
@@ -175,8 +174,8 @@ def _read_experts(config: Fields, layers: int, hidden: int) -> ExpertsConfig:
         ("hidden_size", hidden),
         ("moe_intermediate_size", keys.moe_intermediate_size),
     ):
-        if fp4 and size % RUN:
-            raise config.refuse(name, f"FP4 experts need a multiple of {RUN}")
+        if fp4 and size % FP4_DEPTH:
+            raise config.refuse(name, f"FP4 experts need a multiple of {FP4_DEPTH}")
     routing = Routing(
         top_k=keys.num_experts_per_tok,
         scoring=keys.scoring_func,

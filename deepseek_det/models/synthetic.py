@@ -154,8 +154,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "v4": _V4,
     "v4-fp4": _V4
     | {
-        "hidden_size": 160,
-        "moe_intermediate_size": 96,
+        "hidden_size": 128,
+        "moe_intermediate_size": 128,
         "round_kv_cache": True,
         "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
     },

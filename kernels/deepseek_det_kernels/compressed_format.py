@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 STREAMS = 4
+FP4_DEPTH = 128  # an FP4 expert's rows are a multiple of this long
 # A run of at most this many tokens overwrites no input that it reads, and can be taken back.
 SHORT_RUN = 16
 # The columns of `Places.tokens`. A run is a request's tokens in one step.

@@ -126,7 +126,7 @@ def test_stop_ids_come_from_the_generation_config_too(tmp_path, encoding):
         ("v4", {"hc_mult": 2}, "hc_mult is 2"),
         ("v4", {"o_groups": 3}, "o_groups is 3"),
         ("v4-fp4", {"index_head_dim": 48}, "rounding to FP4 needs a power of two"),
-        ("v4-fp4", {"moe_intermediate_size": 40}, "FP4 experts need a multiple of 32"),
+        ("v4-fp4", {"moe_intermediate_size": 40}, "FP4 experts need a multiple of 128"),
         ("v32", {"indexer_types": ["full", "shared", "full"]}, "indexer_types"),
         ("v32", {"index_topk_freq": 4}, "index_topk_freq"),
         ("v32", {"q_lora_rank": None}, "q_lora_rank"),

@@ -256,10 +256,10 @@ def test_a_tokens_streams_have_the_same_bits_alone_and_from_a_summed_mixture(ops
 
 
 def random_experts(device, dtype, tokens):
-    blocks = torch.randint(256, (5, 2 * 40, 3, 16), dtype=torch.uint8, device=device)
-    scales = torch.randint(121, 124, (5, 2 * 40, 3), dtype=torch.uint8, device=device)
+    blocks = torch.randint(256, (5, 2 * 40, 16, 16), dtype=torch.uint8, device=device)
+    scales = torch.randint(119, 124, (5, 2 * 40, 16), dtype=torch.uint8, device=device)
     ids = torch.rand(tokens, 5).argsort()[:, :2].to(device, torch.int32)
-    return torch.randn(tokens, 96).to(device, dtype), Mxfp4Weight(blocks, scales), ids
+    return torch.randn(tokens, 512).to(device, dtype), Mxfp4Weight(blocks, scales), ids
 
 
 def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtype):
@@ -280,7 +280,7 @@ def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtyp
 def test_an_fp4_expert_has_the_same_bits_for_any_number_of_tokens(ops, device, dtype):
     x, weight, ids = random_experts(device, dtype, 400)
     whole = ops.v4.fp4_expert_linear(x, weight, ops.group(ids, 5), 0.5)
-    for tokens in (1, 9, 70):
+    for tokens in (1, 9, 40, 90):
         found = ops.v4.fp4_expert_linear(x[:tokens], weight, ops.group(ids[:tokens], 5), 0.5)
         assert_same_bits(found, whole[: 2 * tokens])
 

@@ -19,7 +19,7 @@ from ..models.v4_shapes import FLASH, PRO
 from .compiling import FLOAT_ATOMIC, compile_launches, each_chip
 
 META = torch.device("meta")
-OWN = ("compressed", "streams", "clamped_experts", "router")
+OWN = ("compressed", "streams", "clamped_experts", "fp4_product", "router")
 
 
 def launches_of(values, chip, sizes, dtype=torch.bfloat16):
@@ -49,7 +49,7 @@ def launches_of(values, chip, sizes, dtype=torch.bfloat16):
 def test_v4s_kernels_fit_shared_memory_and_have_no_float_atomics(values, chip):
     launches = launches_of(values, chip, (1, 64, 4096))
     own = [item for item in launches if any(name in item.kernel.fn.__module__ for name in OWN)]
-    assert len({item.kernel for item in own}) == 10
+    assert len({item.kernel for item in own}) == 11
     for kernel in compile_launches(own, chip):
         assert kernel.metadata.shared <= chip.shared_memory, kernel.name
         assert not FLOAT_ATOMIC.search(kernel.asm["ptx"]), kernel.name

@@ -1,20 +1,31 @@
 """DeepSeek-V4's clamped gate, and its FP4 experts, which stay packed.
 
-Reduction order: `mxfp4.py`'s. Gate and up are rounded before they are clamped.
+Reduction order: `fp4_product.py`'s. Gate and up are rounded before they are clamped.
 """
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..gemm.tiles import Tile
+from ..gemm.tiles import ANY, Table, Tile, fitted, from_table
 from ..launch import ceil_div, chip_of, launch, power_of_two
-from ..mxfp4_format import RUN, Mxfp4Weight
+from ..mxfp4_format import Mxfp4Weight
 from ..primitives import await_inputs, gated
+from .fp4_product import fp4_tile_product, reordered
 from .grouping import Groups, block_of_picks, most_blocks
-from .mxfp4 import mxfp4_tile, mxfp4_tile_product
 
 BLOCK = 1024
+# By the mean number of rows an expert gets. A depth is a multiple of 128.
+FP4_TILES: Table = (
+    (8, Tile(16, 64, 256, 4, 4, swapped=True)),
+    (24, Tile(32, 128, 128, 4, 4, swapped=True)),
+    (56, Tile(64, 128, 128, 4, 4, swapped=True)),
+    (ANY, Tile(128, 128, 128, 8, 3, swapped=True)),
+)
+FLOAT32_TILE = Tile(16, 32, 128, 4, 1)
 
 
 @triton.jit
@@ -55,7 +66,7 @@ def clamped_silu_mul(gate_up: Tensor, limit: float) -> Tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _fp4_expert_kernel(
     x_ptr: tl.tensor,
-    blocks_ptr: tl.tensor,
+    words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     ids_ptr: tl.tensor,
@@ -63,7 +74,7 @@ def _fp4_expert_kernel(
     members_ptr: tl.tensor,
     tokens: int,
     WIDTH: tl.constexpr,
-    RUNS: tl.constexpr,
+    DEPTH: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr,
     LIMIT: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -71,6 +82,7 @@ def _fp4_expert_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     FACTORS: tl.constexpr = 1 if LIMIT is None else 2
@@ -85,8 +97,8 @@ def _fp4_expert_kernel(
         return
     lanes = tl.arange(0, BLOCK_N)  # the gate's rows, then the same rows of up
     columns = (expert * FACTORS + lanes // OUT_N) * WIDTH + (left + lanes % OUT_N) % WIDTH
-    x_rows = x_ptr + picks // PICKS_PER_ROW * (RUNS * 32)
-    total = mxfp4_tile_product(x_rows, live, blocks_ptr, scales_ptr, columns, RUNS, BLOCK_K)
+    x_rows = x_ptr + picks // PICKS_PER_ROW * DEPTH
+    total = fp4_tile_product(x_rows, live, words_ptr, scales_ptr, columns, DEPTH, BLOCK_K, STAGES)
     out = total.to(out_ptr.dtype.element_ty)
     if LIMIT is not None:
         gate, up = tl.split(out.reshape(BLOCK_M, 2, OUT_N).permute(0, 2, 1))
@@ -109,26 +121,28 @@ def fp4_expert_linear(
     out = x.new_empty(picks, columns if limit is None else columns // 2)
     if not picks:
         return out
-    tile = tile or mxfp4_tile(picks // experts, x.element_size(), chip_of(x.device))
+    if x.itemsize == 4:
+        tile = tile or FLOAT32_TILE
+    tile = tile or fitted(from_table(FP4_TILES, picks // experts), 1, chip_of(x.device))
     launch(
         _fp4_expert_kernel,
         (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),),
-        x.contiguous(),
-        weight.blocks,
-        weight.scales,
+        reordered(x),
+        weight.blocks.view(torch.int32),
+        weight.scales.view(torch.int32),
         out,
         *groups,
         len(groups.ids),
         out.shape[1],
-        depth // RUN,
+        depth,
         picks // len(x),
         limit,
         experts,
         power_of_two(experts),
         tile.rows,
         tile.columns,
-        tile.depth,
+        math.gcd(tile.depth, depth),
+        tile.stages,
         num_warps=tile.warps,
-        num_stages=tile.stages,
     )
     return out

@@ -1,0 +1,111 @@
+"""Products with FP4 weights, in the order in which a thread widens them with the fewest steps.
+
+Reduction order: each output has one float32 accumulator, walked along K in blocks of 128. Within a
+block, weight 32 a + 8 b + 4 c + d comes in place 32 b + 8 d + 2 a + c. A thread's share of the
+instruction's operand is then one run of 32 weights, and two of a word make one register.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..compressed.rows import from_fp4
+from ..compressed_format import FP4_DEPTH
+from ..launch import ceil_div, launch
+from ..primitives import await_inputs
+
+DEPTH = tl.constexpr(FP4_DEPTH)
+BLOCKS_PER_PROGRAM = 8
+# In bfloat16 the widened weights are this power of two too small, and the total makes up for it.
+# So one factor holds both a scale up to 2 ** 33 and the 2 ** 126 that the codes lack.
+SHORTFALL = tl.constexpr(32)
+WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 8)
+# Each multiplication copies two codes twice: to a bfloat16's sign, and to its leading bits.
+WIDEN = tl.constexpr(
+    "{ .reg .b32 upper, pair, zero; shr.u32 upper, $8, 8; mov.b32 zero, 0x80008000;"
+    + "".join(
+        f"and.b32 pair, {word}, {mask}; mul.lo.u32 pair, pair, {copies};"
+        "and.b32 pair, pair, 0x81C081C0; fma.rn.bf16x2 pair, pair, $9, zero;"
+        f"mov.b32 {{${first}, ${first + 4}}}, pair;"
+        for first, word, mask, copies in (
+            (0, "$8", 0x000F000F, 0x1040),
+            (1, "$8", 0x00F000F0, 0x104),
+            (2, "upper", 0x000F000F, 0x1040),
+            (3, "upper", 0x00F000F0, 0x104),
+        )
+    )
+    + "}"
+)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _reorder_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, blocks: int, BLOCKS: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    await_inputs(PDL)
+    own = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    cells = own * DEPTH + tl.arange(0, DEPTH)[None, :]
+    x = tl.reshape(tl.load(x_ptr + cells, own < blocks), (BLOCKS, 4, 4, 2, 4))
+    x = tl.reshape(tl.permute(x, (0, 2, 4, 1, 3)), (BLOCKS, DEPTH))
+    tl.store(out_ptr + cells, x, own < blocks)
+
+
+def reordered(x: Tensor) -> Tensor:
+    """x [rows, depth], in the order of the sum."""
+    out = x.new_empty(x.shape)
+    blocks = x.numel() // FP4_DEPTH
+    grid = (ceil_div(blocks, BLOCKS_PER_PROGRAM),)
+    launch(_reorder_kernel, grid, x.contiguous(), out, blocks, BLOCKS_PER_PROGRAM)
+    return out
+
+
+@triton.jit
+def _widened(words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """The eight weights of each int32, from its lowest bits up."""
+    if dtype == tl.bfloat16:
+        factors = tl.minimum(scales + (126 - SHORTFALL), 255) * 0x800080
+        return tl.inline_asm_elementwise(
+            WIDEN, "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, factors], WIDENED_TYPES, True, pack=1
+        )
+    else:
+        factors = tl.maximum(scales << 23, 1 << 22).to(tl.float32, bitcast=True)
+        weights = ()  # type: tuple
+        for place in tl.static_range(8):
+            weights += ((from_fp4(words >> 4 * place) * factors).to(dtype),)
+        return weights
+
+
+@triton.jit
+def fp4_tile_product(
+    x_rows: tl.tensor,
+    live_rows: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """The float32 products of `reordered` rows that start at the given pointers, and the weight's
+    rows `columns`. Its codes and its scales are both read as int32.
+    """
+    BLOCK_N: tl.constexpr = columns.shape[0]
+    BLOCKS: tl.constexpr = BLOCK_K // DEPTH
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    x_ptrs = x_rows[None, :] + tl.arange(0, BLOCK_K)[:, None]
+    word_ptrs = words_ptr + columns[:, None] * (depth // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
+    scale_ptrs = scales_ptr + columns[:, None] * (depth // DEPTH) + tl.arange(0, BLOCKS)[None, :]
+    shifts = 8 * tl.arange(0, 4)[None, None, :, None]
+    total = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
+    for step in tl.range(depth // BLOCK_K, num_stages=STAGES):
+        x = tl.load(x_ptrs + step * BLOCK_K, live_rows[None, :], 0.0)
+        words = tl.reshape(tl.load(word_ptrs + step * (BLOCK_K // 8)), (BLOCK_N, BLOCKS, 4, 4))
+        scales = tl.load(scale_ptrs + step * BLOCKS)[:, :, None, None] >> shifts & 255
+        w = _widened(words, scales, dtype)
+        even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
+        odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+        weights = tl.permute(tl.join(even, odd), (0, 1, 3, 5, 6, 2, 4))
+        total = tl.dot(tl.reshape(weights, (BLOCK_N, BLOCK_K)), x, total, input_precision="ieee")
+    if dtype == tl.bfloat16:
+        total *= 2.0**SHORTFALL
+    return tl.trans(total)
