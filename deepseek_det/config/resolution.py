@@ -7,7 +7,12 @@ from deepseek_det_kernels.chips import ABILITIES
 
 from ..errors import StartupError
 from .hardware import Hardware
-from .model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
+from .model_config import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    LatentAttentionConfig,
+    ModelConfig,
+)
 from .server_args import ResolvedArgs, ServerArgs, option
 
 GIB = 2**30
@@ -92,6 +97,8 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
     if backend != "triton":
         if shape.indexer and (backend != "fa3" or shape.indexer.top_k > MOST_FA3_CHOSEN):
             return f"sparse attention needs triton, or fa3 and at most {MOST_FA3_CHOSEN} keys"
+        if isinstance(shape, CompressedAttentionConfig):
+            return "compressed attention needs triton"
         if not _has_published_heads(shape):
             return "it has no kernel for this model's head sizes; use triton"
         if shape.sinks or shape.windows:
@@ -154,6 +161,8 @@ def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator
         yield Choice("chunked_prefill_size", size, f"for {memory:.0f} GiB of {args.device} memory")
     if args.max_running_requests is None:
         usual = 1024 if on_gpu else 64
+        if isinstance(model.attention, CompressedAttentionConfig):
+            usual = min(usual, 256)  # each has room for its window and its unfinished groups
         requests = min(max(usual, usual // 4 * args.dp_size), 2**14)
         yield Choice("max_running_requests", requests, "the default on this device")
     if args.mem_fraction_static is None:
@@ -175,6 +184,11 @@ def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
         raise StartupError(
             f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE reads "
             "the prediction layer in the model's own checkpoint"
+        )
+    if algorithm in ("EAGLE", "NEXTN") and model.streams:
+        raise StartupError(
+            f"--speculative-algorithm {algorithm}: DeepSeek-V4's prediction layer is not "
+            "supported; use NGRAM or STANDALONE"
         )
     if algorithm in ("EAGLE", "NEXTN") and not model.has_prediction_layer:
         raise StartupError(

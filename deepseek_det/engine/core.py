@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..cache.radix_cache import RadixCache
 from ..config.server_args import ResolvedArgs
 from ..errors import RequestError
 from ..runner.model_runner import ModelRunner
+from ..scheduler.paged_scheduler import make_scheduler
 from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
-from ..scheduler.scheduler import Scheduler
 from .controls import Control, Controls
 from .dp_ranks import DpRanks
 from .kept_logprobs import LogprobKeeper
@@ -48,10 +47,15 @@ class Core:
         model = runner.model
         self.args = args
         self.parallel = model.parallel
-        cache = RadixCache(capacity, enabled=not args.disable_radix_cache)
         longest = min(capacity, args.context_length)
         table = RequestTable(args.max_running_requests, longest, model.config.vocab_size)
-        self.scheduler = Scheduler(cache, table, args.chunked_prefill_size)
+        self.scheduler = make_scheduler(
+            table,
+            capacity,
+            page=runner.pool.page,
+            chunk_size=args.chunked_prefill_size,
+            shares_prefixes=not args.disable_radix_cache,
+        )
         self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
         self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after

@@ -24,14 +24,13 @@ from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
 from ..layers.ops import pick_ops
 from ..models.deepseek import build_prediction_layer
-from ..models.families import build_decoder, read_config
+from ..models.families import build_decoder, checkpoint_source, random_source, read_config
 from ..models.model import Model
 from ..models.sizing import check_layout
 from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
 from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
-from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
 from .core import Core
 from .lending import is_out_of_memory
@@ -88,10 +87,10 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
     """With its prediction layer, if that drafts. Updates then reach the layer like any other."""
     args = plan.args
     config = plan.config
-    source: Source = RandomSource(plan.device, fp8=config.is_fp8)
+    source = random_source(plan.device, config)
     if args.load_format != "dummy":
         folder = model_folder(args.model_path, args.revision, weights=True)
-        source = open_checkpoint(folder, config)
+        source = checkpoint_source(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     table.expert_shard = Layout.of(args).experts(parallel.world.rank)
     if config.quantization and keeps_fp8(args, config, plan.hardware):
@@ -135,6 +134,8 @@ def _draft_plan(plan: Plan) -> Plan:
         ep_size=1,
     )
     config = read_config(model_folder(args.model_path))
+    if config.streams:
+        raise StartupError("DeepSeek-V4 cannot be a draft model")
     if config.vocab_size != plan.config.vocab_size:
         raise StartupError(
             f"it has {config.vocab_size} tokens, and the served model {plan.config.vocab_size}"

@@ -12,11 +12,11 @@ import torch
 from ..config.files import model_folder
 from ..config.server_args import LoadFormat, ServerArgs
 from ..errors import RequestError
-from ..models.families import read_config
+from ..models.families import checkpoint_source, random_source, read_config
 from ..models.model import Model
 from ..weights.loader import check_weights, is_loaded, load_weights
 from ..weights.names import EMBEDDING, HEAD, SCALES
-from ..weights.sources import RandomSource, Source, open_checkpoint
+from ..weights.sources import Source
 from ..weights.tensor_source import UNTIED, TensorSource, published_tensors
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class WeightUpdater:
                 raise RequestError(
                     f"load_format {load_format!r}: choose from {', '.join(get_args(LoadFormat))}"
                 )
-            source: Source = RandomSource(model.device, fp8=model.config.is_fp8)
+            source = random_source(model.device, model.config)
             if load_format != "dummy":
                 source = self._open(path)
             names = [
@@ -101,7 +101,7 @@ class WeightUpdater:
                             f"{path} holds another model: its {name} is {getattr(config, name)}, "
                             f"and the served one's is {getattr(served, name)}"
                         )
-            return open_checkpoint(folder, served)
+            return checkpoint_source(folder, served)
         # A name that is too long, a folder that is shut, an unknown ~user.
         except (OSError, RuntimeError) as error:
             raise RequestError(f"{path} cannot be read: {error}") from error

@@ -34,7 +34,9 @@ def _bare_host(address: str) -> str:
 Name = Annotated[str, text(LONGEST_NAME)]
 _GroupName = Annotated[str, text(LONGEST_NAME, empty=False)]
 _Dtype = Annotated[
-    Literal["bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8"],
+    Literal[
+        "bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64"
+    ],
     BeforeValidator(_without_torch),
 ]
 _Shape = Annotated[list[Annotated[int, integer(1, 2**31)]], listing("sizes", most=8)]

@@ -14,7 +14,7 @@ from .ops import Ops
 from .step import Step
 
 
-def _mix(step: Step, outputs: Tensor, weights: Tensor) -> Tensor | Mixture:
+def mix(step: Step, outputs: Tensor, weights: Tensor) -> Tensor | Mixture:
     """The sum over experts, left to the norm that follows unless ranks must gather it first."""
     if step.ops.takes_mixtures and step.parallel.shard.size == 1:
         return Mixture(outputs, weights)
@@ -65,7 +65,7 @@ class ExpertMlp:
         logits = ops.linear(x, self.router, out_dtype=torch.float32)
         weights, ids = ops.route(logits, self.choice_bias, self.routing)
         step.note_experts(ids[:, : self.routing.top_k])
-        return _mix(step, self._outputs(step, x, ids), weights)
+        return mix(step, self._outputs(step, x, ids), weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,4 +118,4 @@ class BiasedExpertMlp:
             outputs = step.parallel.dispatch(x, ids, len(self.router), experts).flatten(0, 1)
         else:
             outputs = self._experts(ops, x, ids, step.parallel.gather)
-        return _mix(step, outputs, weights)
+        return mix(step, outputs, weights)

@@ -1,6 +1,7 @@
 """DeepSeek-V4, under DeepSeek's own tensor names."""
 
-from typing import cast
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,11 +16,12 @@ from ..config.model_config import (
     ModelConfig,
     StreamsConfig,
 )
+from ..distributed.layout import Shard
 from ..layers.clamped_mlp import ClampedExpertMlp, ListedExpertMlp
 from ..layers.compressed_attention import CompressedAttention, Compressor
 from ..layers.stream_decoder import StreamDecoder, StreamLayer
 from ..weights.table import Piece, WeightTable
-from .blocks import key_heads, projection
+from .blocks import key_heads, projection, split_stack
 from .deepseek_v4_keys import read
 
 __all__ = ["build", "read"]
@@ -98,16 +100,17 @@ def _attention(
     )
 
 
-def _fp4_stack(table: WeightTable, matrices: list[list[Piece]]) -> Mxfp4Weight:
+def _fp4_stack(table: WeightTable, matrices: list[list[Piece]], own: range) -> Mxfp4Weight:
     """A byte holds two weights, and `scale` has a byte for each run."""
 
-    def stack(suffix: str, weights_per_byte: int) -> Tensor:
-        pieces = [
-            Piece(name.removesuffix("weight") + suffix, (height, depth // weights_per_byte), rows)
-            for matrix in matrices
-            for name, (height, depth), rows, *_ in matrix
-        ]
-        return table.tensor(*pieces, dtype=torch.uint8).unflatten(0, (len(matrices), -1))
+    def as_bytes(piece: Piece, suffix: str, weights_per_byte: int) -> Piece:
+        shape = piece.shape[0], piece.shape[1] // weights_per_byte
+        return Piece(piece.name.removesuffix("weight") + suffix, shape, piece.rows)
+
+    def stack(*form: Any) -> Tensor:
+        stored = [[as_bytes(piece, *form) for piece in matrix] for matrix in matrices]
+        table.leave_out(list(chain(*stored[: own.start], *stored[own.stop :])), fp8=False)
+        return cast(Tensor, table.stack(stored[own.start : own.stop], False, torch.uint8))
 
     return Mxfp4Weight(stack("weight", 2).unflatten(2, (-1, RUN // 2)), stack("scale", RUN))
 
@@ -115,16 +118,22 @@ def _fp4_stack(table: WeightTable, matrices: list[list[Piece]]) -> Mxfp4Weight:
 def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> ClampedExpertMlp:
     experts = cast(ExpertsConfig, config.experts)
     hidden = config.hidden_size
+    owners, columns = table.expert_shard or (Shard(), table.shard)
+    own = owners.of(experts.count, "routed experts")
     names = [f"{prefix}.experts.{index}" for index in range(experts.count)]
 
-    def gate_up(name: str) -> list[Piece]:
-        return [projection(table, f"{name}.{part}", experts.width, hidden) for part in ("w1", "w3")]
+    def gate_up(name: str, shard: Shard) -> list[Piece]:
+        rows = shard.of(experts.width, "columns of an expert")
+        return [Piece(f"{name}.w{part}.weight", (experts.width, hidden), rows) for part in (1, 3)]
 
-    def down(name: str) -> list[Piece]:
-        return [projection(table, f"{name}.w2", hidden, experts.width)]
+    def down(name: str, shard: Shard) -> list[Piece]:
+        rows = shard.of(hidden, "hidden columns")
+        return [Piece(f"{name}.w2.weight", (hidden, experts.width), rows)]
 
     def stack(matrices: list[list[Piece]]) -> Weight | Mxfp4Weight:
-        return _fp4_stack(table, matrices) if experts.fp4 else table.stack(matrices)
+        if experts.fp4:
+            return _fp4_stack(table, matrices, own)
+        return split_stack(table, matrices, [], own)[0]
 
     is_listed = layer in experts.listed_layers
     if is_listed:
@@ -136,10 +145,10 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
         router=table.tensor(Piece(f"{prefix}.gate.weight", (experts.count, hidden))),
         choice=choice,
         routing=experts.routing,
-        gate_up=stack([gate_up(name) for name in names]),
-        down=stack([down(name) for name in names]),
-        shared_gate_up=table.matrix(*gate_up(f"{prefix}.shared_experts")),
-        shared_down=table.matrix(*down(f"{prefix}.shared_experts")),
+        gate_up=stack([gate_up(name, columns) for name in names]),
+        down=stack([down(name, columns) for name in names]),
+        shared_gate_up=table.matrix(*gate_up(f"{prefix}.shared_experts", table.shard)),
+        shared_down=table.matrix(*down(f"{prefix}.shared_experts", table.shard)),
         limit=experts.gate_limit,
     )
 

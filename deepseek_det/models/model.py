@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deepseek_det_kernels.formats import Rotary
 
-from ..config.model_config import AttentionConfig, LatentAttentionConfig, ModelConfig
+from ..config.model_config import AttentionConfig, GroupedAttentionConfig, ModelConfig
 from ..distributed.parallel import Parallel
 from ..layers.cache_spec import CacheSpec
 from ..layers.decoder import Decoder
@@ -45,7 +45,7 @@ class Model:
         whole = self.config.attention
         shard = self.weights.shard
         heads = whole.heads // shard.size
-        if isinstance(whole, LatentAttentionConfig):
+        if not isinstance(whole, GroupedAttentionConfig):
             return replace(whole, heads=heads)
         return replace(whole, heads=heads, kv_heads=len(key_heads(shard, whole.kv_heads)))
 

@@ -14,9 +14,8 @@ from ..config.model_config import ModelConfig
 from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..layers.cache_spec import CacheSpec
-from ..weights.sources import RandomSource
 from ..weights.table import Piece, WeightTable
-from .families import build_decoder
+from .families import build_decoder, random_source
 
 META = torch.device("meta")
 
@@ -36,9 +35,14 @@ class _CountingTable(WeightTable):
         parts = (target.values, target.scales) if isinstance(target, Fp8Weight) else (target,)
         self.weight_bytes += sum(part.nbytes for part in parts)
 
-    def stack(self, matrices: Sequence[Sequence[Piece]], fp8: bool | None = None) -> Weight:
+    def stack(
+        self,
+        matrices: Sequence[Sequence[Piece]],
+        fp8: bool | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Weight:
         before = self.weight_bytes
-        first = super().stack(matrices[:1], fp8)
+        first = super().stack(matrices[:1], fp8, dtype)
         self.weight_bytes += (self.weight_bytes - before) * (len(matrices) - 1)
         shape = len(matrices), -1, -1
         if isinstance(first, Fp8Weight):
@@ -59,7 +63,7 @@ def rank_size(
         raise StartupError(f"--ep-size {layout.ep}: this model has no experts")
     table = _CountingTable(dtype, META, layout.attention(0), expert_shard=layout.experts(0))
     if fp8:
-        table.stays_fp8 = RandomSource(META, fp8=True).is_fp8
+        table.stays_fp8 = random_source(META, config).is_fp8
     decoder = build_decoder(config, table)
     return RankSize(table.weight_bytes, [layer.cache_spec(dtype) for layer in decoder.layers])
 

@@ -82,6 +82,11 @@ def _with_queries(operands: Operands, change: Callable[[Tensor], Tensor]) -> Ope
 
     if operands.indexed:
         operands = operands._replace(indexed=changed(operands.indexed, "q", "q_rot", "weights"))
+    if operands.compressed:
+        layer = changed(operands.compressed, "index_q")
+        if layer.compression:
+            layer = layer._replace(compression=changed(layer.compression, "inputs"))
+        operands = changed(operands, "k", "v")._replace(compressed=layer)
     return changed(operands, "q", "q_rot", "out")
 
 

@@ -11,7 +11,8 @@ from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..attention.backend import pad_rows
-from ..attention.registry import backend_class
+from ..attention.compressed import CompressedBackend
+from ..attention.registry import make_backend
 from ..attention.sparse import SparseBackend
 from ..cache.pool import KvPool
 from ..config.server_args import ResolvedArgs
@@ -62,9 +63,7 @@ class ModelRunner:
         self.positions = min(slots, len(model.rotary.table))
         specs = model.cache_specs(self._keeps_experts)
         self.pool = KvPool(specs, slots, rows, self.positions, model.device, page_table)
-        self.backend = backend_class(args.attention_backend)(
-            model.attention, self.pool.table, model.dtype, args.enable_deterministic_inference
-        )
+        self.backend = make_backend(args, model.attention, self.pool.table, model.dtype, model.ops)
         self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
         if model.attention.indexer:
             graph_tokens = self.graphs.whole_sizes[-1] if self.graphs else 0
@@ -151,12 +150,15 @@ class ModelRunner:
             self.pool.table[table_rows, positions] = slots
 
         key_slots = None
+        graphed = bool(graph_size) and not piecewise
         if self.backend.method(spans) is AttnForwardMethod.MHA:
             owners, key_positions = unroll(spans.stops)
             key_slots = self.pool.table[tuple(upload(spans.table_rows[owners], key_positions))]
             plan = self.backend.plan_expanded(spans, upload)
+        elif isinstance(self.backend, CompressedBackend):
+            plan = self.backend.plan_windows(spans, inputs.window_pages, upload, graphed)
         else:
-            plan = self.backend.plan(spans, upload, graphed=bool(graph_size) and not piecewise)
+            plan = self.backend.plan(spans, upload, graphed)
         if graph_size and not piecewise:
             graph_key = GraphKey(graph_size, plan.graph_key)
         return ForwardBatch(

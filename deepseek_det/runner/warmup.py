@@ -119,11 +119,15 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
         for probe in (Probe(length, length), *_compile(draft, length)):
             _last_logits(draft, _hidden_states(draft, probe))
         del draft
-    runner = make_runner(_one_of_each_layer(model), alone, length)
+    page = model.cache_specs()[0].page
+    runner = make_runner(_one_of_each_layer(model), alone, -(-length // page) * page)
     probes = _compile(runner, length) if args.device == "cuda" else [Probe(length, 1)]
     whole = _hidden_states(runner, Probe(length, length))
     whole_logits = _last_logits(runner, whole)
     for probe in probes:
+        start = probe.stop - probe.size
+        if unfinished := start % page:  # later tokens have overwritten their inputs
+            _hidden_states(runner, Probe(start, unfinished))
         part = _hidden_states(runner, probe)
         is_same = _same_bits(part, whole[probe.stop - probe.size : probe.stop])
         if probe.stop == length:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..cache.pool import slot_bytes
 from ..config.files import model_folder
 from ..config.hardware import Hardware
 from ..config.model_config import ModelConfig
@@ -17,6 +16,7 @@ from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..models.families import read_config
 from ..models.sizing import divisors, rank_size
+from ..runner.memory import slots_within
 from .arguments import positive
 
 GIB = 2**30
@@ -35,10 +35,10 @@ def estimate(config: ModelConfig, layout: Layout, memory: int) -> Estimate:
     hardware = Hardware(HOPPER, memory, {"triton": ""})
     args, _ = resolve(ServerArgs("", tp_size=layout.tp, dp_size=layout.dp), config, hardware)
     size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))
-    page_table = torch.int32.itemsize * args.for_dp_rank().max_running_requests
-    page_table *= args.context_length
+    requests = args.for_dp_rank().max_running_requests
+    page_table = torch.int32.itemsize * requests * args.context_length
     room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table
-    return Estimate(layout, size.weight_bytes, max(room // slot_bytes(size.cache_specs), 0))
+    return Estimate(layout, size.weight_bytes, slots_within(room, [size.cache_specs], requests))
 
 
 def estimates(config: ModelConfig, gpus: int, memory: int) -> Iterator[Estimate]:

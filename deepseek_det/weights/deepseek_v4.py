@@ -51,6 +51,18 @@ _STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3")
 _BYTES = ("I8", "U8", "F8_E8M0")
+DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
 
 
 class Stored(NamedTuple):
@@ -129,7 +141,7 @@ class V4Source(ABC):
             return f"has shape {stored.shape}, but the config gives {shape}"
         if name.endswith(".tid2eid"):
             ids = self._tensor(stored)
-            if ids.min() < 0 or ids.max() >= self._experts.count:
+            if ((ids < 0) | (ids >= self._experts.count)).any():
                 return f"lists an expert that is not one of the {self._experts.count}"
         return None
 
@@ -149,6 +161,33 @@ class V4Files(V4Source):
 
     def _tensor(self, stored: Stored) -> Tensor:
         return self._files[stored.name].get_tensor(stored.name)[stored.part]
+
+
+class V4Tensors(V4Source):
+    """A trainer's, under any of the names that a checkpoint may have."""
+
+    def __init__(self, tensors: dict[str, Tensor], config: ModelConfig) -> None:
+        self._tensors = tensors
+        super().__init__(config, {name: tuple(x.shape) for name, x in tensors.items()})
+
+    def _dtype(self, stored: Stored) -> str:
+        dtype = self._tensors[stored.name].dtype
+        return DTYPE_NAMES.get(dtype, str(dtype))
+
+    def _tensor(self, stored: Stored) -> Tensor:
+        return self._tensors[stored.name][stored.part]
+
+    def as_loaded(self) -> dict[str, Tensor]:
+        """Under the loader's names, and in its types."""
+        tensors = {}
+        for name, stored in self.stored.items():
+            is_scale = name.endswith(".scale") and not _is_packed(name, self._experts)
+            name = name.removesuffix("scale") + f"weight{SCALES}" if is_scale else name
+            if problem := self.problem(name, stored.shape):
+                raise StartupError(f"tensor {stored.name} {problem}")
+            tensor = self.read(name, stored.shape, ())
+            tensors[name] = tensor.float() if is_scale else tensor
+        return tensors
 
 
 class RandomV4Source:

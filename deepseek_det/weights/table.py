@@ -117,13 +117,18 @@ class WeightTable:
             top = bottom
         return out
 
-    def stack(self, matrices: Sequence[Sequence[Piece]], fp8: bool | None = None) -> Weight:
+    def stack(
+        self,
+        matrices: Sequence[Sequence[Piece]],
+        fp8: bool | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Weight:
         """[matrices, rows, columns], each matrix stacked from its pieces.
 
-        With `fp8` false it is dequantized, as part of a larger stack that has to be.
+        With `fp8` false it has `dtype` or the model's, as part of a larger stack that has to.
         """
-        lay_out = self.tensor if fp8 is False else self.matrix
-        flat = lay_out(*(piece for pieces in matrices for piece in pieces))
+        pieces = [piece for matrix in matrices for piece in matrix]
+        flat = self.tensor(*pieces, dtype=dtype) if fp8 is False else self.matrix(*pieces)
         shape = (len(matrices), -1)
         if isinstance(flat, Fp8Weight):
             return replace(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..config.model_config import ModelConfig
 from ..errors import RequestError
+from .deepseek_v4 import V4Tensors
 from .names import EMBEDDING, HEAD, SCALES, STACKS
 from .sources import are_tied, is_packed
 from .table import WeightTable
@@ -42,8 +43,6 @@ def _checked(pair: Any) -> tuple[str, Tensor]:
         raise RequestError(f"{name} must be a plain tensor, not {type(tensor).__name__}{advice}")
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         raise RequestError(f"tensor {name} must be dense and hold data")
-    if tensor.dtype not in ((torch.uint8,) if is_packed(name) else DTYPES):
-        raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
     return name, tensor.detach()
 
 
@@ -117,9 +116,14 @@ def published_tensors(
         for name, tensor in _unstacked(*_checked(pair), config, table):
             if name in tensors:
                 raise RequestError(f"tensor {name} is given twice")
+            is_usual = tensor.dtype in ((torch.uint8,) if is_packed(name) else DTYPES)
+            if not (is_usual or config.streams):  # DeepSeek-V4's types are checked below
+                raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
             tensors[name] = tensor
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.synchronize(device)  # the trainer may have written them on any stream
+    if config.streams:
+        tensors = V4Tensors(tensors, config).as_loaded()
     if config.tied_embeddings and HEAD in tensors:
         _check_tied_head(tensors, config)
     source = TensorSource(tensors)

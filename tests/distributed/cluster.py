@@ -17,6 +17,7 @@ from deepseek_det.engine.startup import load_model, make_plan
 from deepseek_det.runner.lockstep import make_runner
 from deepseek_det.runner.warmup import capture_graphs
 from tests.helpers import free_port
+from tests.models.driver import whole_pages
 
 CPU = torch.device("cpu")
 
@@ -97,9 +98,10 @@ class Cluster(Ranks):
         args = self.plan.args.replace(**flags)
 
         def build(rank):
-            runner = make_runner(self.models[rank], args, pool)
+            slots = whole_pages(self.models[rank], pool)
+            runner = make_runner(self.models[rank], args, slots)
             capture_graphs(runner)
-            core = Core(args, runner, pool)
+            core = Core(args, runner, slots)
             if self.vocabulary:
                 core.set_vocabulary(self.vocabulary)
             prepare(core)

@@ -51,7 +51,8 @@ def slow(*values):
     ("name", "size"),
     [
         *((name, 2) for name in ("v32", "v3-fp8")),
-        *(slow(name, 4) for name in ("v2", "v3", "v3-fp8", "qwen3-moe")),
+        *(slow(name, 4) for name in ("v2", "v3", "v3-fp8", "qwen3-moe", "v4", "v4-fp4")),
+        slow("v4-fp4", 2),
         *(
             slow(name, 4)
             for name in ("v2-lite", "llama", "qwen2", "qwen3", "gpt-oss", "gpt-oss-mxfp4")

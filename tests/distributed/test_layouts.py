@@ -130,6 +130,8 @@ def slow(*values):
         slow("v2-lite", Layout(4, ep=2)),
         slow("v3-fp8", Layout(4, dp=2, ep=2)),
         slow("v32", Layout(2, dp=2, ep=2)),
+        slow("v4", Layout(4, dp=2, ep=2)),
+        slow("v4-fp4", Layout(2, ep=2)),
         slow("qwen3-moe", Layout(3, dp=3, ep=3)),
         slow("gpt-oss", Layout(4, dp=4, ep=2)),
         slow("gpt-oss-mxfp4", Layout(2, dp=2, ep=2)),
@@ -157,6 +159,11 @@ def test_they_do_in_graphs_and_with_a_draft_model(checkpoint, monkeypatch, algor
     draft = str(checkpoint("qwen3-moe", num_hidden_layers=1)) if algorithm == "STANDALONE" else None
     flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
     check_layout(folder, layout, monkeypatch, **flags)
+
+
+@pytest.mark.slow
+def test_v4_does_in_graphs(checkpoint, monkeypatch):
+    check_layout(checkpoint("v4-fp4"), Layout(2, dp=2, ep=2), monkeypatch)
 
 
 def test_normal_mode_fails_that_test(checkpoint):

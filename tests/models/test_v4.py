@@ -8,14 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deepseek_det.cache.pool import pool_bytes
-from deepseek_det.distributed.parallel import Shard
-from deepseek_det.errors import StartupError
+from deepseek_det.errors import RequestError, StartupError
 from deepseek_det.models.families import build_decoder, parse_config, random_source
 from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.compressed_format import E2M1, E4M3
 from deepseek_det_kernels.cpu.minifloats import decode, encode
 
-from ..helpers import random_prompt, small_engine
+from ..helpers import random_prompt, scored_output, small_engine
 from .driver import load, logits
 from .reference import reference_logits, reference_model
 from .test_closeness import errors_by_token
@@ -122,9 +121,34 @@ def test_v4_does_not_draft(checkpoint):
         small_engine(checkpoint("llama"), **flags)
 
 
-def laid_out(values, shard=Shard()):  # noqa: B008
+@pytest.mark.parametrize("name", ["v4", "v4-fp4"])
+def test_an_update_from_tensors_or_from_disk_gives_those_weights_bits(checkpoint, tmp_path, name):
+    def answer(engine):
+        params = {"max_new_tokens": 2}
+        found = engine.generate(input_ids=PROMPT[:30], sampling_params=params, return_logprob=True)
+        return scored_output(found)
+
+    folder = checkpoint(name)
+    tensors = load_file(folder / "model.safetensors")
+    flipped = {
+        key: x.view(torch.uint8).flip(0).view(x.dtype) for key, x in tensors.items() if x.dim() == 2
+    }
+    other = edited(folder, tmp_path, flipped)
+    if name == "v4":  # as a trainer has them
+        tensors = reference_model(folder).state_dict()
+    with small_engine(folder) as engine:
+        expected = answer(engine)
+        engine.update_weights_from_disk(str(other))
+        assert answer(engine) != expected
+        with pytest.raises(RequestError, match="tid2eid has the unsupported type F32"):
+            engine.update_weights_from_tensor([("layers.0.ffn.gate.tid2eid", torch.zeros(520, 3))])
+        engine.update_weights_from_tensor(list(tensors.items()))
+        assert answer(engine) == expected
+
+
+def laid_out(values):
     config = parse_config(values)
-    table = WeightTable(torch.bfloat16, META, shard)
+    table = WeightTable(torch.bfloat16, META)
     table.stays_fp8 = random_source(META, config).is_fp8
     return build_decoder(config, table), table
 

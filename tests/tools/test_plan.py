@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from deepseek_det.distributed.layout import Layout
-from deepseek_det.models.families import build_decoder, parse_config
+from deepseek_det.models.families import build_decoder, parse_config, random_source
 from deepseek_det.models.sizing import rank_size
 from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det.tools.cli import main
 from deepseek_det.tools.plan import GIB, estimate
 from deepseek_det.weights.offload import HostCopy
-from deepseek_det.weights.sources import RandomSource
 from deepseek_det.weights.table import WeightTable
 from tests.models.shapes import V2_LITE, V3, listing
+from tests.models.v4_shapes import FLASH, PRO
 
 PUBLISHED = {
     "V3": V3,
@@ -54,13 +54,28 @@ def test_a_published_model_shards(name, gpus):
     assert (found.cache_tokens > 100_000) == ((name, gpus) != ("Kimi-K2", 8))
 
 
-@pytest.mark.parametrize("name", ["v3-fp8", "gpt-oss-mxfp4"])
+@pytest.mark.parametrize(
+    ("gpus", "dp"),
+    [(8, 8), (16, 1), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(8, 1), (16, 16)])],
+)
+@pytest.mark.parametrize("values", [FLASH, PRO], ids=["flash", "pro"])
+def test_v4_shards(values, gpus, dp):
+    """An expert's weight takes 17 / 32 of a byte. At 16 ranks, two share each of Flash's groups."""
+    found = estimate(parse_config(values), Layout(gpus, dp, dp), 141 * GIB)
+    sizes = ("num_hidden_layers", "n_routed_experts", "hidden_size", "moe_intermediate_size")
+    experts = 3 * math.prod(values[name] for name in sizes) * 17 / 32
+    others = (found.weight_bytes - experts / gpus) * gpus / dp
+    assert 0.03 * experts < others < 0.25 * experts
+    assert (found.cache_tokens > 2**20) == (values is FLASH or (gpus, dp) != (8, 8))
+
+
+@pytest.mark.parametrize("name", ["v3-fp8", "gpt-oss-mxfp4", "v4-fp4"])
 def test_the_weights_that_are_counted_are_those_that_a_rank_allocates(name):
     config = parse_config(CONFIGS[name])
     layout = Layout(4, dp=2, ep=2)
     table = WeightTable(torch.bfloat16, torch.device("cpu"), layout.attention(0))
     table.expert_shard = layout.experts(0)
-    table.stays_fp8 = RandomSource(table.device, config.is_fp8).is_fp8
+    table.stays_fp8 = random_source(table.device, config).is_fp8
     build_decoder(config, table)
     allocated = sum(storage.nbytes() for storage, _ in HostCopy(table)._copies)
     assert rank_size(config, layout, fp8=config.is_fp8).weight_bytes == allocated
