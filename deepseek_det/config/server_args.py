@@ -17,10 +17,18 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 BackendName = Literal["triton", "fa3", "flashinfer", "torch_native"]
 ReasoningParser = Literal[
-    "deepseek-r1", "deepseek-v3", "gpt-oss", "kimi_k2", "qwen3", "qwen3-thinking"
+    "deepseek-r1", "deepseek-v3", "deepseek-v4", "gpt-oss", "kimi_k2", "qwen3", "qwen3-thinking"
 ]
 ToolCallParser = Literal[
-    "deepseekv3", "deepseekv31", "deepseekv32", "gpt-oss", "kimi_k2", "llama3", "qwen", "qwen25"
+    "deepseekv3",
+    "deepseekv31",
+    "deepseekv32",
+    "deepseekv4",
+    "gpt-oss",
+    "kimi_k2",
+    "llama3",
+    "qwen",
+    "qwen25",
 ]
 PauseMode = Literal["drain", "abort", "retract", "in_place"]
 

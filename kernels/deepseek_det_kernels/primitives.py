@@ -79,6 +79,15 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def clamped(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """As `gated`, with the gate at most LIMIT, and up within it."""
+    gate = gate.to(tl.float32)
+    up = up.to(tl.float32)
+    gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, this keeps a NaN
+    return gated(gate, tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)))
+
+
+@triton.jit
 def mixed(
     outputs_ptr: tl.tensor,
     weights_ptr: tl.tensor,

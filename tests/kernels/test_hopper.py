@@ -1,6 +1,7 @@
 """Hopper's own kernels have the bits of the general ones, and are close to float64."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.linear import head_product, linear
 from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
+from deepseek_det_kernels.moe.clamped_experts import fp4_expert_linear
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.moe.grouping import group
+from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
 from ..helpers import assert_same_bits, relative_error
+from ..models.reference import dequantize_mxfp4
 from .conftest import TOLERANCE
 from .test_attention import FA3, MLA, Case, check_close
 from .test_fp8 import QUANTIZATION_ERROR, random_weight
@@ -66,6 +70,39 @@ def test_a_few_rows_of_each_head(is_value):
         assert_same_bits(found, whole[:rows])
         exact = torch.einsum("thd,hdw->thw", x[:rows].double(), matrices.double())
         assert relative_error(found, exact) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize("width, depth", [(2100, 7168), (12288, 1536), (128, 512)])
+def test_a_few_fp8_rows(width, depth):
+    weight = random_weight(width, depth)
+    x = random(70, depth)
+    whole = fp8_linear(x, weight)
+    exact = x.double() @ weight.dequantized(torch.float32).double().T
+    for rows in (1, 13):
+        found = through("_few_fp8_rows_kernel", lambda n=rows: fp8_linear(x[:n], weight))
+        assert_same_bits(found, whole[:rows])
+        assert relative_error(found, exact[:rows]) < QUANTIZATION_ERROR
+
+
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_a_few_rows_for_each_fp4_expert(limit):
+    blocks = torch.randint(256, (20, 192, 48, 16), dtype=torch.uint8, device=GPU)
+    scales = torch.randint(119, 124, (20, 192, 48), dtype=torch.uint8, device=GPU)
+    weight = Mxfp4Weight(blocks, scales)
+    x = random(300, 1536)
+    liking = torch.rand(300, 20, device=GPU) * torch.arange(1, 21, device=GPU)
+    ids = liking.topk(2).indices.int()
+    whole = fp4_expert_linear(x, weight, group(ids, 20), limit)
+    for tokens in (1, 7, 40):
+        compute = partial(fp4_expert_linear, x[:tokens], weight, group(ids[:tokens], 20), limit)
+        found = through("_few_fp4_rows_kernel", compute)
+        assert_same_bits(found, whole[: 2 * tokens])
+    matrices = dequantize_mxfp4(blocks, scales)[ids[:40].long()]
+    exact = torch.einsum("tkwd,td->tkw", matrices, x[:40].double()).flatten(0, 1)
+    if limit:
+        gates, ups = exact.chunk(2, 1)
+        exact = torch.nn.functional.silu(gates.clamp(max=limit)) * ups.clamp(-limit, limit)
+    assert relative_error(found, exact) < 2 * TOLERANCE[torch.bfloat16]
 
 
 def test_a_large_fp8_product_that_ends_inside_a_tile():

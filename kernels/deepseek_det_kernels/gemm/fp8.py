@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import FP8_BLOCK, FP8_MAX, Fp8Weight
-from ..launch import ceil_div, chip_of, launch
+from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_inputs
 from .matmul import tile_indices
 from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
@@ -184,10 +184,13 @@ def fp8_linear(
             f"cannot apply a weight of shape {(width, depth)} to inputs of shape {tuple(x.shape)}"
         )
     out = x.new_empty(height, width)
-    if tile is None and bias is None and fills_specialized_tiles(height, width, x.device):
+    if tile is None and bias is None and has_hopper_kernels(x.device):
+        from ..hopper.few_rows_fp8 import few_fp8_rows_linear, suits_few_fp8_rows
         from ..hopper.products import can_multiply, specialized_product
 
-        if can_multiply(x, weight):
+        if suits_few_fp8_rows(x, weight):
+            return few_fp8_rows_linear(*quantize(x, weight.power_of_two_scales), weight, out)
+        if fills_specialized_tiles(height, width, x.device) and can_multiply(x, weight):
             return specialized_product(*quantize(x, weight.power_of_two_scales), weight, out)
     tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))
     if not scale_span(tile, weight):

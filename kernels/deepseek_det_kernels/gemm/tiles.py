@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..chips import Chip
-from ..launch import ceil_div, chip_of, has_hopper_kernels
+from ..launch import ceil_div, chip_of
 
 
 class Tile(NamedTuple):
@@ -115,7 +115,7 @@ def dense_tile(batch: int, rows: int, columns: int, item_size: int, chip: Chip) 
 def fills_specialized_tiles(rows: int, columns: int, device: torch.device) -> bool:
     """Whether a dense FP8 product gives most processors a tile of `hopper/products.py`."""
     tiles = rows // 128 * ceil_div(columns, 256)
-    return has_hopper_kernels(device) and 4 * tiles >= 3 * chip_of(device).processors
+    return 4 * tiles >= 3 * chip_of(device).processors
 
 
 def expert_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gemm.tiles import ANY, Table, Tile, fitted, from_table
-from ..launch import ceil_div, chip_of, launch, power_of_two
+from ..launch import ceil_div, chip_of, has_hopper_kernels, launch, power_of_two
 from ..mxfp4_format import Mxfp4Weight
-from ..primitives import await_inputs, gated
+from ..primitives import await_inputs, clamped
 from .fp4_product import fp4_tile_product, reordered
 from .grouping import Groups, block_of_picks, most_blocks
 
@@ -26,14 +26,6 @@ FP4_TILES: Table = (
     (ANY, Tile(128, 128, 128, 8, 3, swapped=True)),
 )
 FLOAT32_TILE = Tile(16, 32, 128, 4, 1)
-
-
-@triton.jit
-def _clamped(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    gate = gate.to(tl.float32)
-    up = up.to(tl.float32)
-    gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, this keeps a NaN
-    return gated(gate, tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)))
 
 
 @triton.jit
@@ -50,7 +42,7 @@ def _clamped_silu_mul_kernel(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x_ptr + 2 * row * width + columns, columns < width, 0.0)
     up = tl.load(x_ptr + (2 * row + 1) * width + columns, columns < width, 0.0)
-    tl.store(out_ptr + row * width + columns, _clamped(gate, up, LIMIT), columns < width)
+    tl.store(out_ptr + row * width + columns, clamped(gate, up, LIMIT), columns < width)
 
 
 def clamped_silu_mul(gate_up: Tensor, limit: float) -> Tensor:
@@ -102,7 +94,7 @@ def _fp4_expert_kernel(
     out = total.to(out_ptr.dtype.element_ty)
     if LIMIT is not None:
         gate, up = tl.split(out.reshape(BLOCK_M, 2, OUT_N).permute(0, 2, 1))
-        out = _clamped(gate, up, LIMIT)
+        out = clamped(gate, up, LIMIT)
     outputs = left + tl.arange(0, OUT_N)[None, :]
     tl.store(out_ptr + picks[:, None] * WIDTH + outputs, out, live[:, None] & (outputs < WIDTH))
 
@@ -121,6 +113,11 @@ def fp4_expert_linear(
     out = x.new_empty(picks, columns if limit is None else columns // 2)
     if not picks:
         return out
+    if tile is None and has_hopper_kernels(x.device):
+        from ..hopper.few_rows_fp4 import few_fp4_rows_linear, suits_few_fp4_rows
+
+        if suits_few_fp4_rows(x, weight, groups):
+            return few_fp4_rows_linear(x, weight, groups, limit, out)
     if x.itemsize == 4:
         tile = tile or FLOAT32_TILE
     tile = tile or fitted(from_table(FP4_TILES, picks // experts), 1, chip_of(x.device))

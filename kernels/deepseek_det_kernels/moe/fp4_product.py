@@ -5,6 +5,8 @@ block, weight 32 a + 8 b + 4 c + d comes in place 32 b + 8 d + 2 a + c. A thread
 instruction's operand is then one run of 32 weights, and two of a word make one register.
 """
 
+import itertools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,22 +22,21 @@ BLOCKS_PER_PROGRAM = 8
 # So one factor holds both a scale up to 2 ** 33 and the 2 ** 126 that the codes lack.
 SHORTFALL = tl.constexpr(32)
 WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 8)
-# Each multiplication copies two codes twice: to a bfloat16's sign, and to its leading bits.
-WIDEN = tl.constexpr(
-    "{ .reg .b32 upper, pair, zero; shr.u32 upper, $8, 8; mov.b32 zero, 0x80008000;"
-    + "".join(
-        f"and.b32 pair, {word}, {mask}; mul.lo.u32 pair, pair, {copies};"
-        "and.b32 pair, pair, 0x81C081C0; fma.rn.bf16x2 pair, pair, $9, zero;"
-        f"mov.b32 {{${first}, ${first + 4}}}, pair;"
-        for first, word, mask, copies in (
-            (0, "$8", 0x000F000F, 0x1040),
-            (1, "$8", 0x00F000F0, 0x104),
-            (2, "upper", 0x000F000F, 0x1040),
-            (3, "upper", 0x00F000F0, 0x104),
-        )
-    )
-    + "}"
-)
+
+
+def _widening(word: str, factors: str, pairs: list[str]) -> str:
+    """Each multiplication copies two codes twice: to a bfloat16's sign, and to its leading bits."""
+    code = f"{{ .reg .b32 upper, pair, zero; shr.u32 upper, {word}, 8; mov.b32 zero, 0x80008000;"
+    places = itertools.product((word, "upper"), ((0x000F000F, 0x1040), (0x00F000F0, 0x104)))
+    for target, (source, (mask, copies)) in zip(pairs, places, strict=True):
+        code += f"and.b32 pair, {source}, {mask}; mul.lo.u32 pair, pair, {copies};"
+        code += f"and.b32 pair, pair, 0x81C081C0; fma.rn.bf16x2 pair, pair, {factors}, zero;"
+        code += f"mov.b32 {target}, pair;"
+    return code + "}"
+
+
+WIDEN = tl.constexpr(_widening("$8", "$9", [f"{{${at}, ${at + 4}}}" for at in range(4)]))
+WIDEN_PAIRS = _widening("$4", "$5", [f"${at}" for at in range(4)])
 
 
 @triton.jit(do_not_specialize=["blocks"])

@@ -1,0 +1,242 @@
+"""FP4 experts that get a few tokens each.
+
+Widening a weight takes longer than reading it unless every instruction counts, so this is written
+for one thread: weights go from memory to its registers, and from there to the tensor cores. A warp
+has 16 rows of a weight and 8 tokens. Thread 4g + t holds run t of each block of rows g and g + 8
+and of token g, and ends with the totals of those rows for tokens 2t and 2t + 1.
+
+Reduction order: that of `moe/fp4_product.py`, and the same bits.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from ..compressed_format import FP4_DEPTH
+from ..launch import launch
+from ..moe.fp4_product import SHORTFALL, WIDEN_PAIRS
+from ..moe.grouping import Groups
+from ..mxfp4_format import Mxfp4Weight
+from ..primitives import await_inputs, clamped
+
+MOST_MEAN_ROWS = 4  # of an expert
+WARPS = 4
+TOKENS = gl.constexpr(8)
+BLOCK = gl.constexpr(FP4_DEPTH)
+STEP_BLOCKS = gl.constexpr(4)  # whose scales are 16 bytes
+STEP = gl.constexpr(STEP_BLOCKS.value * FP4_DEPTH)
+WORDS = gl.constexpr((gl.int32,) * 4)
+TOTALS = gl.constexpr((gl.float32,) * 4)
+STREAMED = gl.constexpr("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")
+CACHED = gl.constexpr("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];")
+WIDEN = gl.constexpr(WIDEN_PAIRS)
+# Totals, four pairs of weights, and two words of x whose halves it regroups to match.
+MULTIPLY = gl.constexpr(
+    "{ .reg .b32 even, odd; prmt.b32 even, $12, $13, 0x5410; prmt.b32 odd, $12, $13, 0x7632;"
+    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+    " {$0, $1, $2, $3}, {$8, $9, $10, $11}, {even, odd}, {$4, $5, $6, $7}; }"
+)
+MULTIPLIED = gl.constexpr("=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r")
+
+
+@gluon.jit
+def _words(CODE: gl.constexpr, ptrs: gl.tensor) -> gl.tuple:
+    return gl.inline_asm_elementwise(CODE, "=r,=r,=r,=r,l", [ptrs], WORDS, False, 1)
+
+
+@gluon.jit
+def _load_step(code_ptrs: gl.tensor, scale_ptrs: gl.tensor, step: gl.tensor) -> gl.tuple:
+    """Of one row: each block's codes, and then the blocks' scales."""
+    loaded = ()  # type: tuple
+    for block in gl.static_range(STEP_BLOCKS):
+        loaded += (_words(STREAMED, code_ptrs + step * (STEP // 2) + block * (BLOCK // 2)),)
+    loaded += (_words(CACHED, scale_ptrs + step * (STEP // 32)),)
+    return loaded
+
+
+@gluon.jit
+def _own_words(xs: gl.shared_memory_descriptor, like: gl.tensor) -> gl.tuple:
+    """Each lane's row of `xs`, word by word."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 32], [32, 1], [1, gl.num_warps()], [1, 0])
+    words = (xs.load(layout).reshape(32, 2, 2, 2, 2, 2).permute(0, 5, 4, 3, 2, 1),)  # type: tuple
+    for _ in gl.static_range(5):  # each split takes the highest bit left of a word's number
+        halves = ()  # type: tuple
+        for index in gl.static_range(len(words)):
+            lower, upper = gl.split(words[index])
+            halves += (lower, upper)
+        words = halves
+    lanes: gl.constexpr = gl.SliceLayout(0, like.type.layout)
+    return [gl.convert_layout(word, lanes, assert_trivial=True)[None, :] for word in words]
+
+
+@gluon.jit
+def _widened(row: gl.tuple, BLOCK: gl.constexpr, WORD: gl.constexpr, run: gl.tensor) -> gl.tuple:
+    scale = row[STEP_BLOCKS][BLOCK] >> 8 * run & 255
+    factors = gl.minimum(scale + (126 - SHORTFALL), 255) * 0x800080
+    operands = [row[BLOCK][WORD], factors]
+    return gl.inline_asm_elementwise(WIDEN, "=r,=r,=r,=r,r,r", operands, WORDS, True, 1)
+
+
+@gluon.jit
+def _add_block(
+    totals: gl.tuple, rows: gl.tuple, x: gl.tuple, BLOCK: gl.constexpr, run: gl.tensor
+) -> gl.tuple:
+    """`x` has the words of two blocks."""
+    for word in gl.static_range(4):
+        upper = _widened(rows[0], BLOCK, word, run)
+        lower = _widened(rows[1], BLOCK, word, run)
+        for half in gl.static_range(2):
+            operands = totals
+            operands += upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]
+            operands += x[BLOCK % 2 * 16 + 4 * word + half], x[BLOCK % 2 * 16 + 4 * word + half + 2]
+            totals = gl.inline_asm_elementwise(MULTIPLY, MULTIPLIED, operands, TOTALS, False, 1)
+    return totals
+
+
+@gluon.jit
+def _totals(
+    x_ptrs: gl.tensor,
+    is_token: gl.tensor,
+    code_ptrs: gl.tuple,
+    scale_ptrs: gl.tuple,
+    run: gl.tensor,
+    STEPS: gl.constexpr,
+) -> gl.tuple:
+    """x passes through shared memory, as a load from the cache would wait behind the weights."""
+    xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
+    gl.thread_barrier()
+    async_copy.async_copy_global_to_shared(xs.index(0), x_ptrs, is_token)
+    async_copy.commit_group()
+    rows = _load_step(code_ptrs[0], scale_ptrs[0], 0), _load_step(code_ptrs[1], scale_ptrs[1], 0)
+    zero = gl.zeros_like(code_ptrs[0], dtype=gl.float32)
+    totals = (zero, zero, zero, zero)
+    for step in range(STEPS):
+        async_copy.wait_group(0)
+        gl.thread_barrier()
+        upper, lower = rows
+        if step + 1 < STEPS:
+            ahead = x_ptrs + (step + 1) * (STEP // 2)
+            async_copy.async_copy_global_to_shared(xs.index((step + 1) % 2), ahead, is_token)
+            async_copy.commit_group()
+            upper = _load_step(code_ptrs[0], scale_ptrs[0], step + 1)
+            lower = _load_step(code_ptrs[1], scale_ptrs[1], step + 1)
+        for pair in gl.static_range(STEP_BLOCKS // 2):
+            x = _own_words(xs.index(step % 2).slice(32 * pair, 32, 1), run)
+            totals = _add_block(totals, rows, x, 2 * pair, run)
+            totals = _add_block(totals, rows, x, 2 * pair + 1, run)
+        rows = upper, lower
+    return totals
+
+
+@gluon.jit
+def _picks(
+    members_ptr: gl.tensor, place: gl.tensor, members: gl.tensor, count: gl.tensor
+) -> gl.tensor:
+    if members_ptr is None:
+        return place + 0 * members
+    else:
+        return gl.load(members_ptr + members, members < count, 0)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _few_fp4_rows_kernel(
+    x_ptr: gl.tensor,
+    codes_ptr: gl.tensor,
+    scales_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    ids_ptr: gl.tensor,
+    counts_ptr: gl.tensor,
+    members_ptr: gl.tensor,
+    tokens: int,
+    WIDTH: gl.constexpr,
+    DEPTH: gl.constexpr,
+    PICKS_PER_ROW: gl.constexpr,
+    LIMIT: gl.constexpr,
+    EXPERTS: gl.constexpr,
+    BY_PICK: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    """With BY_PICK, an expert's first pick stands for it in the grid."""
+    WARPS: gl.constexpr = gl.num_warps()
+    threads: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
+    copying: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [WARPS, 1], [1, 0])
+    warp = gl.program_id(0) * WARPS + gl.arange(0, WARPS, gl.SliceLayout(1, threads))[:, None]
+    lanes = gl.arange(0, 32, gl.SliceLayout(0, threads))[None, :]
+    group = lanes // 4
+    run = lanes % 4
+    # A step of x, in words, with a row for each lane that reads it.
+    readers = gl.arange(0, 32, gl.SliceLayout(1, copying))[:, None]
+    words = gl.arange(0, 64, gl.SliceLayout(0, copying))
+    words = gl.max_contiguous(gl.multiple_of(words // 16 * (BLOCK // 2) + words % 16, 16), 16)
+    x_ptrs = x_ptr.to(gl.pointer_type(gl.int32)) + (readers % 4 * 16 + words[None, :])
+    await_inputs(PDL)
+    place = gl.program_id(1)
+    expert = gl.load(ids_ptr + place) if BY_PICK else place
+    is_own = expert < EXPERTS
+    count = gl.where(is_own, 1, 0)
+    if counts_ptr is not None:
+        members_ptr += expert * tokens
+        count = gl.load(counts_ptr + expert, is_own, 0)
+        if BY_PICK:
+            count *= (gl.load(members_ptr, is_own, -1) == place).to(gl.int32)
+    if LIMIT is None:
+        column = 16 * warp + group
+        row = expert.to(gl.int64) * WIDTH + column
+        rows = row, row + 8
+    else:
+        column = 8 * warp + group
+        row = expert.to(gl.int64) * (2 * WIDTH) + column
+        rows = row, row + WIDTH
+    kind: gl.constexpr = out_ptr.dtype.element_ty
+    code_ptrs = [codes_ptr + row * (DEPTH // 2) + 16 * run for row in rows]
+    scale_ptrs = [scales_ptr + row * (DEPTH // 32) for row in rows]
+    for first in range(0, count, TOKENS):
+        read = first + readers // 4
+        starts = _picks(members_ptr, place, read, count) // PICKS_PER_ROW * (DEPTH // 2)
+        totals = _totals(x_ptrs + starts, read < count, code_ptrs, scale_ptrs, run, DEPTH // STEP)
+        for side in gl.static_range(2):
+            upper = (totals[side] * 2.0**SHORTFALL).to(kind)
+            lower = (totals[2 + side] * 2.0**SHORTFALL).to(kind)
+            written = first + 2 * run + side
+            out_ptrs = out_ptr + _picks(members_ptr, place, written, count) * WIDTH + column
+            live = written < count
+            if LIMIT is None:
+                gl.store(out_ptrs, upper, live)
+                gl.store(out_ptrs + 8, lower, live)
+            else:
+                gl.store(out_ptrs, clamped(upper, lower, LIMIT).to(kind), live)
+
+
+def suits_few_fp4_rows(x: Tensor, weight: Mxfp4Weight, groups: Groups) -> bool:
+    experts, rows, depth = weight.shape
+    tensors = x, weight.blocks, weight.scales
+    return (
+        groups.ids.numel() <= MOST_MEAN_ROWS * experts
+        and x.dtype == torch.bfloat16
+        and depth % STEP.value == 0
+        and rows % (16 * WARPS) == 0
+        and all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in tensors)
+    )
+
+
+def few_fp4_rows_linear(
+    x: Tensor, weight: Mxfp4Weight, groups: Groups, limit: float | None, out: Tensor
+) -> Tensor:
+    experts, rows, depth = weight.shape
+    picks, width = out.shape
+    by_pick = groups.counts is None or picks < experts
+    launch(
+        _few_fp4_rows_kernel,
+        (rows // (16 * WARPS), picks if by_pick else experts),
+        *(x, weight.blocks, weight.scales, out, *groups, len(groups.ids)),
+        WIDTH=width,
+        DEPTH=depth,
+        PICKS_PER_ROW=picks // len(x),
+        LIMIT=limit,
+        EXPERTS=experts,
+        BY_PICK=by_pick,
+        num_warps=WARPS,
+    )
+    return out

@@ -1,0 +1,157 @@
+"""A block FP8 linear layer for a few tokens.
+
+Each run of 128 channels starts from zero, so several are multiplied at once, and only their scaled
+sum is a chain. The first weights are copied while the kernel before this one still quantizes.
+
+Reduction order: that of `gemm/fp8.py`, and the same bits.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..formats import FP8_BLOCK, Fp8Weight
+from ..launch import ceil_div, chip_of, launch, power_of_two
+from ..primitives import await_inputs
+
+MOST_ROWS = 16
+COLUMNS = gl.constexpr(64)
+RUN = gl.constexpr(FP8_BLOCK)
+STAGE_RUNS = gl.constexpr(4)
+STAGE_DEPTH = STAGE_RUNS.value * FP8_BLOCK
+# With more programs than processors, three share one.
+LONE_STAGES = 5
+SHARED_STAGES = 2
+
+
+@gluon.jit
+def _copy_stage(
+    tiles: gl.tensor, top: gl.tensor, step: gl.tensor, ring: gl.tuple, loaded: gl.tensor
+) -> None:
+    stage = step % loaded.shape[0]
+    for run in gl.static_range(STAGE_RUNS):
+        corner = [top, (step * STAGE_RUNS + run) * RUN]
+        tma.async_copy_global_to_shared(tiles, corner, loaded.index(stage), ring[run].index(stage))
+
+
+@gluon.jit
+def _stage_scales(x_ptrs: gl.tensor, weight_ptr: gl.tensor, step: gl.tensor) -> gl.tuple:
+    scales = ()  # type: tuple
+    for run in gl.static_range(STAGE_RUNS):
+        at = step * STAGE_RUNS + run
+        scales += (gl.load(x_ptrs + at), gl.load(weight_ptr + at))
+    return scales
+
+
+@gluon.jit(do_not_specialize=["height"])
+def _few_fp8_rows_kernel(
+    x_tiles: gl.tensor,
+    x_scales_ptr: gl.tensor,
+    weight_tiles: gl.tensor,
+    weight_scales_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    height: int,
+    WIDTH: gl.constexpr,
+    STEPS: gl.constexpr,
+    BLOCK_ROWS: gl.constexpr,
+    STAGES: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    ROWS: gl.constexpr = x_tiles.block_shape[0]
+    RUNS: gl.constexpr = STEPS * STAGE_RUNS
+    STAGE_BYTES: gl.constexpr = STAGE_RUNS * (COLUMNS + ROWS) * RUN
+    product: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32])  # transposed
+    kind: gl.constexpr = weight_tiles.dtype
+    weights = ()  # type: tuple
+    xs = ()  # type: tuple
+    for _ in gl.static_range(STAGE_RUNS):
+        weights += (gl.allocate_shared_memory(kind, [STAGES, COLUMNS, RUN], weight_tiles.layout),)
+        xs += (gl.allocate_shared_memory(kind, [STAGES, ROWS, RUN], x_tiles.layout),)
+    loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(loaded.index(stage), 1)
+    fence_async_shared()
+    left = gl.program_id(0) * COLUMNS
+    for step in range(STAGES):
+        mbarrier.expect(loaded.index(step), STAGE_BYTES)
+        _copy_stage(weight_tiles, left, step, weights, loaded)
+    await_inputs(PDL)
+    for step in range(STAGES):
+        _copy_stage(x_tiles, 0, step, xs, loaded)
+
+    rows = gl.arange(0, ROWS, gl.SliceLayout(0, product))[None, :]
+    x_scale_ptrs = x_scales_ptr + gl.minimum(rows, height - 1) * RUNS
+    weight_scales_ptr += left // BLOCK_ROWS * RUNS
+    zeros = gl.zeros([COLUMNS, ROWS], gl.float32, product)
+    total = zeros
+    scales = _stage_scales(x_scale_ptrs, weight_scales_ptr, 0)
+    for step in range(STEPS):
+        following = _stage_scales(x_scale_ptrs, weight_scales_ptr, gl.minimum(step + 1, STEPS - 1))
+        own = step % STAGES
+        mbarrier.wait(loaded.index(own), step // STAGES & 1)
+        products = ()  # type: tuple
+        for run in gl.static_range(STAGE_RUNS):
+            weight = weights[run].index(own)
+            x = xs[run].index(own).permute((1, 0))
+            products += (warpgroup_mma(weight, x, zeros, use_acc=False, is_async=True),)
+        products = warpgroup_mma_wait(0, deps=products)
+        if step + STAGES < STEPS:
+            gl.thread_barrier()
+            mbarrier.expect(loaded.index(own), STAGE_BYTES)
+            _copy_stage(weight_tiles, left, step + STAGES, weights, loaded)
+            _copy_stage(x_tiles, 0, step + STAGES, xs, loaded)
+        for run in gl.static_range(STAGE_RUNS):
+            total = gl.fma(products[run], scales[2 * run] * scales[2 * run + 1], total)
+        scales = following
+    columns = left + gl.arange(0, COLUMNS, gl.SliceLayout(1, product))[:, None]
+    live = (rows < height) & (columns < WIDTH)
+    gl.store(out_ptr + rows * WIDTH + columns, total.to(out_ptr.dtype.element_ty), live)
+
+
+def _tiles_of(matrix: Tensor, rows: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(FP8_BLOCK, element_bitwidth=8, rank=2)
+    return TensorDescriptor.from_tensor(matrix, [rows, FP8_BLOCK], layout)
+
+
+def suits_few_fp8_rows(x: Tensor, weight: Fp8Weight) -> bool:
+    return (
+        0 < len(x) <= MOST_ROWS
+        and x.dtype in (torch.bfloat16, torch.float16)
+        and x.shape[1] % STAGE_DEPTH == 0
+        and weight.block_rows % COLUMNS.value == 0
+        and weight.values.is_contiguous()
+        and weight.values.data_ptr() % 16 == 0
+    )
+
+
+def few_fp8_rows_linear(x: Tensor, x_scales: Tensor, weight: Fp8Weight, out: Tensor) -> Tensor:
+    """Fill the contiguous `out`. The kernel before this one must be `quantize`."""
+    width, depth = weight.shape
+    programs = ceil_div(width, COLUMNS.value)
+    is_lone = programs <= chip_of(x.device).processors
+    steps = depth // STAGE_DEPTH
+    launch(
+        _few_fp8_rows_kernel,
+        (programs,),
+        _tiles_of(x, power_of_two(len(x), 8)),
+        x_scales,
+        _tiles_of(weight.values, COLUMNS.value),
+        weight.scales,
+        out,
+        len(x),
+        WIDTH=width,
+        STEPS=steps,
+        BLOCK_ROWS=weight.block_rows,
+        STAGES=min(steps, LONE_STAGES if is_lone else SHARED_STAGES),
+        num_warps=4,
+    )
+    return out
