@@ -23,11 +23,13 @@ HEADS = {
     "llama": {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
 }
 
+WITH_SPARSE = HEADS | {"v32": HEADS["v2-lite"] | {"index_head_dim": 128, "index_topk": 1500}}
 
-@pytest.mark.parametrize("name", HEADS)
+
+@pytest.mark.parametrize("name", WITH_SPARSE)
 @pytest.mark.parametrize("backend", [TRITON, FA3])
 def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, backend, name):
-    bench = Bench(checkpoint(name, **HEADS[name]), "cuda", attention_backend=backend)
+    bench = Bench(checkpoint(name, **WITH_SPARSE[name]), "cuda", attention_backend=backend)
     # Every output then crosses, or lies just behind, a segment's edge.
     requests = [
         changed(request, prompt=random_prompt(2000) + request.prompt)

@@ -18,14 +18,14 @@ from .fp4_product import fp4_tile_product, reordered
 from .grouping import Groups, block_of_picks, most_blocks
 
 BLOCK = 1024
-# By the mean number of rows an expert gets. A depth is a multiple of 128.
+# By the mean rows of an expert. A depth is a multiple of 128, and a warp has 16 columns.
 FP4_TILES: Table = (
     (8, Tile(16, 64, 256, 4, 4, swapped=True)),
-    (24, Tile(32, 128, 128, 4, 4, swapped=True)),
-    (56, Tile(64, 128, 128, 4, 4, swapped=True)),
+    (24, Tile(32, 128, 128, 8, 4, swapped=True)),
+    (56, Tile(64, 128, 128, 8, 4, swapped=True)),
     (ANY, Tile(128, 128, 128, 8, 3, swapped=True)),
 )
-FLOAT32_TILE = Tile(16, 32, 128, 4, 1)
+FLOAT32_TILE = Tile(16, 32, 128, 2, 1)
 
 
 @triton.jit

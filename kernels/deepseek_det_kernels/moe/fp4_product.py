@@ -91,22 +91,27 @@ def fp4_tile_product(
     rows `columns`. Its codes and its scales are both read as int32.
     """
     BLOCK_N: tl.constexpr = columns.shape[0]
-    BLOCKS: tl.constexpr = BLOCK_K // DEPTH
+    WARPS: tl.constexpr = BLOCK_N // 16  # if the launch has another number, it is only slower
     dtype: tl.constexpr = x_rows.dtype.element_ty
-    x_ptrs = x_rows[None, :] + tl.arange(0, BLOCK_K)[:, None]
-    word_ptrs = words_ptr + columns[:, None] * (depth // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
-    scale_ptrs = scales_ptr + columns[:, None] * (depth // DEPTH) + tl.arange(0, BLOCKS)[None, :]
-    shifts = 8 * tl.arange(0, 4)[None, None, :, None]
+    # A load gives each warp 8 rows in turn, and the instruction 16. Loading the rows in the order
+    # that undoes this keeps the weights in their registers.
+    columns = tl.reshape(tl.permute(tl.reshape(columns, (WARPS, 2, 8)), (1, 0, 2)), (BLOCK_N, 1))
+    x_ptrs = x_rows[None, :] + tl.arange(0, DEPTH)[:, None]
+    word_ptrs = words_ptr + columns * (depth // 8) + tl.arange(0, DEPTH // 8)[None, :]
+    scale_ptrs = scales_ptr + columns * (depth // DEPTH)
+    shifts = tl.arange(0, DEPTH // 8)[None, :] // 4 * 8
     total = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
-    for step in tl.range(depth // BLOCK_K, num_stages=STAGES):
-        x = tl.load(x_ptrs + step * BLOCK_K, live_rows[None, :], 0.0)
-        words = tl.reshape(tl.load(word_ptrs + step * (BLOCK_K // 8)), (BLOCK_N, BLOCKS, 4, 4))
-        scales = tl.load(scale_ptrs + step * BLOCKS)[:, :, None, None] >> shifts & 255
-        w = _widened(words, scales, dtype)
-        even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
-        odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
-        weights = tl.permute(tl.join(even, odd), (0, 1, 3, 5, 6, 2, 4))
-        total = tl.dot(tl.reshape(weights, (BLOCK_N, BLOCK_K)), x, total, input_precision="ieee")
+    for first in tl.range(0, depth // DEPTH, BLOCK_K // DEPTH, num_stages=STAGES):
+        for ahead in tl.static_range(BLOCK_K // DEPTH):
+            block = first + ahead
+            x = tl.load(x_ptrs + block * DEPTH, live_rows[None, :], 0.0)
+            words = tl.load(word_ptrs + block * (DEPTH // 8))
+            w = _widened(words, tl.load(scale_ptrs + block) >> shifts & 255, dtype)
+            even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
+            odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+            weights = tl.reshape(tl.join(even, odd), (2, WARPS, 8, 4, 4, 2, 4))
+            weights = tl.reshape(tl.permute(weights, (1, 0, 2, 4, 6, 3, 5)), (BLOCK_N, DEPTH))
+            total = tl.dot(weights, x, total, input_precision="ieee")
     if dtype == tl.bfloat16:
         total *= 2.0**SHORTFALL
     return tl.trans(total)
