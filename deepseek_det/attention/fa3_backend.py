@@ -106,7 +106,8 @@ class Fa3Backend(Backend):
             return self._plan_prefill(spans, upload)
         if is_decode and not is_cut and self._walks(len(spans.counts)):
             whole = [spans.tokens, spans.table_rows, np.zeros_like(spans.counts), spans.stops]
-            return WalkPlan(self.table, *upload(np.stack(whole, 1)), merges=None)
+            (segments,) = upload(np.stack(whole, 1))
+            return WalkPlan(self.table, segments, merges=None)
         width = self.segment if self.deterministic else power_of_two(longest, TABLE_ALIGNMENT)
         pager = Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
         sequences = _sequences(upload, spans.table_rows, spans.stops, spans.counts, causal=True)

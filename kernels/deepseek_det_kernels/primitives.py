@@ -37,6 +37,14 @@ def prefetch(starts: tl.tensor, length: int, LINES: tl.constexpr) -> None:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """x, with its origin hidden from the compiler, which would lay a product out to suit that."""
+    if x.dtype.primitive_bitwidth == 16 and not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+    return x
+
+
+@triton.jit
 def tile_corner(
     index: tl.tensor, height: int, width: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -17,14 +17,14 @@ from .compressed_format import StreamGate
 from .formats import Mixture, Streams
 from .gemm.tiles import ANY
 from .launch import ceil_div, chip_of, launch, power_of_two
-from .primitives import await_inputs, normalized, prefetch
+from .primitives import await_inputs, normalized, opaque
 
 STREAMS = tl.constexpr(compressed_format.STREAMS)
 JOINING_GATES = tl.constexpr(compressed_format.STREAMS * (1 + compressed_format.STREAMS))
 SEGMENT = tl.constexpr(128)  # part of the numerics
 SUMS = tl.constexpr(32)  # of a segment: the logits, and in the last place the squares
 # (most tokens, tokens to a program, warps). They move no bit.
-JOIN_TILES = ((ANY, 16, 4),)
+JOIN_TILES = ((ANY, 16, 8),)
 READ_COLUMNS_PER_WARP = 1024
 
 
@@ -54,15 +54,18 @@ def _join_kernel(
     gates = tl.arange(0, SUMS)[:, None]
     weight_ptrs = projection_ptr + gates * (STREAMS * HIDDEN) + columns
     is_weight = (gates < GATES) & (columns < HIDDEN)
-    if PDL and tl.program_id(1) == 0:
-        parts = tl.minimum(tl.arange(0, SUMS * STREAMS), GATES * STREAMS - 1)
-        left = tl.program_id(0) * SEGMENT
-        prefetch(projection_ptr + parts * HIDDEN + left, HIDDEN - left, SEGMENT // 32)
+    all_weights = ()  # type: tuple
+    for stream in tl.static_range(STREAMS):  # they are at rest, and need no wait
+        all_weights += (tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0),)
     await_inputs(PDL)
+    # Every load comes before the first store, which none could pass.
     old = ()  # type: tuple
+    for source in tl.static_range(STREAMS):
+        old += (tl.load(streams_ptr + cells + source * HIDDEN, live, 0.0),)
+    joining = ()  # type: tuple
     if output_ptr is not None:
-        for source in tl.static_range(STREAMS):
-            old += (tl.load(streams_ptr + cells + source * HIDDEN, live, 0.0),)
+        for gate in tl.static_range(JOINING_GATES):
+            joining += (tl.load(gates_ptr + rows * JOINING_GATES + gate, is_token, 0.0),)
     if mix_ptr is not None:  # as `mixed`
         output = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
         for rank in tl.static_range(PICKS):
@@ -77,24 +80,22 @@ def _join_kernel(
         output = rounded(output + shared.to(tl.float32), dtype)
     logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
-    for stream in range(STREAMS):
-        weights = tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0)
-        if output_ptr is None:
-            x = tl.load(streams_ptr + cells + stream * HIDDEN, live, 0.0)
-        else:
-            own_gates = gates_ptr + rows * JOINING_GATES + stream
+    for stream in tl.static_range(STREAMS):
+        weights = all_weights[stream]
+        x = old[stream]
+        if output_ptr is not None:
             total = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
             for source in tl.static_range(STREAMS):
-                flow = tl.load(own_gates + (1 + source) * STREAMS, is_token, 0.0)
-                total += old[source].to(tl.float32) * flow
-            x = (total + output * tl.load(own_gates, is_token, 0.0)).to(dtype)
+                total += old[source].to(tl.float32) * joining[(1 + source) * STREAMS + stream]
+            x = (total + output * joining[stream]).to(dtype)
             tl.store(joined_ptr + cells + stream * HIDDEN, x, live)
         squares += x.to(tl.float32) * x.to(tl.float32)
         leading = weights.to(dtype)
-        logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
+        x = opaque(x)
+        logits = tl.dot(x, tl.trans(opaque(leading)), logits, input_precision="ieee")
         if dtype != tl.float32:
             rest = (weights - leading.to(tl.float32)).to(dtype)
-            logits = tl.dot(x, tl.trans(rest), logits)
+            logits = tl.dot(x, tl.trans(opaque(rest)), logits)
     places = tl.arange(0, SUMS)[None, :]
     sums_ptr += (rows * tl.num_programs(0) + tl.program_id(0)) * SUMS
     tl.store(sums_ptr + places, logits, is_token & (places < SUMS - 1))

@@ -72,13 +72,22 @@ def test_a_few_rows_of_each_head(is_value):
         assert relative_error(found, exact) < TOLERANCE[torch.bfloat16]
 
 
+def test_a_few_rows_of_deep_heads():
+    matrices = random(8, 1024, 4096).mT
+    x = random(70, 8, 4096)
+    found = through("_few_rows_kernel", lambda: head_product(x[:3], matrices))
+    assert_same_bits(found, head_product(x, matrices)[:3])
+    exact = torch.einsum("thd,hdw->thw", x[:3].double(), matrices.double())
+    assert relative_error(found, exact) < TOLERANCE[torch.bfloat16]
+
+
 @pytest.mark.parametrize("width, depth", [(2100, 7168), (12288, 1536), (128, 512)])
 def test_a_few_fp8_rows(width, depth):
     weight = random_weight(width, depth)
     x = random(70, depth)
-    whole = fp8_linear(x, weight)
+    whole = fp8_linear(x, weight, tile=tiles.FP8[-1][1])
     exact = x.double() @ weight.dequantized(torch.float32).double().T
-    for rows in (1, 13):
+    for rows in (1, 13, *([40, 70] if width < 4096 else [])):
         found = through("_few_fp8_rows_kernel", lambda n=rows: fp8_linear(x[:n], weight))
         assert_same_bits(found, whole[:rows])
         assert relative_error(found, exact[:rows]) < QUANTIZATION_ERROR

@@ -105,13 +105,13 @@ def _at_least(
 def _last_rank(
     first: tl.tensor, ranks_ptr: tl.tensor, stop: tl.tensor, TOP_K: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The leading bits of the TOP_K-th highest rank."""
+    """The leading bits of the TOP_K-th highest rank, or fewer if they already tell it apart."""
     found = tl.zeros((), tl.uint32)
     bit = tl.full((), 2**31, tl.uint32)
-    for _ in range(BITS):
-        is_reached = _at_least(first, ranks_ptr, stop, found | bit) >= TOP_K
-        found = tl.where(is_reached, found | bit, found)
-        bit >>= 1
+    while bit >= 2 ** (32 - BITS):
+        count = _at_least(first, ranks_ptr, stop, found | bit)
+        found = tl.where(count >= TOP_K, found | bit, found)
+        bit = tl.where(count == TOP_K, 0, bit >> 1).to(tl.uint32)
     return found
 
 
@@ -127,13 +127,15 @@ def _shortlist(
 
     If TOP_K lanes have a rank that reaches a bound, no rank below it is chosen.
     """
-    best = _ranks(ranks_ptr, 0, length, BLOCK)
-    for start in range(BLOCK, length, 4 * BLOCK):
-        for step in tl.static_range(4):
-            best = tl.maximum(best, _ranks(ranks_ptr, start + step * BLOCK, length, BLOCK))
-    bound = tl.maximum(_last_rank(best, ranks_ptr, 0, TOP_K, BOUND_BITS), 1)
-    count = tl.zeros((), tl.int32)
     ranks = _ranks(ranks_ptr, 0, length, BLOCK)
+    bound = tl.full((), 1, tl.uint32)
+    if length > BLOCK:
+        best = ranks
+        for start in range(BLOCK, length, 4 * BLOCK):
+            for step in tl.static_range(4):
+                best = tl.maximum(best, _ranks(ranks_ptr, start + step * BLOCK, length, BLOCK))
+        bound = tl.maximum(_last_rank(best, ranks_ptr, 0, TOP_K, BOUND_BITS), bound)
+    count = tl.zeros((), tl.int32)
     for start in range(0, length, BLOCK):
         following = _ranks(ranks_ptr, start + BLOCK, length, BLOCK)
         is_kept = ranks >= bound
@@ -239,6 +241,7 @@ def choose_best(
 ) -> None:
     """The choice alone, from `ranks` [tokens, width], which it overwrites."""
     tokens, top_k = chosen.shape
+    block = power_of_two(2 * top_k, CHOICE_BLOCK)
     launch(
         _choose_kernel,
         (tokens,),
@@ -251,6 +254,6 @@ def choose_best(
         ranks.shape[1],
         *table.stride(),
         top_k,
-        power_of_two(2 * top_k, CHOICE_BLOCK),
-        num_warps=16,
+        block,
+        num_warps=min(block // 256, 16),
     )

@@ -20,7 +20,7 @@ from ..chips import Chip
 from ..compressed_format import E4M3, CompressedLayer, Places
 from ..formats import Operands
 from ..launch import ceil_div, chip_of, launch, power_of_two
-from ..primitives import INTERPRETED, await_inputs
+from ..primitives import await_inputs, opaque
 from .rows import (
     FP8_RUN,
     PLACE_FIELDS,
@@ -34,7 +34,6 @@ from .rows import (
 )
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-COPY = tl.constexpr("mov.b32 $0, $1;")
 SCORES, WEIGH, BOTH = map(tl.constexpr, range(3))  # what a launch does
 
 
@@ -81,9 +80,7 @@ def _plain_keys(
         scales = _load(scales_ptr + rows * RUNS, left // FP8_RUN, RUNS, BLOCK // FP8_RUN)
         runs = tl.reshape(from_fp8(keys, NATIVE), (rows.shape[0], BLOCK // FP8_RUN, FP8_RUN))
         keys = tl.reshape(runs * powers(scales)[:, :, None], (rows.shape[0], BLOCK)).to(dtype)
-        if dtype != tl.float32 and not INTERPRETED:
-            # If it saw that they were bytes, the compiler would regroup a short tile's sums.
-            keys = tl.inline_asm_elementwise(COPY, "=r,r", [keys], keys.dtype, False, 2)
+        keys = opaque(keys)  # for bytes, a short tile would regroup its sums
     return keys
 
 

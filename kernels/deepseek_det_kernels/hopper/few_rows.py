@@ -37,6 +37,7 @@ def _few_rows_kernel(
     out_ptr: gl.tensor,
     height: int,
     x_row: int,
+    HEAD_WIDTH: gl.constexpr,
     WIDTH: gl.constexpr,
     DEPTH: gl.constexpr,
     ROWS: gl.constexpr,
@@ -64,7 +65,7 @@ def _few_rows_kernel(
     for step in gl.static_range(STAGES):
         async_copy.async_copy_global_to_shared(weights[step], weight_ptrs + step * STEP)
     rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, copying))[:, None]
-    x_ptrs = x_ptr + rows * x_row + inner
+    x_ptrs = x_ptr + left // HEAD_WIDTH * DEPTH + rows * x_row + inner
     await_inputs(PDL)
     for step in gl.static_range(STAGES):
         async_copy.async_copy_global_to_shared(xs[step], x_ptrs + step * STEP, rows < height)
@@ -94,7 +95,7 @@ def _few_rows_kernel(
 @functools.lru_cache(maxsize=4096)
 def _tile(height: int, width: int, depth: int, processors: int) -> _Tile | None:
     """The smallest that needs at most a program for each processor."""
-    for rows, warps in ((8, 1), (8, 2), (16, 2)):
+    for rows, warps in ((8, 1), (8, 2), (16, 2), (8, 4)):
         columns = warps * WARP_COLUMNS.value
         if ceil_div(height, rows) * ceil_div(width, columns) <= processors:
             room = MOST_SHARED_BYTES // ((rows + columns) * STEP.value * 2)
@@ -123,13 +124,17 @@ def suits_few_rows(x: Tensor, weight: Tensor) -> bool:
 
 
 def few_rows_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """Fill the contiguous `out`. The kernel before this one must not be writing the weight."""
+    """Fill the contiguous `out`. The kernel before this one must not be writing the weight.
+
+    x may hold several heads side by side. Each then has its share of the weight's rows.
+    """
     width, depth = weight.shape
+    head_width = width * depth // x.shape[1]
     tile = cast(_Tile, _tile(len(x), width, depth, chip_of(x.device).processors))
     launch(
         _few_rows_kernel,
         (ceil_div(width, tile.warps * WARP_COLUMNS.value), ceil_div(len(x), tile.rows)),
-        *(x, weight, out, len(x), x.stride(0), width, depth, tile.rows, tile.stages),
+        *(x, weight, out, len(x), x.stride(0), head_width, width, depth, tile.rows, tile.stages),
         num_warps=tile.warps,
     )
     return out

@@ -6,6 +6,8 @@ sum is a chain. The first weights are copied while the kernel before this one st
 Reduction order: that of `gemm/fp8.py`, and the same bits.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -23,14 +25,14 @@ from ..formats import FP8_BLOCK, Fp8Weight
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 
-MOST_ROWS = 16
+ALWAYS_ROWS = 16  # up to so many it is quicker even if programs must share processors
 COLUMNS = gl.constexpr(64)
 RUN = gl.constexpr(FP8_BLOCK)
 STAGE_RUNS = gl.constexpr(4)
 STAGE_DEPTH = STAGE_RUNS.value * FP8_BLOCK
-# With more programs than processors, three share one.
-LONE_STAGES = 5
-SHARED_STAGES = 2
+# Of shared memory, for a program that has a processor to itself and for one that does not.
+LONE_BYTES = 200 * 2**10
+SHARED_BYTES = 80 * 2**10
 
 
 @gluon.jit
@@ -81,14 +83,15 @@ def _few_fp8_rows_kernel(
         mbarrier.init(loaded.index(stage), 1)
     fence_async_shared()
     left = gl.program_id(0) * COLUMNS
+    top = gl.program_id(1) * ROWS
     for step in range(STAGES):
         mbarrier.expect(loaded.index(step), STAGE_BYTES)
         _copy_stage(weight_tiles, left, step, weights, loaded)
     await_inputs(PDL)
     for step in range(STAGES):
-        _copy_stage(x_tiles, 0, step, xs, loaded)
+        _copy_stage(x_tiles, top, step, xs, loaded)
 
-    rows = gl.arange(0, ROWS, gl.SliceLayout(0, product))[None, :]
+    rows = top + gl.arange(0, ROWS, gl.SliceLayout(0, product))[None, :]
     x_scale_ptrs = x_scales_ptr + gl.minimum(rows, height - 1) * RUNS
     weight_scales_ptr += left // BLOCK_ROWS * RUNS
     zeros = gl.zeros([COLUMNS, ROWS], gl.float32, product)
@@ -108,7 +111,7 @@ def _few_fp8_rows_kernel(
             gl.thread_barrier()
             mbarrier.expect(loaded.index(own), STAGE_BYTES)
             _copy_stage(weight_tiles, left, step + STAGES, weights, loaded)
-            _copy_stage(x_tiles, 0, step + STAGES, xs, loaded)
+            _copy_stage(x_tiles, top, step + STAGES, xs, loaded)
         for run in gl.static_range(STAGE_RUNS):
             total = gl.fma(products[run], scales[2 * run] * scales[2 * run + 1], total)
         scales = following
@@ -122,9 +125,17 @@ def _tiles_of(matrix: Tensor, rows: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [rows, FP8_BLOCK], layout)
 
 
+def _tile_rows(x: Tensor, weight: Fp8Weight) -> int | None:
+    if len(x) <= ALWAYS_ROWS:
+        return power_of_two(len(x), 8)
+    room = chip_of(x.device).processors // ceil_div(weight.shape[0], COLUMNS.value)
+    return next((rows for rows in (16, 32) if len(x) <= rows * room), None)
+
+
 def suits_few_fp8_rows(x: Tensor, weight: Fp8Weight) -> bool:
     return (
-        0 < len(x) <= MOST_ROWS
+        0 not in (len(x), weight.shape[0])
+        and _tile_rows(x, weight) is not None
         and x.dtype in (torch.bfloat16, torch.float16)
         and x.shape[1] % STAGE_DEPTH == 0
         and weight.block_rows % COLUMNS.value == 0
@@ -136,13 +147,15 @@ def suits_few_fp8_rows(x: Tensor, weight: Fp8Weight) -> bool:
 def few_fp8_rows_linear(x: Tensor, x_scales: Tensor, weight: Fp8Weight, out: Tensor) -> Tensor:
     """Fill the contiguous `out`. The kernel before this one must be `quantize`."""
     width, depth = weight.shape
-    programs = ceil_div(width, COLUMNS.value)
-    is_lone = programs <= chip_of(x.device).processors
+    rows = cast(int, _tile_rows(x, weight))
+    grid = ceil_div(width, COLUMNS.value), ceil_div(len(x), rows)
+    is_lone = grid[0] <= chip_of(x.device).processors
+    stages = (LONE_BYTES if is_lone else SHARED_BYTES) // ((COLUMNS.value + rows) * STAGE_DEPTH)
     steps = depth // STAGE_DEPTH
     launch(
         _few_fp8_rows_kernel,
-        (programs,),
-        _tiles_of(x, power_of_two(len(x), 8)),
+        grid,
+        _tiles_of(x, rows),
         x_scales,
         _tiles_of(weight.values, COLUMNS.value),
         weight.scales,
@@ -151,7 +164,7 @@ def few_fp8_rows_linear(x: Tensor, x_scales: Tensor, weight: Fp8Weight, out: Ten
         WIDTH=width,
         STEPS=steps,
         BLOCK_ROWS=weight.block_rows,
-        STAGES=min(steps, LONE_STAGES if is_lone else SHARED_STAGES),
+        STAGES=min(steps, stages),
         num_warps=4,
     )
     return out
