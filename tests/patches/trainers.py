@@ -9,6 +9,7 @@ from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det_patches import token_logprobs
 from tests.helpers import random_prompt
 
+# test_sparse.py has those with an indexer.
 FAMILIES = [
     name
     for name, values in CONFIGS.items()

@@ -35,7 +35,7 @@ class Gradients(NamedTuple):
     sinks: Tensor | None
 
 
-def _wide_bmm(a: Tensor, b: Tensor) -> Tensor:
+def wide_bmm(a: Tensor, b: Tensor) -> Tensor:
     """bmm with a float32 result."""
     if a.is_cuda and a.dtype != torch.float32:
         return torch.bmm(a, b, out_dtype=torch.float32)
@@ -105,7 +105,7 @@ def attention_gradients(
 
         distance = positions[-len(queries) :, None, None] - positions  # [queries, 1, keys]
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
-        scores = _wide_bmm(q_tile, k_tile.mT)
+        scores = wide_bmm(q_tile, k_tile.mT)
         by_query = scores.view(len(scores), len(queries), -1, len(keys))
         torch.add(torch.where(hidden, -torch.inf, 0.0).float(), by_query, alpha=scale, out=by_query)
         if sequences.lengths[which.stop - 1] < queries.stop:
@@ -125,14 +125,14 @@ def attention_gradients(
         del scores, by_query
 
         score_grad = torch.empty_like(probabilities)
-        torch.sub(_wide_bmm(grad_tile, v_tile.mT), drift_tile, out=score_grad).mul_(probabilities)
+        torch.sub(wide_bmm(grad_tile, v_tile.mT), drift_tile, out=score_grad).mul_(probabilities)
         q_grad.index_copy_(
             0, own_slots.flatten(), _by_token(torch.bmm(score_grad, k_tile * scale), tokens)
         )
         k_grad.index_add_(
-            0, slots.flatten(), _by_token(_wide_bmm(score_grad.mT, q_tile), slots), alpha=scale
+            0, slots.flatten(), _by_token(wide_bmm(score_grad.mT, q_tile), slots), alpha=scale
         )
         v_grad.index_add_(
-            0, slots.flatten(), _by_token(_wide_bmm(probabilities.mT, grad_tile), slots)
+            0, slots.flatten(), _by_token(wide_bmm(probabilities.mT, grad_tile), slots)
         )
     return Gradients(q_grad[1:], k_grad, v_grad, None if operands.sinks is None else sink_grad)

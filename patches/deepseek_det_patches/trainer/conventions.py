@@ -1,10 +1,11 @@
 """How transformers calls a model's modules. That differs between its releases."""
 
+import functools
 import inspect
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 CACHE_NAMES = ("past_key_values", "cache")  # the older, and the newer
 # An argument that is not here might change the result, and the patch would not know how.
@@ -44,6 +45,18 @@ def take_cache(options: dict[str, Any], by_position: Any = None) -> Any:
     if len(caches) > 1:
         raise ValueError("give only one of past_key_values and cache")
     return caches[0] if caches else None
+
+
+def finished_mask(body: Any, is_sparse: bool, like: Tensor) -> Tensor | dict[str, Tensor]:
+    """One that transformers takes as it is, and so builds none that is quadratic in the length."""
+    mask = like.new_empty(0, 0, 0, 0)
+    return dict.fromkeys(body.config.layer_types, mask) if is_sparse else mask
+
+
+@functools.cache
+def returns_chosen_keys(layer_class: Any) -> bool:
+    """GLM-5's layers also return their choice of keys, for a next one that has no indexer."""
+    return "prev_topk_indices" in inspect.signature(layer_class.forward).parameters
 
 
 def forward_must_checkpoint(layer: Any) -> bool:

@@ -16,7 +16,9 @@ from deepseek_det.layers.decoder import HiddenState
 from .conventions import (
     cache_name,
     check_arguments,
+    finished_mask,
     forward_must_checkpoint,
+    returns_chosen_keys,
     take_cache,
 )
 from .gradients import on_device_of
@@ -110,7 +112,7 @@ class Forwards:
         layout = Layout(self.numerics(), shape, 0, None, None)
         hidden = self._embed(body.embed_tokens, token_ids)
         for index, layer in enumerate(body.layers):
-            hidden = self._layer(index, layer, hidden, layout=layout)
+            hidden = self._compute_layer(index, layer, layout, False, hidden)
         return self._head(self._model.lm_head, self._norm(body.norm, hidden))
 
     def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
@@ -173,12 +175,11 @@ class Forwards:
             shape = given.shape[0], given.shape[1]
             layout = Layout(self.numerics(given.device), shape, past, attention_mask, position_ids)
         self.trace.ran[:] = ["model"]
-        # transformers takes a 4-D mask as finished,
-        # and so builds none that is quadratic in the length.
+        is_sparse = self._config.attention.indexer is not None
         output = type(module).forward(
             module,
             input_ids=input_ids,
-            attention_mask=given.new_empty(0, 0, 0, 0),
+            attention_mask=finished_mask(module, is_sparse, given),
             position_ids=position_ids,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
@@ -205,7 +206,7 @@ class Forwards:
         *,
         layout: Layout | None = None,
         **options: Any,
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, None]:
         if layout is None:
             raise StartupError(
                 "a patched layer runs only inside the patched model.model, whose forward was "
@@ -216,8 +217,10 @@ class Forwards:
         reports_router = bool(options.get("output_router_logits"))
         compute = partial(self._compute_layer, index, module, layout, reports_router)
         if forward_must_checkpoint(module):  # without the cache, or it would be filled twice
-            return module._gradient_checkpointing_func(compute, hidden_states)
-        return compute(hidden_states, past_key_values)
+            out = module._gradient_checkpointing_func(compute, hidden_states)
+        else:
+            out = compute(hidden_states, past_key_values)
+        return (out, None) if returns_chosen_keys(type(module)) else out
 
     def _compute_layer(
         self,

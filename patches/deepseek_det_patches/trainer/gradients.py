@@ -26,6 +26,21 @@ def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
     return once_differentiable(run)
 
 
+def check_no_past(past: int) -> None:
+    if past:
+        raise RuntimeError(
+            "no gradient flows through past_key_values; pass whole sequences to train"
+        )
+
+
+def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """total[ids] += rows, without atomics. Each device has one ordered way to add."""
+    if total.is_cuda:
+        total.index_put_((ids,), rows, accumulate=True)
+    else:
+        total.index_add_(0, ids, rows)
+
+
 def rms_norm_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from deepseek_det.attention.backend import table_width
 from deepseek_det.attention.registry import backend_class
+from deepseek_det.attention.sparse import SparseBackend
+from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
 from deepseek_det_kernels.transfer import Uploader
 
@@ -111,6 +113,9 @@ class Layout:
         backend = backend_class(numerics.backend)(
             numerics.config.attention, table, numerics.dtype, True
         )
+        if numerics.config.attention.indexer:
+            choose_keys = pick_ops(numerics.device.type, True).choose_keys
+            backend = SparseBackend(backend, choose_keys, graph_tokens=0)
         self.attention = backend.plan(spans._replace(table_rows=np.argsort(longest_first)), upload)
 
         self.cells = (

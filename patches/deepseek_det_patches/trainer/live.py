@@ -14,8 +14,11 @@ from torch import Tensor
 
 from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
+from deepseek_det.layers.indexer import Indexer
 from deepseek_det.models.families import build_decoder
 from deepseek_det.weights.table import Piece, WeightTable
+
+from .sparse import FrozenIndexer
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -114,6 +117,7 @@ class LayerForm:
     """A layer without its weights. `needs` lists the module's tensors that it takes."""
 
     def __init__(self, layer: DecoderLayer, table: _NotingTable) -> None:
+        layer = _mapped(layer, Indexer, lambda indexer: FrozenIndexer(**vars(indexer)))
         self._layer = _mapped(layer, Tensor, table.blank)
         self.needs: Shapes = {}
         _mapped(self._layer, _Blank, lambda blank: self.needs.update(blank.needs()))

@@ -12,7 +12,7 @@ from torch import Tensor
 from deepseek_det.layers.ops import Ops, pick_ops
 
 from . import experts
-from .gradients import RmsNorm, backward_pass
+from .gradients import RmsNorm, add_rows, backward_pass
 from .live import Rows, Stack
 
 
@@ -108,10 +108,7 @@ class Embedding(torch.autograd.Function):
         ids = ctx.saved_tensors[0].flatten()
         rows = grad.flatten(0, -2).float()
         out = rows.new_zeros(ctx.shape)
-        if out.is_cuda:  # each device has one ordered way to add
-            out.index_put_((ids,), rows, accumulate=True)
-        else:
-            out.index_add_(0, ids, rows)
+        add_rows(out, ids, rows)
         if ctx.padding_idx is not None:
             out[ctx.padding_idx] = 0
         return None, out, None, None
@@ -186,6 +183,12 @@ def trainer_ops(device_type: str) -> Ops:
         total = residual + x
         return rms_norm(total, weight, eps), total
 
+    def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Only the indexer has one, and that is frozen."""
+        if torch.is_grad_enabled():
+            _without_gradient("layer_norm")
+        return exact.layer_norm(x, weight, bias, eps)
+
     # An operation that is not listed must fail: a bare kernel would cut the graph in silence.
     missing: dict[str, Any] = {
         item.name: functools.partial(_without_gradient, item.name) for item in fields(Ops)
@@ -193,6 +196,7 @@ def trainer_ops(device_type: str) -> Ops:
     present: dict[str, Any] = {
         "rms_norm": rms_norm,
         "add_rms_norm": add_rms_norm,
+        "layer_norm": layer_norm,
         "silu_mul": _SiluMul.apply,
         "route": experts.route,
         "group": _group,

@@ -17,6 +17,12 @@ from .conventions import cache_name
 
 TOKENS = 6
 CACHED_TOKENS = 4
+CHOSEN_KEYS = 3
+# Classes with no small config of their own.
+KIN = {
+    "GlmMoeDsaForCausalLM": "DeepseekV32ForCausalLM",
+    "Glm4MoeLiteForCausalLM": "DeepseekV3ForCausalLM",
+}
 
 
 class Trace:
@@ -40,8 +46,11 @@ class Trace:
 
 
 def _small_twin(kind: Any) -> Any:
-    values = next(item for item in CONFIGS.values() if item["architectures"] == [kind.__name__])
+    name = KIN.get(kind.__name__, kind.__name__)
+    values = next(item for item in CONFIGS.values() if item["architectures"] == [name])
     values = {key: copy.deepcopy(value) for key, value in values.items() if key != "model_type"}
+    if "index_topk" in values:
+        values["index_topk"] = CHOSEN_KEYS
     return kind(kind.config_class.from_dict(values | {"num_hidden_layers": 2})).float()
 
 

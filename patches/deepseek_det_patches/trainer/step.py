@@ -10,16 +10,17 @@ from torch import Tensor
 
 from deepseek_det.cache.pool import LayerCache, paged_operands
 from deepseek_det.distributed.parallel import Parallel
-from deepseek_det.layers.cache_spec import CacheSpec
+from deepseek_det.layers.cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, CacheSpec
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det.layers.step import AttnForwardMethod, WantedRows
 from deepseek_det_kernels.cpu.rope import rotate
-from deepseek_det_kernels.formats import Rotary
+from deepseek_det_kernels.formats import IndexOperands, Rotary
 
 from .attention_gradient import attention_gradients
-from .gradients import backward_pass, rms_norm_gradients
+from .gradients import backward_pass, check_no_past, rms_norm_gradients
 from .layout import Layout
 from .ops import trainer_ops
+from .sparse import AttendSparse
 
 
 class _Store(torch.autograd.Function):
@@ -27,7 +28,7 @@ class _Store(torch.autograd.Function):
     def forward(
         ctx: Any,
         layout: Layout,
-        spec: CacheSpec,
+        cache: LayerCache,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -37,7 +38,6 @@ class _Store(torch.autograd.Function):
         ctx.save_for_backward(None if v_norm is None else v, v_norm)
         ctx.layout = layout
         ctx.eps = eps
-        cache = LayerCache(spec, len(q), q.device)
         keys = cache.keys
         values = cache.values
         ops = pick_ops(q.device.type, True)
@@ -95,10 +95,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.layout.past:
-            raise RuntimeError(
-                "no gradient flows through past_key_values; pass whole sequences to train"
-            )
+        check_no_past(ctx.layout.past)
         out, q, q_rot, keys, values, sinks = ctx.saved_tensors
         operands = paged_operands(q, q_rot, keys, values, sinks, ctx.scale, ctx.window)
         found = attention_gradients(grad, out, operands, ctx.layout.sequences)
@@ -131,19 +128,46 @@ class TrainerStep:
         self.spec = spec
         self.layer = layer
         self.past = past
+        self._cache = LayerCache(spec, len(layout.slots), layout.numerics.device)
 
     def store(
         self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:
-        q, self.keys, self.values = _Store.apply(self.layout, self.spec, q, k, v, v_norm, eps)
+        q, self.keys, self.values = _Store.apply(self.layout, self._cache, q, k, v, v_norm, eps)
         if self.past is not None:
             self._join_cache()
         return q
 
+    def store_index(
+        self, q: Tensor, k: Tensor, weights: Tensor, interleaved: bool
+    ) -> IndexOperands:
+        rotary_keys, keys = self._index_keys()
+        dims = [rotary_keys.shape[2], keys.shape[2]]
+        q_rot, q = q.split(dims, 2)
+        k_rot, k = k.split(dims, 2)
+        q_rot = pick_ops(q.device.type, True).rope_and_cache(
+            q_rot,
+            k_rot,
+            k,
+            rotary=self.layout.numerics.rotary._replace(interleaved=interleaved),
+            positions=self.layout.positions,
+            slots=self.layout.slots,
+            k_cache=rotary_keys,
+            v_cache=keys,
+        )
+        return IndexOperands(q, q_rot, weights, keys, rotary_keys)
+
+    def _index_keys(self) -> list[Tensor]:
+        """Their rotary part and the rest, or nothing if attention is dense."""
+        buffers = self._cache.buffers
+        return [buffers[name] for name in (INDEX_ROTARY_KEYS, INDEX_KEYS) if name in buffers]
+
     @torch.no_grad()
     def _join_cache(self) -> None:
+        """Index keys travel behind the keys, since transformers' place for them varies."""
         layout = self.layout
-        new = (layout.unpack(x[1:]).transpose(1, 2) for x in (self.keys, self.values))
+        all_keys = torch.cat([self.keys, *self._index_keys()], 2)
+        new = (layout.unpack(x[1:]).transpose(1, 2) for x in (all_keys, self.values))
         joined = self.past.update(*new, self.layer)  # [batch, kv_heads, columns, dim]
         if not layout.past:
             return
@@ -151,10 +175,12 @@ class TrainerStep:
         dropped = layout.past + layout.shape[1] - joined[0].shape[2]
         if dropped and layout.has_gaps:
             raise ValueError("a sliding-window cache needs its padding on the left")
-        cache = LayerCache(self.spec, len(layout.key_rows), self.keys.device)
-        self.keys = cache.keys
-        self.values = cache.values
-        for target, whole in zip((self.keys, self.values), joined, strict=True):
+        self._cache = LayerCache(self.spec, len(layout.key_rows), self.keys.device)
+        self.keys = self._cache.keys
+        self.values = self._cache.values
+        key_parts = [self.keys, *self._index_keys()]
+        wholes = [*joined[0].split([part.shape[2] for part in key_parts], 3), joined[1]]
+        for target, whole in zip([*key_parts, self.values], wholes, strict=True):
             whole = F.pad(whole, (0, 0, dropped, 0)) if dropped else whole
             target[1:] = whole[layout.key_rows, :, layout.key_columns]
 
@@ -168,6 +194,11 @@ class TrainerStep:
         return _Attend.apply(
             self.layout, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
         )
+
+    def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
+        rotary_keys, keys = self._index_keys()  # by now with those of the past
+        index = index._replace(k=keys, k_rot=rotary_keys)
+        return AttendSparse.apply(self.layout, index, scale, q, q_rot, self.keys, self.values)
 
     def latents(self) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")

@@ -17,7 +17,9 @@ from .adapters import ONLY_LORA, AdaptedTensors, is_lora, own_modules
 from .conventions import uses_hub_kernels
 from .live import Shapes
 
-PATCHABLE = [name for name in FAMILIES if not name.startswith(("DeepseekV32", "Glm"))]
+V4 = "DeepseekV4ForCausalLM"
+PATCHABLE = [name for name in FAMILIES if name != V4]
+TORCH_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.SiLU)
 # transformers versions
 OLDEST = (5, 6)
 TOO_NEW = (6, 0)
@@ -45,6 +47,11 @@ def read_model(model: Any) -> ModelConfig:
             f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
         )
     kind = own_class(model)
+    if kind.__name__ == V4:
+        raise StartupError(
+            f"DeepSeek-V4 ({V4}) cannot be patched: the server's compressed attention and "
+            "residual streams have no backward pass"
+        )
     if kind.__name__ not in PATCHABLE or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
         raise StartupError(
@@ -66,7 +73,7 @@ def read_model(model: Any) -> ModelConfig:
         is_stock = own.__module__ in (kind.__module__, "transformers.activations") or is_lora(
             module
         )
-        if not is_stock and own not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU):
+        if not is_stock and own not in TORCH_MODULES:
             raise StartupError(
                 f"{name} is a {own.__module__}.{own.__name__}, not transformers' own; {ONLY_LORA}"
             )
