@@ -1,7 +1,6 @@
 """From messages to a prompt, by the model's template."""
 
 import datetime
-import json
 import logging
 import uuid
 from collections.abc import Mapping
@@ -13,10 +12,10 @@ from ..config.files import model_folder, read_json
 from ..config.server_args import ServerArgs
 from ..config.validation import Invalid, check_text
 from ..errors import RequestError, StartupError
-from . import deepseek_v32
+from .built_in import built_in_template
 from .conversation import Conversation
 from .offload import is_small
-from .parsers import dsml, harmony
+from .parsers import harmony
 from .parsers.markers import Markers
 from .parsers.notation import Notation
 from .protocol import OWN_NAMES, FieldNames
@@ -135,21 +134,6 @@ def _check_tools(body: Conversation, notation: Notation, longest_text: int) -> N
         raise OWN_NAMES.refuse("tool_choice", rule, body.tool_choice.function.name)
 
 
-def _built_in_template(args: ServerArgs) -> ChatTemplate | None:
-    """For a model that is published without one."""
-    config = read_json(model_folder(args.model_path, args.revision) / "config.json", optional=True)
-    config |= json.loads(args.json_model_override_args)
-    if config.get("architectures", [])[:1] != [deepseek_v32.ARCHITECTURE]:
-        return None
-    if args.tool_call_parser not in (None, dsml.DSML):
-        raise StartupError(
-            f"--tool-call-parser {args.tool_call_parser} cannot read the calls that "
-            f"DeepSeek-V3.2's built-in chat format asks for; use {dsml.DSML}, or --chat-template"
-        )
-    logger.info("The model has no chat template, so chats take DeepSeek-V3.2's built-in format")
-    return ChatTemplate(deepseek_v32.encode)
-
-
 class Chat:
     def __init__(
         self, tokenizer: Tokenizer | None, args: ServerArgs, template: ChatTemplate | None = None
@@ -157,7 +141,7 @@ class Chat:
         self._deterministic = args.enable_deterministic_inference
         self.template = template or (tokenizer.template if tokenizer else None)
         if tokenizer and self.template is None:
-            self.template = _built_in_template(args)
+            self.template = built_in_template(args)
         self._named_tokens = tokenizer.named_tokens if tokenizer else {}
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..config.validation import shown
-from ..errors import RequestError
-from .parsers.dsml import FORMAT, as_json
+from .deepseek_turns import (
+    ASSISTANT,
+    BOS,
+    USER,
+    answer_text,
+    check_last,
+    is_thinking,
+    results_from,
+    tool_lines,
+)
+from .parsers.dsml import FORMAT
 from .reasoning import CLOSE, OPEN
-from .template import SWITCHES, Turn
 
 ARCHITECTURE = "DeepseekV32ForCausalLM"
-BOS = "<｜begin▁of▁sentence｜>"
-EOS = "<｜end▁of▁sentence｜>"
-USER = "<｜User｜>"
-ASSISTANT = "<｜Assistant｜>"
 
 # The model was trained on these very characters, the empty lines included.
 TOOLS_HEAD = """
@@ -56,74 +59,18 @@ Here are the functions available in JSONSchema format:
 TOOLS_TAIL = "</functions>\n"
 
 
-def _thinks(variables: Mapping[str, Any]) -> bool:
-    given = {name: variables[name] for name in SWITCHES if variables.get(name) is not None}
-    for name, value in given.items():
-        if not isinstance(value, bool):
-            raise RequestError(
-                f"chat_template_kwargs.{name} must be true or false; got {shown(value)}"
-            )
-    if len(set(given.values())) > 1:
-        raise RequestError(f"chat_template_kwargs has {' and '.join(given)}, which disagree")
-    return any(given.values())
-
-
 def _listing(tools: list[dict[str, Any]] | None) -> str:
-    if not tools:
-        return ""
-    return TOOLS_HEAD + "".join(as_json(tool["function"]) + "\n" for tool in tools) + TOOLS_TAIL
-
-
-def _invocation(call: Any, path: str) -> str:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{path} must have a function with a name")
-    arguments = function.get("arguments")
-    if not isinstance(arguments, dict | None):
-        raise RequestError(f"{path}.function.arguments must be a JSON object")
-    return FORMAT.invocation(function["name"], arguments or {})
-
-
-def _answer(turn: Turn, keeps_reasoning: bool, path: str) -> str:
-    reasoning = turn.get("reasoning_content", "")
-    if not isinstance(reasoning, str):
-        raise RequestError(f"{path}.reasoning_content must be a string")
-    calls = [
-        _invocation(call, f"{path}.tool_calls[{index}]")
-        for index, call in enumerate(turn.get("tool_calls", ()))
-    ]
-    thought = reasoning + CLOSE if keeps_reasoning else ""
-    section = FORMAT.lead + FORMAT.section(calls) if calls else ""
-    return thought + (turn["content"] or "") + section + EOS
-
-
-def _results(turns: list[Turn], start: int) -> list[str]:
-    """Those that follow one another from `start` on. They name no call, so none may be missing."""
-    stop = start
-    while stop < len(turns) and turns[stop]["role"] == "tool":
-        stop += 1
-    follows_answer = start > 0 and turns[start - 1]["role"] == "assistant"
-    calls = turns[start - 1].get("tool_calls", ()) if follows_answer else ()
-    if stop - start != len(calls):
-        raise RequestError(
-            f"messages[{start}] starts {stop - start} tool results for {len(calls)} calls; "
-            "each call of the message before needs one"
-        )
-    return ["<result>" + turn["content"] + "</result>" for turn in turns[start:stop]]
+    return TOOLS_HEAD + tool_lines(tools) + TOOLS_TAIL if tools else ""
 
 
 def encode(variables: Mapping[str, Any]) -> str:
     """Takes the variables of a Jinja template."""
     turns = variables["messages"]
     adds_prompt = variables["add_generation_prompt"]
-    if adds_prompt and turns[-1]["role"] not in ("user", "tool"):
-        raise RequestError(
-            "the last must be a user's message or a tool's result, "
-            "unless continue_final_message is set"
-        )
+    check_last(turns, adds_prompt)
     # Only the answers to the last question keep their reasoning.
     questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-    thinks_from = max(questions, default=0) if _thinks(variables) else len(turns)
+    thinks_from = max(questions, default=0) if is_thinking(variables) else len(turns)
     index = int(turns[0]["role"] == "system")
     pieces = [BOS, turns[0]["content"] if index else "", _listing(variables["tools"])]
     cue = ""  # which opens the next answer
@@ -136,12 +83,12 @@ def encode(variables: Mapping[str, Any]) -> str:
             pieces += [USER, turn["content"]]
             cue = ASSISTANT + (OPEN if thinks else CLOSE)
         elif turn["role"] == "tool":
-            results = _results(turns, index)
+            results = [f"<result>{item['content']}</result>" for item in results_from(turns, index)]
             pieces.append("\n".join(["\n\n<function_results>", *results, "</function_results>"]))
             cue = "\n\n" + (OPEN if thinks else CLOSE)
             index += len(results) - 1
         elif turn["role"] == "assistant":
-            pieces.append(_answer(turn, thinks, f"messages[{index}]"))
+            pieces.append(answer_text(FORMAT, turn, thinks, f"messages[{index}]"))
         else:
             pieces.append(turn["content"])
         index += 1

@@ -21,6 +21,7 @@ class ThinkStyle(NamedTuple):
 THINK_STYLES = {
     "deepseek-r1": ThinkStyle(always_thinks=True),
     "deepseek-v3": ThinkStyle(),
+    "deepseek-v4": ThinkStyle(),
     "kimi_k2": ThinkStyle(ends_at_calls=True),
     "qwen3": ThinkStyle(),
     "qwen3-thinking": ThinkStyle(always_thinks=True),

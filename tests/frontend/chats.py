@@ -56,7 +56,9 @@ class Route:
         self.parser = parser
         self.tokenizer = parser.tokenizer
         args = ServerArgs("unused", sampling_defaults="openai", **flags)
-        self.chat = Chat(self.tokenizer, args, template and ChatTemplate(template))
+        if template and not isinstance(template, ChatTemplate):
+            template = ChatTemplate(template)
+        self.chat = Chat(self.tokenizer, args, template)
 
     def made(self, messages=(QUESTION,), **fields):
         client = SimpleNamespace(tokenizer=self.tokenizer, parser=self.parser)

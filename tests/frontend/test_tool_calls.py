@@ -37,6 +37,7 @@ WRITTEN = {
     "llama3": '{"name": "get", "parameters": ' + OSLO + "}",
     "gpt-oss": f"<|channel|>commentary to=functions.get <|constrain|>json<|message|>{OSLO}",
 }
+WRITTEN["deepseekv4"] = WRITTEN["deepseekv32"].replace("function_calls", "tool_calls")
 ONE_CALL = ("llama3", "gpt-oss")
 LISTING = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
 GPT_OSS_AS_TEMPLATED = f" to=functions.get<|channel|>commentary json<|message|>{OSLO}"
@@ -109,7 +110,12 @@ def test_a_published_template_writes_a_parsed_answer_as_the_model_did(route, mod
 @pytest.mark.parametrize("name", sorted(WRITTEN.keys() - {"gpt-oss"}))
 def test_a_template_that_knows_no_tools_gets_them_and_their_calls_as_text(family, name):
     chat = family(name)
-    openings = {"deepseekv32": "Wait.\n\n", "qwen": "Wait.\n", "llama3": ""}
+    openings = {
+        "deepseekv32": "Wait.\n\n",
+        "deepseekv4": "Wait.\n\n",
+        "qwen": "Wait.\n",
+        "llama3": "",
+    }
     written = openings.get(name, "Wait.") + WRITTEN[name]
     prompt = chat.prompt(tools=TOOLS)
     assert json.dumps(TOOLS[0]["function"]) in prompt
@@ -267,6 +273,7 @@ ASKED = {
         ("deepseekv3", "deepseek-r1"),
         ("deepseekv31", None),
         pytest.param("deepseekv32", "deepseek-v3", marks=pytest.mark.slow),
+        pytest.param("deepseekv4", "deepseek-v4", marks=pytest.mark.slow),
         ("kimi_k2", "kimi_k2"),
         ("qwen", "qwen3"),
         ("llama3", None),

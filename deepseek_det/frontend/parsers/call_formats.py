@@ -118,7 +118,7 @@ _QWEN = CallFormat(
     separator="\n",
     lead="\n",
 )
-# gpt-oss's calls are messages of their own; see harmony.py. DeepSeek-V3.2's are in dsml.py.
+# gpt-oss's calls are messages of their own; see harmony.py. V3.2's and V4's are in dsml.py.
 CALL_FORMATS = {
     "deepseekv3": CallFormat(
         section_open="<｜tool▁calls▁begin｜>",

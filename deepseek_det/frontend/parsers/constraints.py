@@ -48,8 +48,10 @@ def _after_first_tag(lark: Lark, calls: CallFormat, constraint: Constraint) -> s
     return lark.rule(" ".join([*terms, lark.literal(calls.section_close)]))
 
 
-def _dsml_answer(lark: Lark, content: str | None, constraint: Constraint) -> str:
-    grammar = DsmlGrammar(lark)
+def _dsml_answer(
+    lark: Lark, notation: dsml.DsmlFormat, content: str | None, constraint: Constraint
+) -> str:
+    grammar = DsmlGrammar(lark, notation)
     rest = grammar.after_opening(constraint.arguments, constraint.one_call)
     if content or constraint.must_call:
         calls = f"{grammar.opening(after_text=False)} {rest}"
@@ -61,8 +63,8 @@ def _tagged_answer(lark: Lark, calls: CallFormat | None, constraint: Constraint)
     content = constraint.content and lark.rule(constraint.content)
     if calls is None or not constraint.arguments:
         return f"{content}"
-    if calls is dsml.FORMAT:
-        return _dsml_answer(lark, content, constraint)
+    if isinstance(calls, dsml.DsmlFormat):
+        return _dsml_answer(lark, calls, content, constraint)
     rest = _after_first_tag(lark, calls, constraint)
     tagged = f"{lark.literal(calls.first_tag)} {rest}"
     if constraint.must_call:

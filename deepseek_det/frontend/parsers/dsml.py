@@ -1,7 +1,8 @@
-"""DeepSeek-V3.2's tool calls. Each argument is an element: a string as it is, or else JSON."""
+"""DeepSeek-V3.2's and V4's calls. Each argument is an element: a string as it is, or else JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ...config.validation import shown
 from ...errors import RequestError
@@ -9,7 +10,6 @@ from .call_formats import ARGUMENTS, NAME, Call, CallFormat, is_json, json_objec
 from .scanner import Waiting
 from .tagged import TaggedReader
 
-DSML = "deepseekv32"  # the parser's name
 MARK = "｜DSML｜"  # one token, within every tag
 NAME_END = '">'
 PARAMETER = f'<{MARK}parameter name="'
@@ -27,7 +27,10 @@ def _element(key: str, value: object) -> str:
     return PARAMETER + key + written + PARAMETER_END
 
 
+@dataclass(frozen=True, kw_only=True)
 class DsmlFormat(CallFormat):
+    parser: str  # its name as --tool-call-parser
+
     @property
     def tags(self) -> list[str]:
         return [MARK]
@@ -51,6 +54,7 @@ class DsmlFormat(CallFormat):
 
 
 FORMAT = DsmlFormat(
+    parser="deepseekv32",
     section_open=f"<{MARK}function_calls>",
     open=f'<{MARK}invoke name="',
     body=f"{NAME}{NAME_END}\n{ARGUMENTS}\n",
@@ -59,6 +63,13 @@ FORMAT = DsmlFormat(
     separator="\n",
     lead="\n\n",
 )
+V4_FORMAT = replace(
+    FORMAT,
+    parser="deepseekv4",
+    section_open=f"<{MARK}tool_calls>",
+    section_close=f"</{MARK}tool_calls>",
+)
+FORMATS = {calls.parser: calls for calls in (FORMAT, V4_FORMAT)}
 
 
 class DsmlReader(TaggedReader):
@@ -87,14 +98,14 @@ class DsmlReader(TaggedReader):
         is_closed = yield from self._accept(PARAMETER_END, taken)
         return f"{as_json(key)}: {value}" if is_closed and is_json(value) else None
 
-    def _invocation(self, taken: list[str]) -> Waiting[Call | None]:
-        name = yield from self._before([NAME_END, FORMAT.close], taken)
+    def _invocation(self, close: str, taken: list[str]) -> Waiting[Call | None]:
+        name = yield from self._before([NAME_END, close], taken)
         if not (yield from self._accept(NAME_END, taken)):
             return None
         members: list[str] = []
         while True:
             taken.append((yield from self._scanner.space()))
-            if (yield from self._scanner.sees(self._markers.sign(FORMAT.close))):
+            if (yield from self._scanner.sees(self._markers.sign(close))):
                 return Call(name, "{" + ", ".join(members) + "}")
             if not (yield from self._accept(PARAMETER, taken)):
                 return None
@@ -104,7 +115,7 @@ class DsmlReader(TaggedReader):
 
     def _call(self, calls: CallFormat, opening: str) -> Waiting[bool]:
         taken = [opening]
-        call = yield from self._invocation(taken)
+        call = yield from self._invocation(calls.close, taken)
         yield from self._before([calls.close], taken)  # the rest of a malformed one
         yield from self._accept(calls.close, taken)
         if call is None or call.name not in self._expected.tools:

@@ -8,7 +8,7 @@ from ...config.validation import Invalid, shown
 from ...errors import RequestError
 from .. import limits
 from ..grammars import json_rule
-from .dsml import AS_JSON, AS_STRING, DSML, FORMAT, MARK, NAME_END, PARAMETER, PARAMETER_END
+from .dsml import AS_JSON, AS_STRING, MARK, NAME_END, PARAMETER, PARAMETER_END, DsmlFormat
 from .dsml_schemas import Argument, Strings, arguments_of, plain_strings
 from .lark import Lark
 
@@ -22,7 +22,8 @@ def _any_of(texts: list[str]) -> str:
 
 
 class DsmlGrammar:
-    def __init__(self, lark: Lark) -> None:
+    def __init__(self, lark: Lark, calls: DsmlFormat) -> None:
+        self._calls = calls
         self._lark = lark
         self.text = lark.terminal(f"TEXT & ~(TEXT {json.dumps(MARK)} TEXT)")  # without a tag
 
@@ -43,8 +44,8 @@ class DsmlGrammar:
         return f" <[{token}]> ".join(self._lark.terminal(" ".join(run)) for run in runs)
 
     def opening(self, after_text: bool) -> str:
-        before = self.text if after_text else f"{json.dumps(FORMAT.lead)}?"
-        return self._lexemes(_Pattern(before), FORMAT.section_open)
+        before = self.text if after_text else f"{json.dumps(self._calls.lead)}?"
+        return self._lexemes(_Pattern(before), self._calls.section_open)
 
     def _strings(self, strings: Strings) -> str:
         if strings.choices:
@@ -88,16 +89,16 @@ class DsmlGrammar:
             elements = self._elements(parameters)
         except Invalid as error:
             raise RequestError(
-                f"tools cannot be enforced with --tool-call-parser {DSML}: "
+                f"tools cannot be enforced with --tool-call-parser {self._calls.parser}: "
                 f"the parameters of {shown(name)} {error}"
             ) from None
-        head = self._lexemes(f"\n{FORMAT.open}{name}{NAME_END}")
+        head = self._lexemes(f"\n{self._calls.open}{name}{NAME_END}")
         # DeepSeek writes an empty line where there are no arguments.
-        close = self._lexemes(_Pattern(r"/\n\n?/"), FORMAT.close)
+        close = self._lexemes(_Pattern(r"/\n\n?/"), self._calls.close)
         return " ".join([head, *elements, close])
 
     def after_opening(self, arguments: Mapping[str, str], one_call: bool) -> str:
         """`arguments` has each tool's `json_rule`."""
         call = self._lark.rule(" | ".join(self._invocation(*tool) for tool in arguments.items()))
-        close = self._lexemes("\n" + FORMAT.section_close)
+        close = self._lexemes("\n" + self._calls.section_close)
         return self._lark.rule(f"{call if one_call else call + '+'} {close}")

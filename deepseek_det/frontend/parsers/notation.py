@@ -21,7 +21,7 @@ class Notation:
         self.reads_reasoning = self.is_harmony or reasoning_parser is not None
         self.reads_calls = self.is_harmony or tool_call_parser is not None
         self.style = THINK_STYLES.get(reasoning_parser or "")
-        self.calls = (CALL_FORMATS | {dsml.DSML: dsml.FORMAT}).get(tool_call_parser or "")
+        self.calls = (CALL_FORMATS | dsml.FORMATS).get(tool_call_parser or "")
         tags = [OPEN, CLOSE] if self.style else []
         tags += self.calls.tags if self.calls else []
         tags += harmony.TAGS if self.is_harmony else []
@@ -51,5 +51,5 @@ class Notation:
             return None
         if self.is_harmony:
             return harmony.HarmonyReader(self.markers, expected)
-        reader = dsml.DsmlReader if self.calls is dsml.FORMAT else TaggedReader
+        reader = dsml.DsmlReader if isinstance(self.calls, dsml.DsmlFormat) else TaggedReader
         return reader(self.markers, expected, self.style, self.calls)
