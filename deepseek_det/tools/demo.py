@@ -122,9 +122,18 @@ def _compare(folder: Path, options: argparse.Namespace, readable: bool) -> bool:
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    from ..models.synthetic import CONFIGS, write_checkpoint
+
     parser = argparse.ArgumentParser(prog, description=__doc__)
     parser.add_argument(
         "--model-path", "--model", default=TRAINED, help="the trained model; default: %(default)s"
+    )
+    parser.add_argument(
+        "--random-model",
+        choices=CONFIGS,
+        default="v3",
+        metavar="NAME",
+        help="the small model with random weights: %(choices)s; default: %(default)s",
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is one")
     parser.add_argument("--max-new-tokens", type=positive, default=48)
@@ -139,15 +148,14 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
         print(f"\n{options.model_path}", flush=True)
         kept = _compare(model_folder(options.model_path, weights=True), options, readable=True)
 
+        config = CONFIGS[options.random_model]
         print(
-            "\nA small DeepSeek-V3 with random weights (MLA and experts); "
+            f"\nA small {config['architectures'][0]} with random weights; "
             "its answers are shown as ids",
             flush=True,
         )
-        from ..models.synthetic import CONFIGS, write_checkpoint
-
         with tempfile.TemporaryDirectory() as folder:
-            kept &= _compare(write_checkpoint(Path(folder), CONFIGS["v3"]), options, readable=False)
+            kept &= _compare(write_checkpoint(Path(folder), config), options, readable=False)
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(
