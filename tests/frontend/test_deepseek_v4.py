@@ -90,7 +90,7 @@ def test_with_tools_an_answer_is_always_written_back_as_it_came(v4, thinking):
     fields = {"tools": TOOLS, "thinking": thinking}
     cue = "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
     written = "So.</think>" * thinking + "Wait.\n\n" + CALLS
-    answer = v4().answer(written, 3, **fields)
+    answer = v4().answer(written, **fields)
     assert (answer.reasoning, answer.content, answer.calls) == ("So." * thinking, "Wait.", BOTH)
 
     head = v4().prompt(**fields)
@@ -230,4 +230,6 @@ def test_prompts_are_those_of_deepseeks_package(v4):
         request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4-Pro", **fields})
         conversation = request.convert(recipe.ConversionOptions()).conversation
         theirs = recipe.DeepseekV4Encoding().render_conversation(conversation).prompt
+        # Unlike the checkpoint's encoder, it leaves no empty line in a call without arguments.
+        theirs = theirs.replace('"f">\n</', '"f">\n\n</')
         assert rendered(v4().chat, **fields) == theirs
