@@ -32,7 +32,6 @@ MODELS = {
     | GLM
     | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite"},
 }
-SPARSE = ["v32", "glm-5"]
 # As published, but for the numbers of heads and experts.
 WIDE = {
     "hidden_size": 256,
@@ -84,6 +83,7 @@ def test_the_trainer_has_the_samplers_bits_before_and_after_an_update(folder, na
         assert not same_bits(rescored(model, after), sampled(after))
 
 
+@pytest.mark.slow
 def test_a_float32_key_norm_matches_once_the_trainers_weights_are_served(tmp_path):
     """transformers rounds it as it loads, and the server does not."""
     path = write_checkpoint(tmp_path, CONFIGS["v32"]) / "model.safetensors"
@@ -94,8 +94,10 @@ def test_a_float32_key_norm_matches_once_the_trainers_weights_are_served(tmp_pat
     model = load(tmp_path, torch.bfloat16)
     patch_model(model)
     with small_engine(tmp_path) as engine:
+        before = sample(engine, lengths=(140,))
         engine.update_weights_from_tensor(model.state_dict())
         rollouts = sample(engine, lengths=(140,))
+    assert not same_bits(rescored(model, before), sampled(before))
     assert_same_bits(rescored(model, rollouts), sampled(rollouts))
 
 
@@ -123,7 +125,7 @@ def test_gradients_over_all_keys_would_be_far(folder):
     assert worst_error(trained(gradients(model, rollouts)), expected)[0] > 0.1
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", ["v32", pytest.param("glm-5", marks=pytest.mark.slow)])
 def test_bfloat16_gradients_repeat_with_checkpointing_or_without(folder, name, device):
     rollouts = made_up(9, 60)
     model = load(folder(name), torch.bfloat16, device).train()
@@ -146,7 +148,9 @@ def test_memory_is_linear_in_the_length(checkpoint, monkeypatch):
     assert max(memory_growth(model)) < 4.5
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["v32", "glm-5", pytest.param("glm-4.7-flash", marks=pytest.mark.slow)]
+)
 def test_generate_has_the_bits_of_one_whole_pass(folder, name):
     model = load(folder(name), torch.bfloat16)
     patch_model(model)

@@ -1,6 +1,5 @@
 """How transformers calls a model's modules. That differs between its releases."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -53,10 +52,9 @@ def finished_mask(body: Any, is_sparse: bool, like: Tensor) -> Tensor | dict[str
     return dict.fromkeys(body.config.layer_types, mask) if is_sparse else mask
 
 
-@functools.cache
-def returns_chosen_keys(layer_class: Any) -> bool:
+def returns_chosen_keys(layer: nn.Module) -> bool:
     """GLM-5's layers also return their choice of keys, for a next one that has no indexer."""
-    return "prev_topk_indices" in inspect.signature(layer_class.forward).parameters
+    return "prev_topk_indices" in inspect.signature(type(layer).forward).parameters
 
 
 def forward_must_checkpoint(layer: Any) -> bool:

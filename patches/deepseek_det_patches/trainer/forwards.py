@@ -61,6 +61,7 @@ class Forwards:
             raise StartupError(
                 f"the model has {len(body.layers)} layers, but its config gives {config.layers}"
             )
+        self._returns_pairs = returns_chosen_keys(body.layers[0])
         table: Shapes = {"weight": (config.vocab_size, config.hidden_size)}
         norm: Shapes = {"weight": (config.hidden_size,)}
         self._needs = {"model.embed_tokens": table, "model.norm": norm, "lm_head": table}
@@ -220,7 +221,7 @@ class Forwards:
             out = module._gradient_checkpointing_func(compute, hidden_states)
         else:
             out = compute(hidden_states, past_key_values)
-        return (out, None) if returns_chosen_keys(type(module)) else out
+        return (out, None) if self._returns_pairs else out
 
     def _compute_layer(
         self,
