@@ -19,7 +19,7 @@ from ..layers.v4_ops import V4Ops
 from .backend import AttentionPlan, Backend, pad_rows
 
 
-class _Plan(NamedTuple):
+class CompressedPlan(NamedTuple):
     ops: V4Ops
     places: Places
     has_long_run: bool
@@ -69,7 +69,9 @@ class CompressedBackend(Backend):
         runs = [rows, positions, starts, starts + counts.repeat(counts)]
         (tokens,) = upload(np.column_stack([*runs, pad_rows(window_pages, len(rows))]))
         longest = self.table.shape[1] if graphed else int(positions.max()) + 1
-        return _Plan(self._ops, Places(tokens, self.table, longest), counts.max() > SHORT_RUN)
+        return CompressedPlan(
+            self._ops, Places(tokens, self.table, longest), counts.max() > SHORT_RUN
+        )
 
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
         raise NotImplementedError("only latent attention has an expanded form")

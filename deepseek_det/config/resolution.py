@@ -185,11 +185,6 @@ def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
             f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE reads "
             "the prediction layer in the model's own checkpoint"
         )
-    if algorithm in ("EAGLE", "NEXTN") and model.streams:
-        raise StartupError(
-            f"--speculative-algorithm {algorithm}: DeepSeek-V4's prediction layer is not "
-            "supported; use NGRAM or STANDALONE"
-        )
     if algorithm in ("EAGLE", "NEXTN") and not model.has_prediction_layer:
         raise StartupError(
             f"--speculative-algorithm {algorithm}: this model has no prediction layer "

@@ -23,8 +23,13 @@ from ..distributed.parallel import Parallel
 from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
 from ..layers.ops import pick_ops
-from ..models.deepseek import build_prediction_layer
-from ..models.families import build_decoder, checkpoint_source, random_source, read_config
+from ..models.families import (
+    build_decoder,
+    build_prediction_layer,
+    checkpoint_source,
+    random_source,
+    read_config,
+)
 from ..models.model import Model
 from ..models.sizing import check_layout
 from ..runner.lockstep import make_runner
@@ -101,6 +106,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
     prediction = None
     if args.speculative_algorithm in ("EAGLE", "NEXTN"):
         with _blamed(f"{args.speculative_algorithm} needs the prediction layer"):
+            decoder = decoder.before_prediction()
             prediction = build_prediction_layer(config, table, decoder)
             check_weights(table, source)
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))

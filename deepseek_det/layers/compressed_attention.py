@@ -48,6 +48,9 @@ class CompressedStep(Step, Protocol):
     @property
     def cache(self) -> Cache: ...
 
+    def store_compressed(self, key: Tensor, layer: CompressedLayer) -> None:
+        """Keep the keys of a layer without groups."""
+
     def attend_compressed(self, operands: Operands) -> Tensor:
         """Keep the keys, pool the groups that end in this step, attend, and rotate back."""
 
@@ -144,6 +147,12 @@ class CompressedAttention:
             out = gather(out)[:, self.groups.start * depth : self.groups.stop * depth]
         low_rank = step.ops.head_product(out.unflatten(1, (-1, depth)), self.group_output.mT)
         return gather(step.ops.linear(gather(low_rank.flatten(1)), self.output))
+
+    def store(self, step: Step, x: Tensor) -> None:
+        """For a layer without groups: fill the cache, as `forward` would."""
+        step = cast(CompressedStep, step)
+        key = step.ops.linear(x, self.down)[:, self.shape.q_lora_rank :]
+        step.store_compressed(key, self._layer(step, x, x[:, :0]))
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         step = cast(CompressedStep, step)

@@ -98,6 +98,14 @@ class Decoder:
     norm_eps: float
     mixer: InputMixer | None = None  # reads `previous`, another decoder's hidden states
 
+    @property
+    def output_width(self) -> int:
+        return len(self.norm)
+
+    def before_prediction(self) -> "Decoder":
+        """The same, with all that a prediction layer reads in its hidden states."""
+        return self
+
     def _inputs(self, step: Step, token_ids: Tensor, previous: Tensor | None) -> HiddenState:
         x = step.parallel.gather(F.embedding(token_ids, self.embedding))
         if self.mixer and previous is not None:
@@ -114,7 +122,7 @@ class Decoder:
     def forward(
         self, steps: Sequence[Step], token_ids: Tensor, previous: Tensor | None = None
     ) -> Tensor:
-        """The final hidden states [tokens, hidden]. `steps` has one for each layer."""
+        """The final hidden states [tokens, output_width]. `steps` has one for each layer."""
         state = self._inputs(steps[0], token_ids, previous)
         for layer, step in zip(self.layers, steps, strict=True):
             state = layer.forward(step, state)

@@ -1,5 +1,6 @@
 """DeepSeek-V4, under DeepSeek's own tensor names."""
 
+from dataclasses import replace
 from itertools import chain
 from typing import Any, cast
 
@@ -19,12 +20,12 @@ from ..config.model_config import (
 from ..distributed.layout import Shard
 from ..layers.clamped_mlp import ClampedExpertMlp, ListedExpertMlp
 from ..layers.compressed_attention import CompressedAttention, Compressor
-from ..layers.stream_decoder import StreamDecoder, StreamLayer
+from ..layers.stream_decoder import StreamDecoder, StreamLayer, StreamMixer
 from ..weights.table import Piece, WeightTable
 from .blocks import key_heads, projection, split_stack
 from .deepseek_v4_keys import read
 
-__all__ = ["build", "read"]
+__all__ = ["build", "build_prediction_layer", "read"]
 
 
 def _float32(table: WeightTable, name: str, *shape: int) -> Tensor:
@@ -153,8 +154,7 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
     )
 
 
-def _layer(config: ModelConfig, table: WeightTable, index: int) -> StreamLayer:
-    prefix = f"layers.{index}"
+def _layer(config: ModelConfig, table: WeightTable, prefix: str, index: int) -> StreamLayer:
     return StreamLayer(
         attention_gate=_gate(config, table, f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
         attention=_attention(config, table, f"{prefix}.attn", index),
@@ -166,7 +166,7 @@ def _layer(config: ModelConfig, table: WeightTable, index: int) -> StreamLayer:
 def build(config: ModelConfig, table: WeightTable) -> StreamDecoder:
     vocab = config.vocab_size
     hidden = config.hidden_size
-    layers = tuple(_layer(config, table, index) for index in range(config.layers))
+    layers = tuple(_layer(config, table, f"layers.{at}", at) for at in range(config.layers))
     columns = table.shard.of(hidden, "hidden columns")
     head_gate = _gate(config, table, "hc_head", "norm", only_reads=True)
     return StreamDecoder(
@@ -177,3 +177,24 @@ def build(config: ModelConfig, table: WeightTable) -> StreamDecoder:
         head=table.tensor(projection(table, "head", vocab, hidden)),
         norm_eps=config.norm_eps,
     )
+
+
+def build_prediction_layer(
+    config: ModelConfig, table: WeightTable, served: StreamDecoder
+) -> StreamDecoder:
+    """A layer with a window alone, and with the served model's embedding and head."""
+    shape = cast(CompressedAttentionConfig, config.attention)
+    shape = replace(shape, ratios=(*shape.ratios, 0), indexed=(*shape.indexed, False))
+    hidden = config.hidden_size
+    required = table.required
+    mixer = StreamMixer(
+        embedding_norm=table.vector("mtp.0.enorm.weight", hidden),
+        hidden_norm=table.vector("mtp.0.hnorm.weight", hidden),
+        embedding_projection=table.matrix(projection(table, "mtp.0.e_proj", hidden, hidden)),
+        projection=table.matrix(projection(table, "mtp.0.h_proj", hidden, hidden)),
+        norm_eps=config.norm_eps,
+    )
+    layer = _layer(replace(config, attention=shape), table, "mtp.0", config.layers)
+    head_gate = _gate(config, table, "mtp.0.hc_head", "mtp.0.norm", only_reads=True)
+    table.optional = frozenset(table.placements.keys() - required)
+    return replace(served, mixer=mixer, layers=(layer,), head_gate=head_gate, norm=head_gate.norm)

@@ -66,6 +66,7 @@ class _Keys(CommonKeys):
     hc_mult: Annotated[int, integer(STREAMS, STREAMS)] = STREAMS
     hc_sinkhorn_iters: SmallSize = 20
     hc_eps: Positive = 1e-6
+    num_nextn_predict_layers: Count = 0
 
 
 class _Ratios(Document):
@@ -208,4 +209,5 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     attention = _read_attention(config, keys)
     described = model_config(config, architecture, attention, _read_ropes(config, keys), experts)
     streams = StreamsConfig(iterations=keys.hc_sinkhorn_iters, eps=keys.hc_eps)
-    return replace(described, streams=streams)
+    has_prediction_layer = keys.num_nextn_predict_layers > 0
+    return replace(described, streams=streams, has_prediction_layer=has_prediction_layer)

@@ -71,3 +71,8 @@ def random_source(device: torch.device, config: ModelConfig) -> Source:
 
 def build_decoder(config: ModelConfig, table: WeightTable) -> Decoder:
     return FAMILIES[config.architecture].build(config, table)
+
+
+def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
+    """For a config that `has_prediction_layer`."""
+    return FAMILIES[config.architecture].build_prediction_layer(config, table, served)

@@ -15,8 +15,7 @@ from ..weights.deepseek_v4 import stored_name
 from ..weights.loader import scales_shape
 from ..weights.names import SCALES
 from ..weights.table import WeightTable
-from .deepseek import build_prediction_layer
-from .families import build_decoder, parse_config, random_source
+from .families import build_decoder, build_prediction_layer, parse_config, random_source
 
 _YARN = {
     "type": "yarn",

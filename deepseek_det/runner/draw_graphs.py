@@ -33,7 +33,7 @@ class DrawGraphs:
         self._last_tokens = last_tokens
         self._sizes = [size for size in graphs.whole_sizes if size <= MOST_SITES]
         self._inputs = last_tokens.new_zeros(MOST_SITES * WORDS_PER_SITE)
-        shape = MOST_SITES, model.config.hidden_size
+        shape = MOST_SITES, model.decoder.output_width
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._drawn = last_tokens.new_zeros(MOST_SITES)
         self._valid = last_tokens.new_zeros(MOST_SITES)

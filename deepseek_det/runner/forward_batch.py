@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
+from deepseek_det_kernels.compressed_format import CompressedLayer
 from deepseek_det_kernels.formats import IndexOperands, Operands
 
 from ..attention.backend import AttentionPlan
+from ..attention.compressed import CompressedPlan
 from ..cache.pool import LayerCache, paged_operands
 from ..layers.cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, ROUTED_EXPERTS
 from ..layers.step import AttnForwardMethod, WantedRows
@@ -102,6 +104,9 @@ class PagedStep:
         cache = self.cache
         operands = paged_operands(q, q_rot, cache.keys, cache.values, None, scale, window=0)
         return self._batch.attention.attend(operands._replace(indexed=index))
+
+    def store_compressed(self, key: Tensor, layer: CompressedLayer) -> None:
+        self.ops.v4.store_keys(key, layer, cast(CompressedPlan, self._batch.attention).places)
 
     def attend_compressed(self, operands: Operands) -> Tensor:
         return self._batch.attention.attend(operands)

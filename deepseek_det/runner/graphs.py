@@ -143,7 +143,8 @@ class Graphs:
         self.paddings: dict[GraphKey, ModelInputs] = {}  # that each graph was captured with
         self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
         # A prediction layer's graphs start by reading their other input from here.
-        self._output = torch.zeros(most_tokens, hidden, dtype=model.dtype, device=model.device)
+        shape = most_tokens, model.decoder.output_width
+        self._output = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._pieces: dict[GraphKey | None, list[_Piece]] = {}
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(model.device)

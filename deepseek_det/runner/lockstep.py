@@ -59,7 +59,7 @@ class LockstepRunner(ModelRunner):
         """A graph's experts have shapes of their own, and NCCL connects ranks on first use."""
         model = self.model
         batch = self.upload(padding(np.zeros(size, int)))
-        shape = size, model.config.hidden_size
+        shape = size, model.decoder.output_width
         previous = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self.run_model(replace(batch, graph_key=GraphKey(size, PIECEWISE)), previous)
 

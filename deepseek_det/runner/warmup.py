@@ -62,7 +62,7 @@ def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
     model = runner.model
     previous = None
     if model.decoder.mixer:
-        shape = probe.size, model.config.hidden_size
+        shape = probe.size, model.decoder.output_width
         previous = torch.zeros(shape, dtype=model.dtype, device=model.device)
     return runner.forward(runner.prepare(inputs), previous)
 

@@ -55,7 +55,6 @@ class PagedScheduler(Scheduler):
         self._windows.complete(pages[steps == 0])
 
     def window_pages(self, spans: Spans) -> np.ndarray:
-        """As `ModelInputs` has them."""
         each = spans.each()
         places = each.positions // self._page
         pages = self._pages(each.table_rows[:, None], places[:, None] - np.arange(2))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepseek_det_kernels.attention.plan import unroll
+from deepseek_det_kernels.attention.plan import Spans, unroll
 
 from ..cache.radix_cache import RadixCache
 from ..sampling.grammars import Constraint
@@ -69,6 +69,10 @@ class Scheduler:
             chunks.append(chunk)
             budget -= chunk.known + chunk.drafts
         return make_batch(table, decodes, chunks, prefixes) if len(decoding) or chunks else None
+
+    def window_pages(self, spans: Spans) -> np.ndarray | None:
+        """As `ModelInputs` has them, for tokens of the step being scheduled."""
+        return None
 
     def _continuing_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """Give each drawn token a slot. Returns the rows that decode, and those with more to do."""

@@ -17,6 +17,7 @@ from deepseek_det_kernels.transfer import Uploader
 
 from ..runner.model_runner import ModelRunner
 from ..scheduler.batch import ModelInputs
+from ..scheduler.scheduler import Scheduler
 from .drafter import Drafter, Guesses, Launched, guess, next_pass, write_guesses
 
 
@@ -28,7 +29,10 @@ class _Followed(NamedTuple):
 
 
 class PredictionDrafter(Drafter):
-    _followed: _Followed | None = None
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler.table)
+        self._window_pages = scheduler.window_pages
+        self._followed: _Followed | None = None
 
     def _next_tokens(self, step: Launched, each: Spans, drawing: np.ndarray) -> Tensor:
         """For each token of the step: the one that the step draws, or else the known one."""
@@ -86,6 +90,7 @@ class PredictionDrafter(Drafter):
                 inputs = ModelInputs(
                     inputs.spans, table.tokens[going_on, positions + 1], inputs.slots
                 )
+            inputs = replace(inputs, window_pages=self._window_pages(inputs.spans))
             (kept,) = Uploader(hidden.device)(sites[room > depth])
             hidden = draft.forward(draft.prepare(inputs), hidden[kept])
             sites = np.cumsum(room > depth) - 1

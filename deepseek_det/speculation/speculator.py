@@ -22,7 +22,7 @@ def _make_drafter(args: ResolvedArgs, scheduler: Scheduler) -> Drafter:
     if args.speculative_algorithm == "STANDALONE":
         chunk_size = scheduler.chunk_size if scheduler.chunk_size > 0 else UNCHUNKED_BATCH
         return StandaloneDrafter(scheduler.table, scheduler.cache.capacity, chunk_size)
-    return PredictionDrafter(scheduler.table)
+    return PredictionDrafter(scheduler)
 
 
 class Speculator:

@@ -199,7 +199,7 @@ class RandomV4Source:
         self._experts = cast(ExpertsConfig, config.experts)
 
     def is_fp8(self, name: str) -> bool:
-        is_matrix = re.search(r"(\.w[123]|\.w[qo]_[ab]|\.attn\.wkv)\.weight$", name)
+        is_matrix = re.search(r"(\.w[123]|\.w[qo]_[ab]|\.attn\.wkv|\.[eh]_proj)\.weight$", name)
         return bool(self._config.is_fp8 and is_matrix and not _is_packed(name, self._experts))
 
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:

@@ -163,7 +163,8 @@ def test_they_do_in_graphs_and_with_a_draft_model(checkpoint, monkeypatch, algor
 
 @pytest.mark.slow
 def test_v4_does_in_graphs(checkpoint, monkeypatch):
-    check_layout(checkpoint("v4-fp4"), Layout(2, dp=2, ep=2), monkeypatch)
+    folder = checkpoint("v4-fp4", num_nextn_predict_layers=1)
+    check_layout(folder, Layout(2, dp=2, ep=2), monkeypatch, speculative_algorithm="EAGLE")
 
 
 def test_normal_mode_fails_that_test(checkpoint):

@@ -155,11 +155,11 @@ def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", [None, "STANDALONE"])
+@pytest.mark.parametrize("algorithm", [None, "EAGLE", "STANDALONE"])
 def test_they_do_with_v4s_published_window_and_groups(checkpoint, device, algorithm):
-    draft = str(checkpoint("llama", num_hidden_layers=1)) if algorithm else None
+    draft = str(checkpoint("llama", num_hidden_layers=1)) if algorithm == "STANDALONE" else None
     bench = Bench(
-        checkpoint("v4-fp4", sliding_window=128, compress_rates=None),
+        checkpoint("v4-fp4", sliding_window=128, compress_rates=None, num_nextn_predict_layers=1),
         device,
         speculative_algorithm=algorithm,
         speculative_draft_model_path=draft,

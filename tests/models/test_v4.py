@@ -112,10 +112,11 @@ def test_a_bad_checkpoint_is_refused(checkpoint, tmp_path, tensors, config, mess
         load(edited(checkpoint("v4-fp4"), tmp_path, tensors, **config))
 
 
-def test_v4_does_not_draft(checkpoint):
+def test_v4_drafts_only_with_a_prediction_layer_that_is_there(checkpoint, tmp_path):
     folder = checkpoint("v4")
-    with pytest.raises(StartupError, match="V4's prediction layer is not supported"):
-        small_engine(folder, speculative_algorithm="EAGLE")
+    claimed = edited(folder, tmp_path, num_nextn_predict_layers=1)
+    with pytest.raises(StartupError, match="needs the prediction layer: tensor mtp.0"):
+        small_engine(claimed, speculative_algorithm="EAGLE")
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
     with pytest.raises(StartupError, match="V4 cannot be a draft model"):
         small_engine(checkpoint("llama"), **flags)

@@ -77,6 +77,7 @@ def _keep(layer: CompressedLayer, places: Places, is_late: bool) -> None:
 
 
 def store_keys(key: Tensor, layer: CompressedLayer, places: Places) -> None:
+    places = places._replace(tokens=places.tokens[: len(key)])
     positions = places.tokens[:, POSITION]
     key = rotated(rms_norm(key, layer.key_norm, layer.eps)[:, None], layer.angles, positions)
     rows = places.tokens[:, OWN_PAGE] * layer.page + positions % layer.page
