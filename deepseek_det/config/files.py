@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import StartupError
 
-SMALL_FILES = ["*.json", "*.jinja", "*.model"]
+V4_ENCODER = "encoding/encoding_dsv4.py"  # never run: its text tells DeepSeek-V4's releases apart
+SMALL_FILES = ["*.json", "*.jinja", "*.model", V4_ENCODER]
 WEIGHT_FILES = ["model*.safetensors"]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..config.files import model_folder, read_json
+from ..config.files import V4_ENCODER, model_folder, read_json
 from ..config.server_args import ServerArgs
 from ..errors import StartupError
 from . import deepseek_v4, deepseek_v32
@@ -16,7 +16,6 @@ from .template import ChatTemplate
 logger = logging.getLogger(__name__)
 
 PROFILE_KEY = "dsv4_reasoning_effort_profile"  # SGLang's
-V4_ENCODER = "encoding/encoding_dsv4.py"
 
 
 class V4Template(ChatTemplate):

@@ -73,13 +73,15 @@ def completion_requests(client: Client, body: CompletionRequest) -> Completions:
     return Completions(generate["rid"], client.parser.parse(generate, names).requests)
 
 
-def _arguments_rule(function: Function, is_enforced: bool, path: str) -> str:
+def _arguments_schema(function: Function, is_enforced: bool, path: str) -> Schema:
     schema = NO_ARGUMENTS if function.parameters is None else function.parameters
     if not is_enforced:
         schema = {}
     if schema.get("type", "object") != "object":
         raise OWN_NAMES.refuse(path, "must have parameters of the type object", schema["type"])
-    return schema_rule({"type": "object", **schema}, path)
+    schema = {"type": "object", **schema}
+    check_json(schema, path, limits.GRAMMAR_LENGTH)
+    return schema
 
 
 def _constraint(body: ChatRequest, notation: Notation, names: FieldNames) -> Constraint | None:
@@ -94,7 +96,7 @@ def _constraint(body: ChatRequest, notation: Notation, names: FieldNames) -> Con
         return None
     content = None if schema is None else schema_rule(schema, names.of("response_format"))
     arguments = {
-        function.name: _arguments_rule(function, must_call or function.strict, f"tools[{index}]")
+        function.name: _arguments_schema(function, must_call or function.strict, f"tools[{index}]")
         for index, function in enumerate(functions)
         if named in (None, function.name)
     }

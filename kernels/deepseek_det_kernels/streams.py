@@ -56,7 +56,9 @@ def _join_kernel(
     is_weight = (gates < GATES) & (columns < HIDDEN)
     all_weights = ()  # type: tuple
     for stream in tl.static_range(STREAMS):  # they are at rest, and need no wait
-        all_weights += (tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0),)
+        weights = tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0)
+        leading = weights.to(dtype)
+        all_weights += ((opaque(leading), opaque((weights - leading.to(tl.float32)).to(dtype))),)
     await_inputs(PDL)
     # Every load comes before the first store, which none could pass.
     old = ()  # type: tuple
@@ -81,7 +83,7 @@ def _join_kernel(
     logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
     for stream in tl.static_range(STREAMS):
-        weights = all_weights[stream]
+        leading, rest = all_weights[stream]
         x = old[stream]
         if output_ptr is not None:
             total = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
@@ -90,12 +92,10 @@ def _join_kernel(
             x = (total + output * joining[stream]).to(dtype)
             tl.store(joined_ptr + cells + stream * HIDDEN, x, live)
         squares += x.to(tl.float32) * x.to(tl.float32)
-        leading = weights.to(dtype)
         x = opaque(x)
-        logits = tl.dot(x, tl.trans(opaque(leading)), logits, input_precision="ieee")
+        logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
         if dtype != tl.float32:
-            rest = (weights - leading.to(tl.float32)).to(dtype)
-            logits = tl.dot(x, tl.trans(opaque(rest)), logits)
+            logits = tl.dot(x, tl.trans(rest), logits)
     places = tl.arange(0, SUMS)[None, :]
     sums_ptr += (rows * tl.num_programs(0) + tl.program_id(0)) * SUMS
     tl.store(sums_ptr + places, logits, is_token & (places < SUMS - 1))

@@ -75,6 +75,15 @@ def test_the_demo_shows_a_difference_only_without_the_flag(command, checkpoint):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_the_demo_serves_the_random_model_that_is_named(command, checkpoint, name):
+    flags = ["--random-model", name, "--device", "cpu", "--max-new-tokens", 4]
+    status, output = command("demo", "--model-path", checkpoint("llama"), *flags)
+    assert status == 0 and sections(output)[1::2] == ["IDENTICAL"] * 2
+    assert f"A small Deepseek{name.upper()}ForCausalLM" in output
+
+
+@pytest.mark.slow
 def test_the_demo_fails_if_the_flag_does_nothing(command, checkpoint, monkeypatch):
     monkeypatch.setattr(demo, "FLAG", "--trust-remote-code")
     status, output = command(

@@ -6,7 +6,9 @@ It allows only what the same notation's reader takes for that.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..grammars import json_rule
 from ..reasoning import CLOSE, OPEN
+from ..tools import Schema
 from . import dsml, harmony
 from .call_formats import ARGUMENTS, NAME, NUMBER, CallFormat, pieces
 from .dsml_grammar import DsmlGrammar
@@ -16,18 +18,16 @@ from .notation import Notation
 
 @dataclass(frozen=True, kw_only=True)
 class Constraint:
-    """Its values are right sides of rules."""
-
-    content: str | None = None  # None is any text
-    arguments: Mapping[str, str] = field(default_factory=dict)  # of each tool that may be called
+    content: str | None = None  # the right side of a rule; None is any text
+    arguments: Mapping[str, Schema] = field(default_factory=dict)  # of each tool that may be called
     must_call: bool = False
     one_call: bool = False
 
 
-def _call_bodies(lark: Lark, layout: str, arguments: Mapping[str, str]) -> str:
+def _call_bodies(lark: Lark, layout: str, arguments: Mapping[str, Schema]) -> str:
     bodies = []
-    for name, rule in arguments.items():
-        slots = {NUMBER: "COUNT", ARGUMENTS: lark.rule(rule)}
+    for name, schema in arguments.items():
+        slots = {NUMBER: "COUNT", ARGUMENTS: lark.rule(json_rule(schema))}
         terms = []
         text = ""
         for piece in pieces(layout):

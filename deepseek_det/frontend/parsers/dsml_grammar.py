@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...config.validation import Invalid, shown
 from ...errors import RequestError
 from .. import limits
 from ..grammars import json_rule
+from ..tools import Schema
 from .dsml import AS_JSON, AS_STRING, MARK, NAME_END, PARAMETER, PARAMETER_END, DsmlFormat
 from .dsml_schemas import Argument, Strings, arguments_of, plain_strings
 from .lark import Lark
@@ -68,7 +69,7 @@ class DsmlGrammar:
             forms.append(f"{head} {value_rule} {self._lexemes(PARAMETER_END)}")
         return self._lark.rule(" | ".join(forms))
 
-    def _elements(self, parameters: dict[str, Any]) -> list[str]:
+    def _elements(self, parameters: Schema) -> list[str]:
         terms = []
         for argument in arguments_of(parameters):
             if argument.key is None:
@@ -83,8 +84,7 @@ class DsmlGrammar:
                 raise Invalid(f"make a grammar of over {limits.GRAMMAR_LENGTH} characters")
         return terms
 
-    def _invocation(self, name: str, arguments_rule: str) -> str:
-        parameters = json.loads(arguments_rule.removeprefix("%json"))
+    def _invocation(self, name: str, parameters: Schema) -> str:
         try:
             elements = self._elements(parameters)
         except Invalid as error:
@@ -97,8 +97,7 @@ class DsmlGrammar:
         close = self._lexemes(_Pattern(r"/\n\n?/"), self._calls.close)
         return " ".join([head, *elements, close])
 
-    def after_opening(self, arguments: Mapping[str, str], one_call: bool) -> str:
-        """`arguments` has each tool's `json_rule`."""
+    def after_opening(self, arguments: Mapping[str, Schema], one_call: bool) -> str:
         call = self._lark.rule(" | ".join(self._invocation(*tool) for tool in arguments.items()))
         close = self._lexemes("\n" + self._calls.section_close)
         return self._lark.rule(f"{call if one_call else call + '+'} {close}")
