@@ -83,7 +83,7 @@ def main() -> None:
             )
         pool = core.pipeline.runner.pool
         weights = weight_bytes(core)
-        cache = sum(layer.values.untyped_storage().nbytes() for layer in pool.layers)
+        cache = sum(buffer.nbytes for layer in pool.layers for buffer in layer.buffers.values())
         print(
             f"Weights {weights / 1e9:.2f} GB, "
             f"KV pool {cache / 1e9:.2f} GB ({ready.max_total_tokens} slots)"
