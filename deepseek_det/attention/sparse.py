@@ -20,7 +20,7 @@ from ..layers.signatures import ChooseKeys
 from ..layers.step import AttnForwardMethod
 from .backend import AttentionPlan, Backend
 
-SCORE_ELEMENTS = 2**26  # held at a time
+SCORE_ELEMENTS = 2**25  # held at a time
 ALIGNED_TOKENS = 16  # a slab starts at a multiple, so that the same kernels serve every slab
 
 

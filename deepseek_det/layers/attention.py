@@ -71,7 +71,9 @@ class LatentAttention:
                 out_latent = step.attend(q_latent, self.scale, q_pe)
             else:
                 out_latent = cast(SparseStep, step).attend_sparse(q_latent, self.scale, q_pe, index)
+            del q_latent  # a long prompt's are a gigabyte each
             out = ops.head_product(out_latent, self.kv_up[:, nope:].mT)
+            del out_latent
         else:
             expanded = ops.linear(step.latents(), self.kv_up.flatten(0, 1))
             expanded = expanded.unflatten(1, (len(self.kv_up), -1))  # [keys, heads, dim]

@@ -63,6 +63,7 @@ class DecoderLayer:
 
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
         x, residual = state.normalized(step.ops, self.attention_norm, self.norm_eps)
+        del state  # its pending addend may be a row for each pick
         if step.wanted is not None:  # the other rows only leave their keys
             self.attention.store(step, x)
             rows, step = step.wanted
@@ -123,10 +124,10 @@ class Decoder:
         self, steps: Sequence[Step], token_ids: Tensor, previous: Tensor | None = None
     ) -> Tensor:
         """The final hidden states [tokens, output_width]. `steps` has one for each layer."""
-        state = self._inputs(steps[0], token_ids, previous)
+        states = [self._inputs(steps[0], token_ids, previous)]
         for layer, step in zip(self.layers, steps, strict=True):
-            state = layer.forward(step, state)
-        hidden, _ = state.normalized(steps[-1].ops, self.norm, self.norm_eps)
+            states.append(layer.forward(step, states.pop()))  # so that the layer can free it
+        hidden, _ = states[0].normalized(steps[-1].ops, self.norm, self.norm_eps)
         return hidden
 
     def logits(self, ops: Ops, parallel: Parallel, hidden: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ from .softmax import KEYS, ROWS, add_block, base_two, empty_state, finish, norma
 
 FEW_BLOCKS = 64  # up to so many, two programs share the scores of one
 COLUMNS = gl.constexpr(32)  # of the values, for one program
-STAGES = gl.constexpr(3)
+# With one stage more a program has a processor to itself, which full segments need.
+STAGES = 3
 STAGE_BLOCKS = gl.constexpr(4)  # walked between two barriers, so that their work overlaps
 COPYING_THREADS = gl.constexpr(128)
 
@@ -121,6 +122,7 @@ def _copy(
     latent_slot: gl.tensor,
     PDL: gl.constexpr,
 ) -> None:
+    STAGES: gl.constexpr = ring.free.shape[0]
     value_rows: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
     score_rows: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     value_ptrs = values_ptr + gl.arange(0, COLUMNS, gl.SliceLayout(0, value_rows))[None, :]
@@ -159,6 +161,7 @@ def _weigh(
     HEADS: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
+    STAGES: gl.constexpr = ring.free.shape[0]
     # A warp has 8 heads, and a thread one lane of one head's weights.
     product: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [2, 2], [16, 8])
     value_side: gl.constexpr = gl.DotOperandLayout(0, product, 2)
@@ -201,6 +204,7 @@ def _values_kernel(
     scale: float,
     HEADS: gl.constexpr,
     DIM: gl.constexpr,
+    STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     segment = gl.program_id(1)
@@ -275,6 +279,7 @@ def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: T
         scale=base_two(operands.scale),
         HEADS=heads,
         DIM=dim,
+        STAGES=STAGES + (len(segments) > len(q)),
         num_warps=4,
         maxnreg=128,
     )
