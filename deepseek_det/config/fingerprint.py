@@ -43,6 +43,7 @@ def _indexer(indexer: IndexerConfig) -> Description:
         "head_dim": indexer.head_dim,
         "top_k": indexer.top_k,
         "interleaved": indexer.interleaved,
+        "rounds": indexer.rounds,
     }
 
 

@@ -19,6 +19,7 @@ class IndexerConfig:
     head_dim: int
     top_k: int
     interleaved: bool  # of its RoPE pairs
+    rounds: bool  # its queries and keys to FP8
 
 
 @dataclass(frozen=True, kw_only=True)

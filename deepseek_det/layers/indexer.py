@@ -4,24 +4,32 @@ A score is summed over all of its heads, so every rank computes the whole of it.
 """
 
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import IndexOperands, Weight
+from deepseek_det_kernels.formats import IndexOperands, Rotary, Weight
 
 from .cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, BufferSpec
+from .ops import Ops
 from .step import Step
 
 KEY_NORM_EPS = 1e-6
 
 
+class IndexCache(NamedTuple):
+    """Where a step's index keys go, and the operations that put them there."""
+
+    ops: Ops
+    buffers: dict[str, Tensor]
+    rotary: Rotary
+    positions: Tensor
+    slots: Tensor
+
+
 class SparseStep(Step, Protocol):
-    def store_index(
-        self, q: Tensor, k: Tensor, weights: Tensor, interleaved: bool
-    ) -> IndexOperands:
-        """Rotate the first part of each query and key, and keep the keys."""
+    def index_cache(self) -> IndexCache: ...
 
     def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
         """As `attend`, to the keys that score highest."""
@@ -36,6 +44,7 @@ class Indexer:
     head_weights: Tensor
     rope_dim: int
     interleaved: bool
+    rounds: bool
 
     def buffers(self, dtype: torch.dtype) -> tuple[BufferSpec, ...]:
         rotary = BufferSpec(INDEX_ROTARY_KEYS, 1, self.rope_dim, dtype)
@@ -47,4 +56,26 @@ class Indexer:
         q = ops.linear(q_latent, self.q_up).unflatten(1, (len(self.head_weights), -1))
         k = ops.layer_norm(ops.linear(x, self.key), self.key_norm, self.key_norm_bias, KEY_NORM_EPS)
         weights = ops.linear(x, self.head_weights, out_dtype=torch.float32)
-        return cast(SparseStep, step).store_index(q, k[:, None], weights, self.interleaved)
+        return self._keep(cast(SparseStep, step).index_cache(), q, k[:, None], weights)
+
+    def _keep(self, cache: IndexCache, q: Tensor, k: Tensor, weights: Tensor) -> IndexOperands:
+        """RoPE turns the first part of each query and key."""
+        keys = cache.buffers[INDEX_KEYS]
+        rotary_keys = cache.buffers[INDEX_ROTARY_KEYS]
+        dims = [self.rope_dim, keys.shape[2]]
+        q_rot, q = q.split(dims, 2)
+        k_rot, k = k.split(dims, 2)
+        q_rot = cache.ops.rope_and_cache(
+            q_rot,
+            k_rot,
+            k,
+            rotary=cache.rotary._replace(interleaved=self.interleaved),
+            positions=cache.positions,
+            slots=cache.slots,
+            k_cache=rotary_keys,
+            v_cache=keys,
+        )
+        index = IndexOperands(q, q_rot, weights, keys, rotary_keys)
+        if self.rounds:
+            cache.ops.round_index(index, cache.slots)
+        return index

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import DrawSettings, Filters, Fp8Weight, Normalizer, Weight
+from deepseek_det_kernels.formats import (
+    DrawSettings,
+    Filters,
+    Fp8Weight,
+    IndexOperands,
+    Normalizer,
+    Weight,
+)
 
 from . import signatures
 from .v4_ops import V4Ops, cpu_v4_ops, triton_v4_ops
@@ -23,6 +30,7 @@ class Ops:
     add_rms_norm: signatures.AddRmsNorm
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     choose_keys: signatures.ChooseKeys
+    round_index: Callable[[IndexOperands, Tensor], None]
     silu_mul: Callable[[Tensor], Tensor]
     rope_and_cache: signatures.RopeAndCache
     route: signatures.Route
@@ -101,7 +109,7 @@ def _stock_silu_mul(gate_up: Tensor) -> Tensor:
 
 def _triton_ops() -> Ops:
     from deepseek_det_kernels import activation, norm
-    from deepseek_det_kernels.attention import indexer, rope
+    from deepseek_det_kernels.attention import index_rounding, indexer, rope
     from deepseek_det_kernels.gemm import fp8, linear, matmul
     from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
     from deepseek_det_kernels.sampling import gumbel, rejection, softmax
@@ -112,6 +120,7 @@ def _triton_ops() -> Ops:
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
         choose_keys=indexer.choose_keys,
+        round_index=index_rounding.round_index,
         silu_mul=activation.silu_mul,
         rope_and_cache=rope.rope_and_cache,
         route=router.route,
@@ -150,6 +159,7 @@ def _cpu_ops() -> Ops:
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
         choose_keys=indexer.choose_keys,
+        round_index=indexer.round_index,
         silu_mul=activation.silu_mul,
         rope_and_cache=rope.rope_and_cache,
         route=router.route,

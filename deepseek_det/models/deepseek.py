@@ -20,8 +20,9 @@ from .keys import CommonKeys, model_config
 
 V3_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 V2 = "DeepseekV2ForCausalLM"
+V32 = "DeepseekV32ForCausalLM"
 # Whether the indexer's RoPE pairs are neighbours. In V3.2 they are not, unlike its attention's.
-SPARSE = {"DeepseekV32ForCausalLM": False, "GlmMoeDsaForCausalLM": True}
+SPARSE = {V32: False, "GlmMoeDsaForCausalLM": True}
 
 
 class _Keys(CommonKeys):
@@ -50,6 +51,7 @@ class _IndexerKeys(Document):
     index_n_heads: Size
     index_head_dim: SmallSize
     index_topk: Size
+    round_kv_cache: bool
     # Layers that take over another's choice of keys:
     indexer_types: list[Literal["full"]] = []
     index_topk_freq: Annotated[int, integer(1, 1)] = 1
@@ -80,7 +82,13 @@ def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerCo
         if "index_topk" in config:
             raise config.refuse("index_topk", f"{architecture} has no sparse attention")
         return None
-    keys = config.read(_IndexerKeys)
+    # DeepSeek's code, which serves the FP8 checkpoint, rounds the indexer. transformers does not.
+    is_published = architecture == V32 and "quantization_config" in config
+    keys = config.with_defaults(round_kv_cache=is_published).read(_IndexerKeys)
+    if keys.round_kv_cache and keys.index_head_dim.bit_count() != 1:
+        raise config.refuse(
+            "index_head_dim", "rounding to FP8 needs a power of two; or set round_kv_cache false"
+        )
     if "index_topk_pattern" in config:
         raise config.refuse("index_topk_pattern", "every layer must have its own indexer")
     if keys.index_head_dim <= rope_dim:
@@ -90,6 +98,7 @@ def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerCo
         head_dim=keys.index_head_dim,
         top_k=keys.index_topk,
         interleaved=SPARSE[architecture],
+        rounds=keys.round_kv_cache,
     )
 
 
@@ -189,6 +198,7 @@ def _indexer(config: ModelConfig, table: WeightTable, prefix: str) -> Indexer | 
         head_weights=table.tensor(Piece(f"{prefix}.weights_proj.weight", (heads, hidden))),
         rope_dim=shape.qk_rope_head_dim,
         interleaved=shape.indexer.interleaved,
+        rounds=shape.indexer.rounds,
     )
 
 

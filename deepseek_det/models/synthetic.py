@@ -150,6 +150,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "quantization_config": _FP8,
     },
     "v32": _V32,
+    "v32-fp8": _V32
+    | {
+        "index_head_dim": 32,
+        "round_kv_cache": True,
+        "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    },
     "v4": _V4,
     "v4-fp4": _V4
     | {

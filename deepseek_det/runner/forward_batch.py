@@ -12,7 +12,8 @@ from deepseek_det_kernels.formats import IndexOperands, Operands
 from ..attention.backend import AttentionPlan
 from ..attention.compressed import CompressedPlan
 from ..cache.pool import LayerCache, paged_operands
-from ..layers.cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, ROUTED_EXPERTS
+from ..layers.cache_spec import ROUTED_EXPERTS
+from ..layers.indexer import IndexCache
 from ..layers.step import AttnForwardMethod, WantedRows
 from ..models.model import Model
 
@@ -80,25 +81,9 @@ class PagedStep:
         operands = paged_operands(q, q_rot, cache.keys, cache.values, sinks, scale, window)
         return self._batch.attention.attend(operands)
 
-    def store_index(
-        self, q: Tensor, k: Tensor, weights: Tensor, interleaved: bool
-    ) -> IndexOperands:
-        keys = self.cache.buffers[INDEX_KEYS]
-        rotary_keys = self.cache.buffers[INDEX_ROTARY_KEYS]
-        dims = [rotary_keys.shape[2], keys.shape[2]]
-        q_rot, q = q.split(dims, 2)
-        k_rot, k = k.split(dims, 2)
-        q_rot = self.ops.rope_and_cache(
-            q_rot,
-            k_rot,
-            k,
-            rotary=self.rotary._replace(interleaved=interleaved),
-            positions=self._batch.positions,
-            slots=self._batch.slots,
-            k_cache=rotary_keys,
-            v_cache=keys,
-        )
-        return IndexOperands(q, q_rot, weights, keys, rotary_keys)
+    def index_cache(self) -> IndexCache:
+        batch = self._batch
+        return IndexCache(self.ops, self.cache.buffers, self.rotary, batch.positions, batch.slots)
 
     def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
         cache = self.cache

@@ -98,6 +98,7 @@ def attention(chip):
     )
     if has_hopper_kernels(META):
         from deepseek_det_kernels.hopper.spread import spread_attend
+        from deepseek_det_kernels.hopper.walk import walk_attend
 
         latent = empty(999, 1, 512)
         operands = Operands(
@@ -106,6 +107,10 @@ def attention(chip):
         for blocks in (16, 512):
             lists = (empty(count, 4, dtype=torch.int32) for count in (blocks, 1))
             spread_attend(operands, backend.table, *lists)
+        walk_attend(operands, backend.table, empty(4, 4, dtype=torch.int32))
+        keys, values = empty(16, 256, 512).split(128, 1)
+        OPS.head_product(empty(1, 16, 128), keys)
+        OPS.head_product(empty(1, 16, 512), values.mT)
 
 
 def rows(chip):
@@ -126,6 +131,7 @@ def rows(chip):
     index = IndexOperands(*heads, empty(9, 1, 64), empty(9, 1, 64))
     slots = empty(4, 2048, dtype=torch.int32)
     OPS.choose_keys(index, slots, integers, integers, 4096, slots)
+    OPS.round_index(index, integers)
     OPS.silu_mul(empty(4, 4096))
     OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
     OPS.route(

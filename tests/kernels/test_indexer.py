@@ -74,6 +74,35 @@ def test_a_token_chooses_the_same_keys_alone_and_in_a_batch(ops, device, dtype):
     assert alone == case.chosen()
 
 
+def rounded_by_definition(x, dtype):
+    """Sylvester's matrix in float64, and torch's own e4m3."""
+    matrix = torch.ones(1, 1, dtype=torch.float64)
+    while len(matrix) < x.shape[2]:
+        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]).double() / 2**0.5, matrix)
+    turned = (x.cpu().double() @ matrix).to(dtype).float()
+    scales = (turned.abs().amax(2, keepdim=True) / 448).log2().ceil().exp2()
+    return (turned / scales).to(torch.float8_e4m3fn).float() * scales, turned
+
+
+def test_rounding_is_close_to_its_definition_and_the_same_in_any_batch(ops, device, dtype):
+    def whole(index, slots):
+        keys = torch.cat([index.k_rot, index.k], 2)
+        return torch.cat([torch.cat([index.q_rot, index.q], 2), keys[slots]], 1)
+
+    index = Case(ops, device, dtype, [1] * 5, heads=11, dim=96, rot_dim=32).index
+    slots = torch.tensor([9, 3, 4, 70, 1], dtype=torch.int32, device=device)
+    k_rot, k = torch.cat([index.k_rot, index.k], 2).split([32, 96], 2)
+    last = IndexOperands(index.q[4:].clone(), index.q_rot[4:].clone(), index.weights[4:], k, k_rot)
+    expected, unrounded = rounded_by_definition(whole(index, slots), dtype)
+    ops.round_index(index, slots)
+    ops.round_index(last, slots[4:].clone())
+    found = whole(index, slots)
+    assert (found.cpu().float() == expected).float().mean() > 0.999
+    assert relative_error(found.cpu(), unrounded) > 1e-2
+    assert_same_bits(whole(last, slots[4:]), found[4:])
+    assert_same_bits(index.k[10:70], k[10:70])
+
+
 @pytest.mark.parametrize("width", [28, 128])
 def test_layer_norm_is_close_to_float64_and_the_same_in_any_batch(ops, device, dtype, width):
     x = (torch.randn(37, width, device=device) + 2).to(dtype)

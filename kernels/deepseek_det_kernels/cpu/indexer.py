@@ -7,11 +7,25 @@ A higher score wins, then an earlier position.
 import torch
 from torch import Tensor
 
+from ..compressed_format import E4M3
 from ..formats import IndexOperands
 from .matmul import matmul
+from .minifloats import decode, encode, hadamard
 from .primitives import tree_sum
 
 SLAB = 2**23  # products at a time
+
+
+def _rounded(rotary: Tensor, plain: Tensor) -> tuple[Tensor, ...]:
+    turned = hadamard(torch.cat([rotary, plain], 2))
+    kind = E4M3._replace(run=turned.shape[2])
+    out = torch.where(turned.isnan(), turned, decode(*encode(turned, kind), kind, turned.dtype))
+    return out.split_with_sizes([rotary.shape[2], plain.shape[2]], 2)
+
+
+def round_index(index: IndexOperands, slots: Tensor) -> None:
+    index.q_rot[:], index.q[:] = _rounded(index.q_rot, index.q)
+    index.k_rot[slots], index.k[slots] = _rounded(index.k_rot[slots], index.k[slots])
 
 
 def best_positions(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, count: int) -> Tensor:

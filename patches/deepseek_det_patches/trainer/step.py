@@ -11,6 +11,7 @@ from torch import Tensor
 from deepseek_det.cache.pool import LayerCache, paged_operands
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, CacheSpec
+from deepseek_det.layers.indexer import IndexCache
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det.layers.step import AttnForwardMethod, WantedRows
 from deepseek_det_kernels.cpu.rope import rotate
@@ -138,24 +139,11 @@ class TrainerStep:
             self._join_cache()
         return q
 
-    def store_index(
-        self, q: Tensor, k: Tensor, weights: Tensor, interleaved: bool
-    ) -> IndexOperands:
-        rotary_keys, keys = self._index_keys()
-        dims = [rotary_keys.shape[2], keys.shape[2]]
-        q_rot, q = q.split(dims, 2)
-        k_rot, k = k.split(dims, 2)
-        q_rot = pick_ops(q.device.type, True).rope_and_cache(
-            q_rot,
-            k_rot,
-            k,
-            rotary=self.layout.numerics.rotary._replace(interleaved=interleaved),
-            positions=self.layout.positions,
-            slots=self.layout.slots,
-            k_cache=rotary_keys,
-            v_cache=keys,
-        )
-        return IndexOperands(q, q_rot, weights, keys, rotary_keys)
+    def index_cache(self) -> IndexCache:
+        layout = self.layout
+        ops = pick_ops(layout.numerics.device.type, True)
+        rotary = layout.numerics.rotary
+        return IndexCache(ops, self._cache.buffers, rotary, layout.positions, layout.slots)
 
     def _index_keys(self) -> list[Tensor]:
         """Their rotary part and the rest, or nothing if attention is dense."""
