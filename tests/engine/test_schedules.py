@@ -221,6 +221,25 @@ def test_one_prefill_rescores_and_replays_a_long_generation(checkpoint, device):
     assert bench.alone(scoring).inputs == plain.outputs
 
 
+def test_v4_replays_long_claims_and_a_nan_spares_its_prefix(checkpoint, device):
+    """A claim's drafts are longer than a run that can be taken back."""
+    bench = Bench(checkpoint("v4"), device)
+    prompt = [token for token in random_prompt(20) if token != 5]
+    settings = {"temperature": 1.0, "return_logprob": True, "logit_bias": [(5, -100.0)]}
+    request = make_request(1, prompt, 45, **settings)
+    expected = bench.alone(request)
+    wrong = [*expected.tokens[:17], *[2] * 27]
+    core = bench.core()
+    claimed = run(core, [changed(request, drafts=wrong, ends_with_drafts=True)])[1]
+    assert claimed.outputs == expected.outputs[:18]
+
+    bench.model.decoder.embedding[5] = float("nan")
+    spoiled = make_request(2, [*prompt, *expected.tokens[:18], 5], 3)
+    outcomes = run(core, [spoiled, changed(request, drafts=expected.tokens)])
+    assert outcomes[2].finish == "error" and outcomes[2].cached_tokens == 36
+    assert outcomes[1] == expected and outcomes[1].cached_tokens == 12
+
+
 def test_a_restart_gives_the_same_bits(checkpoint, device):
     request = make_request(1, random_prompt(30), 8, temperature=1.0, return_logprob=True)
     first, second = (Bench(checkpoint("v3"), device) for _ in range(2))
