@@ -120,7 +120,9 @@ def fp4_expert_linear(
             return few_fp4_rows_linear(x, weight, groups, limit, out)
     if x.itemsize == 4:
         tile = tile or FLOAT32_TILE
-    tile = tile or fitted(from_table(FP4_TILES, picks // experts), 1, chip_of(x.device))
+    chip = chip_of(x.device)
+    # Hopper's tiles are known to fit. Elsewhere all is counted at the size of x.
+    tile = tile or fitted(from_table(FP4_TILES, picks // experts), 1 if chip.is_hopper else 2, chip)
     launch(
         _fp4_expert_kernel,
         (most_blocks(groups, experts, tile.rows) * ceil_div(columns, tile.columns),),
