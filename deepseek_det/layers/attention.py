@@ -67,6 +67,7 @@ class LatentAttention:
         q_nope, q_pe, index = self.store(step, x)
         if step.method is AttnForwardMethod.MLA:
             q_latent = ops.head_product(q_nope, self.kv_up[:, :nope])
+            del q_nope
             if index is None:
                 out_latent = step.attend(q_latent, self.scale, q_pe)
             else:

@@ -16,7 +16,7 @@ from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..models.families import read_config
 from ..models.sizing import divisors, rank_size
-from ..runner.memory import slots_within
+from ..runner.memory import MOST_SLOTS, slots_within
 from .arguments import positive
 
 GIB = 2**30
@@ -38,7 +38,8 @@ def estimate(config: ModelConfig, layout: Layout, memory: int) -> Estimate:
     requests = args.for_dp_rank().max_running_requests
     page_table = torch.int32.itemsize * requests * args.context_length
     room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table
-    return Estimate(layout, size.weight_bytes, slots_within(room, [size.cache_specs], requests))
+    slots = min(slots_within(room, [size.cache_specs], requests), MOST_SLOTS)
+    return Estimate(layout, size.weight_bytes, slots)
 
 
 def estimates(config: ModelConfig, gpus: int, memory: int) -> Iterator[Estimate]:

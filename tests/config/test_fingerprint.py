@@ -42,7 +42,7 @@ def newer(hardware, library):
     [
         ({}, {"enable_deterministic_inference": False}, "deterministic"),
         ({}, {"dtype": "float16"}, "dtype"),
-        ({}, {"attention_backend": "triton"}, "attention_backend libraries"),
+        ({}, {"attention_backend": "triton"}, "attention_backend libraries numerics_version"),
         ({}, {"config": {"rms_norm_eps": 1e-3}}, "model"),
         ({}, {"config": {"routed_scaling_factor": 2.0}}, "model"),
         ({}, {"config": {"rope_theta": 5e4}}, "rope"),

@@ -30,8 +30,10 @@ def test_the_answers_are_the_recorded_ones(backend, name):
         give_up(
             f"this machine's fingerprint has no digests in {path.name}; `{command}` records them"
         )
+    before = recorded(path).get(name)
+    if before is None:
+        pytest.skip(f"{path.name} is older than this model; `{command}` adds it")
     found = measure(backend, name)
-    before = recorded(path).get(name, {})
     assert not breaks_the_promise(found, before), (
         f"the bits changed: raise NUMERICS_VERSION, then run `{command}`"
     )
