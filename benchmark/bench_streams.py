@@ -4,12 +4,11 @@
 
 The core gives every stream one token per step. Its messages are decoded as the real link decodes
 them. The reader is another process, and keeps up, so an event is skipped only if the server falls
-behind. Skipped tokens are not lost: they arrive with the next event.
+seconds behind. Skipped tokens are not lost: they arrive with the next event.
 """
 
 import argparse
 import asyncio
-import gc
 import json
 import multiprocessing
 import resource
@@ -25,12 +24,14 @@ from pathlib import Path
 import uvicorn
 
 from deepseek_det.config.server_args import ResolvedArgs, ServerArgs
+from deepseek_det.distributed.processes import calm_collector
 from deepseek_det.engine.messages import Command, Ready, decode, encode
 from deepseek_det.frontend.chat import Chat
 from deepseek_det.frontend.client import Client
 from deepseek_det.frontend.ipc import Deliver
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det.scheduler.request import OutputDelta, Request
+from deepseek_det.server import wire
 from deepseek_det.server.app import make_app
 from deepseek_det.tools.arguments import positive
 
@@ -104,9 +105,11 @@ def serve(options: argparse.Namespace, listener: socket.socket, parent: Connecti
         client = Client(args, lambda args, deliver: FakeCore(options, args, deliver))
         await client.start()
         app = make_app(client, Chat(client.tokenizer, args))
-        gc.freeze()
+        calm_collector()
         threading.Thread(target=report, daemon=True).start()
-        config = uvicorn.Config(app, lifespan="off", log_level="error", backlog=options.streams)
+        config = uvicorn.Config(
+            app, http=wire.Connection, lifespan="off", log_level="error", backlog=options.streams
+        )
         await uvicorn.Server(config).serve([listener])
 
     with tempfile.TemporaryDirectory() as folder:

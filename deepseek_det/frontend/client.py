@@ -6,10 +6,11 @@ The HTTP server and the offline Engine are both thin layers over this.
 import asyncio
 import itertools
 import threading
-from collections import OrderedDict
+import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..config.files import model_folder
@@ -21,10 +22,11 @@ from .batching import is_light
 from .grammar_checker import GrammarChecker
 from .ipc import Deliver, Link
 from .offload import offloaded
-from .pacing import EventQueue, as_messages
+from .pacing import TURN_SECONDS, EventQueue, as_messages
 from .parsing import Parsed, Parser
 from .repeats import Repeats
-from .request_output import LIGHT_COST, LIGHT_OUTPUTS, RequestOutput, Sent
+from .request_output import LIGHT_OUTPUTS, RequestOutput
+from .streams import GenerateEvents, Mailbox, Progress, Shortcut
 from .tokenizer import Tokenizer
 from .weights_digest import ServedWeights
 
@@ -62,20 +64,9 @@ class Recording(Protocol):
         """Raises EngineError if the finished output must not be shown."""
 
 
-@dataclass
-class _Mailbox:
-    """The outputs of one call that changed since it last looked.
-
-    A slow reader only skips states.
-    """
-
-    changed: OrderedDict[int, RequestOutput] = field(default_factory=OrderedDict)
-    arrived: asyncio.Event = field(default_factory=asyncio.Event)
-
-
 class _Open(NamedTuple):
     output: RequestOutput
-    mailbox: _Mailbox
+    mailbox: Mailbox
 
 
 class _Asked(NamedTuple):
@@ -104,6 +95,7 @@ class Client:
         self._grammars: GrammarChecker | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
+        self._unwoken: set[Mailbox] = set()  # that have late deltas
         self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, _Asked] = {}
         self._repeats = Repeats(args.independent_samples)
@@ -112,7 +104,9 @@ class Client:
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         args = self.args
-        queue = EventQueue(self._dispatch)
+        queue = EventQueue(
+            self._dispatch, partial(self._dispatch, is_late=True), self._wake_readers
+        )
 
         def deliver(events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -153,9 +147,9 @@ class Client:
             raise EngineError(self.failure or "the engine has not started")
         self._link.send(list(commands))
 
-    def _dispatch(self, event: Event) -> None:
+    def _dispatch(self, event: Event, is_late: bool = False) -> None:
         if isinstance(event, OutputDelta):
-            self._apply(event)
+            self._apply(event, is_late)
         elif isinstance(event, KeptLogprobs):
             if self.recorder:
                 self.recorder.scored(event)
@@ -191,7 +185,7 @@ class Client:
             if self.recorder:
                 self.recorder.weights_changed()
 
-    def _apply(self, delta: OutputDelta) -> None:
+    def _apply(self, delta: OutputDelta, is_late: bool) -> None:
         if delta.id not in self._open:  # it met a stop string, or its caller left
             return
         output, mailbox = self._open[delta.id]
@@ -202,8 +196,15 @@ class Client:
             self._end(delta.id)
             if not delta.finish:
                 self._send(Abort([delta.id]))
-        mailbox.changed[output.index] = output
-        mailbox.arrived.set()
+        if is_late:
+            mailbox.changed[output.index] = output
+            self._unwoken.add(mailbox)
+        else:
+            mailbox.put(output)
+
+    def _wake_readers(self) -> None:
+        while self._unwoken:
+            self._unwoken.pop().arrived.set()
 
     def _end(self, request_id: int) -> None:
         output, _ = self._open.pop(request_id)
@@ -280,8 +281,10 @@ class Client:
         finally:
             self._arriving -= len(requests)
 
-    async def outputs(self, requests: list[Request]) -> AsyncGenerator[RequestOutput, None]:
-        """Yield an output whenever it has grown.
+    async def outputs(
+        self, requests: list[Request], write_now: Callable[[RequestOutput], bool] | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield an output whenever it has grown, unless `write_now` takes it.
 
         Closing the generator aborts those that are unfinished.
         """
@@ -291,31 +294,34 @@ class Client:
         outputs = await self._admit(requests, ids)
         for message in as_messages([output.request for output in outputs]):
             self._send(*message)
-        mailbox = _Mailbox()
+        mailbox = Mailbox(write_now)
         for output in outputs:
             self._open[output.request.id] = _Open(output, mailbox)
             if self.recorder:
                 self.recorder.opened(output)
         unfinished = len(requests)
-        in_this_turn = 0
+        turn_end = time.perf_counter() + TURN_SECONDS
         try:
             while unfinished:
-                if in_this_turn == LIGHT_OUTPUTS:
-                    in_this_turn = 0
+                if mailbox.error:
+                    raise mailbox.error
+                if mailbox.changed and time.perf_counter() > turn_end:
                     await asyncio.sleep(0)
+                    turn_end = time.perf_counter() + TURN_SECONDS
                 elif mailbox.changed:
                     _, output = mailbox.changed.popitem(last=False)
                     unfinished -= output.finish_reason is not None
-                    in_this_turn += 1
+                    mailbox.is_reading = True
                     if self.recorder and output.finish_reason:
                         await self.recorder.written(output)
                     yield output
+                    mailbox.is_reading = False
                 elif self.failure:
                     raise EngineError(self.failure)
                 else:
-                    in_this_turn = 0
                     mailbox.arrived.clear()
                     await mailbox.arrived.wait()
+                    turn_end = time.perf_counter() + TURN_SECONDS
         finally:
             if left := [request_id for request_id in ids if request_id in self._open]:
                 for request_id in left:
@@ -323,32 +329,28 @@ class Client:
                 self._send(Abort(left))
 
     async def stream(
-        self, requests: list[Request], show: Callable[[RequestOutput], T], cumulative: bool = False
+        self,
+        requests: list[Request],
+        show: Callable[[RequestOutput], T],
+        progress: Progress,
+        shortcut: Shortcut | None = None,
     ) -> AsyncGenerator[T, None]:
         """Yield what `show` makes of each of `outputs`; on another thread, where that is much."""
-        sent_tokens: dict[int, int] = {}
-        async with aclosing(self.outputs(requests)) as outputs:
+        write_now = partial(progress.take, shortcut) if shortcut else None
+        async with aclosing(self.outputs(requests, write_now)) as outputs:
             async for output in outputs:
-                cost = output.cost(sent_tokens.get(output.index))
-                if not cumulative:
-                    sent_tokens[output.index] = len(output.token_ids)
-                if cost <= LIGHT_COST:
+                is_light = progress.is_light(output)
+                progress.advance(output)
+                if is_light:
                     yield show(output)
                 else:
                     yield await asyncio.to_thread(show, output.snapshot())
 
     def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
         """A /generate stream."""
-        is_incremental = self.args.incremental_streaming_output
-        sent: dict[int, Sent] = {}
-
-        def show(output: RequestOutput) -> dict[str, Any]:
-            event = output.as_dict(sent.get(output.index))
-            if is_incremental:
-                sent[output.index] = Sent(len(output.token_ids), len(output.text))
-            return event | {"index": output.index} if parsed.is_list else event
-
-        return self.stream(parsed.requests, show, cumulative=not is_incremental)
+        events = GenerateEvents(self.args.incremental_streaming_output, parsed.is_list)
+        progress = Progress(is_cumulative=not events.is_incremental)
+        return self.stream(parsed.requests, events.event, progress)
 
     async def complete(self, requests: list[Request]) -> list[RequestOutput]:
         """The finished outputs, in the requests' order."""

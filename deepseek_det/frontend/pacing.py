@@ -1,18 +1,20 @@
 """Traffic with the core, in portions small enough that no other caller notices one."""
 
 import asyncio
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..engine.messages import Event
 from ..scheduler.request import Request
 from .batching import CHARACTERS_PER_ID
 
 TURN_SECONDS = 0.02
-# Steps that may wait while streams write the last. Beyond it, streams get several in one event.
-STEPS_BEHIND = 8
+# While the loop is no further behind the core, each delta gets its own event. These bound the
+# memory of the backlog, and the wait of every reply that is in it.
+EVENTS_BEHIND = 2**17
+SECONDS_BEHIND = 5.0
 MESSAGE_IDS = 2**18  # the link holds the GIL while it encodes one message
 
 
@@ -33,16 +35,35 @@ def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
         yield message
 
 
-class EventQueue:
-    """Handles one step's events in a turn of the loop, so streams write them before the next's."""
+class _Step(NamedTuple):
+    events: Iterator[Event]
+    size: int
+    arrived: float
 
-    def __init__(self, handle: Callable[[Event], None]) -> None:
+
+class EventQueue:
+    """Handles one step's events in a turn of the loop, so streams write them before the next's.
+
+    Once it is too far behind, all that waits goes to `handle_late`, and `caught_up` follows.
+    """
+
+    def __init__(
+        self,
+        handle: Callable[[Event], None],
+        handle_late: Callable[[Event], None],
+        caught_up: Callable[[], None],
+    ) -> None:
         self._handle = handle
-        self._steps: deque[Iterator[Event]] = deque()
+        self._handle_late = handle_late
+        self._caught_up = caught_up
+        self._steps: deque[_Step] = deque()
+        self._size = 0
+        self._late_steps = 0
         self._has_turn = False
 
     def put(self, events: list[Event]) -> None:
-        self._steps.append(iter(events))
+        self._steps.append(_Step(iter(events), len(events), time.perf_counter()))
+        self._size += len(events)
         if not self._has_turn:
             self._turn()
 
@@ -50,17 +71,29 @@ class EventQueue:
         self._has_turn = bool(self._steps)
         if not self._steps:
             return
+        now = time.perf_counter()
+        is_behind = self._size > EVENTS_BEHIND or now - self._steps[0].arrived > SECONDS_BEHIND
+        if is_behind and not self._late_steps:
+            self._late_steps = len(self._steps)
         try:
-            if len(self._steps) > STEPS_BEHIND:
-                while len(self._steps) > 1:
-                    self._handle_oldest(math.inf)
-            self._handle_oldest(time.perf_counter() + TURN_SECONDS)
+            if self._late_steps:
+                self._catch_up(now + TURN_SECONDS)
+            else:
+                self._finish_oldest(self._handle, now + TURN_SECONDS)
         finally:
             asyncio.get_running_loop().call_soon(self._turn)
 
-    def _handle_oldest(self, deadline: float) -> None:
-        for event in self._steps[0]:
-            self._handle(event)
-            if time.perf_counter() > deadline:
+    def _catch_up(self, deadline: float) -> None:
+        while self._late_steps:
+            if not self._finish_oldest(self._handle_late, deadline):
                 return
-        self._steps.popleft()
+            self._late_steps -= 1
+        self._caught_up()
+
+    def _finish_oldest(self, handle: Callable[[Event], None], deadline: float) -> bool:
+        for event in self._steps[0].events:
+            handle(event)
+            if time.perf_counter() > deadline:
+                return False
+        self._size -= self._steps.popleft().size
+        return True

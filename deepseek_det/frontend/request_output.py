@@ -182,12 +182,19 @@ class RequestOutput:
             "spec_accept_length": self._drawn / max(self.decode_steps, 1),
         }
 
+    @property
+    def weight_version(self) -> str:
+        """The last token's."""
+        return self._versions[-1][1] if self._versions else self.last_delta.weight_version
+
+    @property
+    def spans_versions(self) -> bool:
+        return len(self._versions) > 1
+
     def _weight_versions(self) -> dict[str, Any]:
         """The last token's version and, if there were several, the tokens that each drew."""
-        if not self._versions:
-            return {"weight_version": self.last_delta.weight_version}
-        meta: dict[str, Any] = {"weight_version": self._versions[-1][1]}
-        if len(self._versions) > 1:
+        meta: dict[str, Any] = {"weight_version": self.weight_version}
+        if self.spans_versions:
             ends = [start for start, _ in self._versions[1:]] + [len(self.token_ids)]
             meta["weight_versions"] = [
                 {"version": version, "start": start, "end": end}

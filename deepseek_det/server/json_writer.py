@@ -14,6 +14,25 @@ PROMPT_TABLES = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_
 
 # ASCII, so that nothing in a text can end a line of a stream, by any reader's idea of a line.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+quoted = json.encoder.encode_basestring_ascii  # `to_json` of a string
+
+HOLE = object()
+
+
+def _with_holes(value: object) -> str:
+    if value is HOLE:
+        return "\0"  # which JSON never holds unescaped
+    if isinstance(value, dict):
+        members = (f"{quoted(key)}:{_with_holes(item)}" for key, item in value.items())
+        return f"{{{','.join(members)}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_with_holes, value))}]"
+    return to_json(value)
+
+
+def around_holes(value: object) -> list[str]:
+    """A small value's JSON, cut at each `HOLE` in it."""
+    return _with_holes(value).split("\0")
 
 
 def fits_one_piece(value: object) -> bool:

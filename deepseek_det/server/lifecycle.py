@@ -24,6 +24,7 @@ from .authentication import Authentication
 from .replies import error_reply
 from .transcripts.header import Headers
 from .transcripts.recorder import Recorder, make_folder
+from .wire import Connection
 
 logger = logging.getLogger(__name__)
 
@@ -160,6 +161,7 @@ async def serve(args: ServerArgs) -> None:
     configure_logging("info" if args.log_level == "debug" else "error", "uvicorn")
     config = uvicorn.Config(
         Authentication(availability, args.api_key),
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,

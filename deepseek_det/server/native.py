@@ -13,9 +13,11 @@ from ..frontend.offload import offloaded
 from ..frontend.parsing import Parser
 from ..frontend.protocol import OWN_NAMES
 from ..frontend.request_output import RequestOutput, are_light
+from ..frontend.streams import Progress
 from ..frontend.tokenizer import Tokenizer
 from . import openapi
 from .bodies import read_body
+from .native_events import GenerateFrames
 from .protocol import (
     AbortRequest,
     DetokenizeBatch,
@@ -24,7 +26,7 @@ from .protocol import (
     TokenizeChat,
     TokenizeRequest,
 )
-from .replies import EventStream, JsonReply, raise_if_failed, while_connected
+from .replies import EventStream, JsonReply, raise_if_failed, shortcut, while_connected
 
 
 def _tokenizer(parser: Parser) -> Tokenizer:
@@ -104,7 +106,10 @@ def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
         parsed = await client.parse(await read_body(request))
         if parsed.stream:
             client.check_room(len(parsed.requests))  # while a refusal can still have a status
-            return EventStream(client.events(parsed))
+            frames = GenerateFrames(client.args.incremental_streaming_output, parsed.is_list)
+            progress = Progress(is_cumulative=not frames.is_incremental)
+            direct = shortcut(request.scope, frames.frame)
+            return EventStream(client.stream(parsed.requests, frames.event, progress, direct))
         outputs = await while_connected(request.receive, client.complete(parsed.requests))
         return await offloaded(are_light(outputs), _answer, outputs, parsed.is_list)
 

@@ -13,6 +13,7 @@ from ..frontend.request_output import RequestOutput
 from ..frontend.tokenizer import Tokenizer
 from ..sampling.params import TokenLogprobs
 from ..scheduler.request import Request
+from .json_writer import quoted, to_json
 
 IMPOSSIBLE = -9999.0  # OpenAI's log-prob for a token that cannot be drawn
 
@@ -23,6 +24,8 @@ def _finite(logprob: float) -> float:
 
 class Choice:
     ids_key = "token_ids"  # SGLang's name for the answer's ids
+    text_key = "text"  # in a stream's piece
+    is_parsed = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -61,6 +64,10 @@ class Choice:
             piece["seed"] = output.request.params.seed
             piece["sample_index"] = output.request.params.sample_index
         return piece
+
+    def text_json(self, output: RequestOutput) -> str:
+        """What a later `piece` would have under `text_key`, in place of that piece."""
+        raise NotImplementedError
 
     def _finish_reason(self, ending: str | None) -> str | None:
         return ending
@@ -104,10 +111,17 @@ class TextChoice(Choice):
         self._sent = 0
         self._places = Detokenizer(tokenizer, request.output.skip_special_tokens, request.prompt)
 
-    def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
+    def _new_text(self, output: RequestOutput) -> str:
         text = output.text
         new = text[self._sent :]
         self._sent = len(text)
+        return new
+
+    def text_json(self, output: RequestOutput) -> str:
+        return quoted(self._new_text(output))
+
+    def _text(self, output: RequestOutput, streamed: bool) -> dict[str, Any]:
+        new = self._new_text(output)
         return {"text": new if self._pieces else self._echoed + new}
 
     def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
@@ -147,6 +161,8 @@ class TextChoice(Choice):
 
 class ChatChoice(Choice):
     ids_key = "response_token_ids"
+    text_key = "delta"
+    is_parsed = True
 
     def __init__(self, tokenizer: Tokenizer, answer: Answer, stream_reasoning: bool) -> None:
         super().__init__(tokenizer)
@@ -161,6 +177,13 @@ class ChatChoice(Choice):
     def message(self, output: RequestOutput) -> dict[str, Any]:
         """Of a finished output, in place of its pieces."""
         return dict(self._text(output, streamed=False)["message"])
+
+    def text_json(self, output: RequestOutput) -> str:
+        new = self._text(output, streamed=True)["delta"]
+        if len(new) > 2:
+            return to_json(new)
+        reasoning = quoted(new["reasoning_content"]) if new["reasoning_content"] else "null"
+        return f'{{"content":{quoted(new["content"])},"reasoning_content":{reasoning}}}'
 
     def _finish_reason(self, ending: str | None) -> str | None:
         return "tool_calls" if ending == "stop" and self._answer.calls else ending

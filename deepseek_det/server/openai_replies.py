@@ -6,16 +6,19 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Scope
 
 from ..frontend.client import Client
 from ..frontend.offload import offloaded
 from ..frontend.request_output import LIGHT_COST, RequestOutput, are_light
+from ..frontend.streams import Progress
 from ..scheduler.request import Request
+from .json_writer import HOLE, around_holes
 from .openai_choices import Choice
 from .protocol import OpenAIRequest
-from .replies import EventStream, JsonReply, raise_if_failed, while_connected
+from .replies import EventStream, JsonReply, frame, raise_if_failed, shortcut, while_connected
 
 
 def are_quick_to_parse(outputs: list[RequestOutput]) -> bool:
@@ -63,7 +66,7 @@ class Exchange:
     requests: list[Request]
     choices: list[Choice]
 
-    async def reply(self, receive: Receive, kind: str, chunk_kind: str) -> Response:
+    async def reply(self, caller: HttpRequest, kind: str, chunk_kind: str) -> Response:
         head = {
             "id": self.rid,
             "created": int(time.time()),
@@ -74,8 +77,8 @@ class Exchange:
             # While a refusal can still have a status.
             self.client.check_room(len(self.requests))
             await self.client.check_grammars(self.requests)
-            return EventStream(self._chunks(head | {"object": chunk_kind}))
-        outputs = await while_connected(receive, self.client.complete(self.requests))
+            return EventStream(self._chunks(head | {"object": chunk_kind}, caller.scope))
+        outputs = await while_connected(caller.receive, self.client.complete(self.requests))
         is_light = are_quick_to_parse(outputs) and not self.body.return_token_ids
         return await offloaded(is_light, self._whole, head | {"object": kind}, outputs)
 
@@ -94,7 +97,7 @@ class Exchange:
             head | {"choices": choices, "usage": usage.as_dict(), "metadata": metadata}
         )
 
-    async def _chunks(self, head: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    async def _chunks(self, head: dict[str, Any], scope: Scope) -> AsyncGenerator[Any, None]:
         options = self.body.stream_options
         usage = _Usage(self.body.n)
 
@@ -103,7 +106,27 @@ class Exchange:
             so_far = usage.as_dict() if options.continuous_usage_stats else None
             return {**head, "choices": [piece], "usage": so_far}
 
-        async with aclosing(self.client.stream(self.requests, show)) as chunks:
+        # If only the text differs between a choice's chunks, the JSON around it is kept.
+        is_plain = not (
+            options.continuous_usage_stats
+            or self.body.return_token_ids
+            or self.requests[0].params.return_logprob
+        )
+        forms: dict[int, list[str]] = {}
+
+        def as_frame(output: RequestOutput) -> str:
+            choice = self.choices[output.index]
+            if form := forms.get(output.index):
+                return f"data: {form[0]}{choice.text_json(output)}{form[1]}\n\n"
+            chunk = show(output)
+            if is_plain:
+                piece = chunk["choices"][0] | {choice.text_key: HOLE}
+                forms[output.index] = around_holes(chunk | {"choices": [piece]})
+            return frame(chunk)
+
+        progress = Progress(is_parsed=self.choices[0].is_parsed)
+        stream = self.client.stream(self.requests, show, progress, shortcut(scope, as_frame))
+        async with aclosing(stream) as chunks:
             async for chunk in chunks:
                 yield chunk
         if options.include_usage:

@@ -61,13 +61,13 @@ def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     async def completions(request: Request) -> Response:
         """Continue one prompt or a batch."""
         exchange = await client.prepare(await read_body(request), partial(_completion, client))
-        return await exchange.reply(request.receive, "text_completion", "text_completion")
+        return await exchange.reply(request, "text_completion", "text_completion")
 
     @app.post("/v1/chat/completions", openapi_extra=openapi.taking(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         """Answer a conversation."""
         exchange = await client.prepare(await read_body(request), partial(_chat, client, chat))
-        return await exchange.reply(request.receive, "chat.completion", "chat.completion.chunk")
+        return await exchange.reply(request, "chat.completion", "chat.completion.chunk")
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -13,7 +13,9 @@ from starlette.types import Receive, Scope, Send
 from ..errors import EngineError, RequestError
 from ..frontend.client import QueueFull
 from ..frontend.request_output import RequestOutput
+from ..frontend.streams import Shortcut
 from .json_writer import JsonWriter, as_writes, fits_one_piece, to_json
+from .wire import Wire
 
 T = TypeVar("T")
 
@@ -105,8 +107,14 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-def _frame(event: Any, opening: str = "data: ") -> bytes:
-    return f"{opening}{to_json(event)}\n\n".encode()
+def frame(event: Any, opening: str = "data: ") -> str:
+    return f"{opening}{to_json(event)}\n\n"
+
+
+def shortcut(scope: Scope, frames: Callable[[RequestOutput], str]) -> Shortcut | None:
+    """For the generator of an `EventStream`, which runs only once the header has gone."""
+    wire = Wire.of(scope)
+    return wire and Shortcut(wire.is_clear, lambda output: wire.write(frames(output)))
 
 
 class EventStream(Response):
@@ -134,12 +142,12 @@ class EventStream(Response):
                 async for event in self._events:
                     opening = self.opening(event)
                     if fits_one_piece(event):
-                        await _write(send, _frame(event, opening))
+                        await _write(send, frame(event, opening).encode())
                     else:
                         pieces = itertools.chain([opening], writer.pieces(event), ["\n\n"])
                         await _write_all(send, await asyncio.to_thread(as_writes, pieces))
         except (RequestError, EngineError) as error:
-            await _write(send, _frame(_error(status_of(error), str(error))))
+            await _write(send, frame(_error(status_of(error), str(error))).encode())
         await _write(send, b"data: [DONE]\n\n", more=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,27 +8,32 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.types import Receive
+from starlette.types import Scope
 
 from ..errors import EngineError, RequestError
 from ..frontend.chat import Chat
 from ..frontend.client import Client
 from ..frontend.offload import offloaded
 from ..frontend.request_output import RequestOutput
+from ..frontend.streams import Progress
 from . import openapi
 from .bodies import read_body
 from .json_writer import fits_one_piece
 from .openai_replies import are_quick_to_parse
 from .openai_requests import chat_requests
 from .protocol import ChatRequest
-from .replies import EventStream, JsonReply, raise_if_failed, while_connected
+from .replies import EventStream, JsonReply, frame, raise_if_failed, shortcut, while_connected
 from .responses_items import Items, Json
 from .responses_protocol import NAMES, ResponsesRequest
 
 
+def _opening(event: Json) -> str:
+    return f"event: {event['type']}\ndata: "
+
+
 class _NamedEvents(EventStream):
     def opening(self, event: Any) -> str:
-        return f"event: {event['type']}\ndata: "
+        return _opening(event)
 
 
 def _echoed(body: ResponsesRequest) -> Json:
@@ -65,6 +70,7 @@ class _Exchange:
         self._requests = made.requests
         self._answer = made.answers[0]
         self._items = Items(made.prompt_digest, params.seed)
+        self._numbers = itertools.count()
         self._response = {
             "id": made.rid,
             "object": "response",
@@ -82,13 +88,13 @@ class _Exchange:
             **_echoed(body),
         }
 
-    async def reply(self, receive: Receive) -> Response:
+    async def reply(self, request: Request) -> Response:
         if self._is_streamed:
             # While a refusal can still have a status.
             self._client.check_room(1)
             await self._client.check_grammars(self._requests)
-            return _NamedEvents(self._numbered_events())
-        outputs = await while_connected(receive, self._client.complete(self._requests))
+            return _NamedEvents(self._numbered_events(request.scope))
+        outputs = await while_connected(request.receive, self._client.complete(self._requests))
         is_light = are_quick_to_parse(outputs) and fits_one_piece(self._response)
         return await offloaded(is_light, self._whole, outputs[0])
 
@@ -125,23 +131,32 @@ class _Exchange:
         }
         return [*self._items.take_events(), {"type": f"response.{status}", "response": response}]
 
-    async def _events(self) -> AsyncGenerator[list[Json], None]:
+    def _numbered(self, event: Json) -> Json:
+        return event | {"sequence_number": next(self._numbers)}
+
+    def _new_frames(self, output: RequestOutput) -> str:
+        events = self._new_events(output)
+        return "".join(frame(self._numbered(event), _opening(event)) for event in events)
+
+    async def _events(self, scope: Scope) -> AsyncGenerator[list[Json], None]:
         stages = ("created", "in_progress")
         yield [{"type": f"response.{stage}", "response": self._response} for stage in stages]
+        progress = Progress(is_parsed=True)
+        direct = shortcut(scope, self._new_frames)
+        stream = self._client.stream(self._requests, self._new_events, progress, direct)
         try:
-            async with aclosing(self._client.stream(self._requests, self._new_events)) as steps:
+            async with aclosing(stream) as steps:
                 async for events in steps:
                     yield events
         except (RequestError, EngineError) as error:
             failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
             yield [{"type": "response.failed", "response": self._response | failure}]
 
-    async def _numbered_events(self) -> AsyncGenerator[Json, None]:
-        numbers = itertools.count()
-        async with aclosing(self._events()) as steps:
+    async def _numbered_events(self, scope: Scope) -> AsyncGenerator[Json, None]:
+        async with aclosing(self._events(scope)) as steps:
             async for events in steps:
                 for event in events:
-                    yield event | {"sequence_number": next(numbers)}
+                    yield self._numbered(event)
 
 
 def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
@@ -149,4 +164,4 @@ def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     async def responses(request: Request) -> Response:
         """Answer a conversation that is given as items."""
         exchange = await client.prepare(await read_body(request), partial(_Exchange, client, chat))
-        return await exchange.reply(request.receive)
+        return await exchange.reply(request)
