@@ -10,7 +10,6 @@ import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..config.files import model_folder
@@ -22,7 +21,7 @@ from .batching import is_light
 from .grammar_checker import GrammarChecker
 from .ipc import Deliver, Link
 from .offload import offloaded
-from .pacing import TURN_SECONDS, EventQueue, as_messages
+from .pacing import TURN_SECONDS, EventQueue, Pace, as_messages
 from .parsing import Parsed, Parser
 from .repeats import Repeats
 from .request_output import LIGHT_OUTPUTS, RequestOutput
@@ -95,7 +94,7 @@ class Client:
         self._grammars: GrammarChecker | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
-        self._unwoken: set[Mailbox] = set()  # that have late deltas
+        self._held: set[Mailbox] = set()
         self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, _Asked] = {}
         self._repeats = Repeats(args.independent_samples)
@@ -104,9 +103,7 @@ class Client:
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         args = self.args
-        queue = EventQueue(
-            self._dispatch, partial(self._dispatch, is_late=True), self._wake_readers
-        )
+        queue = EventQueue(self._dispatch, self._release)
 
         def deliver(events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -147,9 +144,9 @@ class Client:
             raise EngineError(self.failure or "the engine has not started")
         self._link.send(list(commands))
 
-    def _dispatch(self, event: Event, is_late: bool = False) -> None:
+    def _dispatch(self, event: Event, pace: Pace) -> None:
         if isinstance(event, OutputDelta):
-            self._apply(event, is_late)
+            self._apply(event, pace)
         elif isinstance(event, KeptLogprobs):
             if self.recorder:
                 self.recorder.scored(event)
@@ -185,10 +182,11 @@ class Client:
             if self.recorder:
                 self.recorder.weights_changed()
 
-    def _apply(self, delta: OutputDelta, is_late: bool) -> None:
-        if delta.id not in self._open:  # it met a stop string, or its caller left
+    def _apply(self, delta: OutputDelta, pace: Pace) -> None:
+        opened = self._open.get(delta.id)
+        if opened is None:  # it met a stop string, or its caller left
             return
-        output, mailbox = self._open[delta.id]
+        output, mailbox = opened
         if self.observer:
             self.observer.receiving(output, delta)
         output.apply(delta)
@@ -196,15 +194,13 @@ class Client:
             self._end(delta.id)
             if not delta.finish:
                 self._send(Abort([delta.id]))
-        if is_late:
-            mailbox.changed[output.index] = output
-            self._unwoken.add(mailbox)
-        else:
-            mailbox.put(output)
+        mailbox.put(output, pace)
+        if pace != "write":
+            self._held.add(mailbox)
 
-    def _wake_readers(self) -> None:
-        while self._unwoken:
-            self._unwoken.pop().arrived.set()
+    def _release(self) -> None:
+        while self._held:
+            self._held.pop().release()
 
     def _end(self, request_id: int) -> None:
         output, _ = self._open.pop(request_id)
@@ -282,9 +278,9 @@ class Client:
             self._arriving -= len(requests)
 
     async def outputs(
-        self, requests: list[Request], write_now: Callable[[RequestOutput], bool] | None = None
+        self, requests: list[Request], mailbox: Mailbox
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yield an output whenever it has grown, unless `write_now` takes it.
+        """Yield an output whenever it has grown, unless the mailbox has written its event.
 
         Closing the generator aborts those that are unfinished.
         """
@@ -294,7 +290,6 @@ class Client:
         outputs = await self._admit(requests, ids)
         for message in as_messages([output.request for output in outputs]):
             self._send(*message)
-        mailbox = Mailbox(write_now)
         for output in outputs:
             self._open[output.request.id] = _Open(output, mailbox)
             if self.recorder:
@@ -303,6 +298,7 @@ class Client:
         turn_end = time.perf_counter() + TURN_SECONDS
         try:
             while unfinished:
+                mailbox.flush()
                 if mailbox.error:
                     raise mailbox.error
                 if mailbox.changed and time.perf_counter() > turn_end:
@@ -336,14 +332,12 @@ class Client:
         shortcut: Shortcut | None = None,
     ) -> AsyncGenerator[T, None]:
         """Yield what `show` makes of each of `outputs`; on another thread, where that is much."""
-        write_now = partial(progress.take, shortcut) if shortcut else None
-        async with aclosing(self.outputs(requests, write_now)) as outputs:
+        async with aclosing(self.outputs(requests, Mailbox(progress, shortcut))) as outputs:
             async for output in outputs:
-                is_light = progress.is_light(output)
-                progress.advance(output)
-                if is_light:
+                if progress.take_if_light(output):
                     yield show(output)
                 else:
+                    progress.take(output)
                     yield await asyncio.to_thread(show, output.snapshot())
 
     def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
@@ -354,7 +348,7 @@ class Client:
 
     async def complete(self, requests: list[Request]) -> list[RequestOutput]:
         """The finished outputs, in the requests' order."""
-        async with aclosing(self.outputs(requests)) as outputs:
+        async with aclosing(self.outputs(requests, Mailbox())) as outputs:
             finished = [output async for output in outputs if output.finish_reason]
         return sorted(finished, key=lambda output: output.index)
 

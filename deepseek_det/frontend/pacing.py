@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..engine.messages import Event
 from ..scheduler.request import Request
@@ -15,6 +15,7 @@ TURN_SECONDS = 0.02
 # memory of the backlog, and the wait of every reply that is in it.
 EVENTS_BEHIND = 2**17
 SECONDS_BEHIND = 5.0
+STEPS_IN_A_WRITE = 16  # when that many wait; a write to a socket costs as much as its event
 MESSAGE_IDS = 2**18  # the link holds the GIL while it encodes one message
 
 
@@ -35,6 +36,11 @@ def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
         yield message
 
 
+# What a stream does with a delta: writes its event, holds that for the next write, or leaves its
+# tokens to a later event.
+Pace = Literal["write", "hold", "merge"]
+
+
 class _Step(NamedTuple):
     events: Iterator[Event]
     size: int
@@ -44,21 +50,16 @@ class _Step(NamedTuple):
 class EventQueue:
     """Handles one step's events in a turn of the loop, so streams write them before the next's.
 
-    Once it is too far behind, all that waits goes to `handle_late`, and `caught_up` follows.
+    `release` follows the last of the steps that were held or merged.
     """
 
-    def __init__(
-        self,
-        handle: Callable[[Event], None],
-        handle_late: Callable[[Event], None],
-        caught_up: Callable[[], None],
-    ) -> None:
+    def __init__(self, handle: Callable[[Event, Pace], None], release: Callable[[], None]) -> None:
         self._handle = handle
-        self._handle_late = handle_late
-        self._caught_up = caught_up
+        self._release = release
         self._steps: deque[_Step] = deque()
         self._size = 0
-        self._late_steps = 0
+        self._run = 0  # the oldest steps, which are released together
+        self._merges = False
         self._has_turn = False
 
     def put(self, events: list[Event]) -> None:
@@ -72,28 +73,23 @@ class EventQueue:
         if not self._steps:
             return
         now = time.perf_counter()
-        is_behind = self._size > EVENTS_BEHIND or now - self._steps[0].arrived > SECONDS_BEHIND
-        if is_behind and not self._late_steps:
-            self._late_steps = len(self._steps)
+        if not self._run:
+            waited = now - self._steps[0].arrived
+            self._merges = self._size > EVENTS_BEHIND or waited > SECONDS_BEHIND
+            waiting = len(self._steps)
+            self._run = waiting if self._merges else min(waiting, STEPS_IN_A_WRITE)
         try:
-            if self._late_steps:
-                self._catch_up(now + TURN_SECONDS)
-            else:
-                self._finish_oldest(self._handle, now + TURN_SECONDS)
+            self._advance(now + TURN_SECONDS)
         finally:
             asyncio.get_running_loop().call_soon(self._turn)
 
-    def _catch_up(self, deadline: float) -> None:
-        while self._late_steps:
-            if not self._finish_oldest(self._handle_late, deadline):
-                return
-            self._late_steps -= 1
-        self._caught_up()
-
-    def _finish_oldest(self, handle: Callable[[Event], None], deadline: float) -> bool:
+    def _advance(self, deadline: float) -> None:
+        pace: Pace = "merge" if self._merges else "hold" if self._run > 1 else "write"
         for event in self._steps[0].events:
-            handle(event)
+            self._handle(event, pace)
             if time.perf_counter() > deadline:
-                return False
+                return
         self._size -= self._steps.popleft().size
-        return True
+        self._run -= 1
+        if not self._run:
+            self._release()

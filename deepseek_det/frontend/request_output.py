@@ -72,27 +72,32 @@ class RequestOutput:
     def apply(self, delta: OutputDelta) -> None:
         self.last_delta = delta
         self.last_heard = time.perf_counter()
-        if delta.token_ids and not (
-            self._versions and self._versions[-1][1] == delta.weight_version
-        ):
-            self._versions += ((len(self.token_ids), delta.weight_version),)
-        self.token_ids += delta.token_ids
-        self._drawn += len(delta.token_ids)
-        self.input_logprobs += delta.input_logprobs
-        self.output_logprobs += delta.output_logprobs
+        tokens = delta.token_ids
+        start = len(self.token_ids)
+        if tokens and not (self._versions and self._versions[-1][1] == delta.weight_version):
+            self._versions += ((start, delta.weight_version),)
+        self.token_ids += tokens
+        self._drawn += len(tokens)
+        if delta.input_logprobs:
+            self.input_logprobs += delta.input_logprobs
+        if delta.output_logprobs:
+            self.output_logprobs += delta.output_logprobs
         if delta.routed_experts:
             self._routed_experts.fromlist(delta.routed_experts)
         self._hides_last = delta.finish == "stop" and not self.request.output.keep_stop
-        if self._detokenizer:
-            end = len(self.token_ids)
-            for index in range(end - len(delta.token_ids), end - self._hides_last):
-                self._detokenizer.push(self.token_ids[index])
-                if self._detokenizer.matched is not None:
+        if detokenizer := self._detokenizer:
+            kept = start
+            for token in tokens[:-1] if self._hides_last else tokens:
+                kept += 1
+                detokenizer.push(token)
+                if detokenizer.matched is not None:
                     # The core may have run on; what it drew since is dropped.
-                    del self.token_ids[index + 1 :]
-                    del self.output_logprobs[index + 1 :]
-                    self.finish_reason = {"type": "stop", "matched": self._detokenizer.matched}
+                    del self.token_ids[kept:]
+                    del self.output_logprobs[kept:]
+                    self.finish_reason = {"type": "stop", "matched": detokenizer.matched}
                     return
+        if delta.finish is None:
+            return
         if delta.finish == "stop":
             self.finish_reason = {"type": "stop", "matched": self.token_ids[-1]}
         elif delta.finish == "length":
@@ -126,7 +131,7 @@ class RequestOutput:
     @property
     def text(self) -> str:
         if self._detokenizer:
-            return self._detokenizer.text(final=self.finish_reason is not None)
+            return self._detokenizer.text(self.finish_reason is not None)
         if self._tokenizer is None:
             return ""
         if self._final_text is not None:

@@ -5,40 +5,18 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .pacing import Pace
 from .request_output import IDS_PER_LOGPROB, LIGHT_COST, RequestOutput, Sent
+
+HELD_CHARACTERS = 2**14
 
 
 class Shortcut(NamedTuple):
     """Writes an event as its delta arrives. Waking the reader's task would cost more than that."""
 
+    frames: Callable[[RequestOutput], str]  # of an unfinished output's event
     is_clear: Callable[[], bool]  # whether the reader has taken all that was written
-    write: Callable[[RequestOutput], None]  # an unfinished output's event
-
-
-class Mailbox:
-    """The outputs of one call that changed since it last looked.
-
-    A slow reader only skips states.
-    """
-
-    def __init__(self, write_now: Callable[[RequestOutput], bool] | None = None) -> None:
-        self.changed: OrderedDict[int, RequestOutput] = OrderedDict()
-        self.arrived = asyncio.Event()
-        self.is_reading = False  # the reader holds an output, whose event must not be overtaken
-        self.error: Exception | None = None
-        self._write_now = write_now
-
-    def put(self, output: RequestOutput) -> None:
-        if self._write_now and not (
-            output.finish_reason or self.is_reading or self.error or output.index in self.changed
-        ):
-            try:
-                if self._write_now(output):
-                    return
-            except Exception as error:  # the reader raises it, so that no other call suffers
-                self.error = error
-        self.changed[output.index] = output
-        self.arrived.set()
+    write: Callable[[str], None]
 
 
 class Progress:
@@ -49,25 +27,78 @@ class Progress:
         self._is_parsed = is_parsed
         self._tokens: dict[int, int] = {}
 
-    def is_light(self, output: RequestOutput) -> bool:
+    def take(self, output: RequestOutput) -> None:
+        self._tokens[output.index] = len(output.token_ids)
+
+    def take_if_light(self, output: RequestOutput) -> bool:
+        """Whether the event loop may make the event itself."""
+        tokens = len(output.token_ids)
         sent = self._tokens.get(output.index)
         cost = output.cost(None if self._is_cumulative else sent)
         if sent is None:  # a first event may hold the prompt's ids
             cost += len(output.request.prompt) // IDS_PER_LOGPROB
         if self._is_parsed:  # a parser may take as long over a token as a log-prob takes to show
-            cost += len(output.token_ids) - (sent or 0)
-        return cost <= LIGHT_COST
-
-    def advance(self, output: RequestOutput) -> None:
-        self._tokens[output.index] = len(output.token_ids)
-
-    def take(self, shortcut: Shortcut, output: RequestOutput) -> bool:
-        """Whether the shortcut wrote the output's event."""
-        if not (shortcut.is_clear() and self.is_light(output)):
+            cost += tokens - (sent or 0)
+        if cost > LIGHT_COST:
             return False
-        self.advance(output)
-        shortcut.write(output)
+        self._tokens[output.index] = tokens
         return True
+
+
+class Mailbox:
+    """The outputs of one call that changed since it last looked.
+
+    A slow reader only skips states.
+    """
+
+    def __init__(self, progress: Progress | None = None, shortcut: Shortcut | None = None) -> None:
+        self.changed: OrderedDict[int, RequestOutput] = OrderedDict()
+        self.arrived = asyncio.Event()
+        self.is_reading = False  # the reader holds an output, whose event must not be overtaken
+        self.error: Exception | None = None
+        self._progress = progress or Progress()
+        self._shortcut = shortcut
+        self._held: list[str] = []
+        self._held_size = 0
+
+    def put(self, output: RequestOutput, pace: Pace) -> None:
+        shortcut = self._shortcut
+        if pace == "merge":
+            self.changed[output.index] = output
+        elif (
+            shortcut is None
+            or output.finish_reason
+            or self.is_reading
+            or output.index in self.changed
+            or not (self._held or shortcut.is_clear())
+            or not self._progress.take_if_light(output)
+        ):
+            self.changed[output.index] = output
+            self.arrived.set()
+        else:
+            try:
+                frames = shortcut.frames(output)
+            except Exception as error:  # the reader raises it, so that no other call suffers
+                self.error = error
+                self.changed[output.index] = output
+                self.arrived.set()
+                return
+            self._held.append(frames)
+            self._held_size += len(frames)
+            if pace == "write" or self._held_size > HELD_CHARACTERS:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._held and self._shortcut:
+            self._shortcut.write("".join(self._held))
+            self._held.clear()
+            self._held_size = 0
+
+    def release(self) -> None:
+        """After deltas that were held or merged."""
+        self.flush()
+        if self.changed:
+            self.arrived.set()
 
 
 class GenerateEvents:

@@ -46,7 +46,7 @@ class GenerateFrames(GenerateEvents):
             tokens, characters = self._sent[output.index]
             self._sent[output.index] = Sent(count, len(text))
             shown = quoted(text[characters:])
-            ids = str(output.token_ids[tokens:]).replace(" ", "")
+            ids = str(output.token_ids[tokens:]).replace(" ", "")  # quicker than `to_json`
         else:
             form.text += quoted(text[form.characters :])[1:-1]
             for token in output.token_ids[form.tokens :]:

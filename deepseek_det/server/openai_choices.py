@@ -179,6 +179,8 @@ class ChatChoice(Choice):
         return dict(self._text(output, streamed=False)["message"])
 
     def text_json(self, output: RequestOutput) -> str:
+        if self._answer.is_plain:
+            return f'{{"content":{quoted(self._answer.new_text(output))},"reasoning_content":null}}'
         new = self._text(output, streamed=True)["delta"]
         if len(new) > 2:
             return to_json(new)

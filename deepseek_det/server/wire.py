@@ -27,9 +27,9 @@ class Wire:
         return cls(transport) if transport and scope["http_version"] == "1.1" else None
 
     def is_clear(self) -> bool:
-        return not (self._transport.get_write_buffer_size() or self._transport.is_closing())
+        return not self._transport.get_write_buffer_size()
 
     def write(self, text: str) -> None:
         """The text is ASCII. An empty chunk would end the reply."""
-        if text:
+        if text and not self._transport.is_closing():
             self._transport.write(f"{len(text):x}\r\n{text}\r\n".encode("ascii"))

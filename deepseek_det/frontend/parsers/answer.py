@@ -34,6 +34,7 @@ class Answer:
         earlier_ids: Collection[str],
     ) -> None:
         self._reader = notation.reader(expected)
+        self.is_plain = self._reader is None  # all of its text is content
         self._marked = MarkedText(tokenizer, notation.markers)
         self._prompt_digest = prompt_digest
         self._earlier_ids = earlier_ids
@@ -45,11 +46,16 @@ class Answer:
     def calls(self) -> int:
         return len(self._own_ids)
 
+    def new_text(self, output: RequestOutput) -> str:
+        """In place of `read`, if it `is_plain`."""
+        new = output.text[self._characters :]
+        self._characters += len(new)
+        return new
+
     def read(self, output: RequestOutput) -> list[Text | ToolCall]:
         """What is new since the last call."""
         if self._reader is None:
-            new = output.text[self._characters :]
-            self._characters += len(new)
+            new = self.new_text(output)
             return [Text("content", new)] if new else []
         parts = self._reader.read(self._marked.read(output), output.finish_reason is not None)
         self.reasoning_tokens = self._marked.tokens_before(self._reader.reasoning_end)
