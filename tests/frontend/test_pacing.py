@@ -1,34 +1,40 @@
 import asyncio
 
+import pytest
+
+from deepseek_det.frontend import pacing
 from deepseek_det.frontend.batching import is_light
-from deepseek_det.frontend.pacing import MESSAGE_IDS, STEPS_BEHIND, EventQueue, as_messages
+from deepseek_det.frontend.pacing import MESSAGE_IDS, STEPS_IN_A_WRITE, EventQueue, as_messages
 
 from ..helpers import make_request
 
 
-def seen_by_a_stream(steps):
-    """What a waiting task finds each time that it wakes, when all the steps arrive at once."""
+def handled(steps):
+    """Each step's pace, and the releases, when all the steps arrive at once."""
 
     async def run():
-        new = []
-        arrived = asyncio.Event()
-        queue = EventQueue(lambda event: (new.append(event), arrived.set()))
+        log = []
+        queue = EventQueue(lambda step, pace: log.append((step, pace)), lambda: log.append("out"))
         for step in range(steps):
-            asyncio.get_running_loop().call_soon(queue.put, [step])
-        seen = []
-        while sum(map(len, seen)) < steps:
-            await arrived.wait()
-            arrived.clear()
-            seen.append(new.copy())
-            new.clear()
-        return seen
+            queue.put([step])
+        for _ in range(2 * steps):
+            await asyncio.sleep(0)
+        return log
 
     return asyncio.run(run())
 
 
-def test_a_stream_sees_each_step_alone_unless_the_loop_is_far_behind():
-    assert seen_by_a_stream(STEPS_BEHIND) == [[step] for step in range(STEPS_BEHIND)]
-    assert seen_by_a_stream(100) == [[0], list(range(1, 100))]
+def test_steps_that_wait_share_a_write_and_none_is_merged():
+    last = STEPS_IN_A_WRITE
+    held = [(step, "hold") for step in range(1, last)]
+    expected = [(0, "write"), "out", *held, (last, "write"), "out", (last + 1, "write"), "out"]
+    assert handled(last + 2) == expected
+
+
+@pytest.mark.parametrize("bound", ["EVENTS_BEHIND", "SECONDS_BEHIND"])
+def test_a_backlog_beyond_a_bound_is_merged(bound, monkeypatch):
+    monkeypatch.setattr(pacing, bound, -1)
+    assert handled(50) == [(0, "merge"), "out", *((step, "merge") for step in range(1, 50)), "out"]
 
 
 def test_only_a_huge_batch_goes_in_several_messages():
