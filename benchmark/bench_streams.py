@@ -14,6 +14,7 @@ import multiprocessing
 import resource
 import selectors
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -33,6 +34,7 @@ from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.server import wire
 from deepseek_det.server.app import make_app
+from deepseek_det.server.lifecycle import SWITCH_SECONDS
 from deepseek_det.tools.arguments import positive
 
 WORD = 300  # a token of the small model's
@@ -106,6 +108,7 @@ def serve(options: argparse.Namespace, listener: socket.socket, parent: Connecti
         await client.start()
         app = make_app(client, Chat(client.tokenizer, args))
         calm_collector()
+        sys.setswitchinterval(SWITCH_SECONDS)
         threading.Thread(target=report, daemon=True).start()
         config = uvicorn.Config(
             app, http=wire.Connection, lifespan="off", log_level="error", backlog=options.streams

@@ -47,6 +47,12 @@ class ThreadLink:
         self._thread.join()
 
 
+def _encode_in_turns(commands: list[Command]) -> bytes:
+    """The line of `encode`, which would hold the GIL for all of them at once."""
+    items = [encode([command])[1:-2] for command in commands]
+    return b"[%b]\n" % b",".join(items)
+
+
 class ProcessLink:
     """Keeps HTTP and tokenizing from competing with the core for the interpreter."""
 
@@ -64,7 +70,7 @@ class ProcessLink:
     def _write(self) -> None:
         with suppress(OSError):  # the reader reports the engine's death
             for commands in iter(self._outbox.get, None):
-                self._socket.sendall(encode(commands))
+                self._socket.sendall(_encode_in_turns(commands))
 
     def _read(self, deliver: Deliver) -> None:
         with suppress(OSError, ValueError), self._socket, self._socket.makefile("rb") as lines:

@@ -4,7 +4,7 @@ A thread is not enough by itself: a long call into C holds the GIL, so such work
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,8 @@ def is_small(value: object, most: int, characters_per_value: int) -> bool:
                 room -= len(item)
                 if room >= 0:
                     inner += item.values() if isinstance(item, dict) else item
+            elif isinstance(item, Iterator):  # of unknown length
+                return False
             if room < 0:
                 return False
         level = inner

@@ -16,7 +16,7 @@ TURN_SECONDS = 0.02
 EVENTS_BEHIND = 2**17
 SECONDS_BEHIND = 5.0
 STEPS_IN_A_WRITE = 16  # when that many wait; a write to a socket costs as much as its event
-MESSAGE_IDS = 2**18  # the link holds the GIL while it encodes one message
+MESSAGE_IDS = 2**18  # the core takes no step while it decodes one message
 
 
 def as_messages(requests: list[Request]) -> Iterator[list[Request]]:

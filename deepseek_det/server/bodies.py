@@ -1,5 +1,6 @@
 """Reading a request's JSON, within the limits on its size and shape."""
 
+import codecs
 import json
 import re
 from typing import Any
@@ -12,6 +13,8 @@ from ..frontend import limits
 from ..frontend.offload import offloaded
 
 LIGHT_BYTES = 2**14
+DECODED_BYTES = 2**20
+SHARED_INTEGERS = 2**18  # more than any vocabulary has
 
 # The next bracket, quote or literal, or a bounded run of numbers. Threads switch between matches.
 _MARK = re.compile(r'[^\[\]{}"tfn]{0,65536}+(.?)', re.DOTALL)
@@ -46,10 +49,6 @@ def _check_shape(source: str) -> None:
 
 
 # The parser holds the GIL throughout, but for its calls to Python functions such as these.
-def _int(digits: str) -> int:
-    return int(digits)
-
-
 def _float(digits: str) -> float:
     return float(digits)
 
@@ -59,14 +58,41 @@ def _object(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_in_turns(source: str) -> Any:
+    # Equal ids share an object. Freeing millions of their own would hold the GIL.
+    known: dict[str, int] = {}
+
+    def integer(digits: str) -> int:
+        value = known.get(digits)
+        if value is None:
+            value = int(digits)
+            if len(known) < SHARED_INTEGERS:
+                known[digits] = value
+        return value
+
     return json.loads(
-        source, parse_int=_int, parse_float=_float, parse_constant=_float, object_hook=_object
+        source, parse_int=integer, parse_float=_float, parse_constant=_float, object_hook=_object
     )
+
+
+def _decode(raw: bytearray) -> str:
+    encoding = json.detect_encoding(raw)
+    if len(raw) <= DECODED_BYTES:
+        return raw.decode(encoding, "surrogatepass")
+    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    source = ""
+    for start in range(0, len(raw), DECODED_BYTES):
+        end = start + DECODED_BYTES
+        try:
+            # CPython grows it in place, where `join` would fill all its pages under the GIL.
+            source += decoder.decode(raw[start:end], final=end >= len(raw))
+        except UnicodeDecodeError as error:
+            raise ValueError(f"it is not {encoding} near byte {start + error.start}") from None
+    return source
 
 
 def _parse(raw: bytearray) -> dict[str, Any]:
     try:
-        source = raw.decode(json.detect_encoding(raw), "surrogatepass")
+        source = _decode(raw)
         _check_shape(source)
         body = (json.loads if len(raw) <= LIGHT_BYTES else _parse_in_turns)(source)
     except RequestError:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..frontend.offload import is_small
 
-PIECE_VALUES = 8192  # a few milliseconds' work
+PIECE_VALUES = 2048  # about a millisecond's work
 CHARACTERS_PER_VALUE = 32
 WRITE_BYTES = 2**18
 # Every event of a cumulative stream has the same lists under these keys.

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 
@@ -32,6 +33,8 @@ BACKLOG = 4096
 # Longer than clients and the router keep an idle connection, so they never reuse a dead one.
 KEEP_ALIVE_SECONDS = 120
 LAST_WRITES_SECONDS = 5
+# Beside a busy thread, the loop waits this long for the GIL after each call to a socket.
+SWITCH_SECONDS = 0.001
 
 
 class _Uvicorn(uvicorn.Server):
@@ -96,6 +99,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
         client.recorder = recorder
     availability.open(make_app(client, chat))
     calm_collector()
+    sys.setswitchinterval(SWITCH_SECONDS)
     logger.info("Listening on %s", url)
     logger.info("The server is fired up and ready to roll!")
     await client.stopped.wait()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from ..frontend.detokenizer import Detokenizer
 from ..frontend.parsers.answer import Answer, ToolCall
-from ..frontend.request_output import RequestOutput
+from ..frontend.request_output import LIGHT_COST, RequestOutput
 from ..frontend.tokenizer import Tokenizer
 from ..sampling.params import TokenLogprobs
 from ..scheduler.request import Request
@@ -215,12 +215,14 @@ class ChatChoice(Choice):
         return {"delta" if streamed else "message": new}
 
     def _logprobs(self, output: RequestOutput, scores: Sequence[TokenLogprobs]) -> dict[str, Any]:
-        rows = [
-            self._entry(score.logprob, score.token_id)
-            | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
-            for score in scores
-        ]
-        return {"content": rows}
+        rows = map(self._row, scores)
+        # Many are made as they are written, or the collector would stop every thread to walk them.
+        is_light = len(scores) * (1 + output.request.params.top_logprobs) <= LIGHT_COST
+        return {"content": list(rows) if is_light else rows}
+
+    def _row(self, score: TokenLogprobs) -> dict[str, Any]:
+        top = [self._entry(*pair) for pair in score.top]
+        return self._entry(score.logprob, score.token_id) | {"top_logprobs": top}
 
     def _entry(self, logprob: float, token: int) -> dict[str, Any]:
         return {

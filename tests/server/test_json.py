@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from deepseek_det import RequestError
 from deepseek_det.frontend import limits
-from deepseek_det.server import json_writer
+from deepseek_det.server import bodies, json_writer
 from deepseek_det.server.bodies import read_body
 from deepseek_det.server.json_writer import JsonWriter, as_writes, to_json
 
@@ -50,6 +50,26 @@ def test_pieces_add_up_to_the_json_of_the_whole(value):
     with mock.patch.multiple(json_writer, PIECE_VALUES=2, CHARACTERS_PER_VALUE=2, WRITE_BYTES=7):
         assert b"".join(as_writes(JsonWriter().pieces(value))).decode() == to_json(value)
         assert "".join(JsonWriter().pieces(iter([value, value]))) == to_json([value, value])
+
+
+def test_an_iterator_within_a_small_value_is_written_as_a_list():
+    value = {"choices": [{"rows": iter([{"a": 1}, 2])}]}
+    assert "".join(JsonWriter().pieces(value)) == '{"choices":[{"rows":[{"a":1},2]}]}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-le"])
+def test_a_body_may_be_cut_anywhere_to_be_decoded(encoding, monkeypatch):
+    monkeypatch.setattr(bodies, "DECODED_BYTES", 5)
+    body = {"text": "aé🙂" * 9}
+    raw = json.dumps(body, ensure_ascii=False).encode(encoding)
+    assert read(raw) == body
+    with pytest.raises(RequestError, match="not valid JSON: it is not utf-.* near byte"):
+        read(raw + b"\xe9")
+
+
+def test_equal_ids_of_a_large_body_share_an_object():
+    ids = read(json.dumps({"ids": [300, 301] * 10**4}).encode())["ids"]
+    assert ids == [300, 301] * 10**4 and len(set(map(id, ids))) == 2
 
 
 def test_no_piece_of_a_large_value_is_large():
