@@ -114,7 +114,7 @@ def frame(event: Any, opening: str = "data: ") -> str:
 def shortcut(scope: Scope, frames: Callable[[RequestOutput], str]) -> Shortcut | None:
     """For the generator of an `EventStream`, which runs only once the header has gone."""
     wire = Wire.of(scope)
-    return wire and Shortcut(frames, wire.is_clear, wire.write)
+    return Shortcut(frames, wire.is_clear, wire.write) if wire else None
 
 
 class EventStream(Response):
