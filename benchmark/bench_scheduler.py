@@ -43,6 +43,7 @@ class NoModel:
     model = SimpleNamespace(
         parallel=Parallel(), device=torch.device("meta"), config=SimpleNamespace(vocab_size=VOCAB)
     )
+    pool = SimpleNamespace(page=1)
     chunks = 0
 
     def prepare(self, inputs: ModelInputs) -> SimpleNamespace:

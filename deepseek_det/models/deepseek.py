@@ -82,8 +82,9 @@ def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerCo
         if "index_topk" in config:
             raise config.refuse("index_topk", f"{architecture} has no sparse attention")
         return None
-    # DeepSeek's code, which serves the FP8 checkpoint, rounds the indexer. transformers does not.
-    is_published = architecture == V32 and "quantization_config" in config
+    # DeepSeek's code rounds the indexer with its checkpoint's ue8m0 scales. transformers does not.
+    scale_format = config.section("quantization_config").values.get("scale_fmt")
+    is_published = architecture == V32 and scale_format == "ue8m0"
     keys = config.with_defaults(round_kv_cache=is_published).read(_IndexerKeys)
     if keys.round_kv_cache and keys.index_head_dim.bit_count() != 1:
         raise config.refuse(

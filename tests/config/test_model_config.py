@@ -18,6 +18,7 @@ from deepseek_det.weights.table import WeightTable
 from ..models.shapes import V2_LITE, V3
 
 FP8 = V3["quantization_config"]
+UE8M0 = FP8 | {"scale_fmt": "ue8m0"}
 KIMI = V3 | {
     "rope_theta": 50000.0,
     "rope_scaling": V3["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0},
@@ -54,6 +55,21 @@ def test_mscale_alone_multiplies_cos_and_sin():
         V3 | {"rope_scaling": V3["rope_scaling"] | {"mscale": 0.707, "mscale_all_dim": 0}}
     )
     assert (config.rope.magnitude, config.attention.scale) == pytest.approx((1.2608038, 192**-0.5))
+
+
+@pytest.mark.parametrize(
+    ("changes", "rounds"),
+    [
+        ({"quantization_config": UE8M0}, True),
+        ({"quantization_config": UE8M0, "round_kv_cache": False}, False),
+        ({"quantization_config": UE8M0, "architectures": ["GlmMoeDsaForCausalLM"]}, False),
+        ({"quantization_config": FP8}, False),
+        ({}, False),
+        ({"round_kv_cache": True}, True),
+    ],
+)
+def test_only_v32_as_published_rounds_its_indexer_by_default(changes, rounds):
+    assert parse_config(CONFIGS["v32"] | changes).attention.indexer.rounds == rounds
 
 
 def test_moe_layer_freq_is_honoured():
