@@ -69,7 +69,8 @@ def test_mscale_alone_multiplies_cos_and_sin():
     ],
 )
 def test_only_v32_as_published_rounds_its_indexer_by_default(changes, rounds):
-    assert parse_config(CONFIGS["v32"] | changes).attention.indexer.rounds == rounds
+    values = CONFIGS["v32"] | {"index_head_dim": 128} | changes
+    assert parse_config(values).attention.indexer.rounds == rounds
 
 
 def test_moe_layer_freq_is_honoured():
