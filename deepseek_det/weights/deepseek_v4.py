@@ -81,11 +81,13 @@ def published_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, Stored]:
         for pattern, replacement in _RENAMES:
             published = pattern.sub(replacement, published)
         prefix, _, kind = published.rpartition(".")
+        parts = _STACKS.get(kind.removesuffix(SCALES))
         own = {published: Stored(name, shape)}
-        if (parts := _STACKS.get(kind)) and len(shape) == 3 and shape[1] % len(parts) == 0:
+        if parts and len(shape) == 3 and shape[1] % len(parts) == 0:
             height = shape[1] // len(parts)
+            suffix = "scale" if kind.endswith(SCALES) else "weight"
             own = {
-                f"{prefix}.{expert}.{part}.weight": Stored(
+                f"{prefix}.{expert}.{part}.{suffix}": Stored(
                     name, (height, shape[2]), (expert, slice(top, top + height))
                 )
                 for expert in range(shape[0])

@@ -84,6 +84,22 @@ def test_transformers_own_names_and_stacks_load_to_the_same_bits(checkpoint, tmp
     assert torch.equal(logits(load(tmp_path), PROMPT), logits(load(checkpoint("v4")), PROMPT))
 
 
+@pytest.mark.parametrize("expert_dtype", ["fp4", "fp8"])
+def test_quantized_stacks_load_to_the_same_bits(checkpoint, tmp_path, expert_dtype):
+    folder = checkpoint("v4-fp4", num_hidden_layers=1, expert_dtype=expert_dtype)
+    tensors = load_file(folder / "model.safetensors")
+    for stack, parts in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
+        for kind, suffix in {"weight": "", "scale": "_scale_inv"}.items():
+            names = [f"layers.0.ffn.experts.{n}.{part}.{kind}" for n in range(6) for part in parts]
+            dtype = tensors[names[0]].dtype
+            rows = torch.cat([tensors.pop(name).view(torch.uint8) for name in names])
+            name = f"model.layers.0.mlp.experts.{stack}{suffix}"
+            tensors[name] = rows.unflatten(0, (6, -1)).view(dtype)
+    shutil.copy(folder / "config.json", tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert torch.equal(logits(load(tmp_path), PROMPT[:9]), logits(load(folder), PROMPT[:9]))
+
+
 def edited(source, target, tensors=(), **config):
     shutil.copytree(source, target, dirs_exist_ok=True)
     save_file(load_file(source / "model.safetensors") | dict(tensors), target / "model.safetensors")
