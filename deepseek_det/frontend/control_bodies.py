@@ -35,7 +35,16 @@ Name = Annotated[str, text(LONGEST_NAME)]
 _GroupName = Annotated[str, text(LONGEST_NAME, empty=False)]
 _Dtype = Annotated[
     Literal[
-        "bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int32", "int64"
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+        "float8_e4m3fn",
+        "float8_e8m0fnu",
+        "int8",
+        "uint8",
+        "int32",
+        "int64",
     ],
     BeforeValidator(_without_torch),
 ]

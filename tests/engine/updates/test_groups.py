@@ -53,8 +53,9 @@ def test_buckets_give_a_fresh_engines_answers_and_a_refusal_spoils_nothing(versi
             engine.update_weights_from_distributed([NORM], [torch.float32], [(96,)], trainer.name)
 
 
-def test_fp8_weights_arrive_with_their_scales(checkpoint, tmp_path):
-    newer = other_checkpoint(checkpoint("v3-fp8", num_hidden_layers=1), tmp_path)
+@pytest.mark.parametrize("name", ["v3-fp8", "v4-fp4"])
+def test_quantized_weights_arrive_with_their_scales(checkpoint, tmp_path, name):
+    newer = other_checkpoint(checkpoint(name, num_hidden_layers=1), tmp_path)
     with small_engine(newer) as engine:
         expected = answers(engine)
         engine.update_weights_from_disk(newer, "dummy")
