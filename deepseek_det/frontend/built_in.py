@@ -35,7 +35,14 @@ def _announce(model: str, calls: dsml.DsmlFormat, args: ServerArgs) -> None:
     logger.info("The model has no chat template, so chats take %s's built-in format", model)
 
 
-def _effort_profile(folder: Path, config: dict[str, Any]) -> str:
+def _encoder_path(folder: Path, args: ServerArgs) -> Path:
+    """Like a template it goes with the tokenizer, which an update of the weights leaves alone."""
+    if args.tokenizer_path and (path := model_folder(args.tokenizer_path) / V4_ENCODER).exists():
+        return path
+    return folder / V4_ENCODER
+
+
+def _effort_profile(encoder: Path, config: dict[str, Any]) -> str:
     """Only the checkpoint's encoder tells V4's releases apart. It is searched, and never run."""
     if (profile := config.get(PROFILE_KEY)) is not None:
         if profile not in tuple(deepseek_v4.EFFORT_PROFILES):
@@ -43,11 +50,11 @@ def _effort_profile(folder: Path, config: dict[str, Any]) -> str:
             raise StartupError(f"{PROFILE_KEY} must be {known}, not {profile!r}")
         return profile
     try:
-        source = (folder / V4_ENCODER).read_bytes()
+        source = encoder.read_bytes()
     except OSError as error:
         logger.warning(
             "%s: %s, so reasoning_effort is worded as for the official release; %s chooses",
-            folder / V4_ENCODER,
+            encoder,
             error.strerror,
             PROFILE_KEY,
         )
@@ -65,5 +72,5 @@ def built_in_template(args: ServerArgs) -> ChatTemplate | None:
         return ChatTemplate(deepseek_v32.encode)
     if architectures == [deepseek_v4.ARCHITECTURE]:
         _announce("DeepSeek-V4", dsml.V4_FORMAT, args)
-        return V4Template(_effort_profile(folder, config))
+        return V4Template(_effort_profile(_encoder_path(folder, args), config))
     return None

@@ -45,8 +45,8 @@ def test_the_checkpoint_picks_the_format_and_the_efforts_wording(checkpoint, tmp
     (tmp_path / "tokenizer_config.json").write_text("{}")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
-    def prompt(**flags):
-        chat = Chat(Tokenizer(tmp_path), ServerArgs(str(tmp_path), **flags))
+    def prompt(model=tmp_path, **flags):
+        chat = Chat(Tokenizer(tmp_path), ServerArgs(str(model), **flags))
         return rendered(chat, [QUESTION], reasoning_effort="max").removeprefix(BOS)
 
     def forced(profile):
@@ -58,6 +58,11 @@ def test_the_checkpoint_picks_the_format_and_the_efforts_wording(checkpoint, tmp
     for wording in (BEYOND, ABSOLUTE):
         (tmp_path / V4_ENCODER).write_text(f"raise SystemExit({wording!r})")
         assert prompt().startswith(wording)
+    tuned = tmp_path / "tuned"
+    tuned.mkdir()
+    (tuned / "config.json").write_text(json.dumps(CONFIG))
+    assert prompt(tuned, tokenizer_path=str(tmp_path)).startswith(ABSOLUTE)
+    assert prompt(tokenizer_path=str(tuned)).startswith(ABSOLUTE)
     assert forced("official").startswith(BEYOND)
     assert TEMPLATES["official"].source != TEMPLATES["preview"].source
     with pytest.raises(StartupError, match="must be preview or official"):
