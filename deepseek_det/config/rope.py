@@ -191,4 +191,10 @@ def with_overrides(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
         values["rope_theta"] = parameters["rope_theta"]
     elif parameters and "rope_parameters" not in overrides:
         values["rope_parameters"] = {**parameters, "rope_theta": None}
+    # DeepSeek-V4 has a section for each kind of layer.
+    for kind, key in (("main", "rope_theta"), ("compress", "compress_rope_theta")):
+        section = parameters.get(kind)
+        if key in overrides and isinstance(section, dict) and "rope_parameters" not in overrides:
+            section = section | {"rope_theta": overrides[key]}
+            values["rope_parameters"] = {**values["rope_parameters"], kind: section}
     return values

@@ -1,5 +1,6 @@
 """DeepSeek-V4: its published forms and sizes, and its cache's rounding."""
 
+import copy
 import json
 import shutil
 
@@ -9,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from deepseek_det.cache.pool import pool_bytes
 from deepseek_det.errors import RequestError, StartupError
-from deepseek_det.models.families import build_decoder, parse_config, random_source
+from deepseek_det.models.families import build_decoder, parse_config, random_source, read_config
+from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.compressed_format import E2M1, E4M3
 from deepseek_det_kernels.cpu.minifloats import decode, encode
@@ -82,6 +84,15 @@ def test_transformers_own_names_and_stacks_load_to_the_same_bits(checkpoint, tmp
     reference_model(checkpoint("v4")).save_pretrained(tmp_path, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
     assert torch.equal(logits(load(tmp_path), PROMPT), logits(load(checkpoint("v4")), PROMPT))
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "compress_rope_theta"])
+def test_an_override_of_a_theta_wins_in_the_config_that_transformers_saves(tmp_path, key):
+    from transformers import DeepseekV4Config
+
+    DeepseekV4Config.from_dict(copy.deepcopy(CONFIGS["v4"])).save_pretrained(tmp_path)
+    found = read_config(tmp_path, {key: 5e4})
+    assert found == parse_config(CONFIGS["v4"] | {key: 5e4}) != read_config(tmp_path)
 
 
 @pytest.mark.parametrize("expert_dtype", ["fp4", "fp8"])
