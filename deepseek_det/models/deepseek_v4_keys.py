@@ -125,6 +125,8 @@ def _read_attention(config: Fields, keys: _Keys) -> CompressedAttentionConfig:
         index_top_k=keys.index_topk,
         rounds_keys=keys.round_kv_cache,
     )
+    if shape.page == 1:  # such a cache has no window pages
+        raise config.refuse("sliding_window", "without groups of tokens it must be at least 2")
     if shape.page > LONGEST_PAGE:
         reason = f"with the compression rates it needs pages of more than {LONGEST_PAGE} tokens"
         raise config.refuse("sliding_window", reason)

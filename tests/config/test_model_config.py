@@ -158,6 +158,7 @@ def test_stop_ids_come_from_the_generation_config_too(tmp_path, encoding):
         ("v3", {"n_group": 5}, "n_group is 5"),
         ("v3", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("v3", {"kv_lora_rank": None}, "kv_lora_rank"),
+        ("v4", {"sliding_window": 1, "compress_ratios": [0, 0, 0]}, "sliding_window is 1"),
         (
             "llama",
             {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
