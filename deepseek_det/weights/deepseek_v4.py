@@ -111,6 +111,7 @@ def _is_packed(name: str, experts: ExpertsConfig) -> bool:
 class V4Source(ABC):
     def __init__(self, config: ModelConfig, shapes: dict[str, tuple[int, ...]]) -> None:
         self._experts = cast(ExpertsConfig, config.experts)
+        self._is_quantized = config.quantization is not None
         self.stored = published_tensors(shapes)
 
     @abstractmethod
@@ -138,6 +139,8 @@ class V4Source(ABC):
             )
         if (dtype := self._dtype(stored)) not in self._dtypes(name):
             advice = '; set expert_dtype to "fp4" or "fp8", as the experts are stored'
+            if not self._is_quantized and dtype in _BYTES:
+                advice = "; FP4 experts are never dequantized, so they need quantization_config"
             return f"has the unsupported type {dtype}{advice if _EXPERT.search(name) else ''}"
         if stored.shape != shape:
             return f"has shape {stored.shape}, but the config gives {shape}"

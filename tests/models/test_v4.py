@@ -130,6 +130,7 @@ def test_an_expert_that_is_listed_twice_counts_twice(checkpoint, tmp_path, devic
     [
         ({"layers.0.ffn.gate.tid2eid": torch.full((520, 3), 6)}, {}, "not one of the 6"),
         ({}, {"expert_dtype": "fp8"}, "unsupported type I8; set expert_dtype"),
+        ({}, {"quantization_config": None}, "unsupported type I8; .* need quantization_config"),
         ({"lm_head.weight": torch.zeros(1)}, {}, "are both head.weight"),
         ({"layers.1.attn.wkv.scale": torch.ones(2, 2)}, {}, r"has shape \(2, 2\)"),
     ],
