@@ -1,5 +1,6 @@
 """DeepSeek-V4: its published forms and sizes, and its cache's rounding."""
 
+import copy
 import json
 import shutil
 
@@ -9,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from deepseek_det.cache.pool import pool_bytes
 from deepseek_det.errors import RequestError, StartupError
-from deepseek_det.models.families import build_decoder, parse_config, random_source
+from deepseek_det.models.families import build_decoder, parse_config, random_source, read_config
+from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.compressed_format import E2M1, E4M3
 from deepseek_det_kernels.cpu.minifloats import decode, encode
@@ -84,6 +86,31 @@ def test_transformers_own_names_and_stacks_load_to_the_same_bits(checkpoint, tmp
     assert torch.equal(logits(load(tmp_path), PROMPT), logits(load(checkpoint("v4")), PROMPT))
 
 
+@pytest.mark.parametrize("key", ["rope_theta", "compress_rope_theta"])
+def test_an_override_of_a_theta_wins_in_the_config_that_transformers_saves(tmp_path, key):
+    from transformers import DeepseekV4Config
+
+    DeepseekV4Config.from_dict(copy.deepcopy(CONFIGS["v4"])).save_pretrained(tmp_path)
+    found = read_config(tmp_path, {key: 5e4})
+    assert found == parse_config(CONFIGS["v4"] | {key: 5e4}) != read_config(tmp_path)
+
+
+@pytest.mark.parametrize("expert_dtype", ["fp4", "fp8"])
+def test_quantized_stacks_load_to_the_same_bits(checkpoint, tmp_path, expert_dtype):
+    folder = checkpoint("v4-fp4", num_hidden_layers=1, expert_dtype=expert_dtype)
+    tensors = load_file(folder / "model.safetensors")
+    for stack, parts in {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.items():
+        for kind, suffix in {"weight": "", "scale": "_scale_inv"}.items():
+            names = [f"layers.0.ffn.experts.{n}.{part}.{kind}" for n in range(6) for part in parts]
+            dtype = tensors[names[0]].dtype
+            rows = torch.cat([tensors.pop(name).view(torch.uint8) for name in names])
+            name = f"model.layers.0.mlp.experts.{stack}{suffix}"
+            tensors[name] = rows.unflatten(0, (6, -1)).view(dtype)
+    shutil.copy(folder / "config.json", tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert torch.equal(logits(load(tmp_path), PROMPT[:9]), logits(load(folder), PROMPT[:9]))
+
+
 def edited(source, target, tensors=(), **config):
     shutil.copytree(source, target, dirs_exist_ok=True)
     save_file(load_file(source / "model.safetensors") | dict(tensors), target / "model.safetensors")
@@ -103,6 +130,7 @@ def test_an_expert_that_is_listed_twice_counts_twice(checkpoint, tmp_path, devic
     [
         ({"layers.0.ffn.gate.tid2eid": torch.full((520, 3), 6)}, {}, "not one of the 6"),
         ({}, {"expert_dtype": "fp8"}, "unsupported type I8; set expert_dtype"),
+        ({}, {"quantization_config": None}, "unsupported type I8; .* need quantization_config"),
         ({"lm_head.weight": torch.zeros(1)}, {}, "are both head.weight"),
         ({"layers.1.attn.wkv.scale": torch.ones(2, 2)}, {}, r"has shape \(2, 2\)"),
     ],
