@@ -17,6 +17,7 @@ from ..engine.messages import Command, Event, Failed, Shutdown, decode, encode
 Deliver = Callable[[list[Event]], None]  # called from another thread
 
 STOP_SECONDS = 5
+CLEAN_UP_SECONDS = 30  # for a core's thread after its failure, which may be that it hangs
 
 
 class Link(Protocol):
@@ -34,9 +35,20 @@ class ThreadLink:
         from ..engine.worker import Inbox, run_core
 
         self._inbox: Inbox = queue.SimpleQueue()
-        self._thread = threading.Thread(
-            target=run_core, args=(args, self._inbox, deliver), daemon=True
-        )
+        self._has_ended = threading.Event()
+
+        def send(events: list[Event]) -> None:
+            deliver(events)
+            if isinstance(events[-1], Failed):
+                self._has_ended.set()
+
+        def run() -> None:
+            try:
+                run_core(args, self._inbox, send)
+            finally:
+                self._has_ended.set()
+
+        self._thread = threading.Thread(target=run, daemon=True)
         self._thread.start()
 
     def send(self, commands: list[Command]) -> None:
@@ -44,7 +56,8 @@ class ThreadLink:
 
     def close(self) -> None:
         self.send([Shutdown()])
-        self._thread.join()
+        self._has_ended.wait()
+        self._thread.join(CLEAN_UP_SECONDS)
 
 
 def _encode_in_turns(commands: list[Command]) -> bytes:
