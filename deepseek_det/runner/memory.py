@@ -45,6 +45,13 @@ def slots_within(room: int, pools: list[list[CacheSpec]], requests: int) -> int:
     return bisect.bisect_right(range(page, room, page), room, key=size) * page
 
 
+def wanted_slots(args: ResolvedArgs, page: int) -> int:
+    """What a pool takes if the memory allows it."""
+    usable = args.max_running_requests * args.context_length
+    wanted = args.max_total_tokens or min(usable, MOST_SLOTS)
+    return -(-wanted // page) * page
+
+
 def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
     """The slots that fit under --mem-fraction-static, on the rank with the least room."""
     used = _memory_in_use(model, memory)
@@ -67,9 +74,7 @@ def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
         logger.warning(
             "--max-total-tokens %d does not fit in memory; using %d", args.max_total_tokens, fit
         )
-    usable = args.max_running_requests * args.context_length
-    wanted = args.max_total_tokens or min(usable, MOST_SLOTS)
-    return min(fit, -(-wanted // page) * page)
+    return min(fit, wanted_slots(args, page))
 
 
 def return_memory() -> None:

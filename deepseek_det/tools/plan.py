@@ -16,12 +16,13 @@ from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..models.families import read_config
 from ..models.sizing import divisors, rank_size
-from ..runner.memory import MOST_SLOTS, slots_within
+from ..runner.memory import slots_within, wanted_slots
 from .arguments import positive
 
 GIB = 2**30
 HOPPER = 90
 MOST_GPUS = 1024
+MOST_GIB = 4096
 
 
 class Estimate(NamedTuple):
@@ -35,10 +36,12 @@ def estimate(config: ModelConfig, layout: Layout, memory: int) -> Estimate:
     hardware = Hardware(HOPPER, memory, {"triton": ""})
     args, _ = resolve(ServerArgs("", tp_size=layout.tp, dp_size=layout.dp), config, hardware)
     size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))
-    requests = args.for_dp_rank().max_running_requests
+    args = args.for_dp_rank()
+    requests = args.max_running_requests
     page_table = torch.int32.itemsize * requests * args.context_length
     room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table
-    slots = min(slots_within(room, [size.cache_specs], requests), MOST_SLOTS)
+    fit = slots_within(room, [size.cache_specs], requests)
+    slots = min(fit, wanted_slots(args, size.cache_specs[0].page))
     return Estimate(layout, size.weight_bytes, slots)
 
 
@@ -76,6 +79,8 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     args = parser.parse_args(argv)
     if args.gpus > MOST_GPUS:
         parser.error(f"--gpus may be at most {MOST_GPUS}")
+    if args.gpu_memory > MOST_GIB:
+        parser.error(f"--gpu-memory is in GiB, and may be at most {MOST_GIB}")
     config = read_config(model_folder(args.model, args.revision))
     memory = args.gpu_memory * GIB
     found = list(estimates(config, args.gpus, memory))

@@ -99,3 +99,17 @@ def test_the_command_lists_what_fits_and_says_when_nothing_does(tmp_path, capsys
     assert status == 1 and "weights take at least 29.3 GiB" in message
     status, message = plan(3, 80)
     assert status == 1 and "does not divide the model's 16 attention heads" in message
+
+
+def test_a_short_context_bounds_the_cache_as_in_the_server():
+    config = parse_config(
+        CONFIGS["llama"] | {"max_position_embeddings": 2048, "rope_scaling": None}
+    )
+    assert estimate(config, Layout(4, dp=4), 80 * GIB).cache_tokens == 1024 // 4 * 2048
+
+
+@pytest.mark.parametrize("memory", ["143771", "141000000000"])
+def test_memory_in_a_smaller_unit_is_refused(memory, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "unused", "--gpus", "8", "--gpu-memory", memory])
+    assert "--gpu-memory is in GiB" in capsys.readouterr().err
