@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from deepseek_det_kernels.chips import ABILITIES
+
 from ..errors import StartupError
 
 # Backend: (its module, the distributions that may provide it)
@@ -50,6 +52,21 @@ def _cpu_vendor() -> str:
     return found[1] if found else platform.machine()
 
 
+def check_assembler(capability: int) -> None:
+    """Triton brings its own ptxas, which may be older than the chip."""
+    least = ABILITIES[capability].least_cuda if capability in ABILITIES else None
+    if least is None:
+        return
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    version = get_ptxas(capability).version
+    if int(version.partition(".")[0]) < least:
+        raise StartupError(
+            f"this GPU is SM{capability}, which Triton's ptxas {version} cannot compile for; "
+            f"set TRITON_PTXAS_BLACKWELL_PATH to the ptxas of CUDA {least} or newer"
+        )
+
+
 def detect_hardware(device: str | None = None) -> Hardware:
     import torch
 
@@ -64,4 +81,7 @@ def detect_hardware(device: str | None = None) -> Hardware:
     if torch.version.hip:
         raise StartupError("AMD GPUs are not supported; use --device cpu")
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Hardware(card.major * 10 + card.minor, card.total_memory, libraries)
+    capability = card.major * 10 + card.minor
+    if "triton" in libraries:
+        check_assembler(capability)
+    return Hardware(capability, card.total_memory, libraries)

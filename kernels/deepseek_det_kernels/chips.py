@@ -11,6 +11,7 @@ class Abilities(NamedTuple):
     shared_memory: int  # bytes that one block may use
     has_fp8: bool = True
     starts_early: bool = True  # whether a kernel can start while the one before it ends
+    least_cuda: int | None = None  # of Triton's ptxas, where an admitted Triton's is too old
 
 
 # By compute capability. The server admits these, and the tests compile for each.
@@ -22,7 +23,7 @@ ABILITIES = {
     90: Abilities("H100, H200", "wgmma", 232448),
     100: Abilities("B200", "tcgen05", 232448),
     103: Abilities("B300", "tcgen05", 232448),
-    110: Abilities("Jetson Thor", "tcgen05", 232448),
+    110: Abilities("Jetson Thor", "tcgen05", 232448, least_cuda=13),
     120: Abilities("RTX 50", "mma", 101376),
     121: Abilities("DGX Spark", "mma", 101376),
 }

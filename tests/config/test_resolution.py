@@ -3,7 +3,7 @@
 import pytest
 
 from deepseek_det import StartupError
-from deepseek_det.config.hardware import Hardware
+from deepseek_det.config.hardware import Hardware, check_assembler
 from deepseek_det.config.resolution import GIB, keeps_fp8, resolve
 from deepseek_det.config.server_args import ServerArgs, parse_args
 from deepseek_det.models.families import parse_config
@@ -114,6 +114,17 @@ def test_triton_is_the_default_where_no_other_backend_can_serve_and_the_log_says
 def test_a_refusal_says_why(flags, setting, cause):
     with pytest.raises(StartupError, match=cause):
         resolved(flags, **setting)
+
+
+def test_a_chip_that_tritons_assembler_does_not_know_is_refused(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.9, V12.9.86'\n")
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(ptxas))
+    check_assembler(103)
+    with pytest.raises(StartupError, match=r"SM110, which Triton's ptxas 12\.9 .* CUDA 13"):
+        check_assembler(110)
 
 
 @pytest.mark.parametrize("chip", CHIPS)

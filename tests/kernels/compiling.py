@@ -22,6 +22,7 @@ each_chip = pytest.mark.parametrize(
         )
         for capability, abilities in ABILITIES.items()
     ],
+    indirect=True,
 )
 FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.[\w.:]*\.b?f(16|32|64)")
 

@@ -7,7 +7,9 @@ import os
 import pytest
 import torch
 
+from deepseek_det.config.hardware import check_assembler
 from deepseek_det.layers.ops import pick_ops
+from tests.helpers import python_with
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -44,3 +46,21 @@ def ops(device):
 )
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def cuda_13_ptxas(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvcc")
+    python_with(folder, ["--no-deps", "nvidia-cuda-nvcc==13.0.88"])
+    return next(folder.glob("lib/*/site-packages/nvidia/cu13/bin/ptxas"))
+
+
+@pytest.fixture
+def chip(request, monkeypatch):
+    """Of `each_chip`, with an assembler that knows it."""
+    chip = request.param
+    if chip.abilities.least_cuda:
+        ptxas = request.getfixturevalue("cuda_13_ptxas")
+        monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(ptxas))
+    check_assembler(chip.capability)
+    return chip
