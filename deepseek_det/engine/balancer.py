@@ -53,7 +53,7 @@ class Balancer:
             BLOCK * len(list(takewhile(prefixes.__contains__, hashes)))
             for prefixes in self._prefixes
         ]
-        lightest = min(ranks, key=lambda rank: (loads[rank], -matched[rank]))
+        lightest = min(ranks, key=lambda rank: loads[rank])
         limit = loads[lightest] + loads[lightest] // 4 + self._most_ahead
         with_room = [rank for rank in ranks if loads[rank] < limit]
         warmest = min(with_room, key=lambda rank: (-matched[rank], loads[rank]))

@@ -41,6 +41,16 @@ def test_a_short_shared_start_does_not_count():
     assert assign(Balancer(4, 4096, 64), prompts) == [0, 1, 2, 3]
 
 
+def test_a_short_shared_start_does_not_draw_lone_requests_to_one_rank():
+    balancer = Balancer(4, 4096, 64)
+    stem = random_prompt(16)
+    ranks = []
+    for number in range(4):
+        ranks += assign(balancer, [stem + random_prompt(200, number)], number)
+        balancer.finish(number)
+    assert ranks == [0, 1, 2, 3]
+
+
 def test_one_popular_prefix_spreads_to_every_rank():
     stem = random_prompt(700)
     prompts = [stem + random_prompt(70, seed) for seed in range(64)]
