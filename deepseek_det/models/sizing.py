@@ -94,10 +94,11 @@ def _advice(config: ModelConfig, layout: Layout, machines: int) -> str:
 
 def check_layout(config: ModelConfig, layout: Layout, machines: int, dp_attention: bool) -> None:
     if layout.dp > 1 and not dp_attention:
-        same_ranks = layout._replace(tp=layout.tp * layout.dp)
+        # Sizes that suit DP attention more likely lack its flag than ask for tp × dp ranks.
+        wanted = layout._replace(tp=layout.tp * layout.dp) if layout.tp % layout.dp else layout
         raise StartupError(
             f"--dp-size {layout.dp} without --enable-dp-attention asks for whole replicas, which "
-            f"are servers of their own behind sglang-router{_advice(config, same_ranks, machines)}"
+            f"are servers of their own behind sglang-router{_advice(config, wanted, machines)}"
         )
     try:
         rank_size(config, layout)

@@ -33,6 +33,11 @@ NEAREST = "the nearest layout that runs is"
         ),
         (
             "v3",
+            {"tp_size": 2, "dp_size": 2},
+            f"whole replicas.*{NEAREST} --tp-size 2 --dp-size 2 --enable-dp-att",
+        ),
+        (
+            "v3",
             {"tp_size": 4, "attn_dp_size": 3},
             f"--dp-size 3 does not divide --tp-size 4; {NEAREST} --tp-size 4 --dp-size 4 ",
         ),
