@@ -140,7 +140,10 @@ def encode(profile: str, variables: Mapping[str, Any]) -> str:
     turns = list(map(_with_parts_joined, variables["messages"]))
     tools = variables["tools"]
     adds_prompt = variables["add_generation_prompt"]
-    check_last([turn for turn in turns if turn["role"] != "system"] or turns, adds_prompt)
+    dialogue = [turn for turn in turns if turn["role"] != "system"]
+    check_last(dialogue or turns, adds_prompt)
+    if dialogue and turns[-1]["role"] == "system" and not adds_prompt:
+        raise RequestError("a prompt cannot end in a system message, as those move to the front")
     thinks = is_thinking(variables)
     effort = _effort_text(profile, variables.get("reasoning_effort"))
     # With tools every answer keeps its reasoning, and without them only those to the last question.

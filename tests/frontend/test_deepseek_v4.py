@@ -146,6 +146,10 @@ def test_v32s_calls_are_text(v4):
     [
         ({"messages": [QUESTION, calling("{}")]}, "the last must be a user's message"),
         ({"messages": [said("system", "S")]}, "the last must be a user's message"),
+        (
+            {"messages": [QUESTION, said("system", "S")], "continue_final_message": True},
+            "cannot end in a system message",
+        ),
         ({"messages": [calling("[]"), QUESTION]}, r"tool_calls\[0\].function.arguments must be"),
         ({"messages": [said("tool", "")]}, "1 tool results for 0 calls"),
         ({"messages": [calling("{}", "{}"), said("tool", "")]}, "1 tool results for 2 calls"),
