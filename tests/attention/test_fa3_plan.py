@@ -84,8 +84,15 @@ def fa3(monkeypatch):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("own_call_rows, copy_rows", [(40, 60), (10**9, 0)])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "own_call_rows", "copy_rows"),
+    [
+        ("mla", 40, 60),
+        ("gqa", 10**9, 0),
+        pytest.param("mla", 10**9, 0, marks=pytest.mark.slow),
+        pytest.param("gqa", 40, 60, marks=pytest.mark.slow),
+    ],
+)
 def test_segments_in_slabs_of_every_kind_are_close_to_float64(fa3, name, own_call_rows, copy_rows):
     fa3.SLAB_BYTES = 20000
     case = Case("fa3", SHAPES[name], 100, torch.float32, "cpu")

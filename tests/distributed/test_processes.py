@@ -79,6 +79,7 @@ def second_machine(folder, *flags, size=2):
             launcher.kill()
 
 
+@pytest.mark.slow
 def test_when_a_rank_dies_requests_fail_and_the_others_exit(checkpoint):
     with (
         ThreadPoolExecutor() as pool,

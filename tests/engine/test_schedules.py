@@ -124,7 +124,7 @@ def check_random_schedules(bench, requests, examples):
 
 
 # The scheduler and the caches meet nothing in these that another entry lacks.
-NEAR_TWINS = ("v2", "v3-fp8", "gpt-oss-mxfp4", "qwen2", "v4")
+NEAR_TWINS = ("v2", "v2-lite", "v3-fp8", "v32", "gpt-oss-mxfp4", "qwen2", "qwen3", "v4")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_they_do_with_v4s_published_window_and_groups(checkpoint, device, algori
     check_random_schedules(bench, mixed_requests(400, False), 4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "float16"])
 def test_they_do_in_the_other_dtypes(checkpoint, device, dtype):
     check_random_schedules(
         Bench(checkpoint("v2"), device, dtype=dtype), mixed_requests(60, False), 4

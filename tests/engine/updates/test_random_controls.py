@@ -278,7 +278,7 @@ def inject_faults(monkeypatch, core, plain):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 25))]
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 25))]
 )
 def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, monkeypatch):
     script = Script(world, seed)
