@@ -256,11 +256,11 @@ def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> di
         "committed": fa3(shape, table, torch.bfloat16, True),
         "free": fa3(shape, table, torch.bfloat16, False),
     }
-    backends["free"].has_own_decode = False
+    backends["free"].has_own_kernels = False
     for length in (512, 1024, 2048, 4096):
         backend = backends[f"FA3 alone, {length}"] = fa3(shape, table, torch.bfloat16, True)
         backend.segment = length
-        backend.has_own_decode = False
+        backend.has_own_kernels = False
     if shape.is_latent and new == 1:
         backends["walked"] = fa3(shape, table, torch.bfloat16, True)
         backends["walked"].spread_blocks = 0

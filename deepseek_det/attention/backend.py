@@ -88,6 +88,13 @@ def output_of(operands: Operands) -> Tensor:
     return operands.q.new_empty(*operands.q.shape[:2], operands.v.shape[2])
 
 
+def attend_into(plan: AttentionPlan, operands: Operands) -> None:
+    """Leave the result in `operands.out`, even if the plan made it elsewhere."""
+    found = plan.attend(operands)
+    if operands.out is not None and found.data_ptr() != operands.out.data_ptr():
+        operands.out.copy_(found)
+
+
 def concatenated(operands: Operands) -> tuple[Tensor, Tensor]:
     """Whole queries and keys, for kernels that take no separate rotary part."""
     if operands.q_rot is None or operands.k_rot is None:

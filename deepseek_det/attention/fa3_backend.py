@@ -3,7 +3,7 @@
 FA3 keeps its bits only when it does not split a sequence's keys, which leaves most of the GPU idle
 behind a long context. Deterministic mode therefore does the splitting: each segment of keys, with
 the queries that see it, goes to FA3 as a sequence of its own, and the results are merged left to
-right. MLA's decodes mostly go to kernels of our own, which have FA3's bits.
+right. MLA mostly goes to kernels of our own, which have FA3's bits.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig
 from .backend import TABLE_ALIGNMENT, AttentionPlan, Backend, pad_rows
-from .fa3_calls import Pager, Ragged, Segments, Sequences, own_decode_has_fa3s_bits
+from .fa3_calls import Pager, Ragged, Segments, Sequences, own_kernels_have_fa3s_bits
 from .fa3_plans import (
     DecodePlan,
     ExpandedPlan,
@@ -38,6 +38,7 @@ from .fa3_plans import (
     WalkPlan,
     WholePlan,
 )
+from .fa3_sweep import SplitPlan, can_sweep, lay_out
 
 SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
 
@@ -83,6 +84,8 @@ class Fa3Backend(Backend):
     # (block of keys, tile of heads) pairs up to which a decode is spread.
     spread_blocks = 640
     spread_tiles = 32  # and the most tiles of heads, over all its tokens
+    prompt_tokens = 16  # from which a run is no decode with its drafts
+    sweep_efficiency = 0.6  # from which our prefill is quicker than FA3's
     _spread: _SpreadLayout | None = None  # the last step's
 
     def __init__(
@@ -92,12 +95,14 @@ class Fa3Backend(Backend):
         self.segment = FA3_LATENT_SEGMENT if shape.is_latent else FA3_GROUPED_SEGMENT
         self._tiles = ceil_div(shape.heads, TILE_HEADS)
         suits = shape.is_latent and has_hopper_kernels(table.device)
-        self.has_own_decode = suits and own_decode_has_fa3s_bits(dtype, table.device)
+        self.has_own_kernels = suits and own_kernels_have_fa3s_bits(dtype, table.device)
 
     def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
         is_decode = spans.counts.max() == 1
         if is_decode and self._spreads(spans):
             return self._plan_spread(spans, upload, graphed)
+        if not is_decode and (swept := self._plan_sweep(spans, upload)):
+            return swept
         longest = int(spans.stops.max())
         is_cut = longest > self.segment
         if self.deterministic and is_cut:
@@ -114,7 +119,7 @@ class Fa3Backend(Backend):
         return WholePlan(pager, sequences)
 
     def _spreads(self, decodes: Spans) -> bool:
-        if not self.has_own_decode or len(decodes.counts) * self._tiles > self.spread_tiles:
+        if not self.has_own_kernels or len(decodes.counts) * self._tiles > self.spread_tiles:
             return False
         blocks = int((decodes.positions // BLOCK_KEYS + 1).sum())
         return blocks * self._tiles <= self.spread_blocks
@@ -122,7 +127,24 @@ class Fa3Backend(Backend):
     def _walks(self, segments: int) -> bool:
         """FA3 reads the keys once for four tiles of heads, which pays when the GPU is full."""
         has_room = segments * self._tiles <= chip_of(self.table.device).processors
-        return self.has_own_decode and (self._tiles == 1 or has_room)
+        return self.has_own_kernels and (self._tiles == 1 or has_room)
+
+    def _plan_sweep(self, spans: Spans, upload: Uploader) -> AttentionPlan | None:
+        """None where FA3 is quicker: it can give one tile's segments to several processors."""
+        is_prompt = spans.counts >= self.prompt_tokens
+        if not (self.has_own_kernels and can_sweep(self.shape.heads) and is_prompt.any()):
+            return None
+        first = int(is_prompt.argmax())
+        edge = int(spans.tokens[first])
+        prompts = spans._replace(tokens=spans.tokens - edge).take(slice(first, None))
+        layout = lay_out(prompts, self.shape.heads, chip_of(self.table.device).processors)
+        held = layout.rows_held * self.shape.query_dim * self.dtype.itemsize
+        if layout.efficiency < self.sweep_efficiency or held > SLAB_BYTES:
+            return None
+        swept = layout.uploaded(self.table, upload)
+        if first == 0:
+            return swept
+        return SplitPlan(self.plan(spans.take(slice(first)), upload), swept, edge)
 
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
         query_offsets, key_offsets = upload(offsets(spans.counts), offsets(spans.stops))

@@ -133,9 +133,10 @@ def attend_expanded(operands: Operands, queries: Ragged, keys: Ragged) -> Tensor
 
 
 @functools.cache
-def own_decode_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
-    """Another build of FA3 may sum in another order. FA3 then serves every decode itself."""
+def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
+    """Another build of FA3 may sum in another order. FA3 then serves every step itself."""
     from deepseek_det_kernels.hopper.spread import spread_attend
+    from deepseek_det_kernels.hopper.sweep import sweep_attend
     from deepseek_det_kernels.hopper.walk import walk_attend
 
     sequences = 16
@@ -149,7 +150,8 @@ def own_decode_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
     def integers(rows: list[Any]) -> Tensor:
         return torch.tensor(rows, dtype=torch.int32, device=device)
 
-    latent, k_rot = random(keys, 1, 576).split([512, 64], 2)
+    pool = random(keys, 576)
+    latent, k_rot = pool[:, None].split([512, 64], 2)
     q = random(sequences, TILE_HEADS, 512)
     operands = Operands(q, latent, latent, 0.1147, random(sequences, TILE_HEADS, 64), k_rot)
     table = integers([list(range(keys))])
@@ -162,6 +164,8 @@ def own_decode_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
         segments=integers([(token * blocks, 0, 0, keys) for token in tokens]),
     )
     walked = walk_attend(operands, table, integers([(token, 0, 0, keys) for token in tokens]))
+    tiles = integers([(token * TILE_HEADS, TILE_HEADS, 0, keys) for token in tokens])
+    swept = sweep_attend(operands, pool, tiles, most_kept=0, out=torch.empty_like(q))
     one_each = Sequences(
         page_rows=integers([0] * sequences),
         key_counts=integers([keys] * sequences),
@@ -169,7 +173,7 @@ def own_decode_has_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
         most_queries=1,
     )
     theirs = Pager(table, splits=1).attend(operands, one_each)
-    is_same = all(map(torch.equal, (*spread, *walked), (*theirs, *theirs)))
+    is_same = all(map(torch.equal, (*spread, *walked, swept), (*theirs, *theirs, theirs.out)))
     if not is_same:
-        logger.warning("This build of FA3 sums in another order, so decoding is slower")
+        logger.warning("This build of FA3 sums in another order, so attention is slower")
     return is_same

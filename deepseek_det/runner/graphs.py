@@ -20,7 +20,7 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.transfer import Uploader
 
-from ..attention.backend import output_of
+from ..attention.backend import attend_into, output_of
 from ..config.server_args import ResolvedArgs
 from ..models.model import Model
 from ..scheduler.batch import ModelInputs
@@ -175,12 +175,8 @@ class Graphs:
             self._output[real] = previous
         for graph, operands in self._pieces[batch.graph_key]:
             graph.replay()
-            if operands is None:
-                continue
-            operands = _with_queries(operands, itemgetter(real))
-            found = batch.attention.attend(operands)
-            if operands.out is not None and found.data_ptr() != operands.out.data_ptr():
-                operands.out.copy_(found)
+            if operands is not None:
+                attend_into(batch.attention, _with_queries(operands, itemgetter(real)))
         return self._output[real]
 
     @contextmanager

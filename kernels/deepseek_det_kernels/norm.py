@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .formats import Mixture
 from .launch import launch, power_of_two
-from .primitives import await_inputs, mixed, normalized, prefetch, tree_sum
+from .primitives import await_briefly, await_inputs, mixed, normalized, prefetch, tree_sum
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _rms_norm_kernel(
     live = columns < WIDTH
     if PDL and row == 0:
         prefetch(weight_ptr + tl.arange(0, 1), WIDTH, (BLOCK + 63) // 64)
-    await_inputs(PDL)
+    await_briefly(PDL)
     weight = tl.load(weight_ptr + columns, mask=live, other=0.0)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + row * WIDTH + columns, mask=live, other=0.0)

@@ -22,6 +22,17 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_briefly(PDL: tl.constexpr) -> None:
+    """As `await_inputs`, for a kernel too short for the next one to load its weights meanwhile.
+
+    That one may start at once, and so run beside the kernel before this one too.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
 def prefetch(starts: tl.tensor, length: int, LINES: tl.constexpr) -> None:
     """Ask L2 for the first LINES cache lines of rows of `length` elements.
 

@@ -16,6 +16,7 @@ from deepseek_det.config.model_config import (
 )
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention import merge
+from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import (
     Cutoffs,
@@ -98,6 +99,7 @@ def attention(chip):
     )
     if has_hopper_kernels(META):
         from deepseek_det_kernels.hopper.spread import spread_attend
+        from deepseek_det_kernels.hopper.sweep import sweep_attend
         from deepseek_det_kernels.hopper.walk import walk_attend
 
         latent = empty(999, 1, 512)
@@ -107,6 +109,8 @@ def attention(chip):
         for blocks in (16, 512):
             lists = (empty(count, 4, dtype=torch.int32) for count in (blocks, 1))
             spread_attend(operands, backend.table, *lists)
+        copy = gather_latents(latent, operands.k_rot, backend.table, empty(9, 3, dtype=torch.int32))
+        sweep_attend(operands, copy, empty(4, 4, dtype=torch.int32), 1, operands.q)
         walk_attend(operands, backend.table, empty(4, 4, dtype=torch.int32))
         keys, values = empty(16, 256, 512).split(128, 1)
         OPS.head_product(empty(1, 16, 128), keys)

@@ -16,7 +16,7 @@ from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.moe.grouping import group
 from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
 
-from ..helpers import assert_same_bits, relative_error
+from ..helpers import assert_same_bits, relative_error, same_bits
 from ..models.reference import dequantize_mxfp4
 from .conftest import TOLERANCE
 from .test_attention import FA3, MLA, Case, check_close
@@ -152,10 +152,41 @@ def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
         case.backend.spread_blocks = 0
     positions = (0, 63, 64, 130, 200, 700, 2047, 2048, length - 1)
     steps = [[(0, position, position + 1), (1, 70, 71)] for position in positions]
+    steps += [runs[:1] for runs in steps]  # a lone token's blocks are copied earlier
     ours = [through(kernel, lambda runs=runs: case.attend(*runs)) for runs in steps]
     padded = [case.attend(*runs, graphed=True) for runs in steps]
     check_close(case, steps[-1], torch.bfloat16)
-    case.backend.has_own_decode = False
+    case.backend.has_own_kernels = False
     for runs, *results in zip(steps, ours, padded, strict=True):
         for result in results:
             assert_same_bits(result, case.attend(*runs))
+
+
+@pytest.mark.parametrize("heads, length", [(16, 8800), (4, 4400), (64, 2300), (128, 4400)])
+@pytest.mark.parametrize("backend", [FA3])
+def test_our_prefill_has_fa3s_bits(backend, heads, length):
+    case = Case(backend, replace(MLA, heads=heads), length, torch.bfloat16, "cuda")
+    case.backend.sweep_efficiency = 0
+    steps = [
+        [(0, 0, length)],
+        [(0, 0, 17)],
+        [(0, 2047, 2049 + 16), (1, 63, 130)],
+        [(0, length - 1, length), (1, 5, 8), (1, length - 301, length), (0, 9, 10), (0, 70, 201)],
+    ]
+    ours = [through("_sweep_kernel", lambda runs=runs: case.attend(*runs)) for runs in steps]
+    check_close(case, steps[-1], torch.bfloat16)
+    case.backend.has_own_kernels = False
+    for runs, result in zip(steps, ours, strict=True):
+        assert_same_bits(result, case.attend(*runs))
+    case.backend.segment = 1024  # the comparison can fail
+    assert not same_bits(ours[0], case.attend(*steps[0]))
+
+
+@pytest.mark.parametrize("backend", [FA3])
+def test_a_spoiled_key_reaches_only_the_later_tokens_of_our_prefill(backend):
+    case = Case(backend, MLA, 2300, torch.bfloat16, "cuda")
+    clean = case.attend((0, 0, 2300))
+    case.k[case.table[0, 2102]] = torch.nan
+    spoiled = through("_sweep_kernel", lambda: case.attend((0, 0, 2300)))
+    assert_same_bits(spoiled[:2102], clean[:2102])
+    assert spoiled[2102:].isnan().all()

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import ceil_div, launch, power_of_two
-from ..primitives import await_inputs
+from ..primitives import await_briefly, await_inputs
 from .paged import LOG2_E, NO_PEAK, fold, unrolled_segments
 
 
@@ -49,11 +49,11 @@ def _merge_segments_kernel(
     dims = tl.arange(0, BLOCK)[None, :]
     offsets = heads * DIM + dims
     live = (heads < HEADS) & (dims < DIM)
-    await_inputs(PDL)
-    merge = merges_ptr + token * 3
+    merge = merges_ptr + token * 3  # written before the forward pass, so it needs no wait
     first = tl.load(merge).to(tl.int64)
     stride = tl.load(merge + 1)
     count = tl.load(merge + 2)
+    await_briefly(PDL)
     last = tl.load(last_ptr + token * (HEADS * DIM) + offsets, mask=live, other=0.0).to(tl.float32)
     last_lse = tl.load(last_lse_ptr + heads * last_head + token, mask=heads < HEADS, other=0.0)
     peak = tl.full((BLOCK_H, 1), NO_PEAK, tl.float32)

@@ -15,13 +15,14 @@ Schedule = tuple[tuple[int, int], ...]  # (from this position, segments are this
 SEGMENTS: Schedule = ((0, 256), (1024, 512), (32768, 2048))
 MAX_POSITIONS = 2**24
 ONE_SEGMENT: Schedule = ((0, MAX_POSITIONS),)
-# On the fa3 backend, a prefill writes out each segment's result, and MLA's are wide.
+# On the fa3 backend, a prefill keeps each segment's result, and MLA's are wide.
 FA3_LATENT_SEGMENT = 2048
 FA3_GROUPED_SEGMENT = 1024
 
 # The keys and the heads that the attention kernels of `hopper/` take at a time.
 BLOCK_KEYS = 64
 TILE_HEADS = 16
+SWEEP_ROWS = 64  # (token, head) pairs
 
 # A part is a row of 8 integers: the four fields of a span, its first key, the end of its keys, the
 # segment of its first key, and whether other parts hold other keys of the same tokens. A row of

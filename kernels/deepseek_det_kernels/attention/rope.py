@@ -14,39 +14,45 @@ from torch import Tensor
 
 from ..formats import Rotary
 from ..launch import ceil_div, launch, power_of_two
-from ..primitives import await_inputs, is_finite, normalized
+from ..primitives import await_briefly, is_finite, normalized
 
 HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
-def _rotate(
-    sources: tl.tensor,
-    targets: tl.tensor,
-    live_rows: tl.tensor,
-    spoiled: tl.tensor,
-    angles_ptr: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    """Rotate the rows that start at the pointers `sources` [rows, 1] into `targets`."""
+def _factors(
+    angles_ptr: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each dimension, its own and its partner's."""
     dims = tl.arange(0, BLOCK)[None, :]
     if INTERLEAVED:
         is_first = dims % 2 == 0
-        partner = dims ^ 1
         pair = dims // 2
     else:
         is_first = dims < DIM // 2
-        partner = (dims + DIM // 2) % DIM
         pair = dims % (DIM // 2)
-    live = live_rows & (dims < DIM)
     cos = tl.load(angles_ptr + pair, mask=dims < DIM, other=0.0)
     sin = tl.load(angles_ptr + DIM // 2 + pair, mask=dims < DIM, other=0.0)
+    return cos, tl.where(is_first, -sin, sin)
+
+
+@triton.jit
+def _rotated(
+    sources: tl.tensor,
+    live: tl.tensor,
+    factors: tl.tuple,
+    DIM: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """The rows that start at `sources`."""
+    dims = tl.arange(0, live.shape[1])[None, :]
     own = tl.load(sources + dims, mask=live, other=0.0).to(tl.float32)
-    other = tl.load(sources + partner, mask=live, other=0.0).to(tl.float32)
-    rotated = own * cos + other * tl.where(is_first, -sin, sin)
-    tl.store(targets + dims, tl.where(spoiled, float("nan"), rotated), mask=live)
+    if INTERLEAVED:
+        first, second = tl.split(own.reshape(own.shape[0], own.shape[1] // 2, 2))
+        other = tl.join(second, first).reshape(own.shape)
+    else:
+        other = tl.load(sources + (dims + DIM // 2) % DIM, mask=live, other=0.0).to(tl.float32)
+    return own * factors[0] + other * factors[1]
 
 
 @triton.jit
@@ -88,30 +94,39 @@ def _rope_kernel(
     INTERLEAVED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     job = tl.program_id(1)
+    dims = tl.arange(0, BLOCK)[None, :]
+    # Positions, slots and weights are written before the forward pass, so they need no wait.
     angles_ptr = table_ptr + tl.load(positions_ptr + token).to(tl.int64) * DIM
     if job < KV_HEADS:
         slot = tl.load(slots_ptr + token).to(tl.int64)
-        dims = tl.arange(0, BLOCK_V)
-        v = tl.load(v_ptr + token * v_token + job * v_head + dims, mask=dims < V_DIM, other=0.0).to(
-            tl.float32
+        v_dims = tl.arange(0, BLOCK_V)
+        if norm_ptr is not None:
+            weight = tl.load(norm_ptr + v_dims, mask=v_dims < V_DIM, other=0.0)
+        factors = _factors(angles_ptr, DIM, BLOCK, INTERLEAVED)
+        await_briefly(PDL)
+        v_ptrs = v_ptr + token * v_token + job * v_head + v_dims
+        v = tl.load(v_ptrs, mask=v_dims < V_DIM, other=0.0).to(tl.float32)
+        key = _rotated(
+            k_ptr + token * k_token + job * k_head, dims < DIM, factors, DIM, INTERLEAVED
         )
         if norm_ptr is not None:
-            v = normalized(v, tl.load(norm_ptr + dims, mask=dims < V_DIM, other=0.0), V_DIM, eps)
+            v = normalized(v, weight, V_DIM, eps)
         spoiled = _store_finite(
-            v_cache_ptr + slot * v_cache_slot + job * V_DIM + dims, v, dims < V_DIM
+            v_cache_ptr + slot * v_cache_slot + job * V_DIM + v_dims, v, v_dims < V_DIM
         )
-        head = job + tl.zeros((1, 1), tl.int32)
-        key = k_ptr + token * k_token + head * k_head
-        cached_key = k_cache_ptr + slot * k_cache_slot + head * DIM
-        _rotate(key, cached_key, head < KV_HEADS, spoiled, angles_ptr, DIM, BLOCK, INTERLEAVED)
+        key_ptrs = k_cache_ptr + slot * k_cache_slot + job * DIM + dims
+        tl.store(key_ptrs, tl.where(spoiled, float("nan"), key), mask=dims < DIM)
     else:
         heads = (job - KV_HEADS) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-        queries = q_ptr + token * q_token + heads * q_head
-        rotated = q_out_ptr + (token * HEADS + heads) * DIM
-        _rotate(queries, rotated, heads < HEADS, False, angles_ptr, DIM, BLOCK, INTERLEAVED)
+        live = (heads < HEADS) & (dims < DIM)
+        factors = _factors(angles_ptr, DIM, BLOCK, INTERLEAVED)
+        await_briefly(PDL)
+        queries = _rotated(
+            q_ptr + token * q_token + heads * q_head, live, factors, DIM, INTERLEAVED
+        )
+        tl.store(q_out_ptr + (token * HEADS + heads) * DIM + dims, queries, mask=live)
 
 
 def rope_and_cache(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..formats import FP8_BLOCK, FP8_MAX, Fp8Weight
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
-from ..primitives import await_inputs
+from ..primitives import await_briefly, await_inputs
 from .matmul import tile_indices
 from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
 
@@ -34,7 +34,7 @@ def _quantize_kernel(
     POWER_OF_TWO: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
+    await_briefly(PDL)
     row = tl.program_id(0).to(tl.int64)
     runs = tl.program_id(1) * RUNS + tl.arange(0, RUNS)
     columns = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ..launch import ceil_div, chip_of, launch, power_of_two
-from ..primitives import await_inputs
+from ..primitives import await_briefly, await_inputs
 
 WARP_COLUMNS = gl.constexpr(16)
 STEP = gl.constexpr(256)
@@ -124,7 +124,7 @@ def suits_few_rows(x: Tensor, weight: Tensor) -> bool:
 
 
 def few_rows_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """Fill the contiguous `out`. The kernel before this one must not be writing the weight.
+    """Fill the contiguous `out`. No kernel in flight may be writing the weight.
 
     x may hold several heads side by side. Each then has its share of the weight's rows.
     """
@@ -178,7 +178,7 @@ def _few_heads_kernel(
     async_copy.async_copy_global_to_shared(weights, weight_ptr + cells)
     rows = gl.arange(0, ROWS, down)[:, None]
     x_ptrs = x_ptr + head * x_head + rows * x_row + inner
-    await_inputs(PDL)
+    await_briefly(PDL)
     async_copy.async_copy_global_to_shared(xs, x_ptrs, rows < height)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -145,7 +145,7 @@ def suits_few_fp8_rows(x: Tensor, weight: Fp8Weight) -> bool:
 
 
 def few_fp8_rows_linear(x: Tensor, x_scales: Tensor, weight: Fp8Weight, out: Tensor) -> Tensor:
-    """Fill the contiguous `out`. The kernel before this one must be `quantize`."""
+    """Fill the contiguous `out`. No kernel in flight may be writing the weight."""
     width, depth = weight.shape
     rows = cast(int, _tile_rows(x, weight))
     grid = ceil_div(width, COLUMNS.value), ceil_div(len(x), rows)

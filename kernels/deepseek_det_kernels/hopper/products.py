@@ -26,6 +26,7 @@ from ..formats import FP8_BLOCK, Fp8Weight, Weight
 from ..launch import ceil_div, chip_of, launch
 from ..moe.grouping import Blocks
 from ..primitives import await_inputs, gated, tile_corner
+from .rounding import rounded
 
 TILE_ROWS = 128
 ROWS = gl.constexpr(TILE_ROWS)
@@ -34,8 +35,6 @@ HALF = gl.constexpr(128)  # a tile is two halves of the weight: neighbours, or g
 STEP_BYTES = 128  # of a row, at each step along the depth
 STAGES = gl.constexpr(4)
 COPYING_THREADS = gl.constexpr(128)
-TO_BFLOAT16 = gl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
-TO_FLOAT16 = gl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 
 
 class _Problem(NamedTuple):
@@ -125,15 +124,6 @@ def _load_tiles(problem: _Problem, ring: _Ring) -> None:
 
 
 @gluon.jit
-def _rounded(x: gl.tensor, kind: gl.constexpr) -> gl.tensor:
-    """Two at a time, which takes a quarter of the time of one."""
-    if kind == gl.bfloat16:
-        return gl.inline_asm_elementwise(TO_BFLOAT16, "=r,f,f", [x], gl.bfloat16, True, 2)
-    else:
-        return gl.inline_asm_elementwise(TO_FLOAT16, "=r,f,f", [x], gl.float16, True, 2)
-
-
-@gluon.jit
 def _await_stage(ring: _Ring, count: gl.tensor) -> gl.tensor:
     stage = count % STAGES
     mbarrier.wait(ring.loaded.index(stage), count // STAGES & 1)
@@ -161,7 +151,7 @@ def _plain_product(
         _release(ring, count + step - 1, step > 0)
     result = warpgroup_mma_wait(0, deps=[total])
     _release(ring, count + STEPS - 1, True)
-    result = _rounded(result, problem.out_ptr.dtype.element_ty)
+    result = rounded(result, problem.out_ptr.dtype.element_ty)
     return gl.split(result.reshape(OWN_ROWS, 2, HALF).permute(0, 2, 1))
 
 
@@ -208,7 +198,7 @@ def _scaled_product(
         totals = updated
         scales = following
     kind: gl.constexpr = problem.out_ptr.dtype.element_ty
-    return _rounded(totals[0], kind), _rounded(totals[1], kind)
+    return rounded(totals[0], kind), rounded(totals[1], kind)
 
 
 @gluon.jit
@@ -247,7 +237,7 @@ def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None
                 first, second = _scaled_product(problem, ring, count, top, firsts, GROUP)
             rows = _output_rows(problem, top, OWN_ROWS, layout)[:, None]
             if problem.is_gated:
-                _store(problem, rows, left, _rounded(gated(first, second), first.dtype))
+                _store(problem, rows, left, rounded(gated(first, second), first.dtype))
             else:
                 _store(problem, rows, left, first)
                 _store(problem, rows, left + HALF, second)

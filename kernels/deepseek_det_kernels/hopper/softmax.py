@@ -7,8 +7,8 @@ Reduction order:
    total is (lane 0 + lane 2) + (lane 1 + lane 3).
 4. The weights are rounded and multiply the values. The result is rounded once for each segment.
 
-Products are transposed, so that 16 heads fill an instruction: scores are [keys, heads], and values
-[columns, heads].
+A decode's products are transposed, so that 16 heads fill an instruction. So scores are
+[keys, heads] here, and values [columns, heads].
 """
 
 import math
@@ -19,10 +19,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ..attention.paged import LOG2_E
-from ..attention.plan import BLOCK_KEYS, TILE_HEADS
+from ..attention.plan import BLOCK_KEYS, FA3_LATENT_SEGMENT, TILE_HEADS
 
 KEYS = gl.constexpr(BLOCK_KEYS)
 ROWS = gl.constexpr(TILE_HEADS)
+CHUNK = gl.constexpr(64)  # columns. The rotary chunk comes first, then the latent's.
+CHUNKS = gl.constexpr(9)
+DIM = gl.constexpr(512)
+SEGMENT = gl.constexpr(FA3_LATENT_SEGMENT)
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+TALL_SIDE = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
+HEAD_SIDE = gl.constexpr(gl.DotOperandLayout(1, PRODUCT.value, 2))
 LN_2 = gl.constexpr(math.log(2))
 
 
@@ -36,17 +43,24 @@ def _instruction(NAME: gl.constexpr, x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _times(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """By a factor for each head. Denormals are flushed."""
-    factors = gl.convert_layout(factors, gl.SliceLayout(0, values.type.layout))[None, :]
+def flushed_product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """Denormals count as zero."""
     code: gl.constexpr = "mul.rn.ftz.f32 $0, $1, $2;"
-    return gl.inline_asm_elementwise(code, "=f,f,f", [values, factors], gl.float32, True, 1)
+    return gl.inline_asm_elementwise(code, "=f,f,f", [x, y], gl.float32, True, 1)
+
+
+@gluon.jit
+def _times(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """By a factor for each head."""
+    factors = gl.convert_layout(factors, gl.SliceLayout(0, values.type.layout))
+    return flushed_product(values, factors[None, :])
 
 
 @gluon.jit
 def _lane_terms(weights: gl.tensor) -> gl.tuple:
     """Weights [keys, heads] as 16 terms [lanes, heads]. Each thread already holds its own."""
-    terms = (weights.reshape(2, 2, 2, 4, 2, ROWS).permute(3, 5, 4, 2, 1, 0),)  # type: tuple
+    by_bits = weights.reshape(2, 2, 2, 4, 2, weights.shape[1])
+    terms = (by_bits.permute(3, 5, 4, 2, 1, 0),)  # type: tuple
     for _ in gl.static_range(4):  # each split takes the highest bit left of a term's number
         halves = ()  # type: tuple
         for index in gl.static_range(len(terms)):
@@ -57,10 +71,10 @@ def _lane_terms(weights: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def empty_state(weight_side: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def empty_state(heads: gl.constexpr, weight_side: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Each head's peak, and its lanes' sums."""
-    peak = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(0, weight_side))
-    return peak, _lane_terms(gl.zeros([KEYS, ROWS], gl.float32, weight_side))[0]
+    peak = gl.full([heads], float("-inf"), gl.float32, gl.SliceLayout(0, weight_side))
+    return peak, _lane_terms(gl.zeros([KEYS, heads], gl.float32, weight_side))[0]
 
 
 @gluon.jit
@@ -90,7 +104,7 @@ def finish(
     peak: gl.tensor, sums: gl.tensor, scale: gl.tensor, product: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """For each head, what `normalize` needs, and the log-sum-exp."""
-    total = gl.sum(gl.sum(sums.reshape(2, 2, ROWS), 0), 0)
+    total = gl.sum(gl.sum(sums.reshape(2, 2, sums.shape[1]), 0), 0)
     total = gl.convert_layout(total, gl.SliceLayout(0, product))
     log_total = _instruction("lg2.approx.ftz.f32", total) * LN_2
     lse = gl.fma(gl.convert_layout(peak, gl.SliceLayout(0, product)), scale * LN_2, log_total)

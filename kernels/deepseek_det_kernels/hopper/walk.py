@@ -21,17 +21,26 @@ from ..attention.plan import TILE_HEADS
 from ..formats import Operands
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs
-from .softmax import KEYS, ROWS, add_block, base_two, empty_state, finish, normalize, weigh
+from .softmax import (
+    CHUNK,
+    CHUNKS,
+    DIM,
+    HEAD_SIDE,
+    KEYS,
+    PRODUCT,
+    ROWS,
+    TALL_SIDE,
+    add_block,
+    base_two,
+    empty_state,
+    finish,
+    normalize,
+    weigh,
+)
 
 STAGES = gl.constexpr(3)
-CHUNK = gl.constexpr(64)  # columns. The rotary chunk comes first, then the latent's.
 LATENT_CHUNKS = gl.constexpr(8)
-CHUNKS = gl.constexpr(9)
-DIM = gl.constexpr(512)
 COPYING_THREADS = gl.constexpr(128)
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
-TALL_SIDE = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
-HEAD_SIDE = gl.constexpr(gl.DotOperandLayout(1, PRODUCT.value, 2))
 
 
 class _Ring(NamedTuple):
@@ -146,7 +155,7 @@ def _weigh(
     HEADS: gl.constexpr,
 ) -> None:
     kind: gl.constexpr = out_ptr.dtype.element_ty
-    peak, sums = empty_state(HEAD_SIDE)
+    peak, sums = empty_state(ROWS, HEAD_SIDE)
     values = ()  # type: tuple
     for _ in gl.static_range(LATENT_CHUNKS):
         values += (gl.zeros([CHUNK, ROWS], gl.float32, PRODUCT),)

@@ -1,0 +1,118 @@
+"""Plans for our own MLA prefill, which has FA3's bits."""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+from torch import Tensor
+
+from deepseek_det_kernels.attention.gather import gather_latents
+from deepseek_det_kernels.attention.plan import (
+    BLOCK_KEYS,
+    FA3_LATENT_SEGMENT,
+    SWEEP_ROWS,
+    Spans,
+    offsets,
+    unroll,
+)
+from deepseek_det_kernels.formats import Operands
+from deepseek_det_kernels.transfer import Uploader
+
+from .backend import AttentionPlan, attend_into, output_of
+
+# Other work, in turns: the time that a processor takes for a tile and a block of keys.
+TILE_TURNS = 2  # to start and end a tile
+COPY_TURNS = 4  # to copy a block
+
+
+class SweepPlan(NamedTuple):
+    table: Tensor
+    blocks: Tensor
+    tiles: Tensor
+    most_kept: int
+    graph_key: None = None
+
+    def attend(self, operands: Operands) -> Tensor:
+        from deepseek_det_kernels.hopper.sweep import sweep_attend
+
+        keys = gather_latents(operands.v, cast(Tensor, operands.k_rot), self.table, self.blocks)
+        return sweep_attend(operands, keys, self.tiles, self.most_kept, output_of(operands))
+
+
+class SplitPlan(NamedTuple):
+    """A step's decodes, then its prompts."""
+
+    decodes: AttentionPlan
+    prompts: SweepPlan
+    first_prompt_token: int
+    graph_key: None = None
+
+    def attend(self, operands: Operands) -> Tensor:
+        out = output_of(operands)
+        q_rot = cast(Tensor, operands.q_rot)
+        edge = self.first_prompt_token
+        for plan, rows in ((self.decodes, slice(edge)), (self.prompts, slice(edge, None))):
+            attend_into(
+                plan, operands._replace(q=operands.q[rows], q_rot=q_rot[rows], out=out[rows])
+            )
+        return out
+
+
+def can_sweep(heads: int) -> bool:
+    """A tile is whole tokens, or part of one."""
+    return SWEEP_ROWS % heads == 0 or heads % SWEEP_ROWS == 0
+
+
+def _tiles(spans: Spans, first_keys: np.ndarray, heads: int) -> np.ndarray:
+    """Rows of (first row, rows, first key in the copy, keys that the first token sees)."""
+    # Cut at positions, so that a tile's tokens end in the same block.
+    runs = spans._replace(table_rows=first_keys)
+    runs = runs.cut(max(SWEEP_ROWS // heads, 1), at_positions=True)
+    rows = np.minimum(runs.counts * heads, SWEEP_ROWS)
+    tiles = np.stack([runs.tokens * heads, rows, runs.table_rows, runs.positions + 1], 1)
+    tiles = tiles[np.argsort(-runs.positions, kind="stable")]
+    if heads > SWEEP_ROWS:
+        owners, parts = unroll(np.full(len(tiles), heads // SWEEP_ROWS))
+        tiles = tiles[owners]
+        tiles[:, 0] += parts * SWEEP_ROWS
+    return tiles
+
+
+def _dealt(tiles: np.ndarray, processors: int) -> np.ndarray:
+    """They come longest first. Every other round is reversed, which evens out the work."""
+    rounds = tiles[: len(tiles) // processors * processors].reshape(-1, processors, 4)
+    rounds[1::2] = rounds[1::2, ::-1]
+    return tiles
+
+
+class SweepLayout(NamedTuple):
+    blocks: np.ndarray
+    tiles: np.ndarray
+    most_kept: int
+    processors: int
+
+    @property
+    def efficiency(self) -> float:
+        """The share of the GPU's time that goes to real rows."""
+        turns = -(-self.tiles[:, 3] // BLOCK_KEYS) + TILE_TURNS
+        loads = np.bincount(np.arange(len(turns)) % self.processors, turns)
+        spent = loads.max() * self.processors + COPY_TURNS * len(self.blocks)
+        return float(turns @ self.tiles[:, 1] / SWEEP_ROWS / spent)
+
+    @property
+    def rows_held(self) -> int:
+        """Copied keys, and results that wait to be folded."""
+        return len(self.blocks) * BLOCK_KEYS + self.processors * self.most_kept * SWEEP_ROWS
+
+    def uploaded(self, table: Tensor, upload: Uploader) -> SweepPlan:
+        blocks, tiles = upload(self.blocks, self.tiles)
+        return SweepPlan(table, blocks, tiles, self.most_kept)
+
+
+def lay_out(spans: Spans, heads: int, processors: int) -> SweepLayout:
+    block_counts = -(-spans.stops // BLOCK_KEYS)
+    owners, places = unroll(block_counts)
+    starts = places * BLOCK_KEYS
+    blocks = np.stack([spans.table_rows[owners], starts, spans.stops[owners] - starts], 1)
+    tiles = _tiles(spans, offsets(block_counts)[:-1] * BLOCK_KEYS, heads)
+    most_kept = (int(spans.stops.max()) - 1) // FA3_LATENT_SEGMENT
+    return SweepLayout(blocks, _dealt(tiles, processors), most_kept, processors)
