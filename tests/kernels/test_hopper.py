@@ -143,6 +143,18 @@ def test_experts_with_full_short_and_empty_blocks(is_fp8, gate):
     assert relative_error(found, exact) < tolerance * (1 + gate)
 
 
+@pytest.mark.parametrize("depth", [64, 1408])
+def test_experts_with_many_tiles_for_each_processor(depth):
+    """Programs claim those as they go. At a depth of one step, the loads are tiles ahead."""
+    weight = random(30, 1024, depth) / 23
+    x = random(9000, depth)
+    ids = (torch.rand(9000, 30, device=GPU) * torch.arange(1, 31, device=GPU)).topk(4).indices
+    groups = group(ids.int(), 30)
+    found = through("_specialized_product_kernel", lambda: expert_linear(x, weight, groups))
+    tile = tiles.expert_tile(16, 2, chip_of(GPU))
+    assert_same_bits(found, expert_linear(x, weight, groups, tile=tile))
+
+
 @pytest.mark.parametrize("kernel", ["_values_kernel", "_walk_kernel"])
 @pytest.mark.parametrize("heads, length", [(16, 8800), (4, 2200), (128, 2200)])
 @pytest.mark.parametrize("backend", [FA3])

@@ -46,16 +46,19 @@ DENSE: dict[Tile, int] = {
 # By the mean number of rows an expert gets.
 EXPERTS: Table = (
     (4, Tile(16, 64, 128, 4, 5, swapped=True)),
-    (16, Tile(32, 64, 128, 4, 4, swapped=True)),
-    (56, Tile(64, 128, 128, 4, 4, tma=True)),
+    (11, Tile(32, 64, 128, 4, 4, swapped=True)),
+    (56, Tile(64, 128, 64, 4, 3, tma=True)),
     (256, Tile(128, 256, 64, 8, 4, tma=True)),
     (ANY, Tile(128, 256, 64, 8, 4, tma=True, persistent=1)),
 )
 # FP8 `wgmma` and `mma` round differently.
-# Every tile here has 64 on the instruction's tall side, and so is `wgmma`.
+# Every tile here has 64 or more on the instruction's tall side, and so is `wgmma`.
 FP8: Table = ((16, Tile(16, 64, 128, 4, 10, swapped=True)), (ANY, Tile(64, 128, 128, 4, 4)))
 # For a dense product whose wide tiles would leave processors idle.
 NARROW_FP8 = Tile(64, 32, 128, 4, 8)
+# For a batch's experts on Hopper, where a narrower tile would have too little to read.
+SHALLOW_FP8 = Tile(16, 128, 128, 4, 4, swapped=True)
+SHALLOW_DEPTH = 2048
 FLOAT32 = Tile(32, 64, 32, 4, 2)
 # By the weight's item size, the mean rows of an expert from which `hopper/products.py` is quicker.
 SPECIALIZED_EXPERT_ROWS = {1: 8, 2: 57, 4: ANY}
@@ -118,7 +121,10 @@ def fills_specialized_tiles(rows: int, columns: int, device: torch.device) -> bo
     return 4 * tiles >= 3 * chip_of(device).processors
 
 
-def expert_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:
+def expert_tile(rows_per_expert: int, item_size: int, chip: Chip, depth: int = ANY) -> Tile:
     if item_size == 4:
         return FLOAT32
+    is_shallow = depth <= SHALLOW_DEPTH and 0 < rows_per_expert <= SHALLOW_FP8.rows
+    if item_size == 1 and is_shallow and chip.is_hopper:
+        return SHALLOW_FP8
     return fitted(from_table(FP8 if item_size == 1 else EXPERTS, rows_per_expert), item_size, chip)

@@ -34,6 +34,8 @@ OWN_ROWS = gl.constexpr(64)  # of one multiplying group
 HALF = gl.constexpr(128)  # a tile is two halves of the weight: neighbours, or gate and up
 STEP_BYTES = 128  # of a row, at each step along the depth
 STAGES = gl.constexpr(4)
+CLAIMS = gl.constexpr(8)  # more than the tiles by which the loads can be ahead
+SINGLE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 COPYING_THREADS = gl.constexpr(128)
 
 
@@ -46,6 +48,7 @@ class _Problem(NamedTuple):
     out_ptr: gl.tensor
     picks_ptr: gl.tensor
     experts_ptr: gl.tensor
+    claimed_ptr: gl.tensor  # for experts: how many tiles were taken after each program's first
     height: gl.tensor
     tiles: gl.tensor
     width: gl.constexpr
@@ -59,6 +62,7 @@ class _Ring(NamedTuple):
     weight: gl.shared_memory_descriptor
     loaded: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
+    claims: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -90,18 +94,41 @@ def _output_rows(
 
 
 @gluon.jit
+def _claim(problem: _Problem, ring: _Ring, turn: gl.tensor) -> None:
+    """Take the next tile that no program has. The groups learn it with this tile's last step.
+
+    Experts' tiles differ in length. In fixed shares the programs would drift apart, and tiles with
+    the same operands would no longer meet in L2.
+    """
+    taken = gl.atomic_add(problem.claimed_ptr, 1, sem="relaxed")
+    ring.claims.index(turn % CLAIMS).store(gl.full([1], taken, gl.int32, SINGLE))
+    gl.thread_barrier()
+
+
+@gluon.jit
+def _next_tile(problem: _Problem, ring: _Ring, index: gl.tensor, turn: gl.tensor) -> gl.tensor:
+    if problem.claimed_ptr is not None:
+        index = gl.sum(ring.claims.index(turn % CLAIMS).load(SINGLE), 0)
+    return index + gl.num_programs(0)
+
+
+@gluon.jit
 def _load_tiles(problem: _Problem, ring: _Ring) -> None:
     STEP: gl.constexpr = ring.x.shape[2]
     HALF_BYTES: gl.constexpr = problem.weight_tiles.block_type.nbytes
     layout: gl.constexpr = gl.BlockedLayout([1, STEP // 8], [4, 8], [4, 1], [1, 0])
     inner = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
+    STEPS: gl.constexpr = problem.depth // STEP
     count = 0
-    for index in range(gl.program_id(0), problem.tiles, gl.num_programs(0)):
+    index = gl.program_id(0)
+    while index < problem.tiles:
         top, _, first, second = _place(problem, index)
         if problem.x_tiles is None:
             picks = _output_rows(problem, top, ROWS, layout)[:, None]
             starts = gl.maximum(picks, 0) // problem.picks_per_row * problem.depth
         for start in range(0, problem.depth, STEP):
+            if problem.claimed_ptr is not None and start == problem.depth - STEP:
+                _claim(problem, ring, count // STEPS)
             stage = count % STAGES
             loaded = ring.loaded.index(stage)
             mbarrier.wait(ring.free.index(stage), count // STAGES & 1 ^ 1)
@@ -121,6 +148,7 @@ def _load_tiles(problem: _Problem, ring: _Ring) -> None:
                     problem.x_tiles, [top, start], loaded, ring.x.index(stage)
                 )
             count += 1
+        index = _next_tile(problem, ring, index, count // STEPS - 1)
 
 
 @gluon.jit
@@ -221,7 +249,8 @@ def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None
     STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
     count = 0
-    for index in range(gl.program_id(0), problem.tiles, gl.num_programs(0)):
+    index = gl.program_id(0)
+    while index < problem.tiles:
         top, left, first_row, second_row = _place(problem, index)
         top += GROUP * OWN_ROWS
         left = gl.multiple_of(left, HALF)
@@ -245,6 +274,7 @@ def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None
             for step in range(STEPS):
                 _await_stage(ring, count + step)
                 _release(ring, count + step, True)
+        index = _next_tile(problem, ring, index, count // STEPS)
         count += STEPS
 
 
@@ -286,6 +316,7 @@ def _specialized_product_kernel(
         gl.allocate_shared_memory(kind, [STAGES, 2 * HALF, STEP], weight_tiles.layout),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int32, [CLAIMS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     for stage in gl.static_range(STAGES):
         mbarrier.init(ring.loaded.index(stage), 1 + COPYING_THREADS if x_tiles is None else 1)
@@ -306,6 +337,7 @@ def _specialized_product_kernel(
             out_ptr=out_ptr,
             picks_ptr=picks_ptr,
             experts_ptr=experts_ptr,
+            claimed_ptr=None if used_ptr is None else used_ptr + 1,
             height=height,
             tiles=blocks * ((WIDTH + OUTPUTS - 1) // OUTPUTS),
             width=WIDTH,

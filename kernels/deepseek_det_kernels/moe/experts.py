@@ -135,7 +135,7 @@ def expert_linear(
             if isinstance(weight, Fp8Weight):
                 x, scales = quantize(x, weight.power_of_two_scales)
             return specialized_product(x, scales, weight, out, blocks, gate)
-    tile = tile or expert_tile(picks // experts, item_size, chip_of(x.device))
+    tile = tile or expert_tile(picks // experts, item_size, chip_of(x.device), depth)
     operands: tuple[object, ...]
     if isinstance(weight, Fp8Weight):
         operands = (*quantize(x, weight.power_of_two_scales), weight.values, weight.scales, None)

@@ -97,10 +97,13 @@ def block_of_picks(
         picks = block + 0 * lanes
         live = lanes == 0
     else:
-        experts = tl.arange(0, BLOCK_E)
-        blocks = tl.cdiv(tl.load(counts_ptr + experts, mask=experts < EXPERTS, other=0), BLOCK_M)
+        # Shared experts have the last ids, and go first: at the end, memory would idle while their
+        # later blocks read from L2.
+        experts = EXPERTS - 1 - tl.arange(0, BLOCK_E)
+        blocks = tl.cdiv(tl.load(counts_ptr + experts, mask=experts >= 0, other=0), BLOCK_M)
         passed = tl.cumsum(blocks, 0) <= block
-        expert = tl.sum(passed.to(tl.int32), 0)
+        expert = EXPERTS - 1 - tl.sum(passed.to(tl.int32), 0)
+        expert = tl.where(expert < 0, EXPERTS, expert)
         lanes += (block - tl.sum(tl.where(passed, blocks, 0), 0)) * BLOCK_M
         live = lanes < tl.load(counts_ptr + expert, mask=expert < EXPERTS, other=0)
         picks = tl.load(members_ptr + expert.to(tl.int64) * tokens + lanes, mask=live, other=0)
@@ -117,7 +120,8 @@ class Blocks(NamedTuple):
 
     picks: Tensor  # [blocks, rows], with -1 for a spare row
     experts: Tensor  # [blocks]
-    used: Tensor  # [1]: how many blocks there are; the rest are spare
+    # [2]: how many blocks are not spare, and a zero from which one kernel may count its tiles
+    used: Tensor
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -143,6 +147,7 @@ def _list_blocks_kernel(
     tl.store(picks_ptr + block * BLOCK_M + tl.arange(0, BLOCK_M), tl.where(live, picks, -1))
     tl.store(experts_ptr + block, expert)
     if block == 0:
+        tl.store(used_ptr + 1, 0)
         tl.store(
             used_ptr,
             tl.sum(
@@ -155,7 +160,7 @@ def list_blocks(groups: Groups, experts: int, block_rows: int) -> Blocks:
     """For groups of more than one token."""
     most = most_blocks(groups, experts, block_rows)
     new = groups.ids.new_empty
-    blocks = Blocks(new(most, block_rows), new(most), new(1))
+    blocks = Blocks(new(most, block_rows), new(most), new(2))
     launch(
         _list_blocks_kernel,
         (most,),
