@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.merge import Partial
 from deepseek_det_kernels.attention.plan import BLOCK_KEYS, TILE_HEADS
 from deepseek_det_kernels.formats import Operands
@@ -150,8 +151,7 @@ def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool
     def integers(rows: list[Any]) -> Tensor:
         return torch.tensor(rows, dtype=torch.int32, device=device)
 
-    pool = random(keys, 576)
-    latent, k_rot = pool[:, None].split([512, 64], 2)
+    latent, k_rot = random(keys, 1, 576).split([512, 64], 2)
     q = random(sequences, TILE_HEADS, 512)
     operands = Operands(q, latent, latent, 0.1147, random(sequences, TILE_HEADS, 64), k_rot)
     table = integers([list(range(keys))])
@@ -164,8 +164,10 @@ def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool
         segments=integers([(token * blocks, 0, 0, keys) for token in tokens]),
     )
     walked = walk_attend(operands, table, integers([(token, 0, 0, keys) for token in tokens]))
+    whole_blocks = integers([(0, start, BLOCK_KEYS) for start in starts])
+    copy = gather_latents(latent, k_rot, table, whole_blocks)
     tiles = integers([(token * TILE_HEADS, TILE_HEADS, 0, keys) for token in tokens])
-    swept = sweep_attend(operands, pool, tiles, most_kept=0, out=torch.empty_like(q))
+    swept = sweep_attend(operands, copy, tiles, most_kept=0, out=torch.empty_like(q))
     one_each = Sequences(
         page_rows=integers([0] * sequences),
         key_counts=integers([keys] * sequences),

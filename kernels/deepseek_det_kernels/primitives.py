@@ -25,7 +25,7 @@ def await_inputs(PDL: tl.constexpr) -> None:
 def await_briefly(PDL: tl.constexpr) -> None:
     """As `await_inputs`, for a kernel too short for the next one to load its weights meanwhile.
 
-    That one may start at once, and so run beside the kernel before this one too.
+    That one may start at once, and so run beside every kernel back to the last `await_inputs`.
     """
     if PDL:
         gdc_launch_dependents()

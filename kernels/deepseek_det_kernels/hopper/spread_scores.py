@@ -65,7 +65,7 @@ def _scores_kernel(
     row = gl.load(blocks_ptr + 4 * block + 1).to(gl.int64)
     slots_ptr = table_ptr + row * table_row + gl.load(blocks_ptr + 4 * block + 2)
     count = gl.load(blocks_ptr + 4 * block + 3)
-    # So are a lone token's blocks, but for its last. Among several, any block may be new.
+    # No kernel in flight writes a lone token's earlier blocks. Among several, any may be new.
     may_be_new = (tokens > 1) | (block == (gl.load(segments_ptr + 3) - 1) // KEYS)
     if count > 0:
         k = _new_chunks(latent_ptr.dtype.element_ty, KEYS)
