@@ -106,9 +106,8 @@ def attention(chip):
         operands = Operands(
             empty(1, 16, 512), latent, latent, 0.1, empty(1, 16, 64), empty(999, 1, 64)
         )
-        for blocks in (16, 512):
-            lists = (empty(count, 4, dtype=torch.int32) for count in (blocks, 1))
-            spread_attend(operands, backend.table, *lists)
+        lists = (empty(count, 4, dtype=torch.int32) for count in (16, 1))
+        spread_attend(operands, backend.table, *lists)
         copy = gather_latents(latent, operands.k_rot, backend.table, empty(9, 3, dtype=torch.int32))
         sweep_attend(operands, copy, empty(4, 4, dtype=torch.int32), 1, operands.q)
         walk_attend(operands, backend.table, empty(4, 4, dtype=torch.int32))

@@ -164,7 +164,7 @@ def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
         case.backend.spread_blocks = 0
     positions = (0, 63, 64, 130, 200, 700, 2047, 2048, length - 1)
     steps = [[(0, position, position + 1), (1, 70, 71)] for position in positions]
-    steps += [runs[:1] for runs in steps]  # a lone token's blocks are copied earlier
+    steps = [runs[:1] for runs in steps] + steps  # a lone token's blocks are copied earlier
     ours = [through(kernel, lambda runs=runs: case.attend(*runs)) for runs in steps]
     padded = [case.attend(*runs, graphed=True) for runs in steps]
     check_close(case, steps[-1], torch.bfloat16)
