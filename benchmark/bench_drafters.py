@@ -17,9 +17,9 @@ from deepseek_det.config.files import model_folder
 from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.startup import start_core
-from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.sampling.params import SamplingParams
 from deepseek_det.scheduler.request import Request
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 LETTER = """Dear Ms. Okafor, thank you for you letter of the third of March. We has looked into the
 delay of your order, and found that the parcel was held at the border for two weeks because a form

@@ -24,12 +24,12 @@ from pathlib import Path
 
 import uvicorn
 
+from deepseek_det.chat.chat import Chat
+from deepseek_det.client.client import Client
+from deepseek_det.client.ipc import Deliver
 from deepseek_det.config.server_args import ResolvedArgs, ServerArgs
 from deepseek_det.distributed.processes import calm_collector
 from deepseek_det.engine.messages import Command, Ready, decode, encode
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.client import Client
-from deepseek_det.frontend.ipc import Deliver
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.server import wire

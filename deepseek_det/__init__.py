@@ -6,7 +6,7 @@ from .errors import EngineError, RequestError, StartupError
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .frontend.engine import Engine
+    from .client.engine import Engine
 
 __all__ = ["Engine", "EngineError", "RequestError", "StartupError", "__version__"]
 
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
     """The patches use this package's layers, and should not pay for its front end."""
     if name != "Engine":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .frontend.engine import Engine
+    from .client.engine import Engine
 
     return Engine

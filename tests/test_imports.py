@@ -9,8 +9,9 @@ import sys
 from .helpers import ROOT, child_environment
 
 # Each may import those after it.
-ORDER = """__main__ test tools launch_server server frontend engine speculation runner scheduler
-    cache sampling models weights attention layers distributed config logs errors version
+ORDER = """__main__ test tools launch_server server client chat generation tokenizer engine
+    speculation runner scheduler cache sampling models weights attention layers distributed config
+    logs errors version
     """.split()  # noqa: SIM905
 
 
@@ -54,4 +55,4 @@ def test_the_trainer_patch_needs_neither_the_engine_nor_the_front_end():
     )
     folders = {name.split(".")[1] for name in loaded.split() if name.startswith("deepseek_det.")}
     assert "layers" in folders
-    assert not folders & {"engine", "frontend", "server", "runner", "scheduler"}
+    assert not folders & {"engine", "client", "chat", "server", "runner", "scheduler"}

@@ -172,7 +172,7 @@ class Core:
             except RequestError as error:
                 self._events.append(Reply(command.id, refusal=str(error)))
         elif isinstance(command, Call) and command.name == COMPILE:
-            compiled = self.pipeline.grammars.compiled(command.arguments["grammar"])
+            compiled = self.pipeline.grammars.compiled(**command.arguments)
             compiled.add_done_callback(partial(self._report_compiled, command.id))
         elif isinstance(command, Call):
             self._accept(command)

@@ -90,7 +90,7 @@ class Grammars:
         self._vocab_size = vocab_size
         self._unfinished = np.full(-(-vocab_size // 32), -1, np.int32)  # any token but an end
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
-        self.compiled = lru_cache(kept)(self._submit)
+        self._cached = lru_cache(kept)(self._submit)
 
     def set_vocabulary(self, description: str) -> "Future[LLTokenizer]":
         """As `Tokenizer.describe` gives it. It must come before the first grammar."""
@@ -115,6 +115,9 @@ class Grammars:
         except ValueError as error:
             reason = _shortened(str(error))
             raise RequestError(f"llguidance cannot use this tokenizer: {reason}") from None
+
+    def compiled(self, grammar: str) -> "Future[LLMatcher]":
+        return self._cached(grammar)
 
     def _submit(self, grammar: str) -> "Future[LLMatcher]":
         return self._threads.submit(self._compile, grammar)

@@ -33,6 +33,7 @@ class Request:
     # A guess at the output. While it holds, a step computes many tokens; it changes no bit.
     drafts: list[int] | None = None
     ends_with_drafts: bool = False  # the first token that is no draft is the last
+    cache_salt: str = ""  # only requests with equal salts share cached prefixes
     output: OutputOptions = OutputOptions()
 
 

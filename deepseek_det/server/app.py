@@ -4,10 +4,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..frontend.chat import Chat
-from ..frontend.client import Client
+from ..chat.chat import Chat
+from ..client.client import Client
 from ..version import __version__
-from . import controls, native, openai_routes, responses, status
+from . import controls, status
+from .native import routes as native
+from .openai import responses
+from .openai import routes as openai_routes
 from .replies import STATUSES, error_reply, status_of
 from .transcripts import routes as transcript_routes
 from .transcripts.header import Headers

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from ..errors import RequestError
-from ..frontend import limits
-from ..frontend.offload import offloaded
+from ..generation import limits
+from ..generation.offload import offloaded
 
 LIGHT_BYTES = 2**14
 DECODED_BYTES = 2**20

@@ -13,10 +13,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
+from ..client import control_bodies as bodies
+from ..client.client import Client
 from ..errors import RequestError
-from ..frontend import control_bodies as bodies
-from ..frontend.client import Client
-from ..frontend.protocol import Body
+from ..generation.protocol import Body
 from .bodies import read_body
 from .openapi import asking, taking
 from .protocol import FlushQuery, UpdateWeightsRequest

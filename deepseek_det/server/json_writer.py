@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ..frontend.offload import is_small
+from ..generation.offload import is_small
 
 PIECE_VALUES = 2048  # about a millisecond's work
 CHARACTERS_PER_VALUE = 32

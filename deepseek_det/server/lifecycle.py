@@ -13,12 +13,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..chat.chat import Chat, read_template_file
+from ..client.client import Client
+from ..client.ipc import ProcessLink
 from ..config.server_args import ServerArgs
 from ..distributed.processes import calm_collector
 from ..errors import EngineError, StartupError
-from ..frontend.chat import Chat, read_template_file
-from ..frontend.client import Client
-from ..frontend.ipc import ProcessLink
 from ..logs import configure_logging
 from .app import make_app
 from .authentication import Authentication

@@ -13,8 +13,8 @@ from prometheus_client import (
     generate_latest,
 )
 
-from ..frontend.client import Client
-from ..frontend.request_output import RequestOutput
+from ..client.client import Client
+from ..generation.request_output import RequestOutput
 from ..scheduler.request import OutputDelta
 
 SECONDS = [float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 2, 5)]

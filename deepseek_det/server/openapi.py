@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..frontend import limits
-from ..frontend.protocol import PER_PROMPT, GenerateRequest
+from ..generation import limits
+from ..generation.protocol import PER_PROMPT, GenerateRequest
 
 Schema = dict[str, Any]
 

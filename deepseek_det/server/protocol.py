@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator
 
+from ..chat.conversation import Conversation
+from ..chat.tools import ResponseFormat
+from ..client.control_bodies import Name
 from ..config.validation import Invalid, integer, number, text
-from ..frontend import limits
-from ..frontend.control_bodies import Name
-from ..frontend.conversation import Conversation
-from ..frontend.protocol import (
+from ..generation import limits
+from ..generation.protocol import (
     ALWAYS_OFF,
     LABELS,
     Body,
@@ -22,7 +23,6 @@ from ..frontend.protocol import (
     TopLogprobs,
     listing,
 )
-from ..frontend.tools import ResponseFormat
 
 LONGEST_FLUSH_WAIT = 3600
 

@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..client.client import QueueFull
+from ..client.streams import Shortcut
 from ..errors import EngineError, RequestError
-from ..frontend.client import QueueFull
-from ..frontend.request_output import RequestOutput
-from ..frontend.streams import Shortcut
+from ..generation.request_output import RequestOutput
 from .json_writer import JsonWriter, as_writes, fits_one_piece, to_json
 from .wire import Wire
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 
+from ..client import info
+from ..client.client import Client, QueueFull
 from ..errors import EngineError
-from ..frontend import info
-from ..frontend.client import Client, QueueFull
-from ..frontend.protocol import OWN_NAMES
+from ..generation.protocol import OWN_NAMES
 from ..scheduler.request import OutputOptions
 from ..version import __version__
 from . import openapi

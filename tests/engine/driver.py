@@ -10,9 +10,9 @@ from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
-from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.runner.warmup import capture_graphs
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..models.driver import whole_pages
 

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 import tokenizers
 
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.parsers import dsml, harmony
+from deepseek_det.chat.parsers.call_formats import CALL_FORMATS
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.parsers import dsml, harmony
-from deepseek_det.frontend.parsers.call_formats import CALL_FORMATS
-from deepseek_det.frontend.protocol import OWN_NAMES
-from deepseek_det.frontend.request_output import RequestOutput
-from deepseek_det.frontend.template import ChatTemplate
+from deepseek_det.generation.protocol import OWN_NAMES
+from deepseek_det.generation.request_output import RequestOutput
 from deepseek_det.scheduler.request import OutputDelta
-from deepseek_det.server.openai_choices import ChatChoice
-from deepseek_det.server.openai_requests import chat_requests
+from deepseek_det.server.openai.choices import ChatChoice
+from deepseek_det.server.openai.requests import chat_requests
 from deepseek_det.server.protocol import ChatRequest
+from deepseek_det.tokenizer.template import ChatTemplate
 
 EOS = 1
 TAGS = {tag for calls in CALL_FORMATS.values() for tag in calls.tags}

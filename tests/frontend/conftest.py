@@ -3,8 +3,8 @@ import functools
 import pytest
 
 from deepseek_det.engine.messages import Ready
-from deepseek_det.frontend.parsing import Parser
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.generation.parsing import Parser
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..helpers import resolved_args
 from .chats import Route, write_tokenizer

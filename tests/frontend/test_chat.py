@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from deepseek_det import RequestError, StartupError
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.conversation import Conversation
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.conversation import Conversation
-from deepseek_det.frontend.template import read_template_file
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.tokenizer.template import read_template_file
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 

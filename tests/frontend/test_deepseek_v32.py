@@ -12,15 +12,15 @@ import jsonschema
 import pytest
 
 from deepseek_det import RequestError
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.conversation import Conversation
+from deepseek_det.chat.encodings import deepseek_v32
+from deepseek_det.chat.parsers.call_formats import Call
+from deepseek_det.chat.parsers.dsml import FORMAT
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
-from deepseek_det.frontend import deepseek_v32
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.conversation import Conversation
-from deepseek_det.frontend.parsers.call_formats import Call
-from deepseek_det.frontend.parsers.dsml import FORMAT
-from deepseek_det.frontend.template import ChatTemplate
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.tokenizer.template import ChatTemplate
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from .chats import KINDS, QUESTION, TOOLS, write_tokenizer
 from .test_templates import FOLDERS

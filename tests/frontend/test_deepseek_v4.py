@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from deepseek_det import RequestError
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.encodings.built_in import V4_ENCODER, V4Template, built_in_template
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
-from deepseek_det.frontend.built_in import V4_ENCODER, V4Template, built_in_template
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from .chats import QUESTION, TOOLS, write_tokenizer
 from .test_deepseek_v32 import BOS, EOS, calling, random_chat, rendered

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from deepseek_det import RequestError
-from deepseek_det.frontend import limits
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.generation import limits
 from deepseek_det.sampling.grammars import Grammars
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..helpers import scored_output, small_engine
 from .test_tokenizer import kimi  # noqa: F401

@@ -2,10 +2,10 @@
 
 import threading
 
+from deepseek_det.client import ipc
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.engine import worker
 from deepseek_det.engine.messages import Failed
-from deepseek_det.frontend import ipc
 
 
 def test_closing_gives_up_on_a_thread_once_the_watchdog_has(monkeypatch):

@@ -6,12 +6,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from deepseek_det.frontend.parsers.answer import Answer, Expected, Notation
-from deepseek_det.frontend.request_output import RequestOutput, Sent
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.chat.parsers.answer import Answer, Expected, Notation
+from deepseek_det.generation.request_output import RequestOutput, Sent
 from deepseek_det.sampling.params import TokenLogprobs
 from deepseek_det.scheduler.request import OutputDelta
-from deepseek_det.server.openai_choices import ChatChoice, Echo, TextChoice
+from deepseek_det.server.openai.choices import ChatChoice, Echo, TextChoice
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 # Each token's spelling, and its bytes. 中 is E4 B8 AD. Some tokens end one character and start the
 # next, and two of SentencePiece's have the same bytes.

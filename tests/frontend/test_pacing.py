@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from deepseek_det.frontend import pacing
-from deepseek_det.frontend.batching import is_light
-from deepseek_det.frontend.pacing import MESSAGE_IDS, STEPS_IN_A_WRITE, EventQueue, as_messages
+from deepseek_det.client import pacing
+from deepseek_det.client.pacing import MESSAGE_IDS, STEPS_IN_A_WRITE, EventQueue, as_messages
+from deepseek_det.generation.batching import is_light
 
 from ..helpers import make_request
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from deepseek_det import RequestError
 from deepseek_det.engine.messages import decode, encode
-from deepseek_det.frontend import limits
-from deepseek_det.frontend.protocol import KEYS, OWN_NAMES, SAMPLING_KEYS
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.generation import limits
+from deepseek_det.generation.protocol import KEYS, OWN_NAMES, SAMPLING_KEYS
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture

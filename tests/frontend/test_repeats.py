@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from deepseek_det import RequestError
-from deepseek_det.frontend import limits
-from deepseek_det.frontend.repeats import Repeats, prompt_digest, prompt_seed
+from deepseek_det.generation import limits
+from deepseek_det.generation.repeats import Repeats, prompt_digest, prompt_seed
 
 from ..helpers import small_engine
 

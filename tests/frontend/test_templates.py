@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from deepseek_det import RequestError
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.conversation import Conversation
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.conversation import Conversation
-from deepseek_det.frontend.template import ChatTemplate
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.tokenizer.template import ChatTemplate
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 # As DeepSeek's: the key alone picks the branch for calls, and history loses its reasoning.
 THINKER = (

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepseek_det.frontend.request_output import RequestOutput
+from deepseek_det.generation.request_output import RequestOutput
 from deepseek_det.sampling.params import TokenLogprobs
 from deepseek_det.scheduler.request import OutputDelta
 

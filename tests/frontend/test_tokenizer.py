@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from deepseek_det.errors import StartupError
-from deepseek_det.frontend.tokenizer import Tokenizer
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..helpers import small_engine
 

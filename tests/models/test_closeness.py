@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from deepseek_det.frontend.tokenizer import Tokenizer
 from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..helpers import random_prompt, relative_error
 from .driver import load, logits

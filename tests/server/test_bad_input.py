@@ -8,7 +8,7 @@ import pytest
 
 from deepseek_det import StartupError
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend import limits
+from deepseek_det.generation import limits
 from deepseek_det.logs import configure_logging
 from tests.helpers import random_prompt, running_server
 

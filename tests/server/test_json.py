@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from starlette.requests import Request
 
 from deepseek_det import RequestError
-from deepseek_det.frontend import limits
+from deepseek_det.generation import limits
 from deepseek_det.server import bodies, json_writer
 from deepseek_det.server.bodies import read_body
 from deepseek_det.server.json_writer import JsonWriter, as_writes, to_json

@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from deepseek_det.frontend.protocol import KEYS, SAMPLING_KEYS
+from deepseek_det.generation.protocol import KEYS, SAMPLING_KEYS
 from tests.helpers import child_environment, random_prompt, scored_output, small_engine
 
 from .calls import ENDLESS, POISON, finish, lasting, wait_until

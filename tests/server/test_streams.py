@@ -10,13 +10,13 @@ from contextlib import asynccontextmanager
 import pytest
 import uvicorn
 
+from deepseek_det.chat.chat import Chat
+from deepseek_det.chat.parsers.answer import Answer
+from deepseek_det.client import pacing
+from deepseek_det.client.client import Client
 from deepseek_det.config.server_args import ResolvedArgs, ServerArgs
 from deepseek_det.engine.messages import Abort, Ready
-from deepseek_det.frontend import pacing
-from deepseek_det.frontend.chat import Chat
-from deepseek_det.frontend.client import Client
-from deepseek_det.frontend.parsers.answer import Answer
-from deepseek_det.frontend.request_output import LIGHT_COST
+from deepseek_det.generation.request_output import LIGHT_COST
 from deepseek_det.sampling.params import TokenLogprobs
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.server.app import make_app

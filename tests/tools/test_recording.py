@@ -14,8 +14,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from deepseek_det import Engine, StartupError
+from deepseek_det.client.weights_digest import ServedWeights, weights_digest
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.frontend.weights_digest import ServedWeights, weights_digest
 from deepseek_det.tools.remote import Remote
 from deepseek_det.tools.transcripts.format import read_transcript
 from tests.helpers import running_server

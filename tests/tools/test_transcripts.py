@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from deepseek_det.frontend.weights_digest import weights_digest
+from deepseek_det.client.weights_digest import weights_digest
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.tools.cli import main
 from deepseek_det.tools.remote import Remote

@@ -4,8 +4,8 @@ It decoded the answer without its prompt, so SentencePiece dropped the first wor
 read broken bytes differently, and sought stop strings only in the text that is shown.
 """
 
-from ...frontend.request_output import RequestOutput
-from ...frontend.tokenizer import Tokenizer
+from ...generation.request_output import RequestOutput
+from ...tokenizer.tokenizer import Tokenizer
 from .header import Json
 
 BROKEN = "\ufffd"

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from ...frontend.chat import Chat
-from ...frontend.client import Client
-from ...frontend.weights_digest import UNKNOWN, ServedWeights, digest
+from ...chat.chat import Chat
+from ...client.client import Client
+from ...client.weights_digest import UNKNOWN, ServedWeights, digest
 from ...version import __version__
 
 Json = dict[str, Any]

@@ -5,8 +5,8 @@ import math
 from functools import cache
 from importlib import metadata
 
-from ...frontend.origin import Origin
-from ...frontend.request_output import RequestOutput
+from ...generation.origin import Origin
+from ...generation.request_output import RequestOutput
 from ...scheduler.request import Request
 from ..protocol import ChatRequest
 from .header import Json

@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...client.client import Client
+from ...client.weights_digest import ServedWeights
 from ...engine.messages import KeptLogprobs
 from ...errors import StartupError
-from ...frontend.client import Client
-from ...frontend.offload import is_small
-from ...frontend.origin import Origin
-from ...frontend.request_output import RequestOutput
-from ...frontend.weights_digest import ServedWeights
+from ...generation.offload import is_small
+from ...generation.origin import Origin
+from ...generation.request_output import RequestOutput
 from ...scheduler.request import OutputDelta
 from ..replies import NotRecorded
 from .header import Header, Headers

@@ -8,9 +8,9 @@ import itertools
 from dataclasses import replace
 from os.path import commonprefix
 
+from ...client.client import Client
 from ...config.validation import shown
-from ...frontend.client import Client
-from ...frontend.request_output import RequestOutput
+from ...generation.request_output import RequestOutput
 from ...scheduler.request import FinishReason, OutputDelta, OutputOptions, Request
 from .header import Json
 from .lines import TABLES

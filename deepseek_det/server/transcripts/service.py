@@ -4,21 +4,21 @@ import asyncio
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from ...chat.chat import Chat
+from ...chat.parsers.answer import Answer
+from ...client.client import Client
 from ...errors import EngineError, RequestError
-from ...frontend.batching import is_light
-from ...frontend.chat import Chat
-from ...frontend.client import Client
-from ...frontend.offload import is_small, offloaded
-from ...frontend.origin import Origin
-from ...frontend.parsers.answer import Answer
-from ...frontend.parsing import DEFAULT_SEED
-from ...frontend.protocol import OWN_NAMES, Body, FieldNames
-from ...frontend.request_output import RequestOutput
+from ...generation.batching import is_light
+from ...generation.offload import is_small, offloaded
+from ...generation.origin import Origin
+from ...generation.parsing import DEFAULT_SEED
+from ...generation.protocol import OWN_NAMES, Body, FieldNames
+from ...generation.request_output import RequestOutput
 from ...scheduler.request import Request
-from ..openai_choices import ChatChoice
-from ..openai_requests import chat_requests, completion_requests, tokenizer_of
+from ..openai.choices import ChatChoice
+from ..openai.requests import chat_requests, completion_requests, tokenizer_of
+from ..openai.responses_protocol import NAMES, ResponsesRequest
 from ..protocol import ChatRequest, CompletionRequest
-from ..responses_protocol import NAMES, ResponsesRequest
 from .first_release import as_first_released
 from .forms import LineForm, RequestForm
 from .header import Headers, Json

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from ...client.weights_digest import UNKNOWN
 from ...config.validation import shown
-from ...frontend.weights_digest import UNKNOWN
 from ..samples import Sample
 from ..transcripts.format import Transcript
 from .pairing import Entry, Pair, pair_up

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ...frontend.weights_digest import digest
+from ...client.weights_digest import digest
 from ...server.transcripts.header import Json
 from ..jsonl import Record
 from ..transcripts.format import Transcript

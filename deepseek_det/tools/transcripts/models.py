@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ...chat.chat import Chat, read_template_file
+from ...client.client import Client
+from ...client.ipc import ThreadLink
 from ...config.server_args import ServerArgs
 from ...errors import RequestError
-from ...frontend.chat import Chat, read_template_file
-from ...frontend.client import Client
-from ...frontend.ipc import ThreadLink
 from ...logs import configure_logging
 from ...server.transcripts.header import Header, Headers, Json
 from ...server.transcripts.service import Service

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from ...frontend.weights_digest import UNKNOWN, digest
+from ...client.weights_digest import UNKNOWN, digest
 from ...server.transcripts.header import CHAT_FLAGS, Header, Json
 from ...server.transcripts.lines import encode
 from ...server.transcripts.service import GENERATE

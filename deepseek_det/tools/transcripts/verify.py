@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
 
-from ...frontend.weights_digest import UNKNOWN, digest
+from ...client.weights_digest import UNKNOWN, digest
 from ...server.transcripts.header import Header, Json
 from ...version import __version__
 from ..jsonl import Record

@@ -4,7 +4,7 @@ import pytest
 
 from deepseek_det import RequestError
 from deepseek_det.engine.messages import Call, Reply
-from deepseek_det.frontend.request_output import RequestOutput
+from deepseek_det.generation.request_output import RequestOutput
 from tests.engine.driver import Bench
 from tests.helpers import make_request, random_prompt, scored_output, small_engine
 

@@ -1,0 +1,1 @@
+"""Conversations: templates and encodings, and the parsers of tool calls and reasoning."""

@@ -1,0 +1,1 @@
+"""The chat formats of models that are published without a Jinja template."""

@@ -1,0 +1,161 @@
+"""DeepSeek-V4's chat format. Its checkpoint describes that in Python, and has no template."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from ...config.validation import shown
+from ...errors import RequestError
+from ...tokenizer.template import Turn
+from ..parsers.dsml import V4_FORMAT
+from ..reasoning import CLOSE, OPEN, Effort
+from .deepseek_turns import (
+    ASSISTANT,
+    BOS,
+    USER,
+    answer_text,
+    check_last,
+    is_thinking,
+    results_from,
+    tool_lines,
+)
+
+ARCHITECTURE = "DeepseekV4ForCausalLM"
+GAP = "\n\n"  # between texts that share a turn
+
+# The model was trained on these very characters.
+TOOLS_HEAD = """
+
+## Tools
+
+You have access to a set of tools to help answer the user's question. You can invoke tools by \
+writing a "<｜DSML｜tool_calls>" block like the following:
+
+<｜DSML｜tool_calls>
+<｜DSML｜invoke name="$TOOL_NAME">
+<｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>
+...
+</｜DSML｜invoke>
+<｜DSML｜invoke name="$TOOL_NAME2">
+...
+</｜DSML｜invoke>
+</｜DSML｜tool_calls>
+
+String parameters should be specified as is and set `string="true"`. For all other types (numbers, \
+booleans, arrays, objects), pass the value in JSON format and set `string="false"`.
+
+If thinking_mode is enabled (triggered by <think>), you MUST output your complete reasoning inside \
+<think>...</think> BEFORE any tool calls or final response.
+
+Otherwise, output directly after </think> with tool calls or final response.
+
+### Available Tool Schemas
+
+"""
+TOOLS_TAIL = """
+You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.
+"""
+ABSOLUTE_MAXIMUM = """\
+Reasoning Effort: Absolute maximum with no shortcuts permitted.
+You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve \
+the root cause, rigorously stress-testing your logic against all potential paths, edge cases, and \
+adversarial scenarios.
+Explicitly write out your entire deliberation process, documenting every intermediate step, \
+considered alternative, and rejected hypothesis to ensure absolutely no assumption is left \
+unchecked.
+
+"""
+BEYOND_MAXIMUM = """\
+Reasoning Effort: Beyond maximum — exhaustive, relentless, and uncompromising.
+You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: \
+exhaustively decompose the problem into its most fundamental components, trace every causal chain \
+to its root, and resolve the underlying cause rather than any surface symptom.
+Do not stop reasoning until you have independently verified the solution from multiple angles and \
+are certain that no assumption remains unchecked and no error remains undiscovered.
+
+"""
+# By release, the efforts that open the prompt with a text.
+EFFORT_PROFILES = {
+    "preview": {"max": ABSOLUTE_MAXIMUM},
+    "official": {
+        "medium": ABSOLUTE_MAXIMUM,
+        "high": ABSOLUTE_MAXIMUM,
+        "xhigh": ABSOLUTE_MAXIMUM,
+        "max": BEYOND_MAXIMUM,
+    },
+}
+
+
+def _effort_text(profile: str, effort: Any) -> str:
+    if effort is not None and effort not in get_args(Effort):
+        raise RequestError(
+            f"chat_template_kwargs.reasoning_effort must be one of {', '.join(get_args(Effort))}; "
+            f"got {shown(effort)}"
+        )
+    return EFFORT_PROFILES[profile].get(effort, "")
+
+
+def _with_parts_joined(turn: Turn) -> Turn:
+    if not isinstance(turn["content"], list):
+        return turn
+    return turn | {"content": GAP.join(part["text"] for part in turn["content"])}
+
+
+def _in_call_order(results: list[Turn], calls: list[Any]) -> list[Turn]:
+    """As they came, unless each names a call."""
+    places = {
+        call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)
+    }
+    ids = (result.get("tool_call_id") for result in results)
+    if not all(isinstance(name, str) and name in places for name in ids):
+        return results
+    return sorted(results, key=lambda result: places[result["tool_call_id"]])
+
+
+def _dialogue(turns: list[Turn], thinks_from: int) -> str:
+    """Results are the user's, and all that a user says between two answers is one turn."""
+    pieces = []
+    is_users_turn = False
+    index = 0
+    while index < len(turns):
+        turn = turns[index]
+        if turn["role"] == "assistant":
+            thinks = index >= thinks_from
+            pieces += [ASSISTANT, OPEN if thinks else CLOSE]
+            pieces.append(answer_text(V4_FORMAT, turn, thinks, f"messages[{index}]"))
+            is_users_turn = False
+        elif turn["role"] != "system":
+            texts = [turn["content"]]
+            if turn["role"] == "tool":
+                results = _in_call_order(results_from(turns, index), turns[index - 1]["tool_calls"])
+                texts = [f"<tool_result>{result['content']}</tool_result>" for result in results]
+                index += len(results) - 1
+            pieces += [GAP if is_users_turn else USER, GAP.join(texts)]
+            is_users_turn = True
+        index += 1
+    return "".join(pieces)
+
+
+def encode(profile: str, variables: Mapping[str, Any]) -> str:
+    """Takes a name from `EFFORT_PROFILES`, and the variables of a Jinja template."""
+    turns = list(map(_with_parts_joined, variables["messages"]))
+    tools = variables["tools"]
+    adds_prompt = variables["add_generation_prompt"]
+    dialogue = [turn for turn in turns if turn["role"] != "system"]
+    check_last(dialogue or turns, adds_prompt)
+    if dialogue and turns[-1]["role"] == "system" and not adds_prompt:
+        raise RequestError("a prompt cannot end in a system message, as those move to the front")
+    thinks = is_thinking(variables)
+    effort = _effort_text(profile, variables.get("reasoning_effort"))
+    # With tools every answer keeps its reasoning, and without them only those to the last question.
+    questions = [index for index, turn in enumerate(turns) if turn["role"] in ("user", "tool")]
+    thinks_from = 0 if tools else max(questions, default=0)
+    pieces = [
+        BOS,
+        effort if thinks else "",
+        GAP.join(turn["content"] for turn in turns if turn["role"] == "system"),
+        TOOLS_HEAD + tool_lines(tools) + TOOLS_TAIL if tools else "",
+        _dialogue(turns, thinks_from if thinks else len(turns)),
+    ]
+    if adds_prompt:
+        pieces += [ASSISTANT, OPEN if thinks else CLOSE]
+    return "".join(pieces)

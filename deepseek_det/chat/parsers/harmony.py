@@ -1,0 +1,90 @@
+"""gpt-oss's answers: messages, each with a header that names its channel and its recipient.
+
+The prompt ends with `<|start|>assistant`, so an answer begins within its first header.
+"""
+
+import re
+
+from ...tokenizer.template import Turn
+from .call_formats import Call, json_object
+from .reader import Reader
+from .scanner import Waiting
+
+HARMONY = "gpt-oss"  # the name of both parsers
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+CALL = "<|call|>"
+RETURN = "<|return|>"
+TAGS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
+RECIPIENT = " to="
+NAMESPACE = "functions."
+EFFORTS = ("low", "medium", "high")
+
+
+def with_analysis(turn: Turn) -> Turn:
+    """The model needs the reasoning that led to a call, and the template takes it as content."""
+    reasoning = turn.get("reasoning_content")
+    if "tool_calls" not in turn or "thinking" in turn or not isinstance(reasoning, str):
+        return turn
+    return turn | {"content": "\n\n".join(filter(None, [reasoning, turn["content"]]))}
+
+
+class HarmonyReader(Reader):
+    def _parse(self) -> Waiting[None]:
+        has_header = not self._expected.is_continued and (yield from self._sees_header())
+        has_more = True
+        if not has_header:
+            has_more = bool((yield from self._scanner.until(self._ends(), self._content)))
+            yield from self._closing()
+        while has_more:
+            has_more = yield from self._message()
+
+    def _ends(self) -> list[str]:
+        return [self._markers.sign(tag) for tag in (END, CALL, RETURN, START)]
+
+    def _closing(self) -> Waiting[None]:
+        for tag in (END, CALL, RETURN):
+            if (yield from self._scanner.accept(self._markers.sign(tag))):
+                return
+
+    def _sees_header(self) -> Waiting[bool]:
+        for word in (CHANNEL, START, MESSAGE, RECIPIENT):
+            if (yield from self._scanner.sees(self._markers.sign(word))):
+                return True
+        return False
+
+    def _message(self) -> Waiting[bool]:
+        """Whether another may follow."""
+        scanner = self._scanner
+        pieces: list[str] = []
+        message = yield from scanner.until([self._markers.sign(MESSAGE)], pieces.append)
+        header = self._markers.spelled("".join(pieces))
+        if not message:
+            # A header that was cut short says nothing. Other text is the model's own.
+            if START not in header and CHANNEL not in header:
+                self._content(header)
+            return False
+        yield from scanner.accept(message)
+        if recipient := re.search(r"\bto=([^\s<]+)", header):
+            body: list[str] = []
+            found = yield from scanner.until(self._ends(), body.append)
+            self._call(header, recipient[1], self._markers.spelled("".join(body)))
+        elif f"{CHANNEL}analysis" in header:
+            self.is_reasoning = True
+            found = yield from scanner.until(self._ends(), self._reasoning)
+        else:
+            found = yield from scanner.until(self._ends(), self._content)
+        yield from self._closing()
+        if found and self.is_reasoning:
+            self._end_reasoning()
+        return bool(found)
+
+    def _call(self, header: str, recipient: str, arguments: str) -> None:
+        name = recipient.removeprefix(NAMESPACE)
+        if name in self._expected.tools and json_object(arguments) is not None:
+            self._parts.append(Call(name, arguments.strip()))
+        else:
+            self._content(header + MESSAGE + arguments)

@@ -1,0 +1,95 @@
+"""Traffic with the core, in portions small enough that no other caller notices one."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from ..engine.messages import Event
+from ..generation.batching import CHARACTERS_PER_ID
+from ..scheduler.request import Request
+
+TURN_SECONDS = 0.02
+# While the loop is no further behind the core, each delta gets its own event. These bound the
+# memory of the backlog, and the wait of every reply that is in it.
+EVENTS_BEHIND = 2**17
+SECONDS_BEHIND = 5.0
+STEPS_IN_A_WRITE = 16  # when that many wait; a write to a socket costs as much as its event
+MESSAGE_IDS = 2**18  # the core takes no step while it decodes one message
+
+
+def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
+    message: list[Request] = []
+    ids = 0
+    for request in requests:
+        params = request.params
+        message.append(request)
+        ids += len(request.prompt) + len(params.stop_token_ids) + len(params.chosen_token_ids)
+        ids += 4 * (len(params.logit_bias) + len(vars(params)))  # which are slower to write
+        ids += len(params.grammar) // CHARACTERS_PER_ID
+        if ids > MESSAGE_IDS:
+            yield message
+            message = []
+            ids = 0
+    if message:
+        yield message
+
+
+# What a stream does with a delta: writes its event, holds that for the next write, or leaves its
+# tokens to a later event.
+Pace = Literal["write", "hold", "merge"]
+
+
+class _Step(NamedTuple):
+    events: Iterator[Event]
+    size: int
+    arrived: float
+
+
+class EventQueue:
+    """Handles one step's events in a turn of the loop, so streams write them before the next's.
+
+    `release` follows the last of the steps that were held or merged.
+    """
+
+    def __init__(self, handle: Callable[[Event, Pace], None], release: Callable[[], None]) -> None:
+        self._handle = handle
+        self._release = release
+        self._steps: deque[_Step] = deque()
+        self._size = 0
+        self._run = 0  # the oldest steps, which are released together
+        self._merges = False
+        self._has_turn = False
+
+    def put(self, events: list[Event]) -> None:
+        self._steps.append(_Step(iter(events), len(events), time.perf_counter()))
+        self._size += len(events)
+        if not self._has_turn:
+            self._turn()
+
+    def _turn(self) -> None:
+        self._has_turn = bool(self._steps)
+        if not self._steps:
+            return
+        now = time.perf_counter()
+        if not self._run:
+            waited = now - self._steps[0].arrived
+            self._merges = self._size > EVENTS_BEHIND or waited > SECONDS_BEHIND
+            waiting = len(self._steps)
+            self._run = waiting if self._merges else min(waiting, STEPS_IN_A_WRITE)
+        try:
+            self._advance(now + TURN_SECONDS)
+        finally:
+            asyncio.get_running_loop().call_soon(self._turn)
+
+    def _advance(self, deadline: float) -> None:
+        pace: Pace = "merge" if self._merges else "hold" if self._run > 1 else "write"
+        for event in self._steps[0].events:
+            self._handle(event, pace)
+            if time.perf_counter() > deadline:
+                return
+        self._size -= self._steps.popleft().size
+        self._run -= 1
+        if not self._run:
+            self._release()

@@ -1,4 +1,0 @@
-"""Between callers and the core: validation, text, and answers in SGLang's format.
-
-No tensors, no HTTP.
-"""

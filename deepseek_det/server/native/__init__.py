@@ -1,0 +1,1 @@
+"""SGLang's own API: /generate and the tokenizer's routes."""

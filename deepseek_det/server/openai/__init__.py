@@ -1,0 +1,1 @@
+"""OpenAI's API: completions, chats and responses."""
