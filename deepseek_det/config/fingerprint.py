@@ -71,6 +71,7 @@ def _attention(shape: AttentionConfig) -> Description:
             "nope_dim": shape.qk_nope_head_dim,
             "expanded_value_dim": shape.v_head_dim,
             **_unless(0, q_rank=shape.q_lora_rank),
+            **_unless(1e-6, latent_norm_eps=shape.latent_norm_eps),
             **({"indexer": _indexer(shape.indexer)} if shape.indexer else {}),
         }
     return {

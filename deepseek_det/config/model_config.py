@@ -9,6 +9,7 @@ from deepseek_det_kernels.formats import Routing
 from .rope import Rope
 
 QuantMethod = Literal["fp8", "mxfp4"]
+DEEPSEEK_LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class LatentAttentionConfig:
     qk_rope_head_dim: int
     v_head_dim: int
     scale: float
+    latent_norm_eps: float = DEEPSEEK_LATENT_NORM_EPS
     indexer: IndexerConfig | None = None
 
     is_latent: ClassVar = True

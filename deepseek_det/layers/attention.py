@@ -12,8 +12,6 @@ from .cache_spec import KEYS, VALUES, BufferSpec, CacheSpec
 from .indexer import Indexer, SparseStep
 from .step import AttnForwardMethod, Step
 
-LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
-
 
 def _project_output(step: Step, out: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     all_heads = step.parallel.gather(out.flatten(1))
@@ -37,6 +35,7 @@ class LatentAttention:
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     scale: float
+    norm_eps: float
     indexer: Indexer | None = None  # makes it sparse
 
     def cache_spec(self, dtype: torch.dtype) -> CacheSpec:
@@ -53,12 +52,12 @@ class LatentAttention:
         q, latent, k_pe = projected.split([q_width, kv_lora_rank, self.qk_rope_head_dim], 1)
         index = None
         if self.q_norm is not None and self.q_up is not None:
-            q_latent = ops.rms_norm(q, self.q_norm, LATENT_NORM_EPS)
+            q_latent = ops.rms_norm(q, self.q_norm, self.norm_eps)
             q = ops.linear(q_latent, self.q_up)
             index = self.indexer.store(step, x, q_latent) if self.indexer else None
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, qk_head_dim]
         q_nope, q_pe = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
-        q_pe = step.store(q_pe, k_pe[:, None], latent[:, None], self.kv_norm, LATENT_NORM_EPS)
+        q_pe = step.store(q_pe, k_pe[:, None], latent[:, None], self.kv_norm, self.norm_eps)
         return _LatentQueries(q_nope, q_pe, index)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:

@@ -8,7 +8,13 @@ import torch
 from deepseek_det_kernels.formats import Routing
 
 from ..config.fields import Count, Fields, NonNegative, Positive, Size, SmallSize
-from ..config.model_config import ExpertsConfig, IndexerConfig, LatentAttentionConfig, ModelConfig
+from ..config.model_config import (
+    DEEPSEEK_LATENT_NORM_EPS,
+    ExpertsConfig,
+    IndexerConfig,
+    LatentAttentionConfig,
+    ModelConfig,
+)
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
 from ..config.validation import Document, integer
 from ..layers.attention import LatentAttention
@@ -124,6 +130,8 @@ def _read_attention(config: Fields, keys: _Keys, architecture: str) -> LatentAtt
     kind, rope = rope_section(config)
     if kind != "default" and (weight := rope.read(_ScoreScaling).mscale_all_dim):
         scale *= yarn_magnitude(rope.read(Scaling).factor, weight) ** 2
+    # GLM was trained with rms_norm_eps in its latent norms too, although transformers uses 1e-6.
+    is_glm = architecture.startswith("Glm")
     return LatentAttentionConfig(
         heads=keys.num_attention_heads,
         q_lora_rank=keys.q_lora_rank,
@@ -132,6 +140,7 @@ def _read_attention(config: Fields, keys: _Keys, architecture: str) -> LatentAtt
         qk_rope_head_dim=keys.qk_rope_head_dim,
         v_head_dim=keys.v_head_dim,
         scale=scale,
+        latent_norm_eps=keys.rms_norm_eps if is_glm else DEEPSEEK_LATENT_NORM_EPS,
         indexer=_read_indexer(config, architecture, keys.qk_rope_head_dim),
     )
 
@@ -234,6 +243,7 @@ def _latent_attention(
         qk_nope_head_dim=shape.qk_nope_head_dim,
         qk_rope_head_dim=shape.qk_rope_head_dim,
         scale=shape.scale,
+        norm_eps=shape.latent_norm_eps,
         indexer=_indexer(config, table, f"{prefix}.indexer"),
     )
 

@@ -74,6 +74,14 @@ def reference_model(folder):
     )
     # So our files have the published names and shapes, and no others.
     assert not any(report.values()), report
+    return with_glm_latent_norms(model)
+
+
+def with_glm_latent_norms(model):
+    """GLM's makers, SGLang and vLLM use rms_norm_eps in these norms. transformers uses 1e-6."""
+    for name, module in model.named_modules():
+        if type(model).__name__.startswith("Glm") and name.endswith("_a_layernorm"):
+            module.variance_epsilon = model.config.rms_norm_eps
     return model
 
 

@@ -39,6 +39,7 @@ GLM = {
     "rope_scaling": None,
     "n_group": 1,
     "topk_group": 1,
+    "rms_norm_eps": 0.1,  # large enough to show which norms use it
     "mlp_layer_types": ["dense", "dense", "sparse"],
 }
 VARIANTS = {

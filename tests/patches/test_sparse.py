@@ -12,6 +12,7 @@ from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det_patches import patch_model
 from deepseek_det_patches.trainer import sparse
 from tests.helpers import assert_same_bits, random_prompt, same_bits, small_engine
+from tests.models.reference import with_glm_latent_norms
 
 from .test_gradients import memory_growth, worst_error
 from .test_trainer_equals_server import assert_equal_in_every_batch
@@ -21,6 +22,7 @@ GLM = {
     "rope_scaling": None,
     "n_group": 1,
     "topk_group": 1,
+    "rms_norm_eps": 0.01,  # large enough to show which norms use it
     "mlp_layer_types": ["dense", "dense", "sparse"],
 }
 MODELS = {
@@ -106,7 +108,7 @@ def test_gradients_are_close_to_the_unpatched_models(folder, name, device, monke
     if device == "cuda" and name != "v32":
         pytest.skip("the backward pass is the same torch code for all")
     monkeypatch.setattr(sparse, "SLAB", 2**15)  # several slabs, which cut across sequences
-    model = load(folder(name), device=device, pad_token_id=7).train()
+    model = with_glm_latent_norms(load(folder(name), device=device, pad_token_id=7).train())
     batches = [made_up(20, 2, 75, 64, 33), made_up(9, 3)]
     expected = [trained(gradients(model, rollouts)) for rollouts in batches]
     patch_model(model)
