@@ -48,6 +48,17 @@ def relative_error(found, reference):
     return ((found - reference).norm() / reference.norm()).item()
 
 
+def reference_context_hash(tokens):
+    """The hash as docs/reference/numerics.md gives it, in Python's integers."""
+    total = 0
+    for position, token in enumerate(tokens):
+        x = (position + 1) * 2**32 + token
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        total += x ^ x >> 31
+    return total % 2**64
+
+
 def random_prompt(length, seed=0, vocab_size=520):
     return random.Random(f"{length} {seed}").choices(range(2, vocab_size), k=length)
 

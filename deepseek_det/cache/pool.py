@@ -86,15 +86,12 @@ class KvPool:
     ) -> None:
         self.page = specs[0].page
         self.layers = [LayerCache(spec, slots, device, rows) for spec in specs]
-        # Penalties read a request's earlier tokens here, so that no step uploads them.
+        # The sampler reads a request's earlier tokens here, so that no step uploads them.
         self.token_ids = torch.zeros(slots + 1, dtype=TOKEN_ID, device=device)
         # The page table: by table row and position, a token's slot.
         if table is None:
             table = torch.zeros(rows + 1, table_width(positions), dtype=torch.int32, device=device)
         self.table = table
-
-    def tokens_at(self, table_rows: Tensor, positions: Tensor) -> Tensor:
-        return self.token_ids[self.table[table_rows, positions]]
 
     def routed_experts(self, slots: Tensor) -> Tensor:
         """[slots, expert layers, top_k]"""

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det_kernels.formats import (
+    Contexts,
     DrawSettings,
     Filters,
     Fp8Weight,
+    History,
     IndexOperands,
     Normalizer,
     Weight,
@@ -39,6 +41,7 @@ class Ops:
     biased_expert_linear: signatures.BiasedExpertLinear
     combine: Callable[[Tensor, Tensor], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
+    hash_contexts: Callable[[Contexts, History], Tensor]
     draw: signatures.Draw
     v4: V4Ops
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
@@ -112,7 +115,7 @@ def _triton_ops() -> Ops:
     from deepseek_det_kernels.attention import index_rounding, indexer, rope
     from deepseek_det_kernels.gemm import fp8, linear, matmul
     from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
-    from deepseek_det_kernels.sampling import gumbel, rejection, softmax
+    from deepseek_det_kernels.sampling import contexts, gumbel, rejection, softmax
 
     return Ops(
         matmul=matmul.matmul,
@@ -129,6 +132,7 @@ def _triton_ops() -> Ops:
         biased_expert_linear=biased_experts.biased_expert_linear,
         combine=experts.combine,
         normalizer=softmax.normalizer,
+        hash_contexts=contexts.hash_contexts,
         draw=gumbel.draw,
         v4=triton_v4_ops(),
         redraw=rejection.redraw,
@@ -168,6 +172,7 @@ def _cpu_ops() -> Ops:
         biased_expert_linear=biased_experts.biased_expert_linear,
         combine=experts.combine,
         normalizer=softmax.normalizer,
+        hash_contexts=gumbel.hash_contexts,
         draw=gumbel.draw,
         v4=cpu_v4_ops(),
     )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Filters
+from deepseek_det_kernels.formats import Filters, History
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..models.model import Model
@@ -19,17 +19,18 @@ from ..sampling.sites import SETTINGS, Draws, SampleSites
 from .graphs import Graphs, rounded_up
 
 MOST_SITES = 128
-WORDS_PER_SITE = 16
+WORDS_PER_SITE = 16  # of the uploaded columns
 
 
 def _padding(size: int) -> SampleSites:
     zeros = np.zeros(size, int)
-    return SampleSites(zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
+    return SampleSites(zeros, zeros, zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
 
 
 class DrawGraphs:
-    def __init__(self, model: Model, graphs: Graphs, last_tokens: Tensor) -> None:
+    def __init__(self, model: Model, graphs: Graphs, history: History, last_tokens: Tensor) -> None:
         self._model = model
+        self._history = history
         self._last_tokens = last_tokens
         self._sizes = [size for size in graphs.whole_sizes if size <= MOST_SITES]
         self._inputs = last_tokens.new_zeros(MOST_SITES * WORDS_PER_SITE)
@@ -50,9 +51,9 @@ class DrawGraphs:
 
     def _run(self, columns: list[Tensor]) -> None:
         ops = self._model.ops
-        *own, table_rows, top_k, top_p, min_p = columns
+        table_rows, *own, top_k, top_p, min_p = columns
         size = len(table_rows)
-        settings = draw_settings(*own)
+        settings = draw_settings(ops, self._history, table_rows, own)
         logits = self._model.logits(self._hidden[:size])
         token_ids = ops.draw(logits, settings)
         if ops.redraw:

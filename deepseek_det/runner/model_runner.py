@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
+from deepseek_det_kernels.formats import History
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..attention.backend import pad_rows
@@ -70,7 +71,11 @@ class ModelRunner:
             self.backend = SparseBackend(self.backend, model.ops.choose_keys, graph_tokens)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
-        self.draw_graphs = DrawGraphs(model, self.graphs, self.last_tokens) if self.graphs else None
+        lead = 1 if model.decoder.mixer else 0
+        self._history = History(self.pool.table, self.pool.token_ids, lead)
+        self.draw_graphs = None
+        if self.graphs:
+            self.draw_graphs = DrawGraphs(model, self.graphs, self._history, self.last_tokens)
         self._stream = None
         if model.device.type == "cuda":
             self._stream = torch.cuda.current_stream(model.device)
@@ -218,7 +223,7 @@ class ModelRunner:
             own_sites = sites.take(part)
             own_masks = masks and masks.take(part)
             draws.append(
-                sample(model.ops, logits, own_sites, self.pool, self.last_tokens, own_masks)
+                sample(model.ops, logits, own_sites, self._history, self.last_tokens, own_masks)
             )
             del logits  # or two slabs would be held at once
         return draws

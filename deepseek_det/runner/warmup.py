@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
-from deepseek_det_kernels.formats import DrawSettings, Filters
+from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
 
 from ..attention.backend import pad_rows
 from ..config.server_args import ResolvedArgs
@@ -94,8 +94,10 @@ def _exercise_sampler(model: Model) -> None:
     logits = torch.zeros(1, model.config.vocab_size, device=model.device)
     ones = logits.new_ones(1)
     zeros = logits.new_zeros(1, dtype=torch.int32)
+    contexts = Contexts(zeros.long(), zeros, zeros, zeros)
+    hashes = model.ops.hash_contexts(contexts, History(zeros[None], zeros))
     settings = DrawSettings(
-        scales=ones, greedy=zeros, seeds=zeros.long(), positions=zeros, sample_indices=zeros
+        scales=ones, greedy=zeros, seeds=zeros.long(), context_hashes=hashes, sample_indices=zeros
     )
     model.ops.normalizer(logits, ones)
     token_ids = model.ops.draw(logits, settings)

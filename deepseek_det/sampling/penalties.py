@@ -4,20 +4,15 @@ All of it is element-wise, or a sum of integers.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.formats import History
 from deepseek_det_kernels.transfer import Uploader
 
 from .sites import SampleSites
-
-
-class History(Protocol):
-    def tokens_at(self, table_rows: Tensor, positions: Tensor) -> Tensor:
-        """The ids that the model has read there."""
 
 
 def padded(lists: Sequence[Sequence[float]], filler: float) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From logits to tokens and log-probs.
 
-A site's result is a pure function of its logits, its request's settings, the tokens drawn before
-it and its position. Everything here is element-wise, an integer sum or a stable sort; the sums of
+A site's result is a pure function of its logits, its request's settings, and the tokens before
+it. Everything here is element-wise, an integer sum or a stable sort; the sums of
 floats are in the kernels.
 """
 
@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Cutoffs, DrawSettings, Filters
+from deepseek_det_kernels.formats import Contexts, Cutoffs, DrawSettings, Filters, History
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..layers.ops import Ops
 from . import filters
 from .grammars import Masks
 from .logprobs import logprobs_at
-from .penalties import History, adjusted, needs_adjusting, padded
+from .penalties import adjusted, needs_adjusting, padded
 from .sites import Draws, SampleSites
 
 SORTED_ROWS = 128  # sorted at a time, to bound memory
@@ -44,22 +44,27 @@ def _scales(temperatures: np.ndarray) -> np.ndarray:
 
 
 def draw_columns(sites: SampleSites) -> list[np.ndarray]:
-    """What `draw_settings` takes, then the table row that keeps each draw."""
+    """The table row that keeps each draw, and then the columns that `draw_settings` takes."""
     temperatures = _temperatures(sites)
     return [
+        sites.table_rows * sites.is_draw,
         _scales(temperatures),
         temperatures == 0,
         sites.settings["seed"].copy().view(np.int32),
-        sites.positions,
         sites.settings["sample_index"],
-        sites.table_rows * sites.is_draw,
+        sites.context_hashes.view(np.int32),
+        sites.hashed_lengths,
+        sites.positions,
     ]
 
 
 def draw_settings(
-    scales: Tensor, greedy: Tensor, seeds: Tensor, positions: Tensor, sample_indices: Tensor
+    ops: Ops, history: History, table_rows: Tensor, columns: list[Tensor]
 ) -> DrawSettings:
-    return DrawSettings(scales, greedy, seeds.view(torch.int64), positions, sample_indices)
+    scales, greedy, seeds, sample_indices, hashes, hashed_lengths, lengths = columns
+    contexts = Contexts(hashes.view(torch.int64), hashed_lengths, lengths, table_rows)
+    context_hashes = ops.hash_contexts(contexts, history)
+    return DrawSettings(scales, greedy, seeds.view(torch.int64), context_hashes, sample_indices)
 
 
 def filter_columns(sites: SampleSites, vocab_size: int) -> list[np.ndarray]:
@@ -134,8 +139,9 @@ def sample(
     if masks:
         _mask(logits, masks, upload)
 
-    *columns, table_rows = upload(*draw_columns(sites))
-    token_ids = _draw(ops, logits, draw_settings(*columns), sites, upload)
+    table_rows, *columns = upload(*draw_columns(sites))
+    draws = draw_settings(ops, history, table_rows, columns)
+    token_ids = _draw(ops, logits, draws, sites, upload)
     valid_ids = token_ids.clamp(min=0)
     last_tokens[table_rows] = valid_ids
     if not settings["return_logprob"].any():

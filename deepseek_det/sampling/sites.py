@@ -46,6 +46,8 @@ class SampleSites(NamedTuple):
     positions: np.ndarray  # of the token that the logits predict
     prompt_lengths: np.ndarray
     token_ids: np.ndarray  # at `positions`; meaningful where that is in the prompt
+    context_hashes: np.ndarray  # of the request's first `hashed_lengths` tokens
+    hashed_lengths: np.ndarray
     settings: np.ndarray  # of SETTINGS
     params: np.ndarray  # of SamplingParams, for the settings that are lists
 

@@ -84,6 +84,8 @@ def sample_sites(table: RequestTable, logits: Spans) -> SampleSites:
         positions=positions,
         prompt_lengths=table.prompt_length[rows],
         token_ids=table.tokens[rows, positions],
+        context_hashes=table.context_hash[rows],
+        hashed_lengths=table.known[rows],
         settings=table.settings.take(rows),
         params=table.params[rows],
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepseek_det_kernels.attention.plan import offsets, unroll
+from deepseek_det_kernels.context_hash import hash_terms
 
 from ..cache.radix_cache import NOTHING
 from ..sampling.sites import NOT_FINITE
@@ -98,7 +99,11 @@ class _Commit:
     def _take_tokens(self, drawn: np.ndarray) -> None:
         table = self.table
         sites = self.batch.sites
-        table.tokens[sites.table_rows[drawn], sites.positions[drawn]] = self.token_ids[drawn]
+        owners = sites.table_rows[drawn]
+        positions = sites.positions[drawn]
+        token_ids = self.token_ids[drawn]
+        table.tokens[owners, positions] = token_ids
+        np.add.at(table.context_hash, owners, hash_terms(token_ids, positions))
         rows = self.rows[self.is_live]
         done = (self.batch.logits.positions + self.site_counts)[self.is_live]
         table.logits_done[rows] = done

@@ -8,6 +8,8 @@ import itertools
 
 import numpy as np
 
+from deepseek_det_kernels.context_hash import context_hash
+
 from ..cache.radix_cache import Node
 from ..sampling.grammars import Constraint
 from ..sampling.sites import SETTINGS, settings_record
@@ -67,6 +69,7 @@ class RequestTable:
         self.next_logits = column()
         # As of the last step that was committed:
         self.known = column()  # tokens
+        self.context_hash = column()  # of the known tokens
         self.logits_done = column()
         self.draft_counts = np.zeros((rows + 1, 2), np.int64)
 
@@ -105,6 +108,7 @@ class RequestTable:
         self.length[row] = length
         self.allocated[row] = length
         self.known[row] = length
+        self.context_hash[row] = context_hash(sequence.tokens)
         self.computed[row] = len(cached)
         self.next_logits[row] = sequence.next_logits
         self.logits_done[row] = sequence.next_logits

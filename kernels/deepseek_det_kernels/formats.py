@@ -86,13 +86,33 @@ class Rotary(NamedTuple):
     interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + rope_dim / 2)
 
 
+class History(NamedTuple):
+    """The token ids that a model has read, on the device."""
+
+    table: Tensor  # the page table
+    token_ids: Tensor  # by slot
+    lead: int = 0  # an MTP layer reads token p + 1 at position p, so its lead is 1
+
+    def tokens_at(self, table_rows: Tensor, positions: Tensor) -> Tensor:
+        return self.token_ids[self.table[table_rows, positions - self.lead]]
+
+
+class Contexts(NamedTuple):
+    """The tokens before each draw, of which the host has hashed the first. All are [rows]."""
+
+    hashes: Tensor  # int64
+    hashed_lengths: Tensor  # int32, as are the next
+    lengths: Tensor
+    table_rows: Tensor
+
+
 class DrawSettings(NamedTuple):
     """What decides each row's draw, besides its logits. All are [rows]."""
 
     scales: Tensor  # float32, 1 / temperature
     greedy: Tensor  # int32
     seeds: Tensor  # int64
-    positions: Tensor  # int32, of the token being drawn
+    context_hashes: Tensor  # int64, of all tokens before the one being drawn
     sample_indices: Tensor  # int32
 
 

@@ -42,7 +42,7 @@ def newer(hardware, library):
     [
         ({}, {"enable_deterministic_inference": False}, "deterministic"),
         ({}, {"dtype": "float16"}, "dtype"),
-        ({}, {"attention_backend": "triton"}, "attention_backend libraries numerics_version"),
+        ({}, {"attention_backend": "triton"}, "attention_backend libraries"),
         ({}, {"config": {"rms_norm_eps": 1e-3}}, "model"),
         ({}, {"config": {"routed_scaling_factor": 2.0}}, "model"),
         ({}, {"config": {"rope_theta": 5e4}}, "rope"),
@@ -120,11 +120,6 @@ def test_the_numerics_version_moves_it(monkeypatch):
     assert fingerprint(parts()) != before
 
 
-def test_a_backend_has_the_last_numerics_version_that_changed_it():
-    assert parts(attention_backend="fa3")["numerics_version"] == 2
-    assert parts(attention_backend="triton")["numerics_version"] == 1
-
-
 @pytest.mark.parametrize(
     ("name", "value"), [("MKL_CBWR", "COMPATIBLE"), ("ONEDNN_MAX_CPU_ISA", "AVX2")]
 )
@@ -155,7 +150,7 @@ def with_each_field_changed(record):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_frozen_description_leaves_out_no_field_of_a_config(name):
+def test_the_description_leaves_out_no_field_of_a_config(name):
     config = parse_config(CONFIGS[name])
     args, _ = resolve(ServerArgs("unused"), config, GPU)
     before = fingerprint_parts(args, config, GPU)

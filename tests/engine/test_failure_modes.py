@@ -110,7 +110,7 @@ def test_logits_beyond_two_billion_elements_are_normalized_and_drawn_from():
     ones = logits.new_ones(21000)
     zeros = logits.new_zeros(21000, dtype=torch.int32)
     assert ops.normalizer(logits, ones).peak[-2:].tolist() == [0, 30]
-    assert ops.draw(logits, DrawSettings(ones, zeros + 1, zeros.long(), zeros, zeros))[
+    assert ops.draw(logits, DrawSettings(ones, zeros + 1, zeros.long(), zeros.long(), zeros))[
         -2:
     ].tolist() == [0, 102398]
 

@@ -25,14 +25,10 @@ def test_the_answers_are_the_recorded_ones(backend, name):
         command = f"python -m tests.golden {backend}"
     except StartupError as error:
         pytest.skip(str(error))
-    if not path.exists():
-        give_up = pytest.fail if backend == os.environ.get("REQUIRE_GOLDEN") else pytest.skip
-        give_up(
-            f"this machine's fingerprint has no digests in {path.name}; `{command}` records them"
-        )
     before = recorded(path).get(name)
     if before is None:
-        pytest.skip(f"{path.name} is older than this model; `{command}` adds it")
+        give_up = pytest.fail if backend == os.environ.get("REQUIRE_GOLDEN") else pytest.skip
+        give_up(f"{path.name} has no digest of {name}; `{command}` records it")
     found = measure(backend, name)
     assert not breaks_the_promise(found, before), (
         f"the bits changed: raise NUMERICS_VERSION, then run `{command}`"

@@ -19,10 +19,12 @@ from deepseek_det_kernels.attention import merge
 from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import (
+    Contexts,
     Cutoffs,
     DrawSettings,
     Filters,
     Fp8Weight,
+    History,
     IndexOperands,
     Mixture,
     Operands,
@@ -141,12 +143,11 @@ def rows(chip):
         empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1)
     )
     OPS.normalizer(logits, floats)
-    OPS.draw(
-        logits,
-        DrawSettings(floats, integers, integers.long(), integers, integers),
-        Cutoffs(floats, integers),
+    hashes = OPS.hash_contexts(
+        Contexts(integers.long(), integers, integers, integers), History(integers[None], integers)
     )
-    settings = DrawSettings(floats, integers, integers.long(), integers, integers)
+    settings = DrawSettings(floats, integers, integers.long(), hashes, integers)
+    OPS.draw(logits, settings, Cutoffs(floats, integers))
     OPS.redraw(logits, settings, Filters(integers, floats, floats), integers)
     rotary = Rotary(empty(9, 64, dtype=torch.float32), True)
     k = empty(4, 1, 64)

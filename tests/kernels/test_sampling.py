@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 
 from deepseek_det.sampling.filters import cutoffs
+from deepseek_det_kernels.context_hash import context_hash
 from deepseek_det_kernels.cpu.gumbel import gumbel, philox
-from deepseek_det_kernels.formats import Cutoffs, DrawSettings, Filters
+from deepseek_det_kernels.formats import Contexts, Cutoffs, DrawSettings, Filters, History
 from deepseek_det_kernels.sampling import gumbel as kernel
 
+from ..helpers import reference_context_hash
 from .conftest import ACCELERATED, INTERPRETED
 
 EXTREME_BITS = np.array(
@@ -20,12 +22,12 @@ def draws(rows, device, seed=7, scale=1.0, greedy=0, index=0):
     def column(value, dtype):
         return torch.full((rows,), value, dtype=dtype, device=device)
 
-    positions = torch.arange(rows, dtype=torch.int32, device=device)
+    hashes = torch.arange(rows, device=device) - (5 << 32)
     return DrawSettings(
         column(scale, torch.float32),
         column(greedy, torch.int32),
         column(seed, torch.int64),
-        positions,
+        hashes,
         column(index, torch.int32),
     )
 
@@ -46,13 +48,40 @@ def test_philox_gives_its_published_answers():
 def test_draws_are_close_enough_to_float64_to_pick_the_same_tokens(ops, device, seed):
     logits = torch.randn(12, 5003)
     uniforms = (
-        np.stack([philox(seed, np.arange(1251), row, 3)[:5003] + 0.5 for row in range(12)]) / 2**32
+        np.stack(
+            [philox(seed, np.arange(1251), row, 3, 2**32 - 5)[:5003] + 0.5 for row in range(12)]
+        )
+        / 2**32
     )
     expected = (logits.double().numpy() * 0.5 - np.log(-np.log(1 - uniforms))).argmax(1)
     assert (
         ops.draw(logits.to(device), draws(12, device, seed, 0.5, index=3)).tolist()
         == expected.tolist()
     )
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_a_context_has_a_close_hash_however_much_of_it_the_host_knows(ops, device, lead):
+    tokens = torch.randint(160000, (300,), dtype=torch.int32)
+    table = torch.randperm(600, dtype=torch.int32).view(2, 300)
+    by_slot = torch.zeros(600, dtype=torch.int32)
+    by_slot[table[1, : 300 - lead]] = tokens[lead:]
+    known = [1, 171, 172, 299, 300]
+    hashes = torch.tensor([context_hash(tokens[:length].numpy()) for length in known])
+    ones = torch.ones(len(known), dtype=torch.int32)
+    contexts = hashes, ones * torch.tensor(known).int(), ones * 300, ones
+    found = ops.hash_contexts(
+        Contexts(*(column.to(device) for column in contexts)),
+        History(table.to(device), by_slot.to(device), lead),
+    )
+    assert {value % 2**64 for value in found.tolist()} == {reference_context_hash(tokens.tolist())}
+
+
+def test_contexts_that_defeat_simple_hashes_have_hashes_of_their_own():
+    thue_morse = np.array([bin(index).count("1") % 2 for index in range(2048)])
+    contexts = [thue_morse, 1 - thue_morse, *(np.zeros(length, int) for length in range(1, 99))]
+    contexts += [np.array([first, second]) for first in range(1, 99) for second in range(99)]
+    assert len(set(map(context_hash, contexts))) == len(contexts)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import torch
 
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_patches.sglang_plugin.arithmetic import SLAB_ROWS, Arithmetic
+from deepseek_det_patches.sglang_plugin.contexts import ContextHashes
 from deepseek_det_patches.sglang_plugin.sampler import Sampling, count_steadily
 
 from ..helpers import assert_same_bits, relative_error
@@ -113,7 +114,20 @@ def test_the_router_picks_the_likeliest_experts(arithmetic, device):
     )
 
 
-def sample(logits, settings, seeds, top=0, ignores_temperature=False):
+def joined(prompts, device, contexts=None):
+    """The plugin's hashes once these prompts have joined a batch, and it is about to be sampled."""
+    contexts = contexts or ContextHashes()
+    batch = SimpleNamespace(
+        reqs=[SimpleNamespace(origin_input_ids=ids[:3], output_ids=ids[3:]) for ids in prompts],
+        req_to_token_pool=SimpleNamespace(req_to_token=torch.zeros(1001, 1, device=device)),
+        req_pool_indices=1000 - torch.arange(len(prompts), device=device),
+    )
+    contexts.join(lambda batch: None, batch)
+    contexts.sample(lambda *_: None, batch, None, batch)
+    return contexts
+
+
+def sample(logits, settings, seeds, top=0, ignores_temperature=False, contexts=None, position=7):
     """One step of 0.5.12's sampler: the tokens, and the record that takes the log-probs."""
     temperatures, top_ks, top_ps, min_ps = torch.tensor(settings, device=logits.device).float().T
     info = SimpleNamespace(
@@ -136,8 +150,10 @@ def sample(logits, settings, seeds, top=0, ignores_temperature=False):
     )
     output = SimpleNamespace(next_token_logits=logits)
     ops = pick_ops(logits.device.type, deterministic=True)
-    forward = Sampling(ops, ignores_temperature).forward_0_5
-    positions = torch.full_like(info.sampling_seed, 7)
+    forward = Sampling(
+        ops, contexts or joined([[1] * 8] * len(logits), logits.device), ignores_temperature
+    ).forward_0_5
+    positions = torch.full_like(info.sampling_seed, position)
     return forward(
         None, sampler, output, info, True, [top] * len(logits), [None] * len(logits), positions
     ), output
@@ -176,6 +192,24 @@ def test_draws_follow_the_filtered_distribution(device, setting, kept):
         len(shares) == kept
         and (shares - (logits[:kept] / setting[0]).softmax(0)).abs().max() < 0.05
     )
+
+
+def test_prompts_share_no_draws_and_a_cut_answer_goes_on_as_it_would_have(device):
+    logits = torch.zeros(4, 5000, device=device)
+
+    def continued(prompts, contexts, count):
+        rows = [list(prompt) for prompt in prompts]
+        joined(prompts, device, contexts)
+        for _ in range(count):
+            options = {"contexts": contexts, "position": len(rows[0]) - 1}
+            tokens, _ = sample(logits, [SETTINGS[1]] * 4, [42] * 4, **options)
+            rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
+        return rows
+
+    contexts = ContextHashes()
+    whole = continued([[first, 5, 6, 7] for first in range(4)], contexts, 5)
+    assert len({token for row in whole for token in row[4:]}) == 20
+    assert continued([row[:6] for row in whole[::-1]], contexts, 3) == whole[::-1]
 
 
 def test_a_row_of_nan_gets_a_valid_token_and_spoils_no_other(device):

@@ -18,7 +18,7 @@ import torch
 
 from deepseek_det import StartupError
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_patches.sglang_plugin import flags
+from deepseek_det_patches.sglang_plugin import flags, install
 from deepseek_det_patches.sglang_plugin.hooks import lookup
 
 from ..helpers import ROOT, assert_same_bits, child_environment, relative_error
@@ -191,6 +191,22 @@ def check_old_penalties():
     assert logits.tolist() == [[0, 0, 0, -0.5, 0]]
 
 
+def through_the_runner(sampler, output, info, is_old):
+    """Requests join a batch as another server's prefills do, and then SGLang's runner samples."""
+    count = len(info.temperatures)
+    rows = torch.arange(count)
+    pool = SimpleNamespace(req_to_token=torch.zeros(64, 16, dtype=torch.int32))
+    reqs = [SimpleNamespace(origin_input_ids=list(range(9)), output_ids=[4])] * count
+    batch = SimpleNamespace(reqs=reqs, req_pool_indices=rows, req_to_token_pool=pool)
+    lookup(f"{install.BATCH}.prepare_for_prebuilt")(batch)
+    arguments = output, info, True, [3] * count, [[5, 6]] * count, torch.full((count,), 9)
+    runner = mock.MagicMock(req_to_token_pool=pool)
+    owner, name = (runner, "sampler") if is_old else (runner.sampling_pipeline, "sample")
+    setattr(owner, name, lambda *_, **__: sampler(*arguments))
+    forward_batch = mock.MagicMock(req_pool_indices=rows)
+    return lookup("model_executor.model_runner.ModelRunner.sample")(runner, output, forward_batch)
+
+
 def sampled(logits, settings, is_old, **more):
     """Each row's token, log-prob, top tokens and chosen log-probs from SGLang's Sampler,
     and its whole output.
@@ -228,7 +244,7 @@ def sampled(logits, settings, is_old, **more):
     stand_in = "get_tp_group" if is_old else "get_parallel"
     with mock.patch.object(lookup("layers.sampler"), stand_in):
         sampler = lookup("layers.sampler.create_sampler")()
-    tokens = sampler(output, info, True, [3] * count, [[5, 6]] * count, torch.full((count,), 9))
+    tokens = through_the_runner(sampler, output, info, is_old)
     columns = (tokens, output.next_token_logprobs, output.next_token_top_logprobs_idx)
     columns += (output.next_token_top_logprobs_val, output.next_token_token_ids_logprobs_val)
     return [[entry.tolist() for entry in row] for row in zip(*columns, strict=True)], output
@@ -282,6 +298,7 @@ def main(folder, broken=False):
         )
     else:
         lookup("runtime_context.publish")(args, role="scheduler")
+    lookup(install.BATCH).prepare_for_prebuilt = lambda batch: None
     if is_on:
         lookup("batch_invariant_ops.batch_invariant_ops").get_dispatch_device_backend = lambda: (
             "CPU"

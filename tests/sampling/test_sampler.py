@@ -3,7 +3,6 @@ one row at a time.
 """
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +15,10 @@ from deepseek_det.scheduler.request_table import RequestTable, Sequence
 
 # Checked against its published answers in tests/kernels.
 from deepseek_det_kernels.cpu.gumbel import philox
+from deepseek_det_kernels.formats import History
 from tests.helpers import changed, make_request
 
-from ..helpers import random_prompt, scored_output, small_engine
+from ..helpers import random_prompt, reference_context_hash, scored_output, small_engine
 
 VOCAB = 203
 PROMPT = [0, 1, 2]
@@ -77,10 +77,12 @@ def product(device, cases, position=POSITION):
         positions=np.full(len(rows), position),
         prompt_lengths=table.prompt_length[rows],
         token_ids=table.tokens[rows, position],
+        context_hashes=table.context_hash[rows],
+        hashed_lengths=table.known[rows],
         settings=table.settings[rows],
         params=table.params[rows],
     )
-    history = SimpleNamespace(tokens_at=lambda table_rows, positions: tokens[positions])
+    history = History(torch.arange(POSITION).int().repeat(len(rows) + 1, 1).to(device), tokens)
     last_tokens = tokens.new_full((len(rows) + 1,), EARLIER[-1])
     logits = torch.tensor(np.stack([logits for _, logits in cases]), device=device)
     draws = sample(pick_ops(device, deterministic=True), logits, sites, history, last_tokens)
@@ -117,9 +119,9 @@ def reference(request, logits):
             break
         kept.append(token)
         mass += probabilities[token]
-    uniforms = (
-        philox(request.params.seed, np.arange(VOCAB), POSITION, request.params.sample_index) + 0.5
-    ) / 2**32
+    high, low = divmod(reference_context_hash(PROMPT + EARLIER), 2**32)
+    bits = philox(request.params.seed, np.arange(VOCAB), low, request.params.sample_index, high)
+    uniforms = (bits + 0.5) / 2**32
     noise = -np.log(-np.log(1 - uniforms)) * (request.params.temperature > 0)
     drawn = max(kept, key=lambda token: logprobs[token] + noise[token])
 

@@ -14,7 +14,7 @@ from ...config.server_args import ServerArgs, add_arguments, from_namespace, opt
 from ...errors import StartupError
 from ...logs import one_line
 from ...server.transcripts.header import MODEL_FLAGS, Header, Json
-from ...version import numerics_version
+from ...version import NUMERICS_VERSION
 from ..jsonl import InputError
 from ..remote import Remote, base_url
 from .format import Transcript, read_transcript
@@ -206,8 +206,7 @@ def verify_command(argv: Sequence[str] | None = None, prog: str | None = None) -
     _check_model_flags(parser, options)
     transcript = read_transcript(options.transcript)
     if options.url is None:
-        own = numerics_version(transcript.header.setup.fingerprint_parts.get("attention_backend"))
-        if advice := numerics_advice(transcript.header, own):  # before a long load
+        if advice := numerics_advice(transcript.header, NUMERICS_VERSION):  # before a long load
             return _report_other_setup(advice)
         parser.set_defaults(**_recorded_flags(transcript.header, options))
         options = parser.parse_args(argv)

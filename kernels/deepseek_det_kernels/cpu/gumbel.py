@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import Cutoffs, DrawSettings
+from ..context_hash import hash_terms
+from ..formats import Contexts, Cutoffs, DrawSettings, History
 
 WORD = 0xFFFFFFFF
 
@@ -39,14 +40,24 @@ def gumbel(bits: np.ndarray) -> Tensor:
     return torch.from_numpy(-np.log(-np.log1p((bits + 0.5) * -(2.0**-32)))).float()
 
 
+def hash_contexts(contexts: Contexts, history: History) -> Tensor:
+    hashes = contexts.hashes.clone()
+    for row in (contexts.hashed_lengths < contexts.lengths).nonzero()[:, 0].tolist():
+        positions = torch.arange(contexts.hashed_lengths[row], contexts.lengths[row])
+        token_ids = history.tokens_at(contexts.table_rows[row], positions)
+        hashes[row] += hash_terms(token_ids, positions).sum()
+    return hashes
+
+
 def draw(logits: Tensor, settings: DrawSettings, cutoffs: Cutoffs | None = None) -> Tensor:
     width = logits.shape[1]
     scores = logits.clone()
     rows = zip(*(field.tolist() for field in settings), strict=True)
-    for row, (scale, greedy, seed, position, index) in enumerate(rows):
+    for row, (scale, greedy, seed, context, index) in enumerate(rows):
         if greedy:
             continue
-        noise = gumbel(philox(seed, np.arange(-(-width // 4)), position, index)[:width])
+        counters = np.arange(-(-width // 4))
+        noise = gumbel(philox(seed, counters, context & WORD, index, context >> 32 & WORD)[:width])
         scores[row] = logits[row] * scale + noise
         if cutoffs is not None:
             later_tie = (logits[row] == cutoffs.logits[row]) & (

@@ -1,8 +1,8 @@
 """Gumbel-max sampling with counter-based noise.
 
 A token's noise is word (id mod 4) of Philox4x32-10, keyed by the seed, at the counter (id div 4,
-position, sample index, 0). The only reduction is a maximum whose ties go to the lower id, so its
-order does not matter.
+the context hash's low word, sample index, its high word). The only reduction is a maximum whose
+ties go to the lower id, so its order does not matter.
 """
 
 import torch
@@ -32,20 +32,20 @@ def gumbel(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def noise(
     seeds_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
+    hashes_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
     COUNT: tl.constexpr,
 ) -> tl.tensor:
-    """For a row's COUNT token ids from `start`, a multiple of 4."""
+    """The noise of a row's COUNT token ids from `start`, which is a multiple of 4."""
     counters = start // 4 + tl.arange(0, COUNT // 4)
     zeros = tl.zeros_like(counters)
-    position = zeros + tl.load(positions_ptr + row)
+    context = tl.load(hashes_ptr + row)
+    low = zeros + context.to(tl.int32)
+    high = zeros + (context >> 32).to(tl.int32)
     index = zeros + tl.load(indices_ptr + row)
-    first, second, third, fourth = tl.philox(
-        tl.load(seeds_ptr + row), counters, position, index, zeros
-    )
+    first, second, third, fourth = tl.philox(tl.load(seeds_ptr + row), counters, low, index, high)
     return gumbel(tl.reshape(tl.join(tl.join(first, third), tl.join(second, fourth)), (COUNT,)))
 
 
@@ -61,7 +61,7 @@ def _draw_kernel(
     scales_ptr: tl.tensor,
     greedy_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
+    hashes_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     cut_logits_ptr: tl.tensor,
     cut_ids_ptr: tl.tensor,
@@ -79,7 +79,7 @@ def _draw_kernel(
     if tl.load(greedy_ptr + row) == 0:
         start = tl.program_id(1) * CHUNK
         scores = logits * tl.load(scales_ptr + row)
-        scores += noise(seeds_ptr, positions_ptr, indices_ptr, row, start, CHUNK)
+        scores += noise(seeds_ptr, hashes_ptr, indices_ptr, row, start, CHUNK)
         if cut_logits_ptr is not None:
             last_logit = tl.load(cut_logits_ptr + row)
             last_id = tl.load(cut_ids_ptr + row)

@@ -45,7 +45,7 @@ def _redraw_kernel(
     scales_ptr: tl.tensor,
     greedy_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
+    hashes_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     top_k_ptr: tl.tensor,
     top_p_ptr: tl.tensor,
@@ -95,7 +95,7 @@ def _redraw_kernel(
             for start in range(0, width, BLOCK):
                 logits = _load(row_ptr, start + lanes, width)
                 scores = logits * scale + noise(
-                    seeds_ptr, positions_ptr, indices_ptr, row, start, BLOCK
+                    seeds_ptr, hashes_ptr, indices_ptr, row, start, BLOCK
                 )
                 wins = _is_ahead(logits, start + lanes, logit, token) & (scores > best_scores)
                 best_scores = tl.where(wins, scores, best_scores)

@@ -17,6 +17,7 @@ from deepseek_det.layers.ops import Ops, pick_ops
 
 from . import flags
 from .arithmetic import Arithmetic, uncompiled
+from .contexts import ContextHashes
 from .hooks import Hook, Hooks, lookup
 from .sampler import Sampling, count_steadily
 
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 INVARIANT = "batch_invariant_ops.batch_invariant_ops"
 NORM = "layers.layernorm.RMSNorm"
+BATCH = "managers.schedule_batch.ScheduleBatch"
 MODEL = "models.deepseek_v2"
 FUSED_MOE = "layers.moe.moe_runner.triton_utils.fused_moe"
 PENALTIES = "sampling.penaltylib.orchestrator.BatchedPenalizerOrchestrator"
@@ -92,6 +94,8 @@ class Plugin(ABC):
 
     def _model_hooks(self, ops: Ops) -> dict[str, Hook]:
         arithmetic = Arithmetic(ops)
+        contexts = ContextHashes()
+        sampling = Sampling(ops, contexts, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB"))
         return {
             f"{INVARIANT}.matmul_persistent": arithmetic.mm,
             f"{INVARIANT}._mm_dtype_compat": arithmetic.mm_to_dtype,
@@ -100,9 +104,10 @@ class Plugin(ABC):
             f"{INVARIANT}.rms_norm_batch_invariant": arithmetic.rms_norm,
             self.add_rms_norm: arithmetic.layer_add_rms_norm,
             f"{MODEL}.DeepseekV2AttentionMLA.dispatch_attn_forward_method": _only_mla,
-            **self.own_hooks(
-                arithmetic, Sampling(ops, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB"))
-            ),
+            f"{BATCH}.prepare_for_extend": contexts.join,
+            f"{BATCH}.prepare_for_prebuilt": contexts.join,  # a prefill from another server
+            "model_executor.model_runner.ModelRunner.sample": contexts.sample,
+            **self.own_hooks(arithmetic, sampling),
         }
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from deepseek_det.sampling.filters import cutoffs
 from deepseek_det_kernels.formats import Cutoffs, DrawSettings
 
 from .arithmetic import SLAB_ROWS, all_logprobs
+from .contexts import ContextHashes
 from .hooks import Hook, lookup
 
 
@@ -75,6 +76,7 @@ class Sampling:
     """
 
     ops: Ops
+    contexts: ContextHashes
     ignores_temperature: bool  # in log-probs: SGLang's SGLANG_RETURN_ORIGINAL_LOGPROB
 
     def forward_0_5(
@@ -135,14 +137,16 @@ class Sampling:
         self, logits: Tensor, info: Any, seeds: Tensor, positions: Tensor, kept: Cutoffs | None
     ) -> Tensor:
         # SGLang gives the position of the token before.
-        drawn_at = positions[: len(logits)].int() + 1
+        drawn_at = positions[: len(logits)].long() + 1
+        hashes = self.contexts.before(drawn_at)
         greedy = (info.top_ks <= 1).int()
-        draws = DrawSettings(
-            _scales(info), greedy, seeds.contiguous(), drawn_at, torch.zeros_like(drawn_at)
-        )
+        sample_indices = torch.zeros_like(greedy)
+        draws = DrawSettings(_scales(info), greedy, seeds.contiguous(), hashes, sample_indices)
         # SGLang cannot fail one row here,
         # and would take our -1 for a token that is still being computed.
-        return self.ops.draw(logits, draws, kept).clamp(min=0).long()
+        tokens = self.ops.draw(logits, draws, kept).clamp(min=0).long()
+        self.contexts.extend(hashes, tokens, drawn_at)
+        return tokens
 
     def _logprobs(self, logits: Tensor, info: Any) -> Tensor:
         scales = _scales(info)
