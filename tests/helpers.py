@@ -90,8 +90,9 @@ def resolved_args(**flags):
 
 
 def small_engine(folder, device="cpu", **flags):
-    """Deterministic unless told otherwise, and small enough to share a GPU with other tests."""
+    """Small enough to share a GPU with other tests. By default, a repeat gets the same answer."""
     defaults = {
+        "preferred_sampling_params": {"sampling_seed": 42},
         "enable_deterministic_inference": True,
         "max_total_tokens": 16384,
         "max_running_requests": 32,

@@ -18,8 +18,10 @@ from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, R
 from ..errors import EngineError, RequestError, StartupError
 from ..generation.batching import is_light
 from ..generation.offload import offloaded
+from ..generation.origin import Origin
 from ..generation.parsing import Parsed, Parser
-from ..generation.repeats import Repeats
+from ..generation.protocol import preferred_sampling
+from ..generation.repeats import SampleCounts
 from ..generation.request_output import LIGHT_OUTPUTS, RequestOutput
 from ..scheduler.request import OutputDelta, Request
 from ..tokenizer.tokenizer import Tokenizer
@@ -83,6 +85,7 @@ class Client:
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
         self.args = args.replace(api_key=None)  # the core reports all that it is given
+        preferred_sampling(args)  # a bad one is refused before the model loads
         self._make_link = make_link
         self.model_name = args.served_model_name or args.model_path
         self.observer: Observer | None = None
@@ -97,7 +100,7 @@ class Client:
         self._held: set[Mailbox] = set()
         self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, _Asked] = {}
-        self._repeats = Repeats(args.independent_samples)
+        self.sample_counts = SampleCounts()
         self._closing = threading.Event()
 
     async def start(self) -> None:
@@ -131,6 +134,7 @@ class Client:
 
     def close(self) -> None:
         self._closing.set()
+        self.sample_counts.close()
         if self._grammars:
             self._grammars.close()
         self._fail("the engine was shut down")
@@ -170,9 +174,7 @@ class Client:
 
     def _follow(self, call: _Asked) -> None:
         """Keep up with a control that has taken effect, even if its caller has left."""
-        if call.name == "flush_cache":
-            self._repeats.clear()
-        elif call.name.startswith("update_weights_from_"):
+        if call.name.startswith("update_weights_from_"):
             path = self.weights.model_path
             form = "tensor"
             if call.name == "update_weights_from_disk":
@@ -254,14 +256,12 @@ class Client:
                 "see --max-queued-requests"
             )
 
-    def _new_outputs(
-        self, requests: list[Request], ids: list[int], sample_indices: list[int]
-    ) -> list[RequestOutput]:
+    def _new_outputs(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
         outputs = []
         for index, request in enumerate(requests):
             params = request.params
-            if params.sample_index != sample_indices[index]:
-                params = replace(params, sample_index=sample_indices[index])
+            if isinstance(request.output, Origin) and request.output.repeat_key:
+                params = self.sample_counts.next_sample(request.output.repeat_key, params)
             own = replace(request, id=ids[index], params=params)
             outputs.append(RequestOutput(own, index, self.ready, self.tokenizer))
         return outputs
@@ -269,11 +269,12 @@ class Client:
     async def _admit(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
         """Their room is held from the count on, so that a refused request uses up no sample."""
         self.check_room(len(requests))
-        sample_indices = list(map(self._repeats.sample_index, requests))
+        if self.failure:
+            raise EngineError(self.failure)
         self._arriving += len(requests)
         try:
             is_quick = len(ids) <= LIGHT_OUTPUTS
-            return await offloaded(is_quick, self._new_outputs, requests, ids, sample_indices)
+            return await offloaded(is_quick, self._new_outputs, requests, ids)
         finally:
             self._arriving -= len(requests)
 

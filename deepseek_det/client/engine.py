@@ -119,6 +119,10 @@ class Engine:
         """Forget every cached prefix. Raises RequestError while requests are running."""
         self._call("flush_cache")
 
+    def reset_sample_counts(self) -> None:
+        """Start the samples of requests without a seed from the first again, as a restart does."""
+        self._client.sample_counts.reset()
+
     def update_weights_from_tensor(
         self,
         named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any],

@@ -15,6 +15,7 @@ def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
         "served_model_name": client.model_name,
         "tokenizer_path": client.args.tokenizer_path or client.args.model_path,
         "fingerprint": client.ready.fingerprint,
+        "preferred_sampling_params": client.parser.preferred or None,
     }
 
 
@@ -35,7 +36,6 @@ async def model_info(client: Client) -> dict[str, Any]:
         "vocab_size": client.ready.vocab_size,
         "reasoning_parser": client.args.reasoning_parser,
         "is_generation": True,
-        "preferred_sampling_params": None,
         "tool_call_parser": client.args.tool_call_parser,
         "has_image_understanding": False,
         "has_audio_understanding": False,
@@ -47,6 +47,7 @@ async def server_info(client: Client) -> dict[str, Any]:
     return {
         **dict(client.ready.args),
         **_identity(client, load),
+        "random_seed": client.parser.random_seed,
         "max_total_num_tokens": client.ready.max_total_tokens,
         "max_req_input_len": client.parser.longest,
         "version": __version__,

@@ -67,17 +67,20 @@ class ServerArgs(BaseModel):
     enable_deterministic_inference: bool = _flag(
         False, "the same bits for a request, whatever else is served"
     )
-    fresh_seeds: bool = _flag(False, "draw a seed for each request that has none, instead of 42")
+    random_seed: Annotated[int | None, _count(0, 2**63 - 1)] = _flag(
+        None, "picks the samples of requests without a seed; default: 42 in deterministic mode"
+    )
+    fresh_seeds: bool = _flag(False, "draw a new --random-seed at each start")
     independent_samples: bool = _flag(
-        False, "repeatable, unrelated noise for each prompt and for each repeat of a request"
+        False, "repeats of a request get new samples even if it has a seed"
+    )
+    preferred_sampling_params: str | None = _flag(
+        None, "a JSON object with the sampling parameters of requests that leave them unset"
     )
     transcript_dir: str | None = _flag(None, "a folder in which the server records its answers")
     enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
     routed_experts_layers: Literal["moe", "all"] = _flag(
         "moe", "all: routed experts have zeros for each dense layer, as in SGLang"
-    )
-    random_seed: Annotated[int | None, _count(0, 2**63 - 1)] = _flag(
-        None, "makes the seeds that are drawn for requests repeat, in their order of arrival"
     )
     default_pause_mode: PauseMode = _flag("drain", "of a pause that names none; SGLang's is abort")
     enable_memory_saver: bool = _flag(False, "a release without tags frees the weights too")
@@ -176,13 +179,6 @@ class ServerArgs(BaseModel):
     def replace(self, **flags: Any) -> Self:
         return type(self)(**dict(self) | flags)
 
-    @field_validator("independent_samples")
-    @classmethod
-    def _can_repeat(cls, is_set: bool, info: ValidationInfo) -> bool:
-        if is_set and info.data.get("fresh_seeds"):
-            raise Invalid("cannot go with --fresh-seeds, whose answers never repeat")
-        return is_set
-
     @field_validator("transcript_dir")
     @classmethod
     def _can_be_verified(cls, folder: str | None, info: ValidationInfo) -> str | None:
@@ -221,9 +217,13 @@ class ServerArgs(BaseModel):
             raise Invalid("must be visible ASCII without spaces, and not empty")
         return key
 
-    @field_validator("json_model_override_args")
+    @field_validator("json_model_override_args", "preferred_sampling_params", mode="before")
     @classmethod
-    def _is_an_object(cls, source: str) -> str:
+    def _is_an_object(cls, source: object) -> object:
+        if isinstance(source, dict):  # as SGLang's Engine takes it
+            return json.dumps(source)
+        if not isinstance(source, str):
+            return source
         try:
             overrides = json.loads(source)
         except (ValueError, RecursionError) as error:

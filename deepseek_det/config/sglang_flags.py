@@ -127,7 +127,6 @@ REFUSED = (
     Rule("*priority*", "requests are served in their order of arrival"),
     Rule("constrained-json-*", "the white space in JSON has one bound"),
     Rule("default-chat-template-kwargs", "send chat_template_kwargs, or edit a --chat-template"),
-    Rule("preferred-sampling-params", "send them, or put them in generation_config.json"),
     Rule("stream-output", "use --incremental-streaming-output"),
     Rule("nccl-init-addr", "use --dist-init-addr"),
     Rule("gpu-id-step", "choose the GPUs with CUDA_VISIBLE_DEVICES", usual="1"),

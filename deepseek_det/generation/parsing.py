@@ -1,6 +1,5 @@
 """From the body of /generate to requests. Nothing reaches the core that it cannot run."""
 
-import random
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,10 +15,19 @@ from . import limits
 from .batching import Totals, has_an_entry_per_prompt, is_batch, split_batch
 from .grammars import read_grammar
 from .origin import Origin
-from .protocol import KEYS, OWN_NAMES, FieldNames, GenerateRequest, GenerateSampling
-from .repeats import prompt_digest, prompt_seed, repeat_key
+from .protocol import (
+    KEYS,
+    OWN_NAMES,
+    FieldNames,
+    GenerateRequest,
+    GenerateSampling,
+    preferred_sampling,
+)
+from .repeats import DEFAULT_SEED, choose_random_seed, derived_seed, repeat_key
 
-DEFAULT_SEED = 42
+# The parameters that make two requests different ones, beside their prompts.
+KEYED_PARAMS = """min_new_tokens stop_token_ids temperature top_k top_p min_p frequency_penalty
+    presence_penalty repetition_penalty logit_bias grammar grammar_start""".split()  # noqa: SIM905
 
 
 class Parsed(NamedTuple):
@@ -126,7 +134,7 @@ class Parser:
             ids = fields.get("input_ids")
             if isinstance(ids, list | tuple) and len(ids) > self.longest:
                 raise self._too_long(f"{own_names.of(key)} has {len(ids)} tokens")
-            own = GenerateRequest.read(fields, own_names)
+            own = GenerateRequest.read(self._with_preferred(fields), own_names)
             if own.text is not None:
                 self.check_text(own_names, key, own.text)
             length = len(own.input_ids or ())
@@ -173,18 +181,39 @@ class Parser:
         return sorted(stop_ids)
 
     @cached_property
-    def _seeds(self) -> random.Random:
-        return random.Random(self.ready.args.random_seed)
+    def random_seed(self) -> int:
+        return choose_random_seed(self.ready.args)
 
-    def _repeats_seeds(self, sampling: GenerateSampling) -> bool:
-        args = self.ready.args
-        is_fixed = args.enable_deterministic_inference and not args.fresh_seeds
-        return is_fixed or sampling.sampling_seed is not None
+    @cached_property
+    def preferred(self) -> dict[str, Any]:
+        return preferred_sampling(self.ready.args)
 
-    def _seed(self, sampling: GenerateSampling) -> int:
-        if sampling.sampling_seed is not None:
-            return sampling.sampling_seed
-        return DEFAULT_SEED if self._repeats_seeds(sampling) else self._seeds.getrandbits(53)
+    def _with_preferred(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        given = fields.get("sampling_params")
+        if not self.preferred or not isinstance(given, Mapping | None):
+            return fields
+        given = given or {}
+        unset = {name: value for name, value in self.preferred.items() if given.get(name) is None}
+        return {**fields, "sampling_params": {**given, **unset}}
+
+    def _seeded(
+        self, params: SamplingParams, body: GenerateRequest, prompt: list[int]
+    ) -> tuple[SamplingParams, str]:
+        """Return the parameters with their seed, and the key under which repeats are counted."""
+        sampling = body.sampling_params
+        has_index = sampling.sample_index is not None
+        keeps_seed = has_index or not self.ready.args.independent_samples
+        if not params.temperature or (sampling.sampling_seed is not None and keeps_seed):
+            return params, ""
+        settings = [
+            sampling.sampling_seed,
+            sampling.max_new_tokens,  # as it was asked: unset, it follows the size of the KV pool
+            sorted(sampling.stop),
+            body.cache_salt,
+            *(getattr(params, name) for name in KEYED_PARAMS),
+        ]
+        key = repeat_key(prompt, settings)
+        return replace(params, seed=derived_seed(self.random_seed, key)), "" if has_index else key
 
     def _params(
         self, sampling: GenerateSampling, new_tokens: int, names: FieldNames
@@ -204,7 +233,7 @@ class Parser:
             top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else -1,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
-            seed=self._seed(sampling),
+            seed=DEFAULT_SEED if sampling.sampling_seed is None else sampling.sampling_seed,
             sample_index=sampling.sample_index or 0,
             frequency_penalty=sampling.frequency_penalty,
             presence_penalty=sampling.presence_penalty,
@@ -270,13 +299,7 @@ class Parser:
                 # Nothing may follow a grammar's end, even with `ignore_eos`.
                 stop_token_ids=sorted({*params.stop_token_ids, *self.eos_ids}),
             )
-        repeats = ""
-        if params.temperature:
-            digest = prompt_digest(prompt)
-            if self.ready.args.independent_samples:
-                params = replace(params, seed=prompt_seed(params.seed, digest))
-            if sampling.sample_index is None and self._repeats_seeds(sampling):
-                repeats = repeat_key(digest, params, sampling.stop)
+        params, repeats = self._seeded(params, body, prompt)
         origin = self._output(body, len(prompt), names)
         request = Request(
             id=0,
@@ -284,6 +307,7 @@ class Parser:
             params=self._with_logprobs(params, body, len(prompt), names),
             incremental=body.stream or bool(sampling.stop),
             return_routed_experts=body.return_routed_experts,
+            cache_salt=body.cache_salt,
             output=replace(origin, grammar_field=grammar.field, chat=chat, repeat_key=repeats),
         )
         totals.add(body, len(prompt), new_tokens)

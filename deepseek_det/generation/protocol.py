@@ -3,12 +3,14 @@
 The rules that depend on the model or on other fields are in `parsing.py`.
 """
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
+from ..config.server_args import ServerArgs
 from ..config.validation import (
     Document,
     Invalid,
@@ -19,7 +21,7 @@ from ..config.validation import (
     shown,
     text,
 )
-from ..errors import RequestError
+from ..errors import RequestError, StartupError
 from ..sampling.params import GREEDY_BELOW
 from . import limits
 
@@ -29,7 +31,7 @@ SLICE = 2**14  # ids that are checked in one call, which holds the GIL
 UNSUPPORTED_SAMPLING_KEYS = ["stop_regex", "custom_params", "stream_interval"]
 UNSUPPORTED_KEYS = """input_embeds lora_path lora_id image_data video_data audio_data
     return_hidden_states return_entropy return_bytes custom_logit_processor session_params priority
-    extra_key background session_id cache_salt watermark token_ids_logprob_rows
+    extra_key background session_id watermark token_ids_logprob_rows
     sampling_logprobs_mode require_reasoning max_thinking_tokens positional_embed_overrides
     bidir_prefix_len multi_item_delimiter_indices token_indices_to_pool bootstrap_host
     bootstrap_port bootstrap_room""".split()  # noqa: SIM905
@@ -158,6 +160,7 @@ GrammarText = Annotated[str, text(limits.GRAMMAR_LENGTH)]
 TokenCount = Annotated[int, integer(0, 2**31)]
 Seed = Annotated[int, integer(-(2**63), 2**63 - 1)]
 Rid = Annotated[str, text(limits.RID_LENGTH)]
+CacheSalt = Annotated[str, text(limits.SALT_LENGTH)]
 TopLogprobs = Annotated[int, integer(0, limits.TOP_LOGPROBS)]
 
 
@@ -217,6 +220,7 @@ class GenerateRequest(Body):
     input_ids: PromptIds | None = None
     sampling_params: GenerateSampling = Field(default_factory=GenerateSampling)
     rid: Rid | None = None
+    cache_salt: CacheSalt = ""
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: Annotated[int, integer(-1)] = -1
@@ -240,3 +244,18 @@ KEYS = set(GenerateRequest.model_fields)
 SAMPLING_KEYS = set(GenerateSampling.model_fields)
 PER_PROMPT = KEYS - {"stream", "return_text_in_logprobs"}
 OPTIONS = KEYS - {"text", "input_ids"} | set(UNSUPPORTED_KEYS)  # of `Engine.generate`
+
+
+def preferred_sampling(args: ServerArgs) -> dict[str, Any]:
+    """Return --preferred-sampling-params, checked as a request's would be."""
+    values = json.loads(args.preferred_sampling_params or "{}")
+    names = FieldNames("--preferred-sampling-params: ")
+    try:
+        given = GenerateSampling.read(values, names).model_dump(exclude_unset=True)
+    except RequestError as error:
+        raise StartupError(str(error)) from None
+    # These change the form of a reply, or would clash with a request's own grammar.
+    for name in ("n", "json_schema", "regex", "ebnf", "structural_tag", "grammar_start_ids"):
+        if name in given:
+            raise StartupError(f"{names.of(name)} can be set only by a request")
+    return given

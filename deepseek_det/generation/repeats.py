@@ -1,82 +1,90 @@
-"""Which noise a request gets when it is sent again, or when another prompt has its seed."""
+"""Chooses the seed and the sample index of a sampled request that leaves them to the server.
+
+The seed follows from the server's --random-seed and the request's key, and each repeat takes the
+next sample index. So a run gives the same set of samples after a restart, in any order of arrival.
+"""
 
 import hashlib
+import json
 import logging
+import secrets
+import sqlite3
+import threading
 from array import array
-from collections import OrderedDict
+from dataclasses import replace
 
+from ..config.server_args import ServerArgs
+from ..errors import EngineError
 from ..sampling.params import SamplingParams
-from ..scheduler.request import Request
 from . import limits
-from .origin import Origin
 
 logger = logging.getLogger(__name__)
 
-# A prompt's seed has 53 bits, which every JSON reader keeps: a set bit, a mark, and the rest.
-MARK_BITS = 15
-OWN_BITS = 37
+DEFAULT_SEED = 42
+SEED_BITS = 53  # every JSON reader keeps that many
 
 
-def prompt_digest(prompt: list[int]) -> bytes:
-    return hashlib.sha256(array("i", prompt)).digest()
+def choose_random_seed(args: ServerArgs) -> int:
+    """Return --random-seed. Its default is fixed wherever a run is meant to repeat."""
+    if args.random_seed is not None:
+        return args.random_seed
+    repeats = args.enable_deterministic_inference and not args.fresh_seeds
+    return DEFAULT_SEED if repeats else secrets.randbits(SEED_BITS)
 
 
-def prompt_seed(seed: int, digest: bytes) -> int:
-    """The seed of one prompt. It bears the prompt's mark, so that it is kept when it is sent back.
+def repeat_key(prompt: list[int], settings: object) -> str:
+    """Name a request by its prompt and by `settings`, the JSON data that shapes its answer."""
+    digest = hashlib.sha256(array("i", prompt)).digest()
+    return hashlib.sha256(digest + json.dumps(settings).encode()).hexdigest()[:32]
 
-    Answers follow from this definition, so it must never change.
+
+def derived_seed(seed: int, key: str) -> int:
+    digest = hashlib.sha256(f"{seed} {key}".encode()).digest()
+    return int.from_bytes(digest[:8]) % 2**SEED_BITS
+
+
+class SampleCounts:
+    """Counts the samples that each request has had. Any thread may use it.
+
+    The counts are in a temporary database, which moves to disk when it outgrows a small cache.
     """
-    mark = 1 << MARK_BITS | int.from_bytes(digest[:2]) >> 1
-    if seed >> OWN_BITS == mark:
-        return seed
-    mixed = hashlib.sha256(digest + seed.to_bytes(8, signed=True)).digest()
-    return mark << OWN_BITS | int.from_bytes(mixed[:8]) % 2**OWN_BITS
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._database.execute("PRAGMA journal_mode = MEMORY")
+        self._database.execute("CREATE TABLE counts (key PRIMARY KEY, count) WITHOUT ROWID")
+        self._has_advised = False
 
-def repeat_key(digest: bytes, params: SamplingParams, stops: list[str]) -> str:
-    """Equal for requests that can take one another's answers."""
-    return hashlib.sha256(digest + ascii((params, sorted(stops))).encode()).hexdigest()[:32]
+    def reset(self) -> None:
+        with self._lock:
+            self._database.execute("DELETE FROM counts")
 
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
 
-class Repeats:
-    """Counts the samples that each recent request has had."""
-
-    def __init__(self, are_independent: bool) -> None:
-        self._are_independent = are_independent
-        self._counts: OrderedDict[str, int] = OrderedDict()
-        self._has_warned = False
-
-    def clear(self) -> None:
-        self._counts.clear()
-
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            logger.warning("%s", message)
-        self._has_warned = True
-
-    def _count(self, key: str) -> int:
-        count = self._counts.pop(key, 0)
-        self._counts[key] = (count + 1) % (limits.SAMPLE_INDEX + 1)
-        if len(self._counts) > limits.COUNTED_REQUESTS:
-            self._counts.popitem(last=False)
-            if self._are_independent:
-                self._warn(
-                    f"Only the last {limits.COUNTED_REQUESTS} different requests are counted, so "
-                    "an older one will repeat its samples; send sample_index to choose them"
-                )
+    def _take(self, key: str) -> int:
+        try:
+            with self._lock:
+                found = self._database.execute("SELECT count FROM counts WHERE key = ?", [key])
+                (count,) = found.fetchone() or (0,)
+                self._database.execute("REPLACE INTO counts VALUES (?, ?)", [key, count + 1])
+        except sqlite3.Error as error:
+            raise EngineError(f"the samples cannot be counted in $TMPDIR: {error}") from None
         return count
 
-    def sample_index(self, request: Request) -> int:
-        """Call it once for each sample that the engine takes."""
-        origin = request.output
-        key = origin.repeat_key if isinstance(origin, Origin) else ""
-        if key and self._are_independent:
-            return self._count(key)
-        own = request.params.sample_index
-        if key and own == 0 and not self._has_warned and self._count(key):
-            self._counts.clear()
-            self._warn(
-                "A sampled request was repeated with the same seed, so it gets the same answer. "
-                "For pass@k or an RL group, use --independent-samples, n, or a seed for each"
+    def next_sample(self, key: str, params: SamplingParams) -> SamplingParams:
+        """Return the parameters with the first sample that this key has not had yet."""
+        count = self._take(key)
+        if count > params.sample_index and not self._has_advised:
+            self._has_advised = True
+            logger.warning(
+                "A sampled request was repeated, so it gets a new sample. For the same answer, "
+                "send the seed and the sample_index that it reported, or start the server with "
+                "--preferred-sampling-params '{\"sampling_seed\": 42}'"
             )
-        return own
+        # Once a seed's indices are used up, the samples go on under another seed.
+        lap, index = divmod(count, limits.SAMPLE_INDEX + 1)
+        seed = derived_seed(params.seed, f"lap {lap}") if lap else params.seed
+        return replace(params, seed=seed, sample_index=index)

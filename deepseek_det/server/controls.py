@@ -75,6 +75,12 @@ def add_routes(app: FastAPI, client: Client) -> None:
         await while_connected(request.receive, _flush(client, deadline))
         return PlainTextResponse("Cache flushed.\n")
 
+    @app.post("/reset_sample_counts")
+    async def reset_sample_counts() -> Response:
+        """Start the samples of requests without a seed from the first again, as a restart does."""
+        await asyncio.to_thread(client.sample_counts.reset)
+        return json_reply({"status": "ok"})
+
     def add_for_weights(
         name: str,
         kind: type[Body],

@@ -13,6 +13,7 @@ from ..generation.protocol import (
     ALWAYS_OFF,
     LABELS,
     Body,
+    CacheSalt,
     DecodedIds,
     PromptIds,
     PromptText,
@@ -45,6 +46,7 @@ class OpenAIRequest(SharedSampling):
     min_tokens: TokenCount = 0
     seed: Seed | None = None
     rid: Rid | None = None
+    cache_salt: CacheSalt = ""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None

@@ -275,14 +275,6 @@ def test_only_a_batch_or_several_samples_make_a_list(make_parser):
     ]
 
 
-def test_the_seed_is_42_only_in_deterministic_mode_without_fresh_seeds(parse):
-    body = {"text": ["a", "a"]}
-    assert [request.params.seed for request in parse(body)] == [42, 42]
-    for flags in ({"fresh_seeds": True}, {"enable_deterministic_inference": False}):
-        assert len({request.params.seed for request in parse(body, **flags)}) == 2
-        assert parse(body | {"sampling_params": {"sampling_seed": 0}}, **flags)[0].params.seed == 0
-
-
 def test_without_a_tokenizer_only_ids_are_taken(parse):
     assert parse({"input_ids": [2]}, tokenizer=None)
     for body in ({"text": "a"}, {"input_ids": [2], "sampling_params": {"stop": "a"}}):

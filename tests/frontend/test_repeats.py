@@ -1,12 +1,12 @@
-import logging
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from deepseek_det import RequestError
+from deepseek_det import StartupError
 from deepseek_det.generation import limits
-from deepseek_det.generation.repeats import Repeats, prompt_digest, prompt_seed
+from deepseek_det.generation.repeats import SampleCounts
+from deepseek_det.sampling.params import SamplingParams
 
 from ..helpers import small_engine
 
@@ -29,52 +29,112 @@ def throws(engine, prompts, **sampling):
     return [result["output_ids"][0] for result in results]
 
 
-def test_prompts_and_repeats_throw_independent_dice(checkpoint):
+@pytest.fixture(scope="module")
+def shared_engine(checkpoint):
+    with small_engine(checkpoint("v3"), preferred_sampling_params=None) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    shared_engine.reset_sample_counts()
+    return shared_engine
+
+
+def assert_independent(table):
     """Each bound is chi-square's at p = 0.001."""
+    assert chi_square(table[0].tolist(), 4) < 16.3
+    for lines in (table, table.T):  # successive repeats, and neighbouring prompts
+        pairs = list(zip(lines[::2].ravel(), lines[1::2].ravel(), strict=True))
+        assert chi_square(pairs, 16) < 37.7
+
+
+def test_prompts_and_repeats_throw_independent_dice_in_any_order(engine):
+    table = np.reshape(throws(engine, PROMPTS * REPEATS), (REPEATS, -1))
+    assert_independent(table)
+    engine.reset_sample_counts()
+    again = throws(engine, PROMPTS[:8][::-1], n=REPEATS)
+    assert np.reshape(again, (8, REPEATS))[::-1].T.tolist() == table[:, :8].tolist()
+
+
+def sample(engine, stream=False, cache_salt="", **sampling):
+    """An answer's seed, sample index and tokens."""
+    sampling = DIE | {"max_new_tokens": 12} | sampling
+    result = engine.generate(None, sampling, [5, 6], stream=stream, cache_salt=cache_salt)
+    if stream:
+        *_, result = result
+    meta = result["meta_info"]
+    return meta["sampling_seed"], meta["sample_index"], result["output_ids"]
+
+
+def test_each_answer_reports_what_reproduces_it(engine):
+    answers = [sample(engine), sample(engine, stream=True)]
+    engine.flush_cache()
+    answers.append(sample(engine))
+    assert [index for _, index, _ in answers] == [0, 1, 2]
+    assert len({tuple(tokens) for *_, tokens in answers}) == 3
+    for seed, index, tokens in answers:
+        assert 0 <= seed < 2**53
+        assert sample(engine, sampling_seed=seed, sample_index=index)[2] == tokens
+
+
+def test_only_repeats_of_one_sampled_request_without_a_seed_are_counted(engine):
+    for settings in ({"sampling_seed": 7}, {"temperature": 0}, {"sample_index": 3}):
+        assert sample(engine, **settings) == sample(engine, **settings)
+    others = [{}, {"top_k": 5}, {"max_new_tokens": 13}, {"stop": "z"}, {"cache_salt": "tenant"}]
+    answers = [sample(engine, **settings) for settings in others]
+    assert {index for _, index, _ in answers} == {0}
+    assert len({seed for seed, *_ in answers}) == len(others)
+
+
+def test_the_random_seed_picks_the_samples_and_the_pools_size_does_not(make_parser):
+    def seed(**flags):
+        body = {"text": "a", "sampling_params": {"max_new_tokens": None}}
+        return make_parser(**flags).parse(body).requests[0].params.seed
+
+    assert seed() == seed(pool=999) == seed(random_seed=42) != seed(random_seed=1)
+    assert seed(fresh_seeds=True, random_seed=1) == seed(random_seed=1)
+    for flags in ({"fresh_seeds": True}, {"enable_deterministic_inference": False}):
+        assert seed(**flags) != seed(**flags)
+
+
+def test_a_preferred_seed_gives_every_repeat_the_same_answer(checkpoint, engine):
+    preferred = '{"sampling_seed": 42}'
+    with small_engine(checkpoint("v3"), preferred_sampling_params=preferred) as fixed:
+        assert sample(fixed) == sample(fixed) == sample(engine, sampling_seed=42)
+        assert sample(fixed, sampling_seed=7) == sample(engine, sampling_seed=7)
+        assert fixed.get_server_info()["preferred_sampling_params"] == {"sampling_seed": 42}
+    assert engine.get_server_info()["random_seed"] == 42
+    for bad, cause in [('{"top_p": 2}', "top_p must be a number"), ('{"n": 2}', "n can be set")]:
+        with pytest.raises(StartupError, match=f"--preferred-sampling-params: {cause}"):
+            small_engine(checkpoint("v3"), preferred_sampling_params=bad)
+
+
+def test_independent_samples_also_counts_requests_with_a_seed(checkpoint):
     with small_engine(checkpoint("v3"), independent_samples=True) as engine:
-        for seed in (None, 1234):
-            table = np.reshape(throws(engine, PROMPTS * REPEATS, sampling_seed=seed), (REPEATS, -1))
-            assert chi_square(table[0].tolist(), 4) < 16.3
-            for lines in (table, table.T):  # successive repeats, and neighbouring prompts
-                pairs = list(zip(lines[::2].ravel(), lines[1::2].ravel(), strict=True))
-                assert chi_square(pairs, 16) < 37.7
-        engine.flush_cache()
-        again = throws(engine, PROMPTS[:8][::-1], sampling_seed=1234, n=REPEATS)
-        assert np.reshape(again, (8, REPEATS))[::-1].T.tolist() == table[:, :8].tolist()
+        thrown = throws(engine, PROMPTS * REPEATS, sampling_seed=1234)
+        assert_independent(np.reshape(thrown, (REPEATS, -1)))
+        seed, index, tokens = sample(engine, sampling_seed=1234)
+        assert sample(engine, sampling_seed=seed, sample_index=index) == (seed, index, tokens)
 
 
-def test_by_default_all_throw_one_die_and_a_repeat_is_warned_of_once(checkpoint, caplog):
-    with small_engine(checkpoint("v3")) as engine, caplog.at_level(logging.WARNING):
-        assert len(set(throws(engine, PROMPTS[:16]))) == 1
-        throws(engine, [[9, 9]], n=3)
-        throws(engine, [[9, 9]] * 2, temperature=0)
-        throws(engine, [[9, 9]] * 2, sample_index=1)
-        assert "--independent-samples" not in caplog.text
-        throws(engine, PROMPTS[:16] * 2)
-        assert caplog.text.count("--independent-samples") == 1
-
-
-def test_a_prompts_seed_is_pinned_and_survives_being_sent_back():
-    digest = prompt_digest([5, 6])
-    seeds = [prompt_seed(seed, digest) for seed in (42, 43, -(2**63), 2**63 - 1)]
-    assert seeds[0] == 8752269995481894 and len(set(seeds)) == 4 and max(seeds) < 2**53
-    assert [prompt_seed(seed, digest) for seed in seeds] == seeds
-    assert prompt_seed(seeds[0], prompt_digest([5, 7])) != seeds[0]
-
-
-def test_the_counts_are_bounded_and_follow_the_settings(make_parser, monkeypatch, caplog):
-    monkeypatch.setattr(limits, "COUNTED_REQUESTS", 2)
-    parser = make_parser(independent_samples=True)
-    repeats = Repeats(are_independent=True)
-
-    def index(text, stream=False, **sampling):
-        body = {"text": text, "sampling_params": sampling, "stream": stream}
-        return repeats.sample_index(parser.parse(body).requests[0])
-
-    assert [index("a"), index("a", top_k=5), index("a", stream=True)] == [0, 0, 1]
-    assert [index("a", sample_index=7), index("a", temperature=0), index("a")] == [7, 0, 2]
+def test_only_the_first_repeat_is_logged(caplog):
+    counts = SampleCounts()
+    for index in range(3):  # of one request with n = 3
+        counts.next_sample("key", SamplingParams(max_new_tokens=1, sample_index=index))
     assert not caplog.text
-    assert [index("b"), index("a"), index("a", top_k=5)] == [0, 3, 0]
-    assert caplog.text.count("will repeat its samples") == 1
-    with pytest.raises(RequestError, match="sample_index must be an integer from 0"):
-        index("a", sample_index=2**31)
+    for _ in range(2):
+        counts.next_sample("key", SamplingParams(max_new_tokens=1))
+    assert caplog.text.count("--preferred-sampling-params") == 1
+
+
+def test_a_count_never_wraps_and_is_never_forgotten(monkeypatch):
+    monkeypatch.setattr(limits, "SAMPLE_INDEX", 2)
+    counts = SampleCounts()
+    params = SamplingParams(max_new_tokens=1)
+    taken = [counts.next_sample("key", params) for _ in range(7)]
+    for number in range(70_000):  # more than the database's cache holds
+        counts.next_sample(f"{number:032}", params)
+    taken += [counts.next_sample("key", params) for _ in range(7)]
+    assert len({(item.seed, item.sample_index) for item in taken}) == 14
+    assert max(item.sample_index for item in taken) == 2

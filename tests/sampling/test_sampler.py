@@ -202,11 +202,8 @@ def test_no_two_seeds_and_sample_indices_share_a_stream(device):
     assert len(set(map(tuple, draws))) == len(draws)
 
 
-@pytest.mark.parametrize("fresh_seeds", [False, True])
-def test_n_samples_are_distinct_and_repeatable_with_and_without_a_seed(
-    checkpoint, device, fresh_seeds
-):
-    with small_engine(checkpoint("v3"), device, fresh_seeds=fresh_seeds) as engine:
+def test_n_samples_are_distinct_and_repeatable_with_and_without_a_seed(checkpoint, device):
+    with small_engine(checkpoint("v3"), device, preferred_sampling_params=None) as engine:
 
         def ask(n, **seed):
             sampling = {"n": n, "max_new_tokens": 8, "temperature": 1.5, "ignore_eos": True, **seed}
@@ -220,5 +217,5 @@ def test_n_samples_are_distinct_and_repeatable_with_and_without_a_seed(
         seed, unseeded = ask(4)
         assert ask(4, sampling_seed=seed) == (seed, unseeded)
         assert ask(2, sampling_seed=seed) == (seed, unseeded[:2])
-        assert (ask(4)[1] == unseeded) == (seed == 42) == (not fresh_seeds)
+        assert not any(samples in unseeded for samples in ask(4)[1])
         assert not any(samples in unseeded for samples in ask(4, sampling_seed=seed + 1)[1])

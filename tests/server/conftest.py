@@ -35,6 +35,8 @@ def server(model):
         "--enable-metrics",
         "--reasoning-parser",
         "deepseek-r1",
+        "--preferred-sampling-params",
+        '{"sampling_seed": 42}',
     ]
     with running_server(model, DETERMINISTIC, "--served-model-name", "org/tiny", *flags) as server:
         yield server

@@ -251,8 +251,6 @@ def test_weights_that_no_file_holds_have_no_digest(checkpoint, tmp_path):
 def test_flags_that_cannot_be_obeyed_are_refused(command, tmp_path):
     with pytest.raises(StartupError, match="needs --enable-deterministic-inference"):
         ServerArgs("model", transcript_dir="folder")
-    with pytest.raises(StartupError, match="cannot go with --fresh-seeds"):
-        ServerArgs("model", independent_samples=True, fresh_seeds=True)
     with pytest.raises(StartupError, match="only the HTTP server"):
         Engine("model", enable_deterministic_inference=True, transcript_dir="folder")
     (file := tmp_path / "run.jsonl").touch()

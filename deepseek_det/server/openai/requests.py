@@ -33,7 +33,12 @@ def reworded(body: OpenAIRequest, id_prefix: str, defaults: Mapping[str, Any]) -
     given = body.model_fields_set & {*SharedSampling.model_fields, *OPENAI_SPELLINGS}
     sampling = {OPENAI_SPELLINGS.get(name, name): getattr(body, name) for name in given}
     rid = f"{id_prefix}{uuid.uuid4().hex}" if body.rid is None else body.rid
-    return {"sampling_params": {**defaults, **sampling}, "rid": rid, "stream": body.stream}
+    return {
+        "sampling_params": {**defaults, **sampling},
+        "rid": rid,
+        "stream": body.stream,
+        "cache_salt": body.cache_salt,
+    }
 
 
 def tokenizer_of(client: Client) -> Tokenizer:
@@ -57,7 +62,7 @@ class Completions(NamedTuple):
 def completion_requests(client: Client, body: CompletionRequest) -> Completions:
     if body.best_of not in (1, body.n):
         raise OWN_NAMES.refuse("best_of", "must be 1 or n", body.best_of)
-    generate = reworded(body, "cmpl-", {"max_new_tokens": 16})
+    generate = reworded(body, "cmpl-", {"max_new_tokens": 16} | client.parser.preferred)
     if body.response_format and (schema := body.response_format.enforced) is not None:
         generate["sampling_params"]["ebnf"] = f"start: {schema_rule(schema, 'response_format')}"
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
@@ -147,11 +152,14 @@ def chat_requests(
         is_formatted=constraint is not None and constraint.content is not None,
     )
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    generate = reworded(body, id_prefix, chat.defaults)
+    generate = reworded(body, id_prefix, chat.defaults | client.parser.preferred)
     sampling = generate["sampling_params"]
     sampling["max_new_tokens"] = getattr(body, limit)  # null runs to the end
-    if not body.ignore_eos:
-        sampling["stop_token_ids"] = [*body.stop_token_ids, *notation.stop_ids(expected)]
+    if not sampling.get("ignore_eos"):
+        sampling["stop_token_ids"] = [
+            *sampling.get("stop_token_ids", ()),
+            *notation.stop_ids(expected),
+        ]
     cause = _cause(constraint, names) if constraint else ""
     if constraint and body.continue_final_message:
         rule = f"cannot go with {cause}, whose grammar is that of a whole answer"

@@ -13,6 +13,7 @@ from ...generation.protocol import (
     ALWAYS_OFF,
     LABELS,
     Body,
+    CacheSalt,
     FieldNames,
     Rid,
     Seed,
@@ -223,6 +224,7 @@ class ResponsesRequest(SharedSampling):
     n: Annotated[int, integer(1, 1)] = 1
     seed: Seed | None = None
     rid: Rid | None = None
+    cache_salt: CacheSalt = ""
     chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
 
     @classmethod
@@ -233,6 +235,7 @@ class ResponsesRequest(SharedSampling):
 
     def as_chat(self) -> dict[str, Any]:
         shared = {*SharedSampling.model_fields, "seed", "rid", "stream", "chat_template_kwargs"}
+        shared.add("cache_salt")
         fields = {name: getattr(self, name) for name in self.model_fields_set & shared}
         choice = self.tool_choice
         if isinstance(choice, FlatNamedChoice):

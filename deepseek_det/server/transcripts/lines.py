@@ -27,7 +27,7 @@ TABLES = (
 )
 # How a reply is sent changes no answer.
 _DELIVERY = {"model", "rid", "stream", "stream_options", "stream_reasoning", "return_token_ids"}
-CHAT_FIELDS = ChatRequest.model_fields.keys() - _DELIVERY
+CHAT_FIELDS = ChatRequest.model_fields.keys() - _DELIVERY - {"cache_salt"}
 
 encoder = json.JSONEncoder(separators=(",", ":"))
 

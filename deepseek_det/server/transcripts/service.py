@@ -11,8 +11,8 @@ from ...errors import EngineError, RequestError
 from ...generation.batching import is_light
 from ...generation.offload import is_small, offloaded
 from ...generation.origin import Origin
-from ...generation.parsing import DEFAULT_SEED
 from ...generation.protocol import OWN_NAMES, Body, FieldNames
+from ...generation.repeats import DEFAULT_SEED
 from ...generation.request_output import RequestOutput
 from ...scheduler.request import Request
 from ..openai.choices import ChatChoice

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...generation.parsing import DEFAULT_SEED
 from ...generation.protocol import (
     OPENAI_SPELLINGS,
     OPTIONS,
     SAMPLING_KEYS,
     UNSUPPORTED_SAMPLING_KEYS,
 )
+from ...generation.repeats import DEFAULT_SEED
 from ...server.transcripts.header import Json
 from ...server.transcripts.lines import CHAT_FIELDS
 from ...server.transcripts.service import CHAT, GENERATE, RESPONSES, ROUTES

@@ -6,7 +6,7 @@ from deepseek_det import RequestError
 from deepseek_det.engine.messages import Call, Reply
 from deepseek_det.generation.request_output import RequestOutput
 from tests.engine.driver import Bench
-from tests.helpers import make_request, random_prompt, scored_output, small_engine
+from tests.helpers import make_request, random_prompt, small_engine
 
 from .versions import state
 
@@ -102,15 +102,3 @@ def test_the_engine_aborts_by_id_or_by_its_default_pause_mode(versions, end):
         assert state(engine)["running"] == 1
         end(engine)
         assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-
-
-def test_a_random_seed_makes_fresh_seeds_repeat(versions):
-    def drawn(seed):
-        flags = {"fresh_seeds": True, "random_seed": seed, "dp_size": 1}
-        settings = {"max_new_tokens": 3, "top_k": 0}
-        with small_engine(versions[0].folder, **flags) as engine:
-            results = engine.generate(None, settings, [[5]] * 2, return_logprob=True)
-        return [scored_output(result) for result in results]
-
-    first = drawn(1)
-    assert first == drawn(1) != drawn(2) and first[0] != first[1]
