@@ -83,6 +83,7 @@ class DistributedUpdateRequest(GroupRequest):
     shapes: Annotated[list[_Shape], listing("shapes", most=MOST_TENSORS)]
     weight_version: Name | None = None
     abort_all_requests: bool = False
+    partial: bool = False
     # It is flushed either way: old keys would spoil new answers.
     flush_cache: bool = Field(True, exclude=True)
 

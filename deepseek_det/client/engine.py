@@ -193,8 +193,12 @@ class Engine:
         *,
         weight_version: str | None = None,
         abort_all_requests: bool = False,
+        partial: bool = False,
     ) -> None:
-        """Replace these tensors with what the trainer broadcasts, one by one. The rest stay."""
+        """Replace these tensors with what the trainer broadcasts, one by one.
+
+        Requests wait until the whole model has come. With `partial`, the rest keeps its values.
+        """
         self._checked_call(
             "update_weights_from_distributed",
             bodies.DistributedUpdateRequest,
@@ -205,6 +209,7 @@ class Engine:
             flush_cache=flush_cache,
             weight_version=weight_version,
             abort_all_requests=abort_all_requests,
+            partial=partial,
         )
 
     def destroy_weights_update_group(self, group_name: str = bodies.DEFAULT_GROUP) -> None:

@@ -128,10 +128,10 @@ AttentionConfig = LatentAttentionConfig | GroupedAttentionConfig | CompressedAtt
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamsConfig:
-    """Of the gates between several residual streams."""
+class HyperConnectionsConfig:
+    """Hyper-connections (mHC) keep several copies of the residual, which gates mix."""
 
-    iterations: int
+    iterations: int  # of Sinkhorn's balancing
     eps: float
 
 
@@ -143,7 +143,7 @@ class ExpertsConfig:
     layers: tuple[int, ...]
     choice_bias: bool = False
     gate_limit: float = 0.0  # 0 for none
-    listed_layers: tuple[int, ...] = ()  # in which the token's id picks the experts
+    hash_layers: tuple[int, ...] = ()  # in which the token's id picks the experts
     fp4: bool = False  # beside FP8 in the other matrices
 
 
@@ -169,7 +169,7 @@ class ModelConfig:
     mlp_width: int
     mlp_bias: bool
     experts: ExpertsConfig | None
-    streams: StreamsConfig | None = None
+    hyper_connections: HyperConnectionsConfig | None = None
     max_positions: int = field(compare=False)
     dtype: str = field(compare=False)
     model_type: str = field(compare=False)

@@ -7,6 +7,7 @@ are held meanwhile. A refusal, at either time, is a RequestError.
 A trainer's group cannot wait its turn. It is joined, read and left when the call arrives.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from .lending import WEIGHTS, Lender
 from .pipeline import Pipeline
 from .weight_groups import WeightGroups
 from .weight_updates import Checked, WeightUpdater, listed
+
+logger = logging.getLogger(__name__)
 
 
 class Control(NamedTuple):
@@ -45,16 +48,17 @@ class Controls:
         self.lender = Lender(args, pipeline, weights.model)
         self.groups = WeightGroups(self.parallel, weights.model.device)
         self.paused = False
+        self._updating_group: str | None = None  # that the latest weights came through
 
     @property
     def admitting(self) -> bool:
         return not (self.paused or self.pipeline.runner is None or self.weights.missing)
 
-    @property
     def fault(self) -> str | None:
         """Why requests must fail instead of waiting: nobody has promised to resume."""
-        if self.weights.missing and not self.paused:
-            return "a weight update failed while copying, and nothing is served until one succeeds"
+        self._fail_if_group_is_gone()
+        if self.weights.failure and not self.paused:
+            return f"{self.weights.failure}, and nothing is served until an update succeeds"
         return None
 
     def _check_options(self, version: Any, **switches: Any) -> None:
@@ -78,6 +82,9 @@ class Controls:
 
     def continue_generation(self) -> Control:
         def go_on() -> None:
+            self._fail_if_group_is_gone()
+            if self.paused:
+                self._end_group_update()
             if self.weights.missing:
                 raise RequestError(
                     "generation cannot continue: the weight update lacks "
@@ -95,11 +102,23 @@ class Controls:
                 'call resume_memory_occupation with tags ["weights"] first'
             )
 
-    def _copy(self, checked: Checked, version: str | None, keep_others: bool = False) -> None:
+    def _end_group_update(self) -> None:
+        """SGLang's trainers leave out frozen tensors, and end an update by their next call."""
+        if self._updating_group is not None:
+            self.weights.end_as_partial()
+
+    def _fail_if_group_is_gone(self) -> None:
+        if self._updating_group is not None and self._updating_group not in self.groups:
+            self._updating_group = None
+            if self.weights.missing:
+                self.weights.failure = "the trainer's group ended in the middle of a weight update"
+
+    def _copy(self, checked: Checked, version: str | None, partial: bool = False) -> None:
         self._check_resident()
+        self._updating_group = None
         self.pipeline.scheduler.cache.flush()
         self.pipeline.scheduler.restart_prefills()
-        self.weights.copy(checked, version, keep_others)
+        self.weights.copy(checked, version, partial)
 
     def update_weights_from_disk(
         self,
@@ -140,7 +159,7 @@ class Controls:
 
         def update() -> None:
             check_whole(self.paused)
-            self._copy(checked, weight_version, keep_others=partial)
+            self._copy(checked, weight_version, partial)
 
         check_whole(self.paused or "pause_generation" in self._pending())
         return Control(update, aborts=abort_all_requests)
@@ -159,6 +178,8 @@ class Controls:
 
     def destroy_weights_update_group(self, group_name: str) -> None:
         self.groups.leave(group_name)
+        if self.paused and self._updating_group == group_name:
+            self._end_group_update()
 
     def update_weights_from_distributed(
         self,
@@ -168,23 +189,36 @@ class Controls:
         group_name: str,
         weight_version: str | None = None,
         abort_all_requests: bool = False,
+        partial: bool = False,
     ) -> Control:
         # Before any check, so that a refusal leaves the trainer and the group in step.
         tensors = self.groups.receive(group_name, dtypes, shapes)
         self._check_resident(on_arrival=True)
         pairs = list(zip(names, tensors, strict=True))
         checked = self.weights.from_tensors(pairs, on_every_rank=True)
-        return Control(
-            lambda: self._copy(checked, weight_version, keep_others=True), aborts=abort_all_requests
-        )
+
+        def update() -> None:
+            was_whole = not self.weights.missing
+            self._copy(checked, weight_version, partial)
+            self._updating_group = group_name
+            if partial:
+                self._end_group_update()
+            if was_whole and self.weights.missing and not self.paused:
+                logger.warning(
+                    "Requests wait until the update brings %s, or a bucket with partial=true",
+                    listed(self.weights.missing),
+                )
+
+        return Control(update, aborts=abort_all_requests)
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Control:
         def relabel() -> None:
+            self._end_group_update()
             if self.weights.missing:
                 raise RequestError(
                     f"the weights have no version yet: they lack {listed(self.weights.missing)}"
                 )
-            self.weights.version = new_version
+            self.weights.relabel(new_version)
 
         return Control(relabel, aborts=abort_all_requests)
 

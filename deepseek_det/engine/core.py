@@ -107,7 +107,7 @@ class Core:
             self._handle(command)
             if not is_held_back:
                 self._advance_queue()
-        if fault := self._controls.fault:
+        if fault := self._controls.fault():
             self._report(self.pipeline.finish_all("error", fault))
         if self.parallel.world.size == 1:
             self._report(self.pipeline.step())

@@ -140,7 +140,7 @@ def _draft_plan(plan: Plan) -> Plan:
         ep_size=1,
     )
     config = read_config(model_folder(args.model_path))
-    if config.streams:
+    if config.hyper_connections:
         raise StartupError("DeepSeek-V4 cannot be a draft model")
     if config.vocab_size != plan.config.vocab_size:
         raise StartupError(

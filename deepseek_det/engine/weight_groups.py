@@ -18,6 +18,9 @@ class WeightGroups:
         self._device = device
         self._groups: dict[str, WeightGroup] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._groups
+
     def join(self, host: str, port: int, first: Seat) -> None:
         """The ranks take consecutive seats. A group of the same name is replaced."""
         shard = self._parallel.world

@@ -1,10 +1,10 @@
 """Overwrites a model's weights in place, and knows when they are not all of one version."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -62,6 +62,9 @@ class WeightUpdater:
         self.origin = Origin(args.model_path, args.load_format)
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
+        self.failure: str | None = None  # why the update under way will not be completed
+        self._label = args.weight_version  # the last one that was given
+        self._unlabelled_updates = 0
         self._next_version: str | None = None
         self._head_came = False  # in the update under way, before its tied embedding
 
@@ -134,7 +137,7 @@ class WeightUpdater:
         names = [name for name in tensors if name in table.placements]
         return Checked(
             names,
-            partial(self._shared if must_share else _at_hand, tensors),
+            functools.partial(self._shared if must_share else _at_hand, tensors),
             Origin(self.origin.model_path, "tensor"),
             self.parallel.exchange(is_lone_head)[0],
         )
@@ -176,32 +179,54 @@ class WeightUpdater:
             return [name for name in checked.names if name != EMBEDDING]
         return checked.names
 
-    def copy(self, checked: Checked, version: str | None, keep_others: bool = False) -> None:
+    def copy(self, checked: Checked, version: str | None, partial: bool = False) -> None:
         """Begin an update, or go on with the one under way.
 
-        Its version counts from when nothing is missing.
+        It is whole once every tensor has come, or at once if it is `partial`.
         """
         continues = self._continues(checked, version)
         names = self._names_to_write(checked, continues)
+        is_drafter_only = self.model.weights.optional.issuperset(names)
+        changes_answers = bool(self.missing) or not is_drafter_only
         if names and not continues:
             self._next_version = None
             self._head_came = False
-            if not (keep_others or self.model.weights.optional.issuperset(names)):
+            if not (partial or is_drafter_only):
                 self.missing = self.model.weights.required
         self.missing.update(names)
         self._write(checked.portions(names))
         self.missing.difference_update(names)
         if EMBEDDING in names:
-            self._head_came = checked.is_lone_head and not keep_others
+            self._head_came = checked.is_lone_head and not partial
             if self._head_came:  # its other name is still to come, and must not begin an update
                 self.missing.add(EMBEDDING)
         if version is not None:
             self._next_version = version
         if not self.missing:
-            self.version = self.version if self._next_version is None else self._next_version
             self.origin = checked.origin
-            self._next_version = None
-            logger.info("Weights updated; their version is %s", self.version)
+            self._finish(changes_answers)
+
+    def end_as_partial(self) -> None:
+        """Let the tensors that the update under way still lacks keep their values."""
+        if self.missing and not self.failure:
+            self.missing = set()
+            self.origin = self.origin._replace(load_format="tensor")
+            self._finish(changes_answers=True)
+
+    def relabel(self, version: str) -> None:
+        self.version = version
+        self._label = version
+
+    def _finish(self, changes_answers: bool) -> None:
+        """New weights never keep the old version: without a label, they get a count after it."""
+        if self._next_version is not None:
+            self.relabel(self._next_version)
+        elif changes_answers:
+            self._unlabelled_updates += 1
+            self.version = f"{self._label}+{self._unlabelled_updates}"
+        self._next_version = None
+        self.failure = None
+        logger.info("Weights updated; their version is %s", self.version)
 
     def _write(self, portions: Iterable[Portion]) -> None:
         table = self.model.weights
@@ -214,10 +239,9 @@ class WeightUpdater:
         if table.device.type == "cuda":
             # The caller may change its tensors once it has the reply.
             torch.cuda.synchronize(table.device)
-        with self.parallel.unanimous():
-            if failure:
-                logger.error("A weight update failed while copying: %s", failure)
-                raise RequestError(
-                    "the update failed while copying, and nothing is served until one succeeds: "
-                    f"{failure}"
-                )
+        if failure := next(filter(None, self.parallel.exchange(failure)), None):
+            self.failure = "a weight update failed while copying"
+            logger.error("A weight update failed while copying: %s", failure)
+            raise RequestError(
+                f"{self.failure}, and nothing is served until one succeeds: {failure}"
+            )

@@ -14,8 +14,8 @@ from deepseek_det_kernels.mxfp4_format import RUN, Mxfp4Weight
 from ..config.model_config import (
     CompressedAttentionConfig,
     ExpertsConfig,
+    HyperConnectionsConfig,
     ModelConfig,
-    StreamsConfig,
 )
 from ..distributed.layout import Shard
 from ..layers.clamped_mlp import ClampedExpertMlp, ListedExpertMlp
@@ -35,7 +35,7 @@ def _float32(table: WeightTable, name: str, *shape: int) -> Tensor:
 def _gate(
     config: ModelConfig, table: WeightTable, name: str, norm: str, only_reads: bool = False
 ) -> StreamGate:
-    streams = cast(StreamsConfig, config.streams)
+    streams = cast(HyperConnectionsConfig, config.hyper_connections)
     gates = STREAMS if only_reads else STREAMS * (2 + STREAMS)
     return StreamGate(
         projection=_float32(table, f"{name}_fn", gates, STREAMS * config.hidden_size),
@@ -136,7 +136,7 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
             return _fp4_stack(table, matrices, own)
         return split_stack(table, matrices, [], own)[0]
 
-    is_listed = layer in experts.listed_layers
+    is_listed = layer in experts.hash_layers
     if is_listed:
         listed = Piece(f"{prefix}.gate.tid2eid", (config.vocab_size, experts.routing.top_k))
         choice = table.tensor(listed, dtype=torch.int32)

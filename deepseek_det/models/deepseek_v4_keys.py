@@ -10,8 +10,8 @@ from ..config.fields import Count, Fields, Positive, Size, SmallSize
 from ..config.model_config import (
     CompressedAttentionConfig,
     ExpertsConfig,
+    HyperConnectionsConfig,
     ModelConfig,
-    StreamsConfig,
 )
 from ..config.rope import Rope, read_rope, rope_section
 from ..config.validation import Document, integer, number
@@ -192,7 +192,7 @@ def _read_experts(config: Fields, layers: int, hidden: int) -> ExpertsConfig:
         layers=tuple(range(layers)),
         choice_bias=True,
         gate_limit=keys.swiglu_limit,
-        listed_layers=listed,
+        hash_layers=listed,
         fp4=fp4,
     )
 
@@ -210,6 +210,6 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     experts = _read_experts(config, keys.num_hidden_layers, keys.hidden_size)
     attention = _read_attention(config, keys)
     described = model_config(config, architecture, attention, _read_ropes(config, keys), experts)
-    streams = StreamsConfig(iterations=keys.hc_sinkhorn_iters, eps=keys.hc_eps)
+    streams = HyperConnectionsConfig(iterations=keys.hc_sinkhorn_iters, eps=keys.hc_eps)
     has_prediction_layer = keys.num_nextn_predict_layers > 0
-    return replace(described, streams=streams, has_prediction_layer=has_prediction_layer)
+    return replace(described, hyper_connections=streams, has_prediction_layer=has_prediction_layer)

@@ -233,7 +233,7 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
             tensors[name + SCALES] = source.read(name + SCALES, scales_shape(piece.shape), ())
         elif tensors[name].is_floating_point() and not name.endswith("e_score_correction_bias"):
             tensors[name] = tensors[name].to(dtype)
-    if config.streams:
+    if config.hyper_connections:
         tensors = dict(map(_as_v4_is_published, tensors.items()))
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

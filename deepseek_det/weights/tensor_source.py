@@ -117,12 +117,12 @@ def published_tensors(
             if name in tensors:
                 raise RequestError(f"tensor {name} is given twice")
             is_usual = tensor.dtype in ((torch.uint8,) if is_packed(name) else DTYPES)
-            if not (is_usual or config.streams):  # DeepSeek-V4's types are checked below
+            if not (is_usual or config.hyper_connections):  # DeepSeek-V4's types are checked below
                 raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
             tensors[name] = tensor
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.synchronize(device)  # the trainer may have written them on any stream
-    if config.streams:
+    if config.hyper_connections:
         tensors = V4Tensors(tensors, config).as_loaded()
     if config.tied_embeddings and HEAD in tensors:
         _check_tied_head(tensors, config)

@@ -1,5 +1,6 @@
 """Weights that a trainer broadcasts over torch.distributed."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -10,7 +11,7 @@ from deepseek_det.distributed import weight_group
 from tests.helpers import free_port, small_engine
 
 from .broadcaster import Broadcaster, beside, described
-from .versions import answers, assert_serves, other_checkpoint, tensors_of
+from .versions import Version, answers, ask, assert_serves, other_checkpoint, state, tensors_of
 
 NORM = "model.norm.weight"
 
@@ -69,6 +70,50 @@ def test_quantized_weights_arrive_with_their_scales(checkpoint, tmp_path, name):
         )
         trainer.close()
         assert answers(engine) == expected
+
+
+def test_requests_wait_between_the_buckets_of_a_trainer_that_does_not_pause(engine, versions):
+    trainer = joined(engine)
+    pairs = list(versions[1].tensors.items())
+    send(engine, trainer, dict(pairs[:50]))
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(assert_serves, engine, versions[1], "old+1")
+        while not state(engine)["waiting"]:
+            assert not held.done()
+        send(engine, trainer, dict(pairs[50:]))
+        held.result()
+    trainer.close()
+
+
+@pytest.mark.parametrize("ending", ["partial", "continue", "label"])
+def test_a_trainer_can_end_an_update_that_leaves_tensors_out(engine, versions, ending):
+    changed = {NORM: versions[1].tensors[NORM]}
+    engine.update_weights_from_tensor(changed, partial=True)
+    expected = Version(None, answers(engine))
+    engine.update_weights_from_disk(versions[0].folder)
+    assert_serves(engine, versions[0], "old+2")
+
+    trainer = joined(engine)
+    if ending == "continue":
+        engine.pause_generation()
+    send(engine, trainer, changed, weight_version="new", partial=ending == "partial")
+    if ending == "continue":
+        engine.continue_generation()
+    if ending == "label":
+        engine._call("update_weight_version", new_version="new")
+    assert_serves(engine, expected, "new")
+    trainer.close()
+
+
+def test_half_an_update_is_never_served_once_its_group_has_gone(engine, versions):
+    trainer = joined(engine)
+    send(engine, trainer, dict(list(versions[1].tensors.items())[:50]))
+    engine.destroy_weights_update_group(trainer.name)
+    trainer.close()
+    reasons = [result["meta_info"]["finish_reason"] for result in ask(engine)]
+    assert all("in the middle of a weight update" in reason["message"] for reason in reasons)
+    engine.update_weights_from_disk(versions[1].folder, weight_version="new")
+    assert_serves(engine, versions[1], "new")
 
 
 def test_a_trainer_that_dies_in_mid_bucket_changes_no_weight(engine, versions):

@@ -60,6 +60,7 @@ class Plain:
     held: dict
     origin: tuple
     label: str = "default"
+    unlabelled_updates: int = 0
     paused: bool = False
     released: set = field(default_factory=set)
     broken: bool = False
@@ -101,7 +102,8 @@ class Script:
     def loaded(self, which, names, label, load_format="tensor", path=None):
         plain = self.plain
         plain.held.update(dict.fromkeys(names, which))
-        plain.label = label or plain.label
+        plain.unlabelled_updates += not label
+        plain.label = label or f"{plain.label.partition('+')[0]}+{plain.unlabelled_updates}"
         plain.origin = (str(path or plain.origin[0]), load_format)
         plain.broken = False
 
@@ -145,11 +147,19 @@ class Script:
         self.call("update_weights_from_distributed", refused, **fields)
 
     def distributed(self):
+        """In two buckets, between which requests come. It may leave tensors out."""
         which = self.random.randrange(2)
-        names = self.world.names if self.plain.broken else self.random.sample(self.world.names, 5)
+        partial = not self.plain.broken and self.random.random() < 0.5
+        names = self.random.sample(self.world.names, 5 if partial else len(self.world.names))
+        first, rest = (
+            {name: self.world.tensors[which][name] for name in bucket}
+            for bucket in (names[:2], names[2:])
+        )
         label = self.label()
-        tensors = {name: self.world.tensors[which][name] for name in names}
-        self.broadcast(tensors, weight_version=label, abort_all_requests=self.aborts())
+        self.broadcast(first, weight_version=label, abort_all_requests=self.aborts())
+        if not (self.plain.broken or self.plain.paused or self.plain.released):
+            self.request()
+        self.broadcast(rest, weight_version=label, partial=partial)
         self.loaded(which, names, label)
 
     def bad_distributed(self):
@@ -211,7 +221,7 @@ class Script:
         self.plain.broken = True
 
     def pause(self):
-        self.call("pause_generation", mode="abort" if self.aborts() else None)
+        self.call("pause_generation", mode="abort" if self.aborts() else "drain")
         self.plain.paused = True
 
     def go_on(self):

@@ -53,16 +53,16 @@ def check_both_ways(folder, tmp_path, device):
         assert_serves(engine, old, "3")
 
 
-def test_an_update_drops_the_cache_and_keeps_the_label_unless_given_one(engine, versions):
+def test_an_update_drops_the_cache_and_never_keeps_the_old_version(engine, versions):
     ask(engine)
     assert all(result["meta_info"]["cached_tokens"] for result in ask(engine))
     engine.update_weights_from_disk(versions[1].folder)
     assert not any(result["meta_info"]["cached_tokens"] for result in ask(engine))
-    assert_serves(engine, versions[1], "old")
+    assert_serves(engine, versions[1], "old+1")
     assert state(engine)["model_path"] == str(versions[1].folder)
     # The test checkpoints hold the dummy weights.
     engine.update_weights_from_disk("anything", "dummy")
-    assert_serves(engine, versions[0], "old")
+    assert_serves(engine, versions[0], "old+2")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_fp8_experts_may_be_stacked_with_their_scales(checkpoint, tmp_path):
             engine.update_weights_from_tensor({f"{STACK}_scale_inv": tensors[f"{STACK}_scale_inv"]})
         engine.continue_generation()
         engine.update_weights_from_tensor(tensors)
-        assert_serves(engine, new, "default")
+        assert_serves(engine, new, "default+1")
 
 
 def test_a_head_that_differs_from_its_tied_embedding_is_refused(checkpoint):
@@ -263,7 +263,7 @@ def test_the_engine_keeps_none_of_the_callers_tensors(engine, versions):
     while storage() is not None:  # the engine's threads may still be returning
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert_serves(engine, versions[1], "old")
+    assert_serves(engine, versions[1], "old+1")
 
 
 def test_a_generator_may_reuse_its_buffer(engine, versions):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.helpers import random_prompt, scored_output
 
 PROMPTS = [random_prompt(length) for length in (5, 23)]
-SAMPLING = {"max_new_tokens": 3, "temperature": 1.0, "ignore_eos": True}
+SAMPLING = {"max_new_tokens": 3, "temperature": 1.0, "sampling_seed": 0, "ignore_eos": True}
 
 
 def tensors_of(folder):
