@@ -141,7 +141,7 @@ class Chat:
         self._deterministic = args.enable_deterministic_inference
         self.template = template or (tokenizer.template if tokenizer else None)
         if tokenizer and self.template is None:
-            self.template = built_in_template(args)
+            self.template = built_in_template(args, tokenizer.folder)
         self._named_tokens = tokenizer.named_tokens if tokenizer else {}
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":

@@ -122,7 +122,7 @@ class Client:
             )
             if not args.skip_tokenizer_init:
                 path = args.tokenizer_path or args.model_path
-                revision = None if args.tokenizer_path else args.revision
+                revision = args.revision if path == args.model_path else None
                 self.tokenizer = Tokenizer(model_folder(path, revision))
         except BaseException as error:
             self.close()
@@ -164,7 +164,7 @@ class Client:
     def _settle(self, reply: Reply) -> None:
         call = self._calls.pop(reply.id, None)
         if call and reply.refusal is None:
-            self._follow(call)
+            self._follow(call, reply.result)
         if call is None or call.reply.done():
             return
         if reply.refusal is None:
@@ -172,15 +172,19 @@ class Client:
         else:
             call.reply.set_exception(RequestError(reply.refusal))
 
-    def _follow(self, call: _Asked) -> None:
+    def _follow(self, call: _Asked, result: Any) -> None:
         """Keep up with a control that has taken effect, even if its caller has left."""
         if call.name.startswith("update_weights_from_"):
             path = self.weights.model_path
+            revision = self.weights.revision
             form = "tensor"
             if call.name == "update_weights_from_disk":
+                revision = result
                 form = call.arguments.get("load_format") or "auto"
                 path = self.args.model_path if form == "dummy" else call.arguments["model_path"]
-            self.weights = ServedWeights(path, form, None, self.weights.updates + 1, self._closing)
+            self.weights = ServedWeights(
+                path, form, revision, self.weights.updates + 1, self._closing
+            )
             if self.recorder:
                 self.recorder.weights_changed()
 

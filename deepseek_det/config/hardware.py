@@ -12,6 +12,7 @@ from deepseek_det_kernels.chips import ABILITIES
 
 from ..errors import StartupError
 
+DRIVER_VERSION = Path("/sys/module/nvidia/version")
 # Backend: (its module, the distributions that may provide it)
 LIBRARIES = {
     "triton": ("triton", ("triton",)),
@@ -67,11 +68,31 @@ def check_assembler(capability: int) -> None:
         )
 
 
+def _check_driver() -> None:
+    """Stops if the driver lists a GPU that CUDA cannot use, since the user did not want a CPU."""
+    import torch
+
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        release = f" {DRIVER_VERSION.read_text().strip()}" if DRIVER_VERSION.exists() else ""
+        reason = str(error).partition(". ")[0]
+        raise StartupError(
+            f"torch {torch.__version__} is built for CUDA {torch.version.cuda}, which does not "
+            f"start with this machine's NVIDIA driver{release}: {reason}. Update the driver, "
+            "install a torch that is built for its CUDA, or use --device cpu"
+        ) from error
+
+
 def detect_hardware(device: str | None = None) -> Hardware:
     import torch
 
     from deepseek_det_kernels.cpu.library import description
 
+    if device != "cpu":
+        _check_driver()
     libraries = {"torch": str(torch.__version__), **_installed()}
     if device == "cpu" or (device is None and not torch.cuda.is_available()):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

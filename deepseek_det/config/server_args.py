@@ -112,6 +112,7 @@ class ServerArgs(BaseModel):
         None, "where drafts come from; EAGLE and NEXTN are the model's own prediction layer"
     )
     speculative_draft_model_path: str | None = _flag(None, "STANDALONE's smaller model")
+    speculative_draft_model_revision: str | None = _flag(None, "its branch, tag or commit")
     speculative_num_steps: Annotated[int | None, _count(1, 63)] = _flag(
         None, "the most drafts in a step; default: 3, or 11 for NGRAM"
     )
@@ -264,18 +265,22 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    for name, field in ServerArgs.model_fields.items():
+def add_arguments(
+    parser: argparse.ArgumentParser, required: bool = True, names: Sequence[str] = ()
+) -> None:
+    """Adds the server's flags to a parser: all of them, or those in `names`."""
+    for name in names or ServerArgs.model_fields:
+        field = ServerArgs.model_fields[name]
         kind: Any = field.annotation
         if get_origin(kind) in (Union, UnionType):
             kind = get_args(kind)[0]
-        names = (option(name), *ALIASES.get(name, ()))
+        spellings = (option(name), *ALIASES.get(name, ()))
         if kind is bool:
-            parser.add_argument(*names, action="store_true", help=field.description)
+            parser.add_argument(*spellings, action="store_true", help=field.description)
             continue
         choices = get_args(kind) or None
         parser.add_argument(
-            *names,
+            *spellings,
             type=str if choices else kind,
             choices=choices,
             help=field.description,

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Control(NamedTuple):
-    work: Callable[[], None]
+    work: Callable[[], object]  # returns the reply's result
     drains: bool = True  # whether the earlier requests must finish first
     aborts: bool = False  # whether they are to end at once
 
@@ -131,9 +131,10 @@ class Controls:
         self._check_resident(on_arrival=True)
         self.weights.from_disk(model_path, load_format)
 
-        def update() -> None:
+        def update() -> str | None:
             # The files may have changed while it waited.
             self._copy(self.weights.from_disk(model_path, load_format), weight_version)
+            return self.weights.origin.revision
 
         return Control(update, aborts=abort_all_requests)
 

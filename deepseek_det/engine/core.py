@@ -226,7 +226,7 @@ class Core:
         reply = Reply(pending.call_id)
         try:
             with self._occupied():
-                pending.control.work()
+                reply.result = pending.control.work()
         except RequestError as error:
             reply.refusal = str(error)
         self._collect()

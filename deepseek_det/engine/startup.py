@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..attention.registry import backend_class
-from ..config.files import model_folder
+from ..config.files import model_folder, resolve_revision
 from ..config.fingerprint import fingerprint, fingerprint_parts
 from ..config.hardware import Hardware, detect_hardware
 from ..config.libraries import untested_libraries
@@ -71,8 +71,21 @@ def _check_libraries(args: ResolvedArgs) -> None:
         ) from error
 
 
+def _at_fixed_commits(args: ServerArgs) -> ServerArgs:
+    """The other ranks and the front end get these flags, and so read the same commits."""
+    args = args.replace(revision=resolve_revision(args.model_path, args.revision))
+    if args.speculative_algorithm != "STANDALONE" or args.speculative_draft_model_path is None:
+        return args
+    with _blamed("--speculative-draft-model-path"):
+        commit = resolve_revision(
+            args.speculative_draft_model_path, args.speculative_draft_model_revision
+        )
+    return args.replace(speculative_draft_model_revision=commit)
+
+
 def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     started = time.perf_counter()
+    args = _at_fixed_commits(args)
     overrides = json.loads(args.json_model_override_args)
     config = read_config(model_folder(args.model_path, args.revision), overrides)
     if args.device != "cpu" and torch.cuda.is_available():
@@ -133,13 +146,13 @@ def _blamed(subject: str) -> Iterator[None]:
 def _draft_plan(plan: Plan) -> Plan:
     args = plan.args.replace(
         model_path=plan.args.speculative_draft_model_path,
-        revision=None,
+        revision=plan.args.speculative_draft_model_revision,
         enable_return_routed_experts=False,
         dp_size=1,  # each attention group has a whole copy, so that drafting waits for no other
         attn_dp_size=1,
         ep_size=1,
     )
-    config = read_config(model_folder(args.model_path))
+    config = read_config(model_folder(args.model_path, args.revision))
     if config.hyper_connections:
         raise StartupError("DeepSeek-V4 cannot be a draft model")
     if config.vocab_size != plan.config.vocab_size:

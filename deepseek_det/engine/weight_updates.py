@@ -3,13 +3,14 @@
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, get_args
 
 import torch
 
-from ..config.files import model_folder
+from ..config.files import model_folder, resolve_revision
 from ..config.server_args import LoadFormat, ServerArgs
 from ..errors import RequestError
 from ..models.families import checkpoint_source, random_source, read_config
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
 
     model_path: str
     load_format: str
+    revision: str | None  # the commit, if the model is on the hub
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,21 @@ def _at_hand(tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Por
     return [Portion(TensorSource(tensors), names)]
 
 
+@contextmanager
+def _readable(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # a name that is too long, an unknown ~user
+        raise RequestError(f"{path} cannot be read: {error}") from error
+
+
 class WeightUpdater:
     def __init__(self, model: Model, args: ServerArgs) -> None:
         self.model = model
         self.args = args
         self.parallel = model.parallel
         self.version = args.weight_version
-        self.origin = Origin(args.model_path, args.load_format)
+        self.origin = Origin(args.model_path, args.load_format, args.revision)
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self.failure: str | None = None  # why the update under way will not be completed
@@ -70,6 +80,7 @@ class WeightUpdater:
 
     def from_disk(self, path: Any, load_format: Any) -> Checked:
         model = self.model
+        revision = None
         with self.parallel.unanimous():
             if not isinstance(path, str) or not path:
                 raise RequestError("model_path must name a folder or a repository")
@@ -77,24 +88,28 @@ class WeightUpdater:
                 raise RequestError(
                     f"load_format {load_format!r}: choose from {', '.join(get_args(LoadFormat))}"
                 )
+            if load_format != "dummy" and self.parallel.world.rank == 0:
+                with _readable(path):
+                    revision = resolve_revision(path)
+        revision = self.parallel.exchange(revision)[0]
+        with self.parallel.unanimous():
             source = random_source(model.device, model.config)
             if load_format != "dummy":
-                source = self._open(path)
+                source = self._open(path, revision)
             names = [
                 name
                 for name, (first, *_) in model.weights.placements.items()
                 if name not in model.weights.optional or not source.problem(name, first.piece.shape)
             ]
             check_weights(model.weights, source, names)
-        # Dummy weights follow from the config that the server started with.
-        origin = Origin(
-            self.args.model_path if load_format == "dummy" else path, load_format or "auto"
-        )
+        origin = Origin(path, load_format or "auto", revision)
+        if load_format == "dummy":  # these follow from the config that the server started with
+            origin = Origin(self.args.model_path, "dummy", self.args.revision)
         return Checked(names, lambda wanted: [Portion(source, wanted)], origin)
 
-    def _open(self, path: str) -> Source:
-        try:
-            folder = model_folder(path, weights=True)
+    def _open(self, path: str, revision: str | None) -> Source:
+        with _readable(path):
+            folder = model_folder(path, revision, weights=True)
             served = self.model.config
             if (folder / "config.json").exists():
                 config = read_config(folder, json.loads(self.args.json_model_override_args))
@@ -105,9 +120,6 @@ class WeightUpdater:
                             f"and the served one's is {getattr(served, name)}"
                         )
             return checkpoint_source(folder, served)
-        # A name that is too long, a folder that is shut, an unknown ~user.
-        except (OSError, RuntimeError) as error:
-            raise RequestError(f"{path} cannot be read: {error}") from error
 
     def from_tensors(self, named_tensors: Any, on_every_rank: bool = False) -> Checked:
         """Unless `on_every_rank`, only rank 0 has the tensors."""
@@ -138,7 +150,7 @@ class WeightUpdater:
         return Checked(
             names,
             functools.partial(self._shared if must_share else _at_hand, tensors),
-            Origin(self.origin.model_path, "tensor"),
+            self.origin._replace(load_format="tensor"),
             self.parallel.exchange(is_lone_head)[0],
         )
 

@@ -39,7 +39,7 @@ class _ExpertKeys(Document):
     norm_topk_prob: bool = True
     routed_scaling_factor: Positive = 1.5
     swiglu_limit: Positive = 10.0
-    expert_dtype: Literal["fp4", "fp8"] = "fp4"
+    expert_dtype: Literal["fp4", "fp8"] = "fp8"  # only checkpoints with FP4 experts have the key
     num_hash_layers: Count = 3
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
 

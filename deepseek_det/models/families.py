@@ -48,7 +48,17 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     return FAMILIES[names[0]].read(config, names[0])
 
 
+def _refuse_modelopt(folder: Path) -> None:
+    """NVIDIA's ModelOpt describes its formats in a file of their own, and not in config.json."""
+    name = "hf_quant_config.json"
+    section = Fields(read_json(folder / name, optional=True), f"{name}: ").section("quantization")
+    if "quant_algo" in section:
+        reason = "ModelOpt's formats, such as NVFP4, are not supported; use the makers' checkpoint"
+        raise section.refuse("quant_algo", reason)
+
+
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    _refuse_modelopt(folder)
     config = parse_config(with_overrides(read_json(folder / "config.json"), overrides or {}))
     name = "generation_config.json"
     more_stops = (

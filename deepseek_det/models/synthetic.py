@@ -162,6 +162,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "hidden_size": 128,
         "moe_intermediate_size": 128,
         "round_kv_cache": True,
+        "expert_dtype": "fp4",
         "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
     },
     "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},

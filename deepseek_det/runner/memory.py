@@ -29,7 +29,7 @@ def _memory_in_use(model: Model, memory: int) -> int:
     return elements * model.dtype.itemsize * model.parallel.neighbours
 
 
-def _page_table_bytes(args: ResolvedArgs) -> int:
+def page_table_bytes(args: ResolvedArgs) -> int:
     positions = min(args.context_length, args.max_total_tokens or MOST_SLOTS)
     copies = 2 if args.attention_backend == "flashinfer" else 1
     return 4 * args.max_running_requests * positions * copies
@@ -56,7 +56,7 @@ def pool_capacity(model: Model, args: ResolvedArgs, memory: int) -> int:
     """The slots that fit under --mem-fraction-static, on the rank with the least room."""
     used = _memory_in_use(model, memory)
     room = int(memory * args.mem_fraction_static - used) // model.parallel.neighbours
-    room -= _page_table_bytes(args)
+    room -= page_table_bytes(args)
     pools = [model.cache_specs(args.enable_return_routed_experts)]
     if model.draft:
         pools.append(model.draft.cache_specs())

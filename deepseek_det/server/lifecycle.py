@@ -92,7 +92,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
     folder = make_folder(client.args.transcript_dir) if client.args.transcript_dir else None
     await client.start()
-    chat = Chat(client.tokenizer, client.args, template)
+    chat = Chat(client.tokenizer, client.ready.args, template)
     if folder:
         recorder = Recorder(client, Headers(client, chat), folder)
         await recorder.start()

@@ -23,6 +23,7 @@ LONG_TEXT = 2**19  # characters; tokenizing takes some 250 bytes of memory for e
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         config = TokenizerConfig(folder)
         path = folder / "tokenizer.json"
         ranks = folder / "tiktoken.model"

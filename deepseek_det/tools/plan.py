@@ -1,6 +1,7 @@
 """`deepseek-det plan`: the layouts in which a model fits, from its config alone."""
 
 import argparse
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,18 +12,29 @@ from ..config.files import model_folder
 from ..config.hardware import Hardware
 from ..config.model_config import ModelConfig
 from ..config.resolution import keeps_fp8, resolve
-from ..config.server_args import ServerArgs
+from ..config.server_args import ServerArgs, add_arguments
 from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..models.families import read_config
 from ..models.sizing import divisors, rank_size
-from ..runner.memory import slots_within, wanted_slots
+from ..runner.memory import page_table_bytes, slots_within, wanted_slots
 from .arguments import positive
 
 GIB = 2**30
 HOPPER = 90
 MOST_GPUS = 1024
 MOST_GIB = 4096
+# The server's flags that change what a rank holds.
+SIZING_FLAGS = (
+    "revision",
+    "json_model_override_args",
+    "dtype",
+    "context_length",
+    "max_running_requests",
+    "max_total_tokens",
+    "mem_fraction_static",
+)
+DEFAULT_FLAGS = ServerArgs("")
 
 
 class Estimate(NamedTuple):
@@ -31,31 +43,31 @@ class Estimate(NamedTuple):
     cache_tokens: int
 
 
-def estimate(config: ModelConfig, layout: Layout, memory: int) -> Estimate:
-    """With the flags' defaults on a Hopper GPU of `memory` bytes."""
+def estimate(
+    config: ModelConfig, layout: Layout, memory: int, flags: ServerArgs = DEFAULT_FLAGS
+) -> Estimate:
+    """Sizes a rank as the server would on a Hopper GPU of `memory` bytes."""
     hardware = Hardware(HOPPER, memory, {"triton": ""})
-    args, _ = resolve(ServerArgs("", tp_size=layout.tp, dp_size=layout.dp), config, hardware)
+    args, _ = resolve(flags.replace(tp_size=layout.tp, dp_size=layout.dp), config, hardware)
     size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))
     args = args.for_dp_rank()
-    requests = args.max_running_requests
-    page_table = torch.int32.itemsize * requests * args.context_length
-    room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table
-    fit = slots_within(room, [size.cache_specs], requests)
+    room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table_bytes(args)
+    fit = slots_within(room, [size.cache_specs], args.max_running_requests)
     slots = min(fit, wanted_slots(args, size.cache_specs[0].page))
     return Estimate(layout, size.weight_bytes, slots)
 
 
-def estimates(config: ModelConfig, gpus: int, memory: int) -> Iterator[Estimate]:
+def estimates(config: ModelConfig, gpus: int, memory: int, flags: ServerArgs) -> Iterator[Estimate]:
     """Each size of DP attention, without expert parallelism and with the most that runs.
 
     The sizes between take the same memory.
     """
     for dp in divisors(gpus):
         with suppress(StartupError):
-            yield estimate(config, Layout(gpus, dp), memory)
+            yield estimate(config, Layout(gpus, dp), memory, flags)
         for ep in reversed(divisors(gpus)[1:]):
             with suppress(StartupError):
-                yield estimate(config, Layout(gpus, dp, ep), memory)
+                yield estimate(config, Layout(gpus, dp, ep), memory, flags)
                 break
 
 
@@ -75,18 +87,20 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("model", help="a folder or a Hugging Face repository; no weights are read")
     parser.add_argument("--gpus", type=positive, required=True, help="on all machines together")
     parser.add_argument("--gpu-memory", type=positive, required=True, help="GiB of each")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    add_arguments(parser, names=SIZING_FLAGS)
     args = parser.parse_args(argv)
     if args.gpus > MOST_GPUS:
         parser.error(f"--gpus may be at most {MOST_GPUS}")
     if args.gpu_memory > MOST_GIB:
         parser.error(f"--gpu-memory is in GiB, and may be at most {MOST_GIB}")
-    config = read_config(model_folder(args.model, args.revision))
+    flags = ServerArgs(args.model, **{name: getattr(args, name) for name in SIZING_FLAGS})
+    overrides = json.loads(flags.json_model_override_args)
+    config = read_config(model_folder(flags.model_path, flags.revision), overrides)
     memory = args.gpu_memory * GIB
-    found = list(estimates(config, args.gpus, memory))
+    found = list(estimates(config, args.gpus, memory, flags))
     if not found:
         try:
-            estimate(config, Layout(args.gpus), memory)
+            estimate(config, Layout(args.gpus), memory, flags)
         except StartupError as error:
             print(f"No layout of {args.gpus} GPUs suits this model: {error}")
         return 1

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from deepseek_det.distributed.layout import Layout
+from deepseek_det.errors import StartupError
 from deepseek_det.models.families import build_decoder, parse_config, random_source
 from deepseek_det.models.sizing import rank_size
 from deepseek_det.models.synthetic import CONFIGS
@@ -14,6 +15,7 @@ from deepseek_det.tools.cli import main
 from deepseek_det.tools.plan import GIB, estimate
 from deepseek_det.weights.offload import HostCopy
 from deepseek_det.weights.table import WeightTable
+from tests.helpers import small_engine
 from tests.models.shapes import V2_LITE, V3, listing
 from tests.models.v4_shapes import FLASH, PRO
 
@@ -113,3 +115,28 @@ def test_memory_in_a_smaller_unit_is_refused(memory, capsys):
     with pytest.raises(SystemExit):
         main(["plan", "unused", "--gpus", "8", "--gpu-memory", memory])
     assert "--gpu-memory is in GiB" in capsys.readouterr().err
+
+
+def test_v4_without_expert_dtype_has_fp8_experts_and_an_override_changes_that(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(PRO | {"expert_dtype": None}))
+    command = ["plan", str(tmp_path), "--gpus", "8", "--gpu-memory", "141"]
+    assert main(command) == 1
+    assert "at least 186.9 GiB" in capsys.readouterr().out
+    assert main([*command, "--json-model-override-args", '{"expert_dtype": "fp4"}']) == 0
+    assert "102." in capsys.readouterr().out
+
+
+def test_the_servers_sizing_flags_apply(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(V2_LITE))
+    flags = ["--context-length", "1000", "--max-running-requests", "7"]
+    assert main(["plan", str(tmp_path), "--gpus", "1", "--gpu-memory", "80", *flags]) == 0
+    assert capsys.readouterr().out.split()[-1] == "7,000"
+
+
+def test_an_nvfp4_checkpoint_is_refused_as_the_server_refuses_it(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(V3 | {"quantization_config": None}))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(StartupError, match='quant_algo is "NVFP4"') as refusal:
+        small_engine(tmp_path)
+    assert main(["plan", str(tmp_path), "--gpus", "16", "--gpu-memory", "141"]) == 2
+    assert str(refusal.value) in capsys.readouterr().err

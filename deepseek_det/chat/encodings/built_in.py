@@ -35,9 +35,9 @@ def _announce(model: str, calls: dsml.DsmlFormat, args: ServerArgs) -> None:
     logger.info("The model has no chat template, so chats take %s's built-in format", model)
 
 
-def _encoder_path(folder: Path, args: ServerArgs) -> Path:
+def _encoder_path(folder: Path, tokenizer_folder: Path | None) -> Path:
     """Like a template it goes with the tokenizer, which an update of the weights leaves alone."""
-    if args.tokenizer_path and (path := model_folder(args.tokenizer_path) / V4_ENCODER).exists():
+    if tokenizer_folder and (path := tokenizer_folder / V4_ENCODER).exists():
         return path
     return folder / V4_ENCODER
 
@@ -62,7 +62,9 @@ def _effort_profile(encoder: Path, config: dict[str, Any]) -> str:
     return "official" if b"Beyond maximum" in source else "preview"
 
 
-def built_in_template(args: ServerArgs) -> ChatTemplate | None:
+def built_in_template(
+    args: ServerArgs, tokenizer_folder: Path | None = None
+) -> ChatTemplate | None:
     folder = model_folder(args.model_path, args.revision)
     config = read_json(folder / "config.json", optional=True)
     config |= json.loads(args.json_model_override_args)
@@ -72,5 +74,5 @@ def built_in_template(args: ServerArgs) -> ChatTemplate | None:
         return ChatTemplate(deepseek_v32.encode)
     if architectures == [deepseek_v4.ARCHITECTURE]:
         _announce("DeepSeek-V4", dsml.V4_FORMAT, args)
-        return V4Template(_effort_profile(_encoder_path(folder, args), config))
+        return V4Template(_effort_profile(_encoder_path(folder, tokenizer_folder), config))
     return None

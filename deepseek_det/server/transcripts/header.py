@@ -127,7 +127,7 @@ class Headers:
         flags = {name: getattr(ready.args, name) for name in MODEL_FLAGS + RUN_FLAGS + CHAT_FLAGS}
         if weights.updates and weights.load_format != "tensor":
             flags["load_format"] = weights.load_format
-            flags["revision"] = None
+            flags["revision"] = weights.revision
         if weights.model_path != ready.args.model_path:  # the tokenizer is still the first one's
             flags["tokenizer_path"] = ready.args.tokenizer_path or ready.args.model_path
             flags["model_path"] = weights.model_path

@@ -102,7 +102,7 @@ async def started(args: ServerArgs) -> AsyncIterator[Started]:
     client = Client(args, ThreadLink)
     await client.start()
     try:
-        chat = Chat(client.tokenizer, args, template)
+        chat = Chat(client.tokenizer, client.ready.args, template)
         service = Service(client, chat, Headers(client, chat))
         yield Started(client, await _described(service.ask, args.model_path))
     finally:
