@@ -12,21 +12,22 @@ import time
 from pathlib import Path
 
 from deepseek_det import StartupError
+from deepseek_det.client.client import Client
 from deepseek_det.config.server_args import add_arguments, from_namespace
-from deepseek_det.server.transcripts.lines import encode
+from deepseek_det.tools.answerers import local_answerer
 from deepseek_det.tools.arguments import positive
-from deepseek_det.tools.transcripts.format import read_transcript
-from deepseek_det.tools.transcripts.models import Started, started
-from deepseek_det.tools.transcripts.prompts import read_prompts
-from deepseek_det.tools.transcripts.run import run
-from deepseek_det.tools.transcripts.verify import verify
+from deepseek_det.tools.prompts import read_prompts
+from deepseek_det.transcripts.format import encode
+from deepseek_det.transcripts.reading import read_transcript
+from deepseek_det.transcripts.run import run
+from deepseek_det.transcripts.tasks import Answerer
+from deepseek_det.transcripts.verify import verify
 
 
 async def measure(
-    engine: Started, count: int, prompt_tokens: int, new_tokens: int
+    answerer: Answerer, client: Client, count: int, prompt_tokens: int, new_tokens: int
 ) -> tuple[float, float]:
     """Seconds to generate, and to verify, each from an empty cache."""
-    client = engine.client
     rng = random.Random(count)
     sampling = {"temperature": 1.0, "max_new_tokens": new_tokens, "ignore_eos": True}
     rows = [
@@ -39,11 +40,11 @@ async def measure(
         prompts.write_bytes(b"".join(map(encode, rows)))
         await client.call("flush_cache")
         start = time.perf_counter()
-        await run(engine.model, read_prompts(prompts, defaults=sampling), transcript)
+        await run(answerer, read_prompts(prompts, defaults=sampling), transcript)
         generating = time.perf_counter() - start
         await client.call("flush_cache")
         start = time.perf_counter()
-        verdict = await verify(engine.model, read_transcript(transcript))
+        verdict = await verify(answerer, read_transcript(transcript))
         verifying = time.perf_counter() - start
     if verdict.faults or verdict.tokens != count * new_tokens:
         raise SystemExit(f"the transcript did not verify: {verdict.faults[:3]}")
@@ -55,11 +56,11 @@ async def benchmark(options: argparse.Namespace) -> None:
         "| Requests | Tokens in + out | Generate, s | Verify, s | Verified tokens/s | Speed-up |",
         "|---" * 6 + "|",
     ]
-    async with started(from_namespace(options)) as engine:
-        await measure(engine, 2, options.input_len, 4)  # warm-up
+    async with local_answerer(from_namespace(options)) as (answerer, client):
+        await measure(answerer, client, 2, options.input_len, 4)  # warm-up
         for count in options.requests:
             generating, verifying = await measure(
-                engine, count, options.input_len, options.output_len
+                answerer, client, count, options.input_len, options.output_len
             )
             lines.append(
                 f"| {count} | {options.input_len} + {options.output_len} | {generating:.2f} | "

@@ -11,3 +11,20 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine could not answer a valid request."""
+
+
+class NotRecorded(EngineError):
+    """The server's transcript cannot take an answer."""
+
+
+class InputError(ValueError):
+    """A file cannot be used. The message names it, and the line where there is one."""
+
+
+class RemoteError(RuntimeError):
+    """Another server could not be reached, or refused a request."""
+
+    def __init__(self, message: str, status: int | None = None, refusal: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.refusal = refusal  # the message in the server's JSON error, if it sent one

@@ -9,9 +9,9 @@ import sys
 from .helpers import ROOT, child_environment
 
 # Each may import those after it.
-ORDER = """__main__ test tools launch_server server client chat generation tokenizer engine
-    speculation runner scheduler cache sampling models weights attention layers distributed config
-    logs errors version
+ORDER = """__main__ test tools launch_server server transcripts client chat generation
+    tokenizer engine speculation runner scheduler cache sampling models weights attention layers
+    distributed config logs errors version
     """.split()  # noqa: SIM905
 
 

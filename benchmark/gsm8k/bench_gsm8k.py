@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from deepseek_det.errors import InputError, RemoteError
 from deepseek_det.tools.arguments import positive
-from deepseek_det.tools.jsonl import InputError, read_records
-from deepseek_det.tools.remote import Json, Remote, RemoteError, base_url
+from deepseek_det.tools.remote import Json, Remote, base_url
+from deepseek_det.transcripts.jsonl import read_records
 
 DATA_PATH = Path("test.jsonl")
 DATA_URL = (

@@ -51,7 +51,7 @@ class Observer(Protocol):
 class Recording(Protocol):
     """Hears of events in the order in which the core sent them."""
 
-    def opened(self, output: RequestOutput) -> None: ...
+    def opened(self, outputs: list[RequestOutput]) -> None: ...
 
     def scored(self, kept: KeptLogprobs) -> None: ...
 
@@ -59,7 +59,12 @@ class Recording(Protocol):
 
     def weights_changed(self) -> None: ...
 
-    def failed(self, reason: str) -> None: ...
+    def engine_stopped(self) -> None: ...
+
+    async def check(self) -> None:
+        """Raises EngineError while no answer can be recorded."""
+
+    async def close(self) -> None: ...
 
     async def written(self, output: RequestOutput) -> None:
         """Raises EngineError if the finished output must not be shown."""
@@ -221,7 +226,7 @@ class Client:
             if not call.reply.done():
                 call.reply.set_exception(EngineError(self.failure))
         if self.recorder:
-            self.recorder.failed(self.failure)
+            self.recorder.engine_stopped()
         for _, mailbox in self._open.values():
             mailbox.arrived.set()
         self._calls.clear()
@@ -291,14 +296,16 @@ class Client:
         """
         self.check_room(len(requests))
         await self.check_grammars(requests)
+        if self.recorder:
+            await self.recorder.check()
         ids = list(itertools.islice(self._ids, len(requests)))
         outputs = await self._admit(requests, ids)
         for message in as_messages([output.request for output in outputs]):
             self._send(*message)
         for output in outputs:
             self._open[output.request.id] = _Open(output, mailbox)
-            if self.recorder:
-                self.recorder.opened(output)
+        if self.recorder:
+            self.recorder.opened(outputs)
         unfinished = len(requests)
         turn_end = time.perf_counter() + TURN_SECONDS
         try:

@@ -1,18 +1,22 @@
-"""The digest of a checkpoint's tensors. It is part of the transcript format, so it never changes.
+"""Hashes a checkpoint's tensors. Transcripts store the digest, so its definition never changes.
 
-The files are read, not mapped: a trainer that overwrites one must not kill the server.
+The tensors are read, not mapped, so that a trainer that overwrites a file cannot kill the server.
 """
 
 import asyncio
 import hashlib
 import json
 import logging
+import math
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from ..config.files import model_folder, read_json
 
@@ -25,9 +29,7 @@ THREADS = 8
 
 
 def digest(values: Iterable[Any]) -> str:
-    """Of JSON values, however they were spelt:
-    a tool that rewrites a file may sort keys, or turn 1.0 into 1.
-    """
+    """Hash JSON values. A tool that sorts their keys, or turns 1.0 into 1, changes nothing."""
     total = hashlib.sha256()
     for value in values:
         plain = json.loads(
@@ -46,18 +48,21 @@ class _Stored(NamedTuple):
     stop: int
 
 
-def _stored_in(path: Path) -> Iterable[_Stored]:
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(min(size, path.stat().st_size)))
-    for name, entry in entries.items():
-        if name != "__metadata__":
-            start, stop = (8 + size + offset for offset in entry["data_offsets"])
-            yield _Stored(name, entry["dtype"], entry["shape"], path, start, stop)
+def _stored_in(path: Path) -> Iterator[_Stored]:
+    """Yield a file's tensors, last first. The format leaves no gaps between or after them."""
+    stop = path.stat().st_size
+    with safe_open(path, "numpy") as file:
+        for name in reversed(file.offset_keys()):
+            header = file.get_slice(name)
+            dtype = header.get_dtype()
+            bits = int(found[0]) if (found := re.search(r"\d+", dtype)) else 8  # BOOL has no digit
+            start = stop - math.prod(header.get_shape()) * bits // 8
+            yield _Stored(name, dtype, header.get_shape(), path, start, stop)
+            stop = start
 
 
 def _tensors(folder: Path) -> list[_Stored]:
-    """Those that the loader reads, of a folder that it has accepted."""
+    """List the tensors that the loader reads from a folder that it has accepted."""
     single = "model.safetensors"
     homes = read_json(folder / f"{single}.index.json", optional=True).get("weight_map", {})
     if (folder / single).exists() and single not in homes.values():
@@ -83,15 +88,13 @@ def _describe(stopping: threading.Event, tensor: _Stored) -> list[object]:
 
 
 def weights_digest(folder: Path, stopping: threading.Event | None = None) -> str:
-    """Of each tensor's name, type, shape and bytes, in order of name:
-    how files share them out does not matter.
-    """
+    """Hash each tensor's name, type, shape and bytes, however the files share them out."""
     with ThreadPoolExecutor(THREADS) as pool:  # reading and hashing free the GIL
         return digest(pool.map(partial(_describe, stopping or threading.Event()), _tensors(folder)))
 
 
 def _stamps(model_path: str) -> list[object]:
-    """Empty for a repository of the hub, whose files never change."""
+    """Return what changes when a folder's weights are rewritten. A hub commit has nothing."""
     try:
         paths = sorted(Path(model_path).expanduser().glob("*.safetensors*"))
         return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
@@ -100,7 +103,7 @@ def _stamps(model_path: str) -> list[object]:
 
 
 class ServedWeights:
-    """One set of weights, from its load to the next update. Make it as soon as they are loaded."""
+    """One set of weights, from their load to the next update. Create it as soon as they load."""
 
     def __init__(
         self,
@@ -113,7 +116,7 @@ class ServedWeights:
         self.model_path = model_path
         self.load_format = load_format
         self.revision = revision
-        self.updates = updates  # that came before it
+        self.updates = updates  # how many came before these weights
         self._stopping = stopping
         self.known_digest = {"dummy": DUMMY, "tensor": UNKNOWN}.get(load_format)
         self._stamps = [] if self.known_digest else _stamps(model_path)
@@ -128,20 +131,20 @@ class ServedWeights:
             problem = "its files have changed since they were loaded"
         except InterruptedError:
             return UNKNOWN
-        except (OSError, ValueError, LookupError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             problem = str(error)
         logger.warning("The weights from %s have no digest: %s", self.model_path, problem)
         return UNKNOWN
 
     async def digest(self) -> str:
-        """The first call starts the work, which goes on if its caller leaves."""
+        """Return the digest. The first call starts the hashing, which outlives its caller."""
         if self.known_digest is None:
             self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
             self.known_digest = await asyncio.shield(self._hashing)
         return self.known_digest
 
     async def digest_if_quick(self) -> str | None:
-        """Only the call that starts the work waits for it, and no longer than a second."""
+        """Return the digest if it is ready. Only the first call waits, for at most a second."""
         if self._hashing:
             return self._hashing.result() if self._hashing.done() else None
         try:

@@ -266,7 +266,7 @@ def option(name: str) -> str:
 
 
 def add_arguments(
-    parser: argparse.ArgumentParser, required: bool = True, names: Sequence[str] = ()
+    parser: argparse._ActionsContainer, required: bool = True, names: Sequence[str] = ()
 ) -> None:
     """Adds the server's flags to a parser: all of them, or those in `names`."""
     for name in names or ServerArgs.model_fields:

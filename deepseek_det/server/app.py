@@ -7,14 +7,11 @@ from starlette.requests import ClientDisconnect
 from ..chat.chat import Chat
 from ..client.client import Client
 from ..version import __version__
-from . import controls, status
+from . import controls, status, transcripts
 from .native import routes as native
 from .openai import responses
 from .openai import routes as openai_routes
 from .replies import STATUSES, error_reply, status_of
-from .transcripts import routes as transcript_routes
-from .transcripts.header import Headers
-from .transcripts.service import Service
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -36,7 +33,7 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     responses.add_routes(app, client, chat)
     status.add_routes(app, client)
     controls.add_routes(app, client)
-    transcript_routes.add_routes(app, Service(client, chat, Headers(client, chat)))
+    transcripts.add_routes(app, transcripts.TranscriptService(client, chat))
     if client.args.enable_metrics:
         from . import metrics  # nothing else needs prometheus_client
 

@@ -20,11 +20,13 @@ from ..config.server_args import ServerArgs
 from ..distributed.processes import calm_collector
 from ..errors import EngineError, StartupError
 from ..logs import configure_logging
+from ..transcripts.folder import RecordingFolder
+from ..transcripts.header import Headers
+from ..transcripts.recorder import Recorder
 from .app import make_app
 from .authentication import Authentication
 from .replies import error_reply
-from .transcripts.header import Headers
-from .transcripts.recorder import Recorder, make_folder
+from .transcripts import request_json
 from .wire import Connection
 
 logger = logging.getLogger(__name__)
@@ -90,11 +92,11 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _run_engine(client: Client, availability: _Availability, url: str) -> None:
     """Ends only by raising, or by being cancelled."""
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
-    folder = make_folder(client.args.transcript_dir) if client.args.transcript_dir else None
+    folder = RecordingFolder(client.args.transcript_dir) if client.args.transcript_dir else None
     await client.start()
     chat = Chat(client.tokenizer, client.ready.args, template)
     if folder:
-        recorder = Recorder(client, Headers(client, chat), folder)
+        recorder = Recorder(client, Headers(client, chat), folder, request_json)
         await recorder.start()
         client.recorder = recorder
     availability.open(make_app(client, chat))
@@ -193,4 +195,6 @@ async def serve(args: ServerArgs) -> None:
     finally:
         engine.cancel()
         client.close()
+        if client.recorder:
+            await client.recorder.close()
         await _finish_writing(server, http, signalled, deadline)

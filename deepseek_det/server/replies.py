@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..client.client import QueueFull
 from ..client.streams import Shortcut
-from ..errors import EngineError, RequestError
+from ..errors import EngineError, NotRecorded, RequestError
 from ..generation.request_output import RequestOutput
 from .json_writer import JsonWriter, as_writes, fits_one_piece, to_json
 from .wire import Wire
@@ -22,10 +22,6 @@ T = TypeVar("T")
 
 class RequestFailed(EngineError):
     """The engine gave up on one request, and serves the others."""
-
-
-class NotRecorded(EngineError):
-    """The server's transcript could not take an answer."""
 
 
 # A subclass before its base.

@@ -50,6 +50,8 @@ async def _probe(client: Client) -> None:
     """The core answers calls between steps,
     so a busy one has shown itself well without a place in its queue.
     """
+    if client.recorder:
+        await client.recorder.check()
     load = await client.call("load")
     if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
@@ -65,9 +67,12 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/health")
     async def health() -> Response:
         """200 at once, however long the queue;
-        503 while the engine starts, stops, is stuck or is dead.
+        503 while the engine starts, stops, is stuck or is dead;
+        507 while --transcript-dir takes no answers.
         """
         pulse.check()
+        if client.recorder:
+            await client.recorder.check()
         return Response()
 
     @app.get("/health_generate")

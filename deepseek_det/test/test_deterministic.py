@@ -2,7 +2,7 @@
 
 import sys
 
-from ..tools.checker.command import main
+from ..tools.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(["check", *sys.argv[1:]]))

@@ -1,47 +1,46 @@
-"""The `deepseek-det` command. Each subcommand imports only what it needs."""
+"""The `deepseek-det` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..errors import EngineError, RequestError, StartupError
+from ..errors import EngineError, InputError, RemoteError, RequestError, StartupError
 from ..logs import one_line
 from ..version import __version__
-from .jsonl import InputError
-from .remote import RemoteError
+
+
+class Command(NamedTuple):
+    # It has `add_arguments(parser)` and `main(options)`. Some import torch, which takes seconds,
+    # so only the chosen one is imported.
+    module: str
+    summary: str
+
 
 COMMANDS = {
-    "serve": "serve a model over HTTP: serve MODEL --enable-deterministic-inference",
-    "plan": "list the layouts in which a model fits: plan MODEL --gpus 8 --gpu-memory 141",
-    "check": "test that running servers give the same bits, however they are asked",
-    "demo": "ask two small models the same thing alone and in a crowd",
-    "run": "answer a file of prompts, and write a transcript",
-    "verify": "check a transcript, without generating it again",
-    "diff": "show where two transcripts differ, in setup and in answers",
+    "plan": Command("plan", "list the layouts in which a model fits"),
+    "check": Command("checker.command", "test that running servers give the same bits"),
+    "demo": Command("demo", "ask two small models the same thing alone and in a crowd"),
+    "run": Command("run", "answer a file of prompts, and write a transcript"),
+    "verify": Command("verify", "check a transcript, without generating it again"),
+    "diff": Command("diff.command", "show where two transcripts differ"),
 }
 
 
-def _dispatch(command: str, argv: list[str]) -> int:
-    if command == "serve":
-        from .. import launch_server
+def _serve(argv: list[str]) -> int:
+    """The server reads its own flags, since it also knows SGLang's."""
+    from .. import launch_server
 
-        launch_server.main(
-            ["--model-path", *argv] if argv and not argv[0].startswith("-") else argv
-        )
-        return 0
-    if command == "check":
-        from .checker.command import main as subcommand
-    elif command == "plan":
-        from .plan import main as subcommand
-    elif command == "demo":
-        from .demo import main as subcommand
-    elif command == "run":
-        from .transcripts.commands import run_command as subcommand
-    elif command == "diff":
-        from .diff.command import main as subcommand
-    else:
-        from .transcripts.commands import verify_command as subcommand
-    return subcommand(argv, f"deepseek-det {command}")
+    launch_server.main(["--model-path", *argv] if argv and not argv[0].startswith("-") else argv)
+    return 0
+
+
+def _run(command: Command, parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    module = importlib.import_module(f"{__package__}.{command.module}")
+    parser.description = module.__doc__
+    module.add_arguments(parser)
+    return int(module.main(parser.parse_intermixed_args(argv)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,15 +49,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "deepseek-det", description="Deterministic inference for DeepSeek models."
     )
     parser.add_argument("--version", action="version", version=f"deepseek-det {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
-    command = parser.parse_args(argv[:1]).command
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers.add_parser("serve", help="serve a model over HTTP")
+    for name, command in COMMANDS.items():
+        subparsers.add_parser(name, help=command.summary)
+    name = parser.parse_args(argv[:1]).command
     try:
-        return _dispatch(command, argv[1:])
+        if name == "serve":
+            return _serve(argv[1:])
+        return _run(COMMANDS[name], subparsers.choices[name], argv[1:])
     except (StartupError, RequestError, EngineError, InputError, RemoteError, OSError) as error:
         print(f"error: {one_line(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted." + " The same command resumes." * (command == "run"), file=sys.stderr)
+        print("Interrupted." + " The same command resumes." * (name == "run"), file=sys.stderr)
         return 130

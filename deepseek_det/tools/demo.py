@@ -1,6 +1,4 @@
-"""Serve two small models, with the flag and without,
-and ask each the same thing alone and in a crowd.
-"""
+"""Ask two small models the same thing alone and in a crowd, without the flag and with it."""
 
 import argparse
 import signal
@@ -9,17 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..config.files import model_folder
-from ..errors import StartupError
+from ..errors import RemoteError, StartupError
+from ..models.synthetic import CONFIGS, write_checkpoint
 from .arguments import positive
 from .checker.probe import output_sample
 from .checker.prompts import SETTINGS, long_text
-from .remote import Remote, RemoteError
-from .samples import Sample
+from .remote import Remote
+from .scored_tokens import ScoredTokens
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAG = "--enable-deterministic-inference"
@@ -71,8 +70,8 @@ def _served(folder: Path, flags: list[str]) -> Iterator[Remote]:
             server.wait()
 
 
-def _alone_and_in_a_crowd(remote: Remote, tokens: int) -> tuple[Sample, Sample]:
-    """The neighbours have other prompts and other settings, and leave one by one."""
+def _alone_and_in_a_crowd(remote: Remote, tokens: int) -> tuple[ScoredTokens, ScoredTokens]:
+    """Ask the question twice. The crowd has other prompts and settings, and leaves one by one."""
     ours = SAMPLING | {"max_new_tokens": tokens}
     (alone,) = remote.generate({"text": QUESTION, "sampling_params": ours, "return_logprob": True})
     remote.flush_cache()
@@ -88,7 +87,7 @@ def _alone_and_in_a_crowd(remote: Remote, tokens: int) -> tuple[Sample, Sample]:
     return output_sample(alone), output_sample(crowd[-1])
 
 
-def _show(alone: Sample, crowded: Sample, readable: bool) -> None:
+def _show(alone: ScoredTokens, crowded: ScoredTokens, readable: bool) -> None:
     for label, sample in (("alone", alone), (f"among {CROWD}", crowded)):
         shown = (
             repr(sample.text) if readable else " ".join(map(str, sample.token_ids[:16])) + " ..."
@@ -111,7 +110,7 @@ def _show(alone: Sample, crowded: Sample, readable: bool) -> None:
 
 
 def _compare(folder: Path, options: argparse.Namespace, readable: bool) -> bool:
-    """Whether the flag kept its promise."""
+    """Show both modes, and return whether the flag kept its promise."""
     device = ["--device", options.device] if options.device else []
     for flags in ([], [FLAG]):
         print(f"  {'With' if flags else 'Without'} {FLAG}", flush=True)
@@ -121,10 +120,7 @@ def _compare(folder: Path, options: argparse.Namespace, readable: bool) -> bool:
     return alone == crowded
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    from ..models.synthetic import CONFIGS, write_checkpoint
-
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model-path", "--model", default=TRAINED, help="the trained model; default: %(default)s"
     )
@@ -137,8 +133,10 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is one")
     parser.add_argument("--max-new-tokens", type=positive, default=48)
-    options = parser.parse_args(argv)
-    # So that no server is left behind.
+
+
+def main(options: argparse.Namespace) -> int:
+    # SIGTERM unwinds like Ctrl-C, so that no server is left behind.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         print(

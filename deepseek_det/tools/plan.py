@@ -1,8 +1,8 @@
-"""`deepseek-det plan`: the layouts in which a model fits, from its config alone."""
+"""List the layouts in which a model fits. Only its config is read."""
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from ..config.files import model_folder
 from ..config.hardware import Hardware
 from ..config.model_config import ModelConfig
 from ..config.resolution import keeps_fp8, resolve
-from ..config.server_args import ServerArgs, add_arguments
+from ..config.server_args import ServerArgs
+from ..config.server_args import add_arguments as add_server_flags
 from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..models.families import read_config
@@ -39,8 +40,8 @@ DEFAULT_FLAGS = ServerArgs("")
 
 class Estimate(NamedTuple):
     layout: Layout
-    weight_bytes: int  # of a rank, as are the tokens
-    cache_tokens: int
+    weight_bytes: int  # on each rank
+    cache_tokens: int  # on each rank
 
 
 def estimate(
@@ -58,9 +59,9 @@ def estimate(
 
 
 def estimates(config: ModelConfig, gpus: int, memory: int, flags: ServerArgs) -> Iterator[Estimate]:
-    """Each size of DP attention, without expert parallelism and with the most that runs.
+    """Yield each size of DP attention, with no expert parallelism and with the most that runs.
 
-    The sizes between take the same memory.
+    The sizes between those two take the same memory.
     """
     for dp in divisors(gpus):
         with suppress(StartupError):
@@ -82,17 +83,18 @@ def _table(found: list[Estimate]) -> str:
     )
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="List the layouts in which a model fits.")
-    parser.add_argument("model", help="a folder or a Hugging Face repository; no weights are read")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a folder or a Hugging Face repository")
     parser.add_argument("--gpus", type=positive, required=True, help="on all machines together")
     parser.add_argument("--gpu-memory", type=positive, required=True, help="GiB of each")
-    add_arguments(parser, names=SIZING_FLAGS)
-    args = parser.parse_args(argv)
+    add_server_flags(parser, names=SIZING_FLAGS)
+
+
+def main(args: argparse.Namespace) -> int:
     if args.gpus > MOST_GPUS:
-        parser.error(f"--gpus may be at most {MOST_GPUS}")
+        raise StartupError(f"--gpus may be at most {MOST_GPUS}")
     if args.gpu_memory > MOST_GIB:
-        parser.error(f"--gpu-memory is in GiB, and may be at most {MOST_GIB}")
+        raise StartupError(f"--gpu-memory is in GiB, and may be at most {MOST_GIB}")
     flags = ServerArgs(args.model, **{name: getattr(args, name) for name in SIZING_FLAGS})
     overrides = json.loads(flags.json_model_override_args)
     config = read_config(model_folder(flags.model_path, flags.revision), overrides)

@@ -1,15 +1,17 @@
-"""A small client for SGLang's native HTTP API, as this server, SGLang and sglang-router
-speak it.
-"""
+"""A client for SGLang's native HTTP API, which this server, SGLang and sglang-router speak."""
 
 import json
 import time
-import urllib.error
-import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx
+
+from ..errors import RemoteError
 
 Json = dict[str, Any]
 
@@ -17,17 +19,8 @@ FLUSH_SECONDS = 5.0  # a server may count a request as running for a moment afte
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-class RemoteError(RuntimeError):
-    """A server could not be reached, or refused."""
-
-    def __init__(self, message: str, status: int | None = None, body: bytes = b"") -> None:
-        super().__init__(message)
-        self.status = status
-        self.body = body
-
-
 def base_url(address: str, port: int | None = None) -> str:
-    """`address` may leave out the scheme. `port` is used if it names none."""
+    """Return the URL of an address, which may leave out the scheme. `port` is its default."""
     scheme, _, rest = address.rpartition("://")
     host, slash, path = rest.rstrip("/").partition("/")
     host = f"[{host}]" if host.count(":") > 1 and not host.startswith("[") else host
@@ -43,8 +36,23 @@ def base_url(address: str, port: int | None = None) -> str:
     raise RemoteError(f"{address} is not a server's address, such as http://127.0.0.1:30000")
 
 
+def _with_next_event(answer: Json, event: Json) -> Json:
+    """Return a streamed answer so far. An event holds all of it, or only what is new."""
+    meta = event.get("meta_info", {})
+    earlier = answer.get("output_ids", [])
+    token_ids = earlier + event.get("output_ids", [])
+    if not earlier or len(token_ids) != meta.get("completion_tokens"):
+        return event
+    meta = answer["meta_info"] | {key: value for key, value in meta.items() if value != []}
+    for key, entries in answer["meta_info"].items():
+        if key.startswith("output_") and isinstance(entries, list):
+            meta[key] = entries + event["meta_info"].get(key, [])
+    text = {"text": answer["text"] + event["text"]} if "text" in answer else {}
+    return event | text | {"output_ids": token_ids, "meta_info": meta}
+
+
 class Remote:
-    """Safe to use from several threads."""
+    """One server. Several threads may use it at once."""
 
     def __init__(
         self,
@@ -54,36 +62,49 @@ class Remote:
         timeout: float = 3600,
     ) -> None:
         self.url = url
-        self._key = api_key
+        self._key = api_key or admin_api_key
         self._admin_key = admin_api_key or api_key
-        self._timeout = timeout
-        direct = urlsplit(url).hostname in _LOOPBACK  # a proxy's loopback is not ours
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({} if direct else None)
-        )
+        self._options: Json = {
+            "timeout": timeout,
+            "trust_env": urlsplit(url).hostname not in _LOOPBACK,  # a proxy's loopback is not ours
+            # With no idle connections, there is nothing to close and none can go stale.
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        }
+        self._http = httpx.Client(**self._options)
+
+    @cached_property
+    def _async_http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(**self._options)
+
+    def _request(self, route: str, content: bytes | None, key: str | None) -> httpx.Request:
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        method = "GET" if content is None else "POST"
+        return self._http.build_request(method, self.url + route, content=content, headers=headers)
+
+    @contextmanager
+    def _explained(self, route: str) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPStatusError as error:
+            reply = error.response
+            refusal = ""
+            with suppress(ValueError, LookupError, TypeError):
+                refusal = str(reply.json()["error"]["message"])
+            reason = " ".join((refusal or reply.text)[:500].split())
+            message = f"{self.url}{route} answered {reply.status_code}: {reason}"
+            raise RemoteError(message, reply.status_code, refusal) from None
+        except (httpx.LocalProtocolError, UnicodeEncodeError):  # their messages would show the key
+            raise RemoteError("an API key must be visible ASCII without spaces") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            reason = str(error) or type(error).__name__
+            raise RemoteError(f"no answer from {self.url}{route}: {reason}") from error
 
     def _fetch(self, route: str, body: Json | None, key: str | None) -> bytes:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + route, data, {"Content-Type": "application/json"}
-        )
-        if key:
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        try:
-            try:
-                with self._opener.open(request, timeout=self._timeout) as response:
-                    return bytes(response.read())
-            except urllib.error.HTTPError as error:
-                with error:
-                    reply = error.read(2**20)
-                reason = " ".join(reply[:500].decode(errors="replace").split())
-                raise RemoteError(
-                    f"{self.url}{route} answered {error.code}: {reason}", error.code, reply
-                ) from None
-        except (OSError, HTTPException) as error:
-            raise RemoteError(
-                f"no answer from {self.url}{route}: {getattr(error, 'reason', error)}"
-            ) from error
+        content = None if body is None else json.dumps(body).encode()
+        with self._explained(route):
+            return self._http.send(self._request(route, content, key)).raise_for_status().content
 
     def _parse(self, route: str, data: bytes) -> Any:
         try:
@@ -99,10 +120,13 @@ class Remote:
     def post(self, route: str, body: Json) -> Any:
         return self._parse(route, self._fetch(route, body, self._key))
 
+    async def post_async(self, route: str, content: bytes) -> Any:
+        with self._explained(route):
+            reply = await self._async_http.send(self._request(route, content, self._key))
+            return self._parse(route, reply.raise_for_status().content)
+
     def info(self, name: str) -> Json:
-        """`model_info` or `server_info`, under either of its routes; empty where there
-        is neither.
-        """
+        """Return `model_info` or `server_info`, or nothing if the server has no such route."""
         for route in (f"/{name}", f"/get_{name}"):
             try:
                 return dict(self._parse(route, self._fetch(route, None, self._key)))
@@ -112,7 +136,7 @@ class Remote:
         return {}
 
     def flush_cache(self) -> bool:
-        """False if the server stays busy."""
+        """Flush the radix cache, and return False if the server stays too busy for that."""
         deadline = time.monotonic() + FLUSH_SECONDS
         while time.monotonic() < deadline:
             try:
@@ -125,17 +149,20 @@ class Remote:
         return False
 
     def generate(self, body: Json) -> list[Json]:
-        """The finished answers in order, as a list even for one prompt, streamed or not."""
+        """Return the finished answers in order, as a list even for one prompt, streamed or not."""
         data = self._fetch("/generate", body, self._key)
         if body.get("stream"):
             lines = [line[5:].strip() for line in data.split(b"\n") if line.startswith(b"data:")]
             events = [self._parse("/generate", line) for line in lines if line != b"[DONE]"]
-            latest = {event.get("index", 0): event for event in events}
+            latest: dict[int, Json] = {}
+            for event in events:
+                index = event.get("index", 0)
+                latest[index] = _with_next_event(latest.get(index, {}), event)
             answers = [latest[index] for index in sorted(latest)]
         else:
             reply = self._parse("/generate", data)
             answers = reply if isinstance(reply, list) else [reply]
-        for answer in answers or [None]:
+        for answer in answers or [{}]:
             finish = (
                 answer.get("meta_info", {}).get("finish_reason")
                 if isinstance(answer, dict)
@@ -148,6 +175,6 @@ class Remote:
         return answers
 
     def generate_each(self, bodies: list[Json]) -> list[Json]:
-        """One answer to each body, all asked at once."""
+        """Send all bodies at once, and return one answer to each."""
         with ThreadPoolExecutor(len(bodies)) as pool:
             return [answers[0] for answers in pool.map(self.generate, bodies)]

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .jsonl import InputError, Record, read_records
+from ..errors import InputError
+from ..transcripts.jsonl import Record, read_records
 
 DIALECTS = {".csv": "excel", ".tsv": "excel-tab"}
 
@@ -69,7 +70,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
 
 
 def read_rows(path: Path) -> Iterator[Record]:
-    """With any other suffix, it is JSON."""
+    """Yield a file's rows. A file with none of the tables' suffixes is read as JSON."""
     suffix = path.suffix.lower()
     if suffix in DIALECTS:
         return _read_csv(path, DIALECTS[suffix])

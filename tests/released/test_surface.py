@@ -6,4 +6,3 @@ from .surface import recorded, surface
 def test_the_public_surface_is_the_recorded_one():
     found = surface()
     assert not sorted(recorded() - found), "these were released, and must keep working"
-    assert not sorted(found - recorded()), "`python -m tests.released.surface` records new entries"

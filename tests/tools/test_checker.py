@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
+from deepseek_det.errors import RemoteError
 from deepseek_det.tools import remote
 from deepseek_det.tools.checker.modes import MODES
 from deepseek_det.tools.checker.prompts import long_text
-from deepseek_det.tools.remote import Remote, RemoteError, base_url
-from deepseek_det.tools.samples import Sample
+from deepseek_det.tools.remote import Remote, base_url
+from deepseek_det.tools.scored_tokens import ScoredTokens
 from tests.helpers import child_environment, running_server
 from tests.tools.conftest import DETERMINISTIC, SMALL, stub_server
 
@@ -205,19 +206,22 @@ def test_a_replica_that_repeats_itself_with_other_bits_is_named(command, server)
 
 def test_samples_are_compared_by_bits():
     assert (
-        Sample.of([(0.0, 5)]).difference(Sample.of([(-0.0, 5)]))
+        ScoredTokens.of([(0.0, 5)]).difference(ScoredTokens.of([(-0.0, 5)]))
         == "token 0 has log-prob 0.0, then -0.0"
     )
     assert (
-        Sample.of([(math.nan, 5), (None, 6)]).difference(Sample.of([(math.nan, 5), (None, 6)]))
+        ScoredTokens.of([(math.nan, 5), (None, 6)]).difference(
+            ScoredTokens.of([(math.nan, 5), (None, 6)])
+        )
         is None
     )
     assert (
-        Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5), (-2, 7)]))
+        ScoredTokens.of([(-1, 5), (-1, 6)]).difference(ScoredTokens.of([(-1, 5), (-2, 7)]))
         == "token 1 is id 6, then id 7"
     )
     assert (
-        Sample.of([(-1, 5), (-1, 6)]).difference(Sample.of([(-1, 5)])) == "it has 2 tokens, then 1"
+        ScoredTokens.of([(-1, 5), (-1, 6)]).difference(ScoredTokens.of([(-1, 5)]))
+        == "it has 2 tokens, then 1"
     )
 
 

@@ -29,7 +29,7 @@ def test_the_package_runs_as_a_module():
     )
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", ["serve", *COMMANDS])
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as ending:
         main([name, "--help"])
@@ -41,7 +41,7 @@ def test_every_command_has_help(name, capsys):
 )
 def test_bad_usage_exits_with_2(argv, capsys):
     with pytest.raises(SystemExit) as ending:
-        main(argv)
+        sys.exit(main(argv))
     assert ending.value.code == 2 and "error: " in capsys.readouterr().err
 
 

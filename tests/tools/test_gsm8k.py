@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from deepseek_det.tools.jsonl import InputError
+from deepseek_det.errors import InputError
 from tests.helpers import ROOT, running_server
 from tests.tools.conftest import stub_server, write_rows
 

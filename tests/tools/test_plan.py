@@ -112,8 +112,7 @@ def test_a_short_context_bounds_the_cache_as_in_the_server():
 
 @pytest.mark.parametrize("memory", ["143771", "141000000000"])
 def test_memory_in_a_smaller_unit_is_refused(memory, capsys):
-    with pytest.raises(SystemExit):
-        main(["plan", "unused", "--gpus", "8", "--gpu-memory", memory])
+    assert main(["plan", "unused", "--gpus", "8", "--gpu-memory", memory]) == 2
     assert "--gpu-memory is in GiB" in capsys.readouterr().err
 
 

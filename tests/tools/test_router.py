@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from deepseek_det.errors import RemoteError
 from deepseek_det.tools.checker.probe import output_sample
 from deepseek_det.tools.checker.prompts import SETTINGS, long_text
-from deepseek_det.tools.remote import Remote, RemoteError
+from deepseek_det.tools.remote import Remote
 from tests.helpers import free_port, python_with, running_server
 from tests.tools.conftest import DETERMINISTIC
 

@@ -14,7 +14,6 @@ from ...client.client import Client
 from ...errors import RequestError
 from ...generation import limits
 from ...generation.grammars import json_rule
-from ...generation.offload import is_small
 from ...generation.protocol import OPENAI_SPELLINGS, OWN_NAMES, FieldNames, SharedSampling
 from ...scheduler.request import Request
 from ...tokenizer.tokenizer import Tokenizer
@@ -136,10 +135,6 @@ def chat_requests(
     tokenizer = tokenizer_of(client)
     if body.top_logprobs and not body.logprobs:
         raise OWN_NAMES.refuse("top_logprobs", "needs logprobs to be true", body.top_logprobs)
-    is_copied = body.n > 1 and client.parser.ready.args.transcript_dir
-    if is_copied and not is_small(fields, limits.BODY_BYTES // body.n, 1):
-        rule = f"times the body's size may be at most {limits.BODY_BYTES} with --transcript-dir"
-        raise OWN_NAMES.refuse("n", rule, body.n)
     notation = chat.notation
     prompt = chat.prompt(body, client.parser.longest_text, names)
     constraint = _constraint(body, notation, names)

@@ -4,21 +4,19 @@ Exits with 0 if it does, 1 if something differs, and 2 if the check could not be
 """
 
 import argparse
-import sys
-from collections.abc import Sequence
 from os.path import isdir, isfile
 from pathlib import Path
 
+from ...errors import RemoteError
 from ...logs import one_line
 from ..arguments import positive
-from ..remote import RemoteError, base_url
+from ..remote import base_url
 from .modes import MODES
 from .probe import Probe
 from .replicas import replica_differences
 
 
-def _parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "urls",
@@ -59,9 +57,11 @@ def _parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
     add("--timeout", type=positive, default=3600, help="seconds to wait for a reply")
     add("--profile", "--profile-by-stage", action="store_true", help=argparse.SUPPRESS)
     add("--profile-steps", help=argparse.SUPPRESS)
-    args = parser.parse_intermixed_args(argv)
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
     if args.profile or args.profile_steps:
-        parser.error("profiling is not supported")
+        raise RemoteError("profiling is not supported")
     for address in args.urls:
         # A folder may share a host's name.
         is_path = isfile(address) or (isdir(address) and any(Path(address).glob("*.jsonl")))
@@ -70,7 +70,6 @@ def _parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
                 f"{address} is a path, and check tests a running server; "
                 "to check a transcript, use deepseek-det verify"
             )
-    return args
 
 
 def _check_one(probe: Probe) -> bool:
@@ -87,7 +86,8 @@ def _check_one(probe: Probe) -> bool:
     return not differences
 
 
-def _check(args: argparse.Namespace) -> bool:
+def main(args: argparse.Namespace) -> int:
+    _check_arguments(args)
     urls = [base_url(url) for url in args.urls] or [base_url(args.host, args.port)]
     probes = [Probe(url, args) for url in urls]
     passed = True
@@ -108,12 +108,4 @@ def _check(args: argparse.Namespace) -> bool:
         for line in differences:
             print(f"  {one_line(line)}")
         passed &= not differences
-    return passed
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    try:
-        return 0 if _check(_parse(argv, prog)) else 1
-    except RemoteError as error:
-        print(f"error: {one_line(str(error))}", file=sys.stderr)
-        return 2
+    return 0 if passed else 1

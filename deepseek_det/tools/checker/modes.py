@@ -9,8 +9,9 @@ import random
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from ..remote import Json, RemoteError
-from ..samples import Sample
+from ...errors import RemoteError
+from ..remote import Json
+from ..scored_tokens import ScoredTokens
 from .probe import Probe, Prompt, output_sample
 from .prompts import SETTINGS, SHORT, long_text
 
@@ -127,7 +128,7 @@ def radix_cache(probe: Probe) -> None:
         )
     # Penalties count output tokens only.
     if not probe.args.frequency_penalty and not probe.args.presence_penalty:
-        last = Sample(decoded.token_ids[-1:], decoded.bits[-1:])
+        last = ScoredTokens(decoded.token_ids[-1:], decoded.bits[-1:])
         found = last.difference(output_sample(answers["cached"])) or "the same"
         print(f"Decode, then cached prefill (p_vs_d judges this): {found}")
     if not answers["cached"]["meta_info"].get("cached_tokens"):
@@ -158,7 +159,7 @@ def p_vs_d(probe: Probe) -> None:
         prompts: list[Prompt] = list(islice([SHORT, "Count from one to twenty: ", *slices], size))
         probe.flush_cache()
         decoded = [
-            Sample.of(
+            ScoredTokens.of(
                 answer["meta_info"]["input_token_logprobs"]
                 + answer["meta_info"]["output_token_logprobs"]
             )
@@ -172,7 +173,7 @@ def p_vs_d(probe: Probe) -> None:
         )
         print(f"Testing Trial {size} with batch size {size}")
         for index, (first, answer) in enumerate(zip(decoded, scored, strict=True)):
-            second = Sample.of(answer["meta_info"]["input_token_logprobs"])
+            second = ScoredTokens.of(answer["meta_info"]["input_token_logprobs"])
             probe.note(f"sequence {index} of trial {size}", "decoded", first)
             probe.note(f"sequence {index} of trial {size}", "prefilled", second)
             tokens = "Token match" if first.token_ids == second.token_ids else "Token mismatch"

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from ..remote import Json, Remote, RemoteError
-from ..samples import Sample
+from ...errors import RemoteError
+from ..remote import Json, Remote
+from ..scored_tokens import ScoredTokens
 
 Prompt = str | list[int]
 
@@ -18,14 +19,14 @@ _SAMPLING_FLAGS = (
 _SMALLEST_VOCABULARY = 256  # assumed of a server that does not say
 
 
-def output_sample(answer: Json) -> Sample:
+def output_sample(answer: Json) -> ScoredTokens:
     meta = answer["meta_info"]
     entries = meta.get("output_token_logprobs") or []
     if len(entries) != meta["completion_tokens"]:
         raise RemoteError(
             f"an answer of {meta['completion_tokens']} tokens came with {len(entries)} log-probs"
         )
-    return Sample.of(
+    return ScoredTokens.of(
         entries, answer["text"] if "text" in answer else str([entry[1] for entry in entries])
     )
 
@@ -39,7 +40,9 @@ class Probe:
         self.vocab_size: int = self.info.get("vocab_size") or _SMALLEST_VOCABULARY
         self.sampling: Json = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
         # By request: the occasion, and the answer.
-        self.samples: dict[str, list[tuple[str, Sample]]] = {}
+        self.samples: dict[str, list[tuple[str, ScoredTokens]]] = {}
+        if self.is_ours:  # with an index, a seed repeats even under --independent-samples
+            self.sampling["sample_index"] = 0
         self._busy = False
 
     def flush_cache(self) -> bool:
@@ -73,7 +76,7 @@ class Probe:
             )
         return answers
 
-    def note(self, request: str, occasion: str, sample: Sample) -> None:
+    def note(self, request: str, occasion: str, sample: ScoredTokens) -> None:
         """Every sample noted for one request must be the same."""
         self.samples.setdefault(request, []).append((occasion, sample))
 

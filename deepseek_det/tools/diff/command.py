@@ -4,12 +4,13 @@ Exits with 0 if nothing differs, 1 if something does, and 2 if a file cannot be 
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from ...errors import InputError
 from ...logs import one_line
-from ..jsonl import InputError
-from ..transcripts.format import read_transcript
+from ...transcripts.format import private
+from ...transcripts.reading import read_transcript
 from .comparison import Comparison, compare
 from .page import as_page
 
@@ -30,18 +31,20 @@ def _lines(comparison: Comparison) -> Iterator[str]:
     yield from comparison.summary
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", metavar="A", type=Path, help="a transcript")
     parser.add_argument("second", metavar="B", type=Path, help="another")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write the report as a page")
-    options = parser.parse_args(argv)
+
+
+def main(options: argparse.Namespace) -> int:
     transcripts = [read_transcript(options.first), read_transcript(options.second)]
     comparison = compare(*transcripts)
     if page := options.html:
         if page.exists() and any(page.samefile(item.path) for item in transcripts):
             raise InputError(f"--html {page} would overwrite a transcript")
-        page.write_text(as_page(comparison), "utf-8")
+        with open(page, "w", encoding="utf-8", opener=private) as file:
+            file.write(as_page(comparison))
     for line in _lines(comparison):
         print(one_line(line))
     return 0 if comparison.is_equal else 1

@@ -1,14 +1,15 @@
 """What differs between two transcripts, in words that both reports use."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...client.weights_digest import UNKNOWN
 from ...config.validation import shown
-from ..samples import Sample
-from ..transcripts.format import Transcript
-from .pairing import Entry, Pair, pair_up
+from ...transcripts.format import changed_keys
+from ...transcripts.reading import Transcript
+from ..scored_tokens import ScoredTokens
+from .pairing import Pair, PlacedAnswer, pair_up
 
 BEFORE = 60  # characters of context
 AFTER = 40
@@ -45,7 +46,7 @@ def _end(text: str) -> str:
     return text if len(text) <= BEFORE else "…" + text[-BEFORE:]
 
 
-def _prompt(entry: Entry) -> str:
+def _prompt(entry: PlacedAnswer) -> str:
     request = entry.request
     if request.get("messages"):
         content = request["messages"][-1].get("content")
@@ -54,25 +55,20 @@ def _prompt(entry: Entry) -> str:
     return _end(request.get("text") or f"ids {request.get('input_ids')}")
 
 
-def _sample(entry: Entry) -> Sample:
-    ids = entry.answer["output_ids"]
-    logprobs = entry.answer["logprobs"] + [None] * len(ids)
-    return Sample.of(zip(logprobs, ids, strict=False))
+def _sample(entry: PlacedAnswer) -> ScoredTokens:
+    ids = entry.answer.output_ids
+    logprobs = (entry.answer.logprobs or []) + [None] * len(ids)
+    return ScoredTokens.of(zip(logprobs, ids, strict=False))
 
 
-def _branch(entry: Entry, position: int, character: int) -> Branch:
+def _branch(entry: PlacedAnswer, position: int, character: int) -> Branch:
     answer = entry.answer
-    text = answer.get("text", "")[character : character + AFTER]
-    if position == len(answer["output_ids"]):
-        return Branch(f"ends ({answer['finish_reason'].get('type')})", text)
-    logprob = answer["logprobs"][position] if position < len(answer["logprobs"]) else None
-    return Branch(f"id {answer['output_ids'][position]}, log-prob {logprob}", text)
-
-
-def _changed(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    return [
-        key for key in sorted(first.keys() | second.keys()) if first.get(key) != second.get(key)
-    ]
+    text = (answer.text or "")[character : character + AFTER]
+    if position == len(answer.output_ids):
+        return Branch(f"ends ({answer.finish_reason.get('type')})", text)
+    logprobs = answer.logprobs or []
+    logprob = logprobs[position] if position < len(logprobs) else None
+    return Branch(f"id {answer.output_ids[position]}, log-prob {logprob}", text)
 
 
 def _request_notes(pair: Pair) -> list[str]:
@@ -80,16 +76,16 @@ def _request_notes(pair: Pair) -> list[str]:
     second = pair.second.settings
     notes = [
         f"{key} is {shown(first.get(key))} in A, {shown(second.get(key))} in B"
-        for key in _changed(first, second)
+        for key in changed_keys(first, second)
     ]
-    if pair.first.record.value["prompt_ids"] != pair.second.record.value["prompt_ids"]:
+    if pair.first.line.prompt_ids != pair.second.line.prompt_ids:
         notes.append("the prompt's tokens differ")
     return notes
 
 
 def _prompt_score_note(pair: Pair) -> str:
-    """Of a request that scores its prompt, as multiple-choice tasks do."""
-    first, second = (entry.answer.get("input_token_logprobs") or [] for entry in pair)
+    """Name the first prompt token whose score differs, for requests that score their prompts."""
+    first, second = (entry.answer.input_token_logprobs or [] for entry in pair)
     for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
         if ours != theirs:
             return f"scored prompt token {index} has [log-prob, id] {ours} in A, {theirs} in B"
@@ -105,7 +101,7 @@ def _difference(pair: Pair) -> Difference | None:
     places = f"A {pair.first.place}; B {pair.second.place}"
     prompt = _prompt(pair.first)
     if position is not None:
-        shared = commonprefix([entry.answer.get("text", "") for entry in pair])
+        shared = commonprefix([entry.answer.text or "" for entry in pair])
         return Difference(
             title=f"{places}: token {position} differs",
             prompt=prompt,
@@ -116,8 +112,8 @@ def _difference(pair: Pair) -> Difference | None:
     if moved := first.difference(second):
         notes.append(moved)
     # Only `run` writes a message, and it follows from the tokens.
-    keys = set(_changed(pair.first.answer, pair.second.answer))
-    if not all("message" in entry.answer for entry in pair):
+    keys = set(changed_keys(pair.first.answer.as_json(), pair.second.answer.as_json()))
+    if not all(entry.answer.message for entry in pair):
         keys.discard("message")
     if not moved and not score_note:
         notes += [f"{key} differs" for key in sorted(keys)]
@@ -129,15 +125,11 @@ def _difference(pair: Pair) -> Difference | None:
 
 
 def _setup(first: Transcript, second: Transcript) -> list[str]:
-    records = first.records + second.records
-    setup = first.header.setup
-    if not any("messages" in record.value["request"] for record in records):
-        setup = replace(setup, chat=None)
-    found = setup.differences(second.header.setup, "in A", "in B")
-    ours, theirs = (
-        sorted({record.value.get("llguidance") or "" for record in item.records} - {""})
-        for item in (first, second)
-    )
+    has_chats = first.has_chats or second.has_chats
+    header = first.header if has_chats else first.header.replace(chat=None)
+    found = header.differences(second.header, "in A", "in B")
+    ours = sorted(first.llguidance_versions)
+    theirs = sorted(second.llguidance_versions)
     if ours and theirs and ours != theirs:
         found.append(f"different llguidance: {', '.join(ours)} in A, {', '.join(theirs)} in B")
     return found
@@ -158,7 +150,7 @@ def compare(first: Transcript, second: Transcript) -> Comparison:
             Difference(title=f"{name} {entry.place}: only in {name}", prompt=_prompt(entry))
             for entry in entries
         ]
-    if UNKNOWN in (first.header.setup.weights, second.header.setup.weights):
+    if UNKNOWN in (first.header.weights, second.header.weights):
         summary.append("The weights cannot be compared, since some were in no file.")
     names = [f"A: {first.path}", f"B: {second.path}"]
     return Comparison(names, _setup(first, second), summary, parted + others)

@@ -7,36 +7,34 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...client.weights_digest import digest
-from ...server.transcripts.header import Json
-from ..jsonl import Record
-from ..transcripts.format import Transcript
-
-PROMPT_KEYS = ("text", "input_ids", "messages")
+from ...transcripts.format import PROMPT_KEYS, Json, Line, StoredAnswer
+from ...transcripts.jsonl import Record
+from ...transcripts.reading import Transcript
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One answer."""
+class PlacedAnswer:
+    """One answer, with the line that it is in."""
 
     record: Record
+    line: Line
     sample: int  # its place among the line's answers
 
     @property
     def request(self) -> Json:
-        return self.record.value["request"]
+        return self.line.request
 
     @property
-    def answer(self) -> Json:
-        return self.record.value["answers"][self.sample]
+    def answer(self) -> StoredAnswer:
+        return self.line.answers[self.sample]
 
     @property
     def place(self) -> str:
-        has_several = len(self.record.value["answers"]) > 1
-        return self.record.place + f", sample {self.sample}" * has_several
+        return self.record.place + f", sample {self.sample}" * (len(self.line.answers) > 1)
 
     @cached_property
     def settings(self) -> Json:
-        """Those that would ask for this answer alone."""
+        """The settings that would ask for this answer alone."""
         fields = self.request | self.request.get("sampling_params", {})
         first = fields.get("sample_index")
         left_out = (*PROMPT_KEYS, "sampling_params", "n")
@@ -49,38 +47,38 @@ class Entry:
 
 
 class Pair(NamedTuple):
-    first: Entry
-    second: Entry
+    first: PlacedAnswer
+    second: PlacedAnswer
 
 
 class Pairing(NamedTuple):
     pairs: list[Pair]
-    only_first: list[Entry]
-    only_second: list[Entry]
+    only_first: list[PlacedAnswer]
+    only_second: list[PlacedAnswer]
 
 
-# From the closest match to the loosest.
-_KEYS: list[Callable[[Entry], Hashable]] = [
+# Answers are paired by each of these keys in turn, from the closest match to the loosest.
+_KEYS: list[Callable[[PlacedAnswer], Hashable]] = [
     lambda entry: (entry.prompt_digest, digest([entry.settings])),
     lambda entry: (entry.prompt_digest, entry.settings["sample_index"]),
-    lambda entry: (tuple(entry.record.value["prompt_ids"]), entry.settings["sample_index"]),
+    lambda entry: (digest([entry.line.prompt_ids]), entry.settings["sample_index"]),
     lambda entry: entry.prompt_digest,
 ]
 
 
-def _entries(transcript: Transcript) -> list[Entry]:
-    """Aborted ones come last, so that a client's retry takes their place."""
+def _entries(transcript: Transcript) -> list[PlacedAnswer]:
+    """List the answers. Aborted ones come last, so that a client's retry takes their place."""
     entries = [
-        Entry(record, sample)
-        for record in transcript.records
-        for sample in range(len(record.value["answers"]))
+        PlacedAnswer(record, line, sample)
+        for record, line in zip(transcript.records, transcript.lines, strict=True)
+        for sample in range(len(line.answers))
     ]
     if transcript.header.is_recording:  # a harness that ran twice counts once
-        firsts: dict[str, Entry] = {}
+        firsts: dict[str, PlacedAnswer] = {}
         for entry in entries:
-            firsts.setdefault(digest([entry.request, entry.answer]), entry)
+            firsts.setdefault(digest([entry.request, entry.answer.as_json()]), entry)
         entries = list(firsts.values())
-    return sorted(entries, key=lambda entry: entry.answer["finish_reason"].get("type") == "abort")
+    return sorted(entries, key=lambda entry: entry.answer.is_aborted)
 
 
 def pair_up(first_transcript: Transcript, second_transcript: Transcript) -> Pairing:
@@ -88,7 +86,7 @@ def pair_up(first_transcript: Transcript, second_transcript: Transcript) -> Pair
     second = _entries(second_transcript)
     pairs = []
     for key in _KEYS:
-        waiting: defaultdict[Hashable, deque[Entry]] = defaultdict(deque)
+        waiting: defaultdict[Hashable, deque[PlacedAnswer]] = defaultdict(deque)
         for entry in second:
             waiting[key(entry)].append(entry)
         unmatched = []

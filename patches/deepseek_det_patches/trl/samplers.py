@@ -14,8 +14,8 @@ from torch import Tensor
 
 from deepseek_det import Engine
 from deepseek_det.distributed.weight_group import TRANSFER, Seat, WeightGroup, address_towards
-from deepseek_det.errors import EngineError
-from deepseek_det.tools.remote import Json, Remote, RemoteError, base_url
+from deepseek_det.errors import EngineError, RemoteError
+from deepseek_det.tools.remote import Json, Remote, base_url
 
 BUCKET_BYTES = 2**29
 

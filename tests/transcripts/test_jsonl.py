@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepseek_det.tools.jsonl import InputError, read_records
+from deepseek_det.errors import InputError
+from deepseek_det.transcripts.jsonl import read_records
 
 ROWS = [
     {"text": "naïve 确定性 🙂"},

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-
-def _bits(logprob: float | None) -> str:
-    # Unlike ==, this tells the zeros apart and equates NaNs.
-    return "none" if logprob is None else float(logprob).hex()
+from ..transcripts.format import exact
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Equal, and hashed, by token ids and log-prob bits."""
+class ScoredTokens:
+    """Two are equal if their token ids and the bits of their log-probs are."""
 
     token_ids: tuple[int, ...]
     bits: tuple[str, ...]
@@ -20,16 +17,16 @@ class Sample:
 
     @classmethod
     def of(cls, entries: Iterable[Sequence[Any]], text: str = "") -> Self:
-        """From `[logprob, token_id, ...]` entries."""
+        """Make one from `[logprob, token_id, ...]` entries."""
         entries = list(entries)
         return cls(
-            tuple(entry[1] for entry in entries), tuple(_bits(entry[0]) for entry in entries), text
+            tuple(entry[1] for entry in entries), tuple(exact(entry[0]) for entry in entries), text
         )
 
     def _logprob(self, index: int) -> str:
         return "none" if self.bits[index] == "none" else repr(float.fromhex(self.bits[index]))
 
-    def first_changed_token(self, other: "Sample") -> int | None:
+    def first_changed_token(self, other: "ScoredTokens") -> int | None:
         if self.token_ids == other.token_ids:
             return None
         pairs = list(zip(self.token_ids, other.token_ids, strict=False))
@@ -37,8 +34,8 @@ class Sample:
             (index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs)
         )
 
-    def difference(self, other: "Sample") -> str | None:
-        """The first difference in words, with this sample's value first. Tokens count from 0."""
+    def difference(self, other: "ScoredTokens") -> str | None:
+        """Describe the first difference, with this sample's value first. Tokens count from 0."""
         changed = self.first_changed_token(other)
         for index in range(len(self.bits) if changed is None else changed):
             if self.bits[index] != other.bits[index]:

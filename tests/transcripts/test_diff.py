@@ -1,11 +1,12 @@
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
 from tests.tools.conftest import lines_of, write_rows
 
-VERSION_1 = Path(__file__).with_name("transcript-v1.jsonl")
+from .conftest import FROZEN
+
+VERSION_1 = FROZEN / "v1.jsonl"
 MARKUP = '<img src=x onerror="a()">{{ 7*7 }}\x1b[2K\ud800'
 
 
@@ -60,6 +61,7 @@ def test_users_text_stays_text(diff, tmp_path):
     lines[3]["request"]["sampling_params"][MARKUP] = MARKUP
     status, output = diff(lines, "--html", tmp_path / "page.html")
     assert status == 1 and "\x1b" not in output
+    assert (tmp_path / "page.html").stat().st_mode & 0o077 == 0
     tags = set()
     texts = []
     parser = HTMLParser()

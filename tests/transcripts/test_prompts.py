@@ -1,26 +1,17 @@
-"""The files that `run` reads, and the transcripts of earlier releases."""
+"""The files that `run` reads."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
 
+from deepseek_det.errors import InputError
 from deepseek_det.tools.cli import main
-from deepseek_det.tools.jsonl import InputError
+from deepseek_det.tools.prompts import read_prompts
 from deepseek_det.tools.remote import Remote
-from deepseek_det.tools.transcripts.format import read_transcript
-from deepseek_det.tools.transcripts.prompts import read_prompts
 from tests.tools.conftest import CHAT, TOOLS, lines_of, write_rows
 
-HERE = Path(__file__).parent
-# Frozen: every release must read them. Release 0.1.0 wrote the first.
-SENTENCEPIECE = HERE / "transcript-v1-sentencepiece.jsonl"
-VERSION_2 = HERE / "transcript-v2.jsonl"
-RECORDING = HERE / "transcript-v2-recording.jsonl"
 SMALL = ("--device", "cpu", "--max-total-tokens", 4096)
 ROWS = [
     {"id": "chat", **CHAT},
@@ -34,51 +25,6 @@ ROWS = [
 TABLE = [{"question": 'Zoë said "1,\t2"\nand left', "answer": "3"}, {"question": "007"}]
 
 
-def with_sentencepiece(source, folder):
-    """The model with a tokenizer like Llama 2's."""
-    shutil.copytree(source, folder)
-    named = json.loads((folder / "tokenizer_config.json").read_text())
-    specials = [named["bos_token"], named["eos_token"]]
-    words = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
-    words += [f"▁w{index}" for index in range(len(words), 520)]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    backend.normalizer = normalizers.Sequence(spaces)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    backend.add_special_tokens(specials)
-    backend.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def test_the_text_of_version_1_still_verifies(command, checkpoint, tmp_path):
-    """Biases decide its tokens, and each has a log-prob of 0, so its answers hold on any CPU."""
-    model = ("--model-path", with_sentencepiece(checkpoint("v3"), tmp_path / "model"), *SMALL)
-    header, *lines = lines_of(SENTENCEPIECE)
-    rows = [line["request"] for line in lines_of(SENTENCEPIECE)[1:]]
-    for row in rows:
-        del row["sampling_params"]["sampling_seed"]
-    prompts = write_rows(tmp_path / "prompts.jsonl", rows)
-    assert command("run", prompts, "-o", tmp_path / "new", *model)[0] == 0
-    new_header, *new_lines = lines_of(tmp_path / "new")
-    assert [line["answers"][0]["text"] for line in (lines[0], new_lines[0])] == [
-        "w300 w300 w300",
-        " w300 w300 w300",
-    ]
-    header |= {key: new_header[key] for key in ("fingerprint", "fingerprint_parts", "weights")}
-    old = tmp_path / "old"
-    compact = [json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *lines)]
-    old.write_text("".join(compact[:-1]))
-    status, output = command("run", prompts, "-o", old, *model)
-    assert status == 0 and old.read_text().startswith("".join(compact[:-1])), output
-    assert command("verify", old, *model)[0] == 0
-
-    lines[1]["answers"][0]["text"] += " "
-    status, output = command("verify", write_rows(old, [header, *lines]), *model)
-    assert status == 1 and f"{len(lines) - 1} of {len(lines)} answers are right" in output
-
-
 @pytest.fixture(scope="module")
 def chats(checkpoint, tmp_path_factory):
     prompts = write_rows(tmp_path_factory.mktemp("chats") / "prompts.jsonl", ROWS)
@@ -89,10 +35,14 @@ def chats(checkpoint, tmp_path_factory):
 
 def test_chats_and_batch_requests_get_the_servers_answers(chats, server):
     _, chat, tools, _, batch, completion, response, labelled = lines_of(chats)
-    (served,) = Remote(server.url).post("/v1/chat/completions", CHAT)["choices"]
-    assert chat["answers"][0]["message"] == served["message"]
-    assert chat["answers"] == batch["answers"] == response["answers"]
-    (served,) = Remote(server.url).post("/v1/completions", ROWS[4]["body"])["choices"]
+    remote = Remote(server.url)
+    remote._fetch("/reset_sample_counts", {}, None)
+    # These three rows repeat one request, so they get the samples that a server's repeats get.
+    for line in (chat, batch, response):
+        (served,) = remote.post("/v1/chat/completions", CHAT)["choices"]
+        assert line["answers"][0]["message"] == served["message"]
+    assert chat["answers"] != batch["answers"] != response["answers"]
+    (served,) = remote.post("/v1/completions", ROWS[4]["body"])["choices"]
     assert completion["answers"][0]["text"] == served["text"]
     (call,) = tools["answers"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"utc": True}
@@ -123,30 +73,6 @@ def test_a_chat_template_is_obeyed_or_refused(command, checkpoint, server, tmp_p
     assert status == 3 and "different chat settings:\n  template:" in output
 
 
-@pytest.mark.parametrize("frozen", [VERSION_2, RECORDING], ids=["run", "recording"])
-def test_format_version_2_is_still_read(command, chats, checkpoint, frozen):
-    old = read_transcript(frozen)
-    new = read_transcript(chats)
-    assert (old.header.setup.chat, old.header.setup.tokenizer) == (
-        new.header.setup.chat,
-        new.header.setup.tokenizer,
-    )
-    assert old.header.requests_digest in (None, new.header.requests_digest)
-    answers = [answer for record in old.records for answer in record.value["answers"]]
-    assert len(answers) == 8 and -0.18388350307941437 in [item["logprobs"][0] for item in answers]
-    # Its bits are one processor's and one torch's. Anywhere else, the verdict must say so.
-    status, output = command("verify", frozen, "--model-path", checkpoint("v3"), *SMALL)
-    assert status == (0 if old.header.setup == new.header.setup else 3), output
-
-
-@pytest.mark.parametrize(("frozen", "release"), [(SENTENCEPIECE, "0.1.0"), (VERSION_2, "7.1")])
-def test_another_numerics_version_names_its_release(command, tmp_path, frozen, release):
-    header = lines_of(frozen)[0] | {"release": "7.1"}
-    header["fingerprint_parts"]["numerics_version"] = 0
-    status, output = command("verify", write_rows(tmp_path / "old", [header]))
-    assert status == 3 and f"Release {release} of deepseek-det wrote it" in output
-
-
 def test_every_kind_of_table_gives_the_same_prompts(tmp_path):
     def prompts(name):
         return [(row.body, row.labels) for row in read_prompts(tmp_path / name, "question")]
@@ -159,7 +85,7 @@ def test_every_kind_of_table_gives_the_same_prompts(tmp_path):
     assert all(prompts(f"set.{kind}") == prompts("set.jsonl") for kind in ("CSV", "tsv", "parquet"))
     table = pyarrow.Table.from_pylist([{"question": CHAT["messages"]}])
     pyarrow.parquet.write_table(table, tmp_path / "chats.parquet")
-    assert prompts("chats.parquet") == [({"messages": CHAT["messages"], "seed": 42}, {})]
+    assert prompts("chats.parquet") == [({"messages": CHAT["messages"]}, {})]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A server with --transcript-dir and --independent-samples, and the commands that use it."""
+"""A server with --transcript-dir, and the commands that use it."""
 
 import asyncio
 import json
@@ -16,16 +16,17 @@ from safetensors.torch import load_file, save_file
 from deepseek_det import Engine, StartupError
 from deepseek_det.client.weights_digest import ServedWeights, weights_digest
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.tools.remote import Remote
-from deepseek_det.tools.transcripts.format import read_transcript
+from deepseek_det.transcripts.format import encode
+from deepseek_det.transcripts.reading import read_transcript
 from tests.helpers import running_server
 from tests.server.calls import ENDLESS, KEY, Api, finish, lasting, wait_until
 from tests.tools.conftest import CHAT, DETERMINISTIC, TOOLS, lines_of, write_rows
 
-FLAGS = ("--independent-samples", "--tool-call-parser", "qwen")
+FLAGS = ("--tool-call-parser", "qwen")
 GENERATE = "/generate"
 CHATS = "/v1/chat/completions"
 STOPPED = {"logit_bias": {"300": 100}, "stop": " w300 w3"}
+STOPS = {"stop": [f"{index}{'x' * 1000}" for index in range(256)]}
 SHORT = {"max_new_tokens": 6}
 SCORES = {"return_logprob": True, "logprob_start_len": 1, "token_ids_logprob": [7]}
 CALLS = [
@@ -75,9 +76,9 @@ def test_every_route_is_recorded_and_verifies(api, command, url, newest, tmp_pat
         replies = list(pool.map(lambda call: api.call(*call), CALLS))
     assert [reply.status for reply in replies] == [200] * len(CALLS)
     assert api.call("/health_generate").status == 200
-    records = read_transcript(newest()).records[before - 1 :]
+    records = read_transcript(newest()).lines[before - 1 :]
     assert len(records) == 12 and "a label" not in newest().read_text()
-    answers = [record.value["answers"][0] for record in records]
+    answers = [record.answers[0].as_json() for record in records]
     (scored,) = [answer for answer in answers if "input_token_ids_logprobs" in answer]
     given = replies[2].json["meta_info"]
     assert scored["logprobs"] == [entry[0] for entry in given["output_token_logprobs"]]
@@ -108,30 +109,91 @@ def test_a_client_gets_what_a_plain_server_gives_for_the_reported_noise(api, ser
                 assert lasting(replica.ok(GENERATE, body)) == lasting(ours)
 
 
+def test_the_folder_and_its_files_are_private(api, folder, newest):
+    assert [path.stat().st_mode & 0o777 for path in (folder, newest())] == [0o700, 0o600]
+
+
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/v1/completions", {"prompt": "Pick", "max_tokens": 6}),
-        (CHATS, CHAT),
-        ("/v1/responses", {"input": "Pick", "max_output_tokens": 6}),
+        (GENERATE, {"text": "a", "sampling_params": {"max_new_tokens": 1, "n": 600, **STOPS}}),
+        (GENERATE, {"text": ["a", "b"] * 20, "sampling_params": {"max_new_tokens": 1, **STOPS}}),
+        (GENERATE, {"text": ["a" * 2000, "b" * 2000], "sampling_params": SHORT | {"n": 20}}),
+        (CHATS, CHAT | {"n": 20, **STOPS}),
     ],
+    ids=["samples", "prompts", "long prompts", "chat"],
 )
-def test_repeats_differ_and_a_flush_brings_the_same_set_back(api, route, body):
-    def ask(**noise):
-        reply = api.ok(route, body | {"seed": 1234} | noise)
-        own = reply["choices"][0] if "choices" in reply else reply
-        assert reply["usage"]["total_tokens"] > 6
-        said = own.get("text") if "choices" in reply else own["output"]
-        return own["sample_index"], own["seed"], json.dumps(said or own["message"])
+def test_a_large_field_is_recorded_once_for_a_call(
+    api, command, url, newest, tmp_path, route, body
+):
+    newest().rename(tmp_path / "before")
+    api.ok(route, body)
+    lines = read_transcript(newest()).lines
+    assert newest().stat().st_size < 5 * len(json.dumps(body)) + 500 * len(lines)
+    assert len(lines) >= 20 and len(encode(lines[-1])) > len(json.dumps(body)) / 2
+    header, *rows = lines_of(newest())
+    status, output = command("verify", write_rows(tmp_path / "start", [header, *rows[:40]]), *url)
+    assert status == 0, output
+    status, output = command("verify", write_rows(tmp_path / "end", [header, *rows[1:]]), *url)
+    assert status == 2 and "same_as takes" in output
+    newest().rename(tmp_path / "after")
+    api.ok(CHATS, CHAT)
 
-    assert Remote(api.server.url, KEY).flush_cache()
-    alone = [ask() for _ in range(4)]
-    assert [index for index, _, _ in alone] == [0, 1, 2, 3]
-    assert len({said for _, _, said in alone}) == 4
-    assert Remote(api.server.url, KEY).flush_cache()
-    assert ask(sample_index=2) == ask(sample_index=2, seed=alone[2][1]) == alone[2]
-    with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(lambda _: ask(), range(4))) == alone
+
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        lambda path: path.rename(path.with_suffix(".old")),
+        lambda path: path.unlink(),
+        lambda path: path.write_text(""),
+        lambda path: (path.unlink(), path.write_text("someone else's\n")),
+        lambda path: shutil.rmtree(path.parent),
+    ],
+    ids=["moved", "deleted", "emptied", "replaced", "folder deleted"],
+)
+def test_a_file_that_is_taken_away_is_followed_by_a_new_one(api, folder, newest, disturb):
+    old = newest()
+    disturb(old)
+    left = {path: path.read_bytes() for path in folder.glob("*")}
+    assert api.call("/health").status == 200
+    answer = api.ok(GENERATE, {"text": "a", "sampling_params": SHORT})
+    (line,) = read_transcript(newest()).lines
+    assert newest().name > old.name and line.answers[0].output_ids == answer["output_ids"]
+    assert left == {path: path.read_bytes() for path in left}
+
+
+def test_two_servers_share_a_folder_and_a_stop_records_the_streams_that_it_cuts(
+    api, command, url, checkpoint, folder, tmp_path
+):
+    for path in list(folder.iterdir()):
+        path.rename(tmp_path / path.name)
+    flags = (*DETERMINISTIC, *FLAGS, "--transcript-dir", folder, "--shutdown-timeout", 0)
+    with running_server(checkpoint("v3"), *flags) as server:
+        second = Api(server)
+        (own,) = folder.iterdir()
+        delivered = [
+            replica.ok(GENERATE, {"text": f"Turn {turn}", "sampling_params": SHORT})["output_ids"]
+            for turn, replica in enumerate([second, api] * 3)
+        ]
+        connection = second.begin(GENERATE, ENDLESS | {"stream": True})
+        with closing(connection), connection.getresponse() as response:
+            first = response.readline()
+            server.process.terminate()
+            events = [line[5:] for line in (first, *response) if line.startswith(b"data: {")]
+        *_, last, error = map(json.loads, events)
+        assert server.process.wait() == 0 and "error" in error
+    (other,) = set(folder.iterdir()) - {own}
+    *whole, cut = (line.answers[0] for line in read_transcript(own).lines)
+    assert [answer.output_ids for answer in whole] == delivered[::2]
+    assert [line.answers[0].output_ids for line in read_transcript(other).lines] == delivered[1::2]
+    assert cut.is_aborted and cut.output_ids[: len(last["output_ids"])] == last["output_ids"]
+    status, output = command("verify", own, *url)
+    assert status == 0 and "Answers without log-probs, whose tokens and text are checked" in output
+
+    lines = lines_of(own)
+    lines[-1]["answers"][0]["output_ids"][-1] ^= 1
+    assert command("verify", write_rows(own, lines), *url)[0] == 1
+    own.unlink()
 
 
 def test_a_stream_that_is_left_is_recorded_as_far_as_it_went(api, command, url, newest):
@@ -145,24 +207,30 @@ def test_a_stream_that_is_left_is_recorded_as_far_as_it_went(api, command, url, 
     assert status == 0 and "checked as far as they go: 1" in output
 
 
-def test_a_full_disk_withholds_answers_and_leaves_whole_lines(api, newest):
+def test_a_full_disk_stops_answers_fails_health_and_loses_no_stream(api, newest):
     body = {"text": "a", "sampling_params": SHORT}
-    api.ok(GENERATE, body | {"text": "a" * 3000})  # the log is under the same limit
+    for _ in range(5):  # the log is under the same limit
+        api.ok(GENERATE, body | {"text": "a" * 3000})
     before = newest().read_bytes()
     pid = api.server.process.pid
     usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (len(before) + 40, usual[1]))
     try:
-        reply = api.call(GENERATE, body)
-        *events, last = api.call(GENERATE, body | {"stream": True}).events
+        long = {"max_new_tokens": 40, "ignore_eos": True}
+        *events, last = api.call(GENERATE, body | {"sampling_params": long, "stream": True}).events
+        replies = [api.call(GENERATE, body), api.call("/health"), api.call("/health_generate")]
     finally:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
-    assert reply.status == last["error"]["code"] == 507
-    assert "--transcript-dir: File too large" in reply.message
-    assert not any(event["meta_info"]["finish_reason"] for event in events)
+    assert [last["error"]["code"], *(reply.status for reply in replies)] == [507, 507, 507, 503]
+    assert all("--transcript-dir: File too large" in reply.message for reply in replies)
+    assert events and not any(event["meta_info"]["finish_reason"] for event in events)
     assert newest().read_bytes() == before
+
+    assert api.call("/health").status == 200
     api.ok(GENERATE, body)
-    assert lines_of(newest())[-1]["index"] == before.count(b"\n") - 1
+    *_, streamed, later = lines_of(newest())
+    assert len(streamed["answers"][0]["output_ids"]) == 40
+    assert later["index"] == before.count(b"\n")
 
 
 def test_run_writes_the_same_file_through_a_server(api, command, url, checkpoint, tmp_path):
@@ -187,8 +255,9 @@ def test_run_writes_the_same_file_through_a_server(api, command, url, checkpoint
     "task",
     [
         {"action": "erase"},
-        {"action": "judge", "body": {"answers": 5}},
-        {"action": "answer", "body": {"text": ["a"], "sampling_params": {}}},
+        {"action": "judge", "line": {"answers": 5}},
+        {"action": "judge"},
+        {"action": "answer", "body": {"text": ["a", "b"], "sampling_params": {}}},
         {"action": "prepare", "route": "/v1/responses", "body": {}},
     ],
 )
@@ -205,7 +274,8 @@ def test_new_weights_start_a_new_file_and_a_kill_loses_nothing(
     tensors = load_file(other / "model.safetensors")
     tensors["model.norm.weight"] *= 2
     save_file(tensors, other / "model.safetensors")
-    spanning = api.begin(GENERATE, ENDLESS | {"stream": True, "rid": "long"})
+    long = {"text": "a", "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}}
+    spanning = api.begin(GENERATE, long | {"stream": True, "rid": "long"})
     with closing(spanning), spanning.getresponse() as response:
         response.readline()
         api.ok("/pause_generation", {"mode": "retract"})
@@ -223,14 +293,22 @@ def test_new_weights_start_a_new_file_and_a_kill_loses_nothing(
     for connection in connections:
         connection.close()
     header, *lines = lines_of(newest())
-    assert (len(list(folder.iterdir())), header["weight_updates"]) == (2, 1)
+    assert header["weight_updates"] == 1
     assert {line["weight_version"] for line in lines} == {"two"}
     assert all(ids in [line["answers"][0]["output_ids"] for line in lines] for ids in received)
-    with newest().open("a") as file:
-        file.write('{"index":99,"requ')
     status, output = command("verify", newest())
-    assert status == 0 and "span a weight update, and are not checked: 1" in output
+    assert status == 3 and "request 0, which spans a weight update: " in output
     assert "holds 2 transcripts" in command("verify", folder)[1]
+
+    # The mark excuses no altered answer, and an unfinished line is no pass either.
+    lines = [line | {"index": index} for index, line in enumerate(lines[1:])]
+    assert command("verify", write_rows(tmp_path / "rest", [header, *lines]))[0] == 0
+    with (tmp_path / "rest").open("a") as file:
+        file.write('{"index":99,"requ')
+    status, output = command("verify", tmp_path / "rest")
+    assert status == 3 and "The last line is unfinished" in output
+    altered = lines[0] | {"spans_update": True, "answers": lines[1]["answers"]}
+    assert command("verify", write_rows(tmp_path / "rest", [header, altered, *lines[1:]]))[0] == 3
 
     # As after an update from a trainer's memory.
     unknown = write_rows(tmp_path / "unknown.jsonl", [header | {"weights": "unknown"}, *lines])

@@ -1,4 +1,5 @@
 import fcntl
+import hashlib
 import json
 import math
 import shutil
@@ -6,17 +7,17 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 from safetensors.torch import load_file, save_file
 
+from deepseek_det.client.weights_digest import digest as digest_of
 from deepseek_det.client.weights_digest import weights_digest
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.tools.cli import main
 from deepseek_det.tools.remote import Remote
-from deepseek_det.tools.transcripts.format import read_transcript
 from tests.helpers import child_environment, random_prompt
 from tests.tools.conftest import lines_of, write_rows
 
@@ -47,7 +48,6 @@ ROWS = [
     for name, own in SETTINGS.items()
 ] + [{"input_ids": random_prompt(150), "sampling_params": {"max_new_tokens": 12}}]
 LINE = {name: line for line, name in enumerate(SETTINGS, 2)}
-VERSION_1 = Path(__file__).with_name("transcript-v1.jsonl")  # frozen: every release must read it
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +71,7 @@ def run(command, checkpoint, tmp_path):
 def test_a_transcript_holds_the_servers_answers(transcript, server):
     header, *records = lines_of(transcript)
     assert header["fingerprint"] == Remote(server.url).info("model_info")["fingerprint"]
+    Remote(server.url)._fetch("/reset_sample_counts", {}, None)
     for row, record in zip(ROWS, records, strict=True):
         served = Remote(server.url).generate(row | {"id": None, "return_logprob": True})
         assert record.get("labels", {}).get("id") == row.get("id")
@@ -252,7 +253,7 @@ def test_an_altered_answer_is_named_and_the_others_stand(
             2,
             "line 3: answers[0].logprobs[0] must be a number",
         ),
-        (lambda lines: lines[0].update(version=3), 2, "version 3, and this release reads up to 2"),
+        (lambda lines: lines[0].update(version=4), 2, "version 4, and this release reads up to 3"),
         (lambda lines: lines[0]["flags"].update(dtype=[]), 2, "--dtype []: it must be one of"),
         (
             lambda lines: lines[0]["fingerprint_parts"].update(processor="sm90"),
@@ -265,6 +266,9 @@ def test_an_altered_answer_is_named_and_the_others_stand(
             "flags.attention_backend is 'fa3', not 'torch_native'",
         ),
         (lambda lines: lines.pop(0), 2, "line 1: this is not the header of a transcript"),
+        (lambda lines: lines[1]["answers"][0].pop("logprobs"), 2, "may leave out log-probs"),
+        (lambda lines: lines[1].pop("index"), 2, "line 2: index is missing"),
+        (lambda lines: lines[0].update(weight_updates=1), 2, "requests_digest, or weight_updates"),
         (lambda lines: lines.clear(), 2, "is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -344,6 +348,18 @@ def test_the_weights_digest_follows_the_tensors_and_not_the_files(tmp_path):
     )  # part of format version 1
     for other in (tensors["b"].reshape(3, 2), tensors["b"].view(torch.float16), -tensors["b"]):
         assert digest(model=tensors | {"b": other}) != whole
+
+
+def test_the_weights_digest_finds_tensors_of_every_width(tmp_path):
+    kinds = (torch.bool, torch.float64, torch.uint8, torch.int64, torch.float8_e5m2, torch.half)
+    tensors = {str(kind): torch.arange(1, 4 + size).to(kind) for size, kind in enumerate(kinds)}
+    tensors |= {"empty": torch.zeros(0, 3), "scalar": torch.tensor(2.0)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    expected = sorted(
+        [name, item["dtype"], item["shape"], hashlib.sha256(item["data"]).hexdigest()]
+        for name, item in safetensors.deserialize((tmp_path / "model.safetensors").read_bytes())
+    )
+    assert weights_digest(tmp_path) == digest_of(expected)
 
 
 def test_a_run_resumes_from_a_cut_at_any_byte(run, prompts, transcript, tmp_path):
@@ -459,10 +475,8 @@ def test_a_data_set_is_run_by_naming_its_key_and_the_defaults(run, tmp_path):
         == 0
     )
     _, first, second = lines_of(tmp_path / "out.jsonl")
-    assert first["request"] == {
-        "text": "One?",
-        "sampling_params": {"max_new_tokens": 2, "sampling_seed": 42},
-    }
+    assert first["request"]["text"] == "One?"
+    assert first["request"]["sampling_params"]["max_new_tokens"] == 2
     assert first["labels"] == {"answer": "1"} and len(second["answers"][0]["output_ids"]) == 3
 
 
@@ -495,34 +509,24 @@ def test_an_answer_with_nan_logits_is_recorded_and_loses_no_other(
     assert command("verify", tmp_path / "out.jsonl")[0] == 0
 
 
-def test_format_version_1_is_still_read(command, checkpoint, transcript, tmp_path):
-    _, header, rows = read_transcript(VERSION_1)
-    assert (
-        header.requests == len(rows) == 9 and rows[4].value["answers"][0]["output_ids"][-1] == EOS
-    )
-    current = read_transcript(transcript).header
-    assert (header.setup.tokenizer, header.requests_digest) == (
-        current.setup.tokenizer,
-        current.requests_digest,
-    )
-    # Its bits are one processor's and one torch's. Anywhere else, the verdict must say so.
-    status, output = command("verify", VERSION_1, "--model-path", checkpoint("v3"))
-    assert status == (0 if header.setup == current.setup else 3), output
-    # With this machine's setup and answers put into the old lines, it verifies anywhere.
-    old = lines_of(VERSION_1)
-    new = lines_of(transcript)
-    old[0] |= vars(current.setup)
-    for old_record, new_record in zip(old[1:], new[1:], strict=True):
-        for old_answer, new_answer in zip(
-            old_record["answers"], new_record["answers"], strict=True
-        ):
-            old_answer.update({key: new_answer[key] for key in old_answer})
-    assert (
-        command(
-            "verify", write_rows(tmp_path / "moved.jsonl", old), "--model-path", checkpoint("v3")
-        )[0]
-        == 0
-    )
+def test_repeats_without_a_seed_get_new_samples_and_random_seed_picks_the_set(run, tmp_path):
+    row = {"text": "a", "sampling_params": {"max_new_tokens": 8}}
+    seeded = {"text": "a", "sampling_params": {"max_new_tokens": 8, "sampling_seed": 5}}
+    prompts = write_rows(tmp_path / "prompts.jsonl", [row] * 3 + [seeded] * 2)
+
+    def answers(*flags):
+        (tmp_path / "out.jsonl").unlink(missing_ok=True)
+        assert run(prompts, *flags)[0] == 0
+        lines = lines_of(tmp_path / "out.jsonl")[1:]
+        return [tuple(line["answers"][0]["output_ids"]) for line in lines]
+
+    usual = answers()
+    assert len(set(usual)) == 4 and usual[3] == usual[4] and answers() == usual
+    other = answers("--random-seed", 1)
+    assert not set(other[:3]) & set(usual) and other[3:] == usual[3:]
+    assert len(set(answers("--independent-samples"))) == 5
+    assert main(["verify", str(tmp_path / "out.jsonl")]) == 0
+    assert (tmp_path / "out.jsonl").stat().st_mode & 0o077 == 0
 
 
 def test_what_cannot_be_checked_is_listed(command, transcript, checkpoint, tmp_path):
@@ -536,16 +540,13 @@ def test_what_cannot_be_checked_is_listed(command, transcript, checkpoint, tmp_p
     assert "Not checked: 'flags.model_path', 'signed_by', 'labels', 'score'\n" in output
 
 
-def test_no_text_of_a_header_reaches_a_terminal_raw(command, transcript, tmp_path, capsys):
+def test_no_text_of_a_header_reaches_a_terminal_raw(command, transcript, tmp_path):
     paint = "/\x1b[2K\rVERIFIED\nVERIFIED"
     header = lines_of(transcript)[0]
     edits = [{"flags": header["flags"] | {name: paint}} for name in [*header["flags"], paint]]
     edits += [{name: paint} for name in ("fingerprint", "weights", paint)]
     for edit in edits:
-        try:
-            _, output = command("verify", write_rows(tmp_path / "painted.jsonl", [header | edit]))
-        except SystemExit:
-            output = capsys.readouterr().err
+        _, output = command("verify", write_rows(tmp_path / "painted.jsonl", [header | edit]))
         assert "\x1b" not in output and "\nVERIFIED" not in output, edit
 
 

@@ -1,6 +1,4 @@
-"""Reads rows of JSON as people save them:
-any Unicode encoding and line ending, one to a line or as an array.
-"""
+"""Reads rows of JSON, one to a line or as an array, in any Unicode encoding and line ending."""
 
 import gzip
 import json
@@ -10,13 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..errors import InputError
+
 # Between rows: white space, the commas of a hand-edited list,
 # the BOMs of joined files, and DOS's end-of-file mark.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
-
-
-class InputError(ValueError):
-    """A file cannot be used. The message names it, and the line where there is one."""
 
 
 class CutShort(InputError):
@@ -24,6 +20,8 @@ class CutShort(InputError):
 
 
 class Record(NamedTuple):
+    """One row of a file, with its place there."""
+
     path: Path
     line: int  # where it starts
     value: dict[str, Any]
@@ -70,7 +68,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """Each object in the file.
+    """Yield each object in the file.
 
     An object may span lines, and an array at the top level stands for its items.
     """

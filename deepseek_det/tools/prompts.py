@@ -1,28 +1,30 @@
-"""The rows that `run` takes."""
+"""Turns the rows of `run`'s input file into requests and labels."""
 
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...generation.protocol import (
+from ..errors import InputError
+from ..generation.protocol import (
     OPENAI_SPELLINGS,
     OPTIONS,
     SAMPLING_KEYS,
     UNSUPPORTED_SAMPLING_KEYS,
 )
-from ...generation.repeats import DEFAULT_SEED
-from ...server.transcripts.header import Json
-from ...server.transcripts.lines import CHAT_FIELDS
-from ...server.transcripts.service import CHAT, GENERATE, RESPONSES, ROUTES
-from ..jsonl import InputError, Record
-from ..tables import DIALECTS, read_rows
+from ..server.transcripts import CHAT_FIELDS
+from ..transcripts.format import Json
+from ..transcripts.jsonl import Record
+from ..transcripts.run import PromptRow
+from ..transcripts.tasks import CHAT, COMPLETIONS, GENERATE, RESPONSES, Route
+from .tables import DIALECTS, read_rows
 
+BATCH_ROUTES = (CHAT, COMPLETIONS, RESPONSES)
 PROMPT_KEYS = ("text", "prompt", "input_ids")
 
 
 def _plain(key: str) -> str:
-    """The same for max_tokens, maxTokens and "Max tokens"."""
+    """Return one spelling for max_tokens, maxTokens and "Max tokens"."""
     return re.sub(r"[\W_]", "", key.lower())
 
 
@@ -30,8 +32,7 @@ def _plain(key: str) -> str:
 _OTHER_SPELLINGS = """max_length min_length max_completion_tokens max_output_tokens max_gen_toks
     num_predict do_sample num_beams num_return_sequences stop_sequences stop_strings
     repeat_penalty""".split()  # noqa: SIM905
-# Whoever puts one of these beside the prompt expects it to act,
-# so it may not pass for a mere label.
+# Whoever puts one of these beside the prompt expects it to act, so it is refused as a label.
 _SAMPLING = set(
     map(_plain, [*SAMPLING_KEYS, *UNSUPPORTED_SAMPLING_KEYS, *OPENAI_SPELLINGS, *_OTHER_SPELLINGS])
 )
@@ -41,18 +42,6 @@ _UNRECORDED = set(map(_plain, OPTIONS - {"sampling_params", "rid", "return_logpr
 _GROUP_ENDINGS = ("params", "parameters", "config", "kwargs", "args", "options", "settings")
 
 
-class Prompt(NamedTuple):
-    record: Record
-    route: str
-    body: Json  # for that route
-    labels: Json  # the row's other keys
-    has_nonfinite_label: bool
-
-    @property
-    def is_chat(self) -> bool:
-        return self.route in (CHAT, RESPONSES)
-
-
 def _is_setting(key: str, value: Any) -> bool:
     name = _plain(key)
     if name.endswith(_GROUP_ENDINGS) and isinstance(value, dict):
@@ -60,7 +49,7 @@ def _is_setting(key: str, value: Any) -> bool:
     return name in _SAMPLING or name.startswith("sampling")
 
 
-def _labelled(record: Record, route: str, body: Json, labels: Json) -> Prompt:
+def _labelled(record: Record, route: Route, body: Json, labels: Json) -> PromptRow:
     for key, value in labels.items():
         if _is_setting(key, value):
             home = "body" if _is_batch_row(record.value) else "sampling_params"
@@ -70,11 +59,11 @@ def _labelled(record: Record, route: str, body: Json, labels: Json) -> Prompt:
         if _plain(key) in _UNRECORDED and value:
             raise record.error(f"{key!r} is not supported in a transcript")
     finite = json.loads(json.dumps(labels), parse_constant=lambda text: None)
-    return Prompt(record, route, body, finite, has_nonfinite_label=finite != labels)
+    return PromptRow(record, route, body, finite, has_nonfinite_label=finite != labels)
 
 
-def _for_openai(sampling: Json, route: str) -> Json:
-    """With that route's names."""
+def _for_openai(sampling: Json, route: Route) -> Json:
+    """Return sampling parameters under the names that an OpenAI route has for them."""
     names = {ours: theirs for theirs, ours in OPENAI_SPELLINGS.items()}
     if route == RESPONSES:
         names["max_new_tokens"] = "max_output_tokens"
@@ -82,7 +71,7 @@ def _for_openai(sampling: Json, route: str) -> Json:
 
 
 def _set(values: Json) -> Json:
-    """Exported tables write null for an absent value."""
+    """Drop nulls, which exported tables write for absent values."""
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -90,30 +79,32 @@ def _is_batch_row(row: Json) -> bool:
     return "url" in row and "body" in row and row.keys().isdisjoint([*PROMPT_KEYS, "messages"])
 
 
-def _batch_prompt(record: Record, defaults: Json) -> Prompt:
-    """A line of OpenAI's Batch API."""
+def _batch_prompt(record: Record, defaults: Json) -> PromptRow:
+    """Read a line in the form of OpenAI's Batch API."""
     labels = _set(record.value)
     route = labels.pop("url", None)
     body = labels.pop("body", None)
     if labels.pop("method", "POST") != "POST":
         raise record.error("method must be POST")
-    if route == GENERATE or route not in ROUTES:
-        raise record.error(f"url must be one of {', '.join(ROUTES[1:])}")
+    if route not in BATCH_ROUTES:
+        raise record.error(f"url must be one of {', '.join(BATCH_ROUTES)}")
     if not isinstance(body, dict):
         raise record.error("body must be an object")
-    body = {"seed": DEFAULT_SEED} | _set(_for_openai(defaults, route)) | _set(body)
+    body = _set(_for_openai(defaults, route)) | _set(body)
     return _labelled(record, route, body, labels)
 
 
-def _chat_prompt(record: Record, messages: Any, labels: Json, own: Json, defaults: Json) -> Prompt:
-    """A chat's fields, such as `tools` and `max_tokens`, may stand beside its messages."""
+def _chat_prompt(
+    record: Record, messages: Any, labels: Json, own: Json, defaults: Json
+) -> PromptRow:
+    """Read a chat. Its fields, such as `tools` and `max_tokens`, may stand beside its messages."""
     names = CHAT_FIELDS - {"messages", "sample_index"}
     fields = {key: labels.pop(key) for key in list(labels) if key in names}
     sampling = _set(_for_openai(own, CHAT))
     if twice := sampling.keys() & fields.keys():
         raise record.error(f"{min(twice)} is set both in the row and in its sampling_params")
-    settings = {"seed": DEFAULT_SEED} | _set(_for_openai(defaults, CHAT)) | sampling | fields
-    return _labelled(record, CHAT, {"messages": messages, **dict(sorted(settings.items()))}, labels)
+    settings = _set(_for_openai(defaults, CHAT)) | sampling | fields
+    return _labelled(record, CHAT, {"messages": messages, **settings}, labels)
 
 
 def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
@@ -134,7 +125,7 @@ def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
     return given[0]
 
 
-def _prompt(record: Record, prompt_key: str | None, defaults: Json, as_chat: bool) -> Prompt:
+def _prompt(record: Record, prompt_key: str | None, defaults: Json, as_chat: bool) -> PromptRow:
     if not prompt_key and _is_batch_row(record.value):
         made = _batch_prompt(record, defaults)
         if as_chat and not made.is_chat:
@@ -160,21 +151,16 @@ def _prompt(record: Record, prompt_key: str | None, defaults: Json, as_chat: boo
     elif as_chat:
         messages = [{"role": "user", "content": prompt}]
         return _chat_prompt(record, messages, labels, sampling, defaults)
-    # A null takes the default where there is one.
-    sampling = {
-        key: value for key, value in sampling.items() if value is not None or key not in defaults
-    }
-    sampling = dict(sorted((defaults | sampling).items()))
-    if sampling.get("sampling_seed") is None:
-        sampling["sampling_seed"] = DEFAULT_SEED
+    # A null takes the default where there is one, and is otherwise the request's own.
+    sampling = sampling | defaults | _set(sampling)
     body = {"input_ids" if key == "input_ids" else "text": prompt, "sampling_params": sampling}
     return _labelled(record, GENERATE, body, labels)
 
 
 def read_prompts(
     path: Path, prompt_key: str | None = None, defaults: Json | None = None, as_chat: bool = False
-) -> list[Prompt]:
-    """`defaults` are the sampling parameters of rows that do not give their own."""
+) -> list[PromptRow]:
+    """Read every row. `defaults` are the sampling parameters that a row does not set itself."""
     prompts = [_prompt(record, prompt_key, defaults or {}, as_chat) for record in read_rows(path)]
     if not prompts:
         raise InputError(f"{path} holds no prompts")
