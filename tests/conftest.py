@@ -18,6 +18,37 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers, and the servers that they st
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
+# With --strict-skips, a test may skip only if it needs a GPU, or for one of these reasons.
+EXPECTED_SKIPS = (
+    "runs within test_interpreter.py",
+    "a CPU has one form",
+    "this transformers does not use them by default",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on an unexpected skip")
+
+
+def _fail_if_skipped(report, node):
+    if report.skipped and node.config.getoption("strict_skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not node.get_closest_marker("gpu") and reason not in EXPECTED_SKIPS:
+            report.outcome = "failed"
+            report.longrepr = f"unexpected skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

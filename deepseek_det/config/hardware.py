@@ -1,4 +1,4 @@
-"""What the machine offers. Resolution and the fingerprint see it only through this record."""
+"""Detects the machine. Flag resolution and the fingerprint see only the `Hardware` record."""
 
 import importlib.metadata
 import importlib.util
@@ -13,7 +13,8 @@ from deepseek_det_kernels.chips import ABILITIES
 from ..errors import StartupError
 
 DRIVER_VERSION = Path("/sys/module/nvidia/version")
-# Backend: (its module, the distributions that may provide it)
+DEVICE_FILES = Path("/dev")
+# Each backend's module, and the distributions that may provide it.
 LIBRARIES = {
     "triton": ("triton", ("triton",)),
     "fa3": ("sgl_kernel", ("sglang-kernel", "sgl-kernel")),
@@ -54,7 +55,7 @@ def _cpu_vendor() -> str:
 
 
 def check_assembler(capability: int) -> None:
-    """Triton brings its own ptxas, which may be older than the chip."""
+    """Refuse a chip that is newer than the ptxas that Triton brings."""
     least = ABILITIES[capability].least_cuda if capability in ABILITIES else None
     if least is None:
         return
@@ -69,9 +70,15 @@ def check_assembler(capability: int) -> None:
 
 
 def _check_driver() -> None:
-    """Stops if the driver lists a GPU that CUDA cannot use, since the user did not want a CPU."""
+    """Stop if there is a GPU that torch cannot use, since its user does not expect a CPU."""
     import torch
 
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.version.cuda is None and not is_hidden and any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        raise StartupError(
+            f"this machine has an NVIDIA GPU, but torch {torch.__version__} is built without "
+            "CUDA. Install a torch with CUDA, or use --device cpu"
+        )
     if torch.cuda.is_available() or not torch.cuda.device_count():
         return
     try:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config.hardware import detect_hardware
+from ..config.server_args import ServerArgs, option
 from ..errors import InputError
 from ..logs import one_line
 from ..transcripts.format import Header, Json
@@ -44,6 +45,15 @@ def _recorded_flags(header: Header, given: Json) -> Json:
         if is_same_gpu and flags.get("attention_backend") in list(here.libraries):
             names.append("attention_backend")
     return {name: flags[name] for name in names if name in flags}
+
+
+def _model_notes(flags: Json) -> list[str]:
+    """Name the flags under which a model's name does not mean the published model."""
+    return [
+        f"The model was run with {option(name)} {flags[name]!r}."
+        for name in ("load_format", "json_model_override_args", "tokenizer_path", "chat_template")
+        if flags.get(name) not in (None, ServerArgs.model_fields[name].default)
+    ]
 
 
 def _report(verdict: Verdict, transcript: Transcript) -> int:
@@ -83,4 +93,5 @@ def main(options: argparse.Namespace) -> int:
     if options.url is None:
         flags = _recorded_flags(transcript.header, flags) | flags
     verdict = with_answerer(options.url, flags, partial(verify, transcript=transcript))
+    verdict.notes += _model_notes(flags)
     return _report(verdict, transcript)

@@ -32,3 +32,16 @@ def test_the_cpu_serves_when_it_is_asked_for_or_no_gpu_is_visible(old_driver, mo
     assert hardware.detect_hardware("cpu").capability is None
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert hardware.detect_hardware().capability is None
+
+
+def test_a_torch_without_cuda_is_named_where_there_is_a_gpu(monkeypatch, tmp_path):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(hardware, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(StartupError, match="is built without CUDA"):
+        hardware.detect_hardware()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.detect_hardware().capability is None

@@ -1,4 +1,7 @@
-"""Lists the public surface, one entry to a line. `python -m tests.released.surface` records it."""
+"""Lists what the product offers, one entry to a line.
+
+At a release, `python -m tests.released.surface` pins the entries that the user docs show.
+"""
 
 import argparse
 import contextlib
@@ -6,6 +9,7 @@ import importlib
 import inspect
 import io
 import json
+import re
 import runpy
 import sys
 import tempfile
@@ -14,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from deepseek_det import Engine
+from deepseek_det.config.server_args import ServerArgs, option
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 
 from ..helpers import ROOT, running_server
@@ -24,6 +29,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PACKAGES = ("deepseek_det", "deepseek_det_patches")
 SHOWN_IN_EXAMPLES = {"deepseek_det.models.synthetic": ["CONFIGS", "write_checkpoint"]}
 MODULES = ("deepseek_det", "deepseek_det.launch_server", "deepseek_det.test.test_deterministic")
+
+DEVELOPER_PAGES = ("development.md", "performance.md")
+SERVER_FLAGS = set(map(option, ServerArgs.model_fields))
 
 SAMPLING = {"max_new_tokens": 2, "ignore_eos": True}
 GENERATE = {
@@ -48,6 +56,41 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 FREE_KEYS = ("top_logprobs", "libraries")
 
 
+def user_docs(root=ROOT):
+    """The sections of the pages for users, and the examples."""
+    pages = [root / "README.md", *root.glob("docs/**/*.md"), *root.glob("examples/*.py")]
+    texts = (page.read_text() for page in pages if page.name not in DEVELOPER_PAGES)
+    return [section for text in texts for section in text.split("\n## ")]
+
+
+def _has_word(text, word):
+    return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text) is not None
+
+
+def is_shown(entry, sections):
+    """Whether one section of the docs has the names that the entry is about."""
+    kind, _, rest = entry.partition(" ")
+    words = rest.split()
+    # The docs show these as a whole: SGLang's routes and metrics, and `with` statements.
+    if kind in ("exit", "entry", "route", "metric") or words[0].endswith(("__enter__", "__exit__")):
+        return not words[0].endswith("_created")
+    if kind in ("command", "flag"):
+        flags = [word for word in words if word.startswith("--")]
+        names = words[words.index(flags[0]) :] if flags else words[-1:]
+        if words[0].endswith(".py"):
+            names.append(words[0])
+        elif flags and flags[0] in SERVER_FLAGS and words[1] not in ("serve", "check", "demo"):
+            return False  # they are pinned once, as flags of `serve`
+    elif kind == "python":
+        name, _, detail = re.sub(r"\[(.*)]", r"(\1)", words[0]).partition("(")
+        parameter = re.search(r"\((?:\d+: )?([\w-]+)", rest.replace("[", "(")) if detail else None
+        names = [name.removesuffix(".__init__").rpartition(".")[2]]
+        names += [parameter[1]] if parameter else []
+    else:
+        names = [words[-1].rpartition(".")[2].removeprefix("?")]
+    return any(all(_has_word(section, name) for name in names) for section in sections)
+
+
 def _parameters(name, function):
     yield f"python {name}"
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
@@ -64,7 +107,8 @@ def _members(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield from (f"python {name} is a {base.__name__}" for base in value.__mro__[1:-2])
     elif inspect.isclass(value):
-        for member, item in vars(value).items():
+        members = {key: item for base in value.__mro__[-2::-1] for key, item in vars(base).items()}
+        for member, item in members.items():
             if member.startswith("_") and member not in ("__init__", "__enter__", "__exit__"):
                 continue
             yield from _members(f"{name}.{member}", item)
@@ -127,15 +171,16 @@ def commands():
             sys.modules.pop(f"{module}.__main__" if module in PACKAGES else module, None)
             own = _parser_of(lambda module=module: _run_as_main(runpy.run_module, module, "--help"))
         yield from _flags(f"python -m {module}", own)
+    mentions = "\n".join([*user_docs(), *recorded()])
     for path in [*ROOT.glob("benchmark/**/*.py"), *ROOT.glob("examples/*.py")]:
-        if '"__main__"' in path.read_text():
+        if '"__main__"' in path.read_text() and str(path.relative_to(ROOT)) in mentions:
             own = _parser_of(lambda path=path: _run_as_main(runpy.run_path, path, "--help"))
             yield from _flags(path.relative_to(ROOT), own)
 
 
 def _schema_fields(schema, path=""):
-    for option in schema.get("anyOf", []):
-        yield from _schema_fields(option, path)
+    for choice in schema.get("anyOf", []):
+        yield from _schema_fields(choice, path)
     if "items" in schema:
         yield from _schema_fields(schema["items"], path)
     for name, item in schema.get("properties", {}).items():
@@ -261,4 +306,6 @@ def recorded():
 
 
 if __name__ == "__main__":
-    RECORDED.write_text("".join(f"{entry}\n" for entry in sorted(recorded() | surface())))
+    docs = user_docs()
+    entries = recorded() | {entry for entry in surface() if is_shown(entry, docs)}
+    RECORDED.write_text("".join(f"{entry}\n" for entry in sorted(entries)))

@@ -13,6 +13,7 @@ from deepseek_det.tools.checker.prompts import long_text
 from deepseek_det.tools.remote import Remote, base_url
 from deepseek_det.tools.scored_tokens import ScoredTokens
 from tests.helpers import child_environment, running_server
+from tests.server.calls import wait_until
 from tests.tools.conftest import DETERMINISTIC, SMALL, stub_server
 
 QUICK = ("--n-trials", 4, "--max-new-tokens", 5, "--prefix-lengths", 1, 31, 100, 150)
@@ -173,11 +174,45 @@ def test_a_server_with_a_key_and_no_tokenizer_can_be_checked(command, checkpoint
         )
 
 
-def test_replicas_agree_whatever_their_scheduling(command, server, checkpoint):
-    flags = ("--chunked-prefill-size", 41, "--disable-radix-cache")
+def test_replicas_agree_whatever_their_scheduling_streaming_and_seeds(command, server, checkpoint):
+    flags = ("--chunked-prefill-size", 41, "--disable-radix-cache", "--random-seed", 2)
+    flags += ("--independent-samples", "--incremental-streaming-output")
     with running_server(checkpoint("v3"), *DETERMINISTIC, *flags) as other:
-        status, output = command("check", server.url, other.url, "--test-mode", "mixed", *QUICK)
-    assert status == 0 and f"Replica {other.url} agrees with {server.url}" in output
+        for mode in ("single", "p_vs_d", "mixed"):
+            asking = ("--test-mode", mode, "--temperature", 1, "--stream", *QUICK)
+            status, output = command("check", server.url, other.url, *asking)
+            assert status == 0 and f"Replica {other.url} agrees with {server.url}" in output
+        body = {"text": ["a", "bc"], "sampling_params": {"temperature": 0, "max_new_tokens": 30}}
+        whole, streamed = (Remote(other.url).generate(body | {"stream": s}) for s in (False, True))
+    assert [answer["text"] for answer in streamed] == [answer["text"] for answer in whole]
+
+
+@pytest.mark.parametrize(
+    ("second", "status", "message"),
+    [
+        ({}, 1, "both have --random-seed 42"),
+        ({"random_seed": 1}, 0, "agrees"),
+        ({"preferred_sampling_params": {"sampling_seed": 42}}, 0, "agrees"),
+        (
+            {"preferred_sampling_params": {"sampling_seed": 42}, "independent_samples": True},
+            1,
+            "both have --random-seed 42",
+        ),
+        ({"random_seed": 1, "weights_digest": "sha256:0"}, 1, "the weights' digest is"),
+    ],
+)
+def test_replicas_that_would_share_samples_fail(command, server, second, status, message):
+    real = Remote(server.url)
+    wait_until(lambda: real.info("model_info")["weights_digest"])
+
+    def respond(route, body, headers):
+        if route.endswith("_info"):
+            return 200, real.info(route[1:]) | second
+        return 200, real.post(route, body)
+
+    with stub_server(respond) as url:
+        found, output = command("check", server.url, url, *QUICK)
+    assert found == status and message in output, output
 
 
 def test_a_replica_with_another_fingerprint_is_named_with_the_part_that_differs(

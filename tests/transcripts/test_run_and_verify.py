@@ -319,10 +319,9 @@ def test_another_setup_is_told_from_a_wrong_answer(command, transcript, checkpoi
 def test_a_transcript_cannot_swap_the_weights_of_a_model_that_the_verifier_names(
     command, run, prompts, checkpoint, tmp_path
 ):
-    assert (
-        run(prompts, "--load-format", "dummy")[0] == 0
-        and command("verify", tmp_path / "out.jsonl")[0] == 0
-    )
+    assert run(prompts, "--load-format", "dummy")[0] == 0
+    status, output = command("verify", tmp_path / "out.jsonl")
+    assert status == 0 and "The model was run with --load-format 'dummy'" in output
     status, output = command("verify", tmp_path / "out.jsonl", "--model-path", checkpoint("v3"))
     assert status == 3 and "different weights: dummy in the transcript" in output
 

@@ -13,7 +13,7 @@ from ..arguments import positive
 from ..remote import base_url
 from .modes import MODES
 from .probe import Probe
-from .replicas import replica_differences
+from .replicas import replica_differences, shared_samples
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,4 +108,7 @@ def main(args: argparse.Namespace) -> int:
         for line in differences:
             print(f"  {one_line(line)}")
         passed &= not differences
+    for line in shared_samples(probes):
+        print(f"FAILED: {one_line(line)}")
+        passed = False
     return 0 if passed else 1

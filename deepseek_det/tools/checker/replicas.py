@@ -1,5 +1,7 @@
 """Compares servers that were asked the same things."""
 
+from collections.abc import Iterator
+
 from .probe import Probe
 
 
@@ -18,26 +20,42 @@ def _fingerprint_difference(first: Probe, other: Probe) -> str | None:
     return f"{found} ({'; '.join(parts)})" if parts else found
 
 
+def _weight_differences(first: Probe, other: Probe) -> Iterator[str]:
+    ours, theirs = (probe.info.get("weight_version") for probe in (first, other))
+    if ours != theirs:
+        yield f"the weight version is {ours!r}, then {theirs!r}"
+    ours, theirs = (probe.info.get("weights_digest") for probe in (first, other))
+    if ours != theirs and {ours, theirs}.isdisjoint({None, "unknown"}):
+        yield f"the weights' digest is {ours}, then {theirs}"
+
+
 def replica_differences(first: Probe, other: Probe) -> list[str]:
-    """What sets `other` apart: its fingerprint, its weight version,
-    and the first answer that differs.
-    """
-    found = [_fingerprint_difference(first, other)]
-    versions = [probe.info.get("weight_version") for probe in (first, other)]
-    if versions[0] != versions[1]:
-        found.append(f"the weight version is {versions[0]!r}, then {versions[1]!r}")
-    shared = [request for request in first.samples if request in other.samples]
-    pairs = (
-        (request, first.samples[request][0][1], other.samples[request][0][1]) for request in shared
-    )
-    found.append(
-        next(
-            (
-                f"{name}: {ours.difference(theirs)}"
-                for name, ours, theirs in pairs
-                if ours != theirs
-            ),
-            None,
-        )
-    )
+    """List how `other` differs: in its fingerprint, its weights, and the first such answer."""
+    found = [_fingerprint_difference(first, other), *_weight_differences(first, other)]
+    for request, ((_, ours), *_) in first.samples.items():
+        if request in other.samples and (change := ours.difference(other.samples[request][0][1])):
+            found.append(f"{request}: {change}")
+            break
     return [line for line in found if line]
+
+
+def _sample_seed(probe: Probe) -> int | None:
+    """Return the seed from which a server makes new samples, or None if it makes none."""
+    preferred = probe.info.get("preferred_sampling_params")
+    has_default_seed = isinstance(preferred, dict) and preferred.get("sampling_seed") is not None
+    if not probe.is_ours or (has_default_seed and not probe.info.get("independent_samples")):
+        return None
+    return probe.info.get("random_seed")
+
+
+def shared_samples(probes: list[Probe]) -> Iterator[str]:
+    """Name the replicas that would hand out the same samples, since each counts for itself."""
+    owners: dict[int, str] = {}
+    for probe in probes:
+        seed = _sample_seed(probe)
+        url = probe.remote.url
+        if seed is not None and owners.setdefault(seed, url) != url:
+            yield (
+                f"{owners[seed]} and {url} both have --random-seed {seed}, so they would hand out "
+                "the same samples to requests without a seed; give each its own"
+            )

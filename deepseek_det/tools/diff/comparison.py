@@ -152,5 +152,8 @@ def compare(first: Transcript, second: Transcript) -> Comparison:
         ]
     if UNKNOWN in (first.header.weights, second.header.weights):
         summary.append("The weights cannot be compared, since some were in no file.")
+    for name, transcript in (("A", first), ("B", second)):
+        if transcript.is_cut:
+            summary.append(f"The last line of {name} is unfinished, and is left out.")
     names = [f"A: {first.path}", f"B: {second.path}"]
     return Comparison(names, _setup(first, second), summary, parted + others)
