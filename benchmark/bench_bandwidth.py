@@ -103,7 +103,7 @@ def bytes_read(model: Model, shares: list[float], lengths: list[float]) -> dict[
     specs = model.cache_specs()
     return {
         "experts": sum(stack * share for stack, share in zip(stacks, shares, strict=True)),
-        "other weights": size((decoder.layers, decoder.norm))
+        "other weights": size((decoder.layers, decoder.head_input))
         - sum(stacks)
         + len(lengths) * size(decoder.embedding[0]),
         "head": size(decoder.head),

@@ -22,19 +22,13 @@ from deepseek_det.engine.startup import start_core
 from deepseek_det.logs import configure_logging
 from deepseek_det.sampling.params import SamplingParams
 from deepseek_det.scheduler.request import OutputDelta, Request
-from deepseek_det_kernels.formats import Fp8Weight
 
 NEW_TOKENS = 16
 
 
 def weight_bytes(core: Core) -> int:
-    storages = {}
-    for placements in core.pipeline.runner.model.weights.placements.values():
-        for _, target in placements:
-            for tensor in (
-                (target.values, target.scales) if isinstance(target, Fp8Weight) else (target,)
-            ):
-                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    tensors = core.pipeline.runner.model.weights.held_tensors()
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
     return sum(storages.values())
 
 

@@ -24,12 +24,13 @@ from deepseek_det.config.server_args import ResolvedArgs
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.distributed.processes import calm_collector
 from deepseek_det.engine.core import Core
-from deepseek_det.runner.model_runner import PendingResult
+from deepseek_det.runner.model_runner import Pending
 from deepseek_det.sampling.params import SamplingParams
 from deepseek_det.sampling.sites import Draws
 from deepseek_det.scheduler.batch import Batch, ModelInputs, StepResult
 from deepseek_det.scheduler.request import Request
 from deepseek_det.tools.arguments import positive
+from deepseek_det_kernels.attention.plan import Spans
 
 SHARED = 256
 OWN = 64
@@ -46,16 +47,18 @@ class NoModel:
     pool = SimpleNamespace(page=1)
     chunks = 0
 
-    def prepare(self, inputs: ModelInputs) -> SimpleNamespace:
-        self.chunks += len(inputs.spans.counts)
-        return SimpleNamespace(graph_key=None)
-
-    def forward(self, batch: SimpleNamespace) -> None:
+    def agree(self, spans: Spans) -> None:
         pass
 
-    def sample(self, batch: Batch, hidden: None, masks: None) -> PendingResult:
+    def prepare(self, inputs: ModelInputs, graph_key: None) -> None:
+        self.chunks += len(inputs.spans.counts)
+
+    def forward(self, batch: None) -> None:
+        pass
+
+    def sample(self, batch: Batch, hidden: None, masks: None) -> Pending[StepResult]:
         draws = Draws(batch.sites, np.zeros(batch.sites.size, np.int32))
-        return PendingResult(StepResult([draws], None), None)
+        return Pending(StepResult([draws], None), None)
 
 
 def endless_requests() -> Iterator[Request]:

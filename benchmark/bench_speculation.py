@@ -24,6 +24,7 @@ from deepseek_det.engine.core import Core
 from deepseek_det.engine.startup import start_core
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.sampling.params import SamplingParams
+from deepseek_det.scheduler.batch import Drafts
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.speculation.drafter import Drafter
 
@@ -63,15 +64,14 @@ def set_acceptance(drafter: Drafter, answers: dict[int, list[int]], rate: float)
     table = drafter.table
     draw = random.Random(0)
 
-    def replaced(runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> np.ndarray:
-        counts = propose(runner, rows, room)
-        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+    def replaced(runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> Drafts:
+        drafts = propose(runner, rows, room)
+        token_ids = []
+        for row, count in zip(rows.tolist(), drafts.counts.tolist(), strict=True):
             request = table.sequences[row].request
-            length = int(table.length[row])
-            coming = answers[request.id][length - len(request.prompt) :][:count]
-            for index, token in enumerate(coming):
-                table.tokens[row, length + index] = token if draw.random() < rate else token ^ 1
-        return counts
+            coming = answers[request.id][table.length[row] - len(request.prompt) :][:count]
+            token_ids += [token if draw.random() < rate else token ^ 1 for token in coming]
+        return Drafts(drafts.counts, np.array(token_ids, int))
 
     drafter.propose = replaced
 

@@ -28,7 +28,7 @@ from deepseek_det.config.model_config import (
 )
 from deepseek_det_kernels.attention.plan import Spans, offsets
 from deepseek_det_kernels.attention.tiles import AttentionTile
-from deepseek_det_kernels.formats import Fp8Weight, Operands, Weight
+from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.gemm.tiles import Tile
@@ -36,6 +36,7 @@ from deepseek_det_kernels.launch import compiled_ahead
 from deepseek_det_kernels.moe import grouping
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.weight_formats import Fp8Weight, Weight
 
 Calls = list[Callable[[], object]]
 Cases = Iterator[tuple[str, dict[str, Calls]]]  # (case, {candidate: calls})
@@ -223,7 +224,9 @@ def _attention_cases(
                 else Operands(q, k, v, shape.scale)
             )
         plans = {
-            name: backend.plan(spans, Uploader(GPU), new == 1)
+            name: backend.plan(
+                spans, Uploader(GPU), backend.graph_shape(spans) if new == 1 else None
+            )
             for name, backend in make(shape, table, new).items()
         }
         yield (
@@ -263,11 +266,11 @@ def _fa3_candidates(shape: AttentionConfig, table: torch.Tensor, new: int) -> di
         backend.segment = length
         backend.has_own_kernels = False
     if shape.is_latent and new == 1:
-        backends["walked"] = fa3(shape, table, torch.bfloat16, True)
-        backends["walked"].spread_blocks = 0
+        backends["decode"] = fa3(shape, table, torch.bfloat16, True)
+        backends["decode"].split_kv_blocks = 0
     if shape.is_latent and new == 1 and table.numel() <= 2**17:
-        backends["spread"] = fa3(shape, table, torch.bfloat16, True)
-        backends["spread"].spread_blocks = backends["spread"].spread_tiles = 2**20
+        backends["split-KV"] = fa3(shape, table, torch.bfloat16, True)
+        backends["split-KV"].split_kv_blocks = backends["split-KV"].split_kv_tiles = 2**20
     return backends
 
 

@@ -1,9 +1,8 @@
 """What every attention backend provides, and the choice between latent attention's two forms."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import Operands
+from deepseek_det_kernels.launch import power_of_two
 from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig, LatentAttentionConfig
@@ -18,14 +18,20 @@ from ..layers.step import AttnForwardMethod
 
 TABLE_ALIGNMENT = 2048  # a page table's width is a multiple of this
 MOST_EXPANDED = 2**29  # elements of expanded keys and values in one step
+# Up to so many keys, a decode step has a whole graph. With more, the GPU takes longer over a layer
+# than the host does to launch its pieces.
+MOST_GRAPH_KEYS = 2**19
+
+
+class GraphShape(NamedTuple):
+    """What decides the launches of attention in a CUDA graph, besides the number of tokens."""
+
+    kernel: str = ""
+    capacity: int = 0  # in that kernel's units of keys
 
 
 class AttentionPlan(Protocol):
     """One step's attention, for every layer to call."""
-
-    @property
-    def graph_key(self) -> Hashable:
-        """Of a plan made for a graph: with the token count, it decides every launch and address."""
 
     def attend(self, operands: Operands) -> Tensor: ...
 
@@ -39,21 +45,30 @@ class Backend(ABC):
 
     plans_from_table: ClassVar[bool] = False  # whether `plan` reads what the step enters there
 
-    @abstractmethod
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
-        """Attention over the KV pool.
+    def __post_init__(self) -> None:
+        self.longest = self.table.shape[1]  # the most keys that a token attends to
 
-        A `graphed` step has one token per span. It replays the launches of any earlier step with
-        its graph key, so keys should take few distinct values.
+    @abstractmethod
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
+        """Plan attention over the KV pool.
+
+        For a `graph`, each span is one token. The shape and the number of tokens must then decide
+        every launch and every address, as the step replays those of another.
         """
 
     @abstractmethod
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
-        """For the MHA form, whose keys and values lie sequence after sequence, as `spans` do."""
+        """Plan the MHA form, whose keys and values lie sequence after sequence, as `spans` do."""
 
-    def fits_graph(self, spans: Spans) -> bool:
-        """Whether the tokens, each as a span of its own, may be planned as `graphed`."""
-        return True
+    def graph_shapes(self, tokens: int) -> list[GraphShape]:
+        """The shapes to capture for so many decodes."""
+        return [GraphShape()]
+
+    def graph_shape(self, decodes: Spans) -> GraphShape | None:
+        """The shape that these decodes need. It is one of `graph_shapes`, unless they are huge."""
+        return GraphShape()
 
     def method(self, spans: Spans) -> AttnForwardMethod:
         """Normal mode takes the form with less arithmetic, so a token's bits follow its batch."""
@@ -80,6 +95,19 @@ def pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
     if len(array) == rows:
         return array
     return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+
+
+def padded_decodes(spans: Spans, size: int) -> Spans:
+    """A span for each token, and then padding's."""
+    each = spans.each()
+    positions = pad_rows(each.positions, size)
+    return Spans(np.arange(size), np.ones(size, int), positions, pad_rows(each.table_rows, size))
+
+
+def capacities(least: int, most: int) -> list[int]:
+    """The powers of two that `power_of_two(size, least)` gives for the sizes up to `most`."""
+    count = (power_of_two(most, least) // least).bit_length()
+    return [least << step for step in range(count)] if most > 0 else []
 
 
 def output_of(operands: Operands) -> Tensor:

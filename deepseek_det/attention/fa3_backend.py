@@ -26,21 +26,38 @@ from deepseek_det_kernels.launch import ceil_div, chip_of, has_hopper_kernels, p
 from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig
-from .backend import TABLE_ALIGNMENT, AttentionPlan, Backend, pad_rows
+from .backend import (
+    MOST_GRAPH_KEYS,
+    TABLE_ALIGNMENT,
+    AttentionPlan,
+    Backend,
+    GraphShape,
+    capacities,
+    pad_rows,
+)
 from .fa3_calls import Pager, Ragged, Segments, Sequences, own_kernels_have_fa3s_bits
 from .fa3_plans import (
     DecodePlan,
     ExpandedPlan,
+    LatentDecodePlan,
     OwnSlab,
     PrefillPlan,
     SharedSlab,
-    SpreadPlan,
-    WalkPlan,
+    SplitKvPlan,
     WholePlan,
 )
-from .fa3_sweep import SplitPlan, can_sweep, lay_out
+from .fa3_prefill import MixedPlan, lay_out, suits_own_prefill
 
 SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
+# The ways to decode, and what a graph's capacity counts in each.
+SPLIT_KV = "split-KV"  # blocks of keys; 0 if each token has one segment
+WHOLE = "whole"  # the keys of a sequence
+SEGMENTS = "segments"  # the segments before the tokens' last ones
+FEWEST_BLOCKS = 64
+
+
+def _fewest_segments(tokens: int) -> int:
+    return max(power_of_two(tokens) // 4, 8)
 
 
 def _sequences(
@@ -66,8 +83,8 @@ def _decode_segments(spans: Spans, length: int) -> tuple[np.ndarray, np.ndarray]
     return np.concatenate([last, full]), _merge_layout(earlier)
 
 
-class _SpreadLayout(NamedTuple):
-    """It holds until a token starts another block of keys, but for each last block's length."""
+class _SplitKvLayout(NamedTuple):
+    """The blocks of keys that a small decode reads. Reused until a request starts a new block."""
 
     key: object
     blocks: np.ndarray
@@ -81,12 +98,12 @@ class Fa3Backend(Backend):
     own_call_rows = 16384
     # (query, head) pairs of one sequence from which it pays to copy its earlier latents together.
     copy_rows = 32768
-    # (block of keys, tile of heads) pairs up to which a decode is spread.
-    spread_blocks = 640
-    spread_tiles = 32  # and the most tiles of heads, over all its tokens
+    # (block of keys, tile of heads) pairs up to which a decode takes the split-KV kernel.
+    split_kv_blocks = 640
+    split_kv_tiles = 32  # and the most tiles of heads, over all its tokens
     prompt_tokens = 16  # from which a run is no decode with its drafts
-    sweep_efficiency = 0.6  # from which our prefill is quicker than FA3's
-    _spread: _SpreadLayout | None = None  # the last step's
+    own_prefill_efficiency = 0.6  # from which our prefill is quicker than FA3's
+    _last_split_kv: _SplitKvLayout | None = None  # the last step's
 
     def __init__(
         self, shape: AttentionConfig, table: Tensor, dtype: torch.dtype, deterministic: bool
@@ -97,64 +114,95 @@ class Fa3Backend(Backend):
         suits = shape.is_latent and has_hopper_kernels(table.device)
         self.has_own_kernels = suits and own_kernels_have_fa3s_bits(dtype, table.device)
 
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
         is_decode = spans.counts.max() == 1
-        if is_decode and self._spreads(spans):
-            return self._plan_spread(spans, upload, graphed)
-        if not is_decode and (swept := self._plan_sweep(spans, upload)):
-            return swept
-        longest = int(spans.stops.max())
-        is_cut = longest > self.segment
-        if self.deterministic and is_cut:
-            if graphed or (is_decode and self.fits_graph(spans)):
-                return self._plan_decode(spans, upload, graphed)
+        shape = graph or (self.graph_shape(spans) if is_decode else None)
+        if shape and shape.kernel == SPLIT_KV:
+            return self._plan_split_kv(spans, upload, graph)
+        if shape and shape.kernel == SEGMENTS:
+            return self._plan_decode(spans, upload, graph)
+        if not is_decode and (prefilled := self._plan_own_prefill(spans, upload)):
+            return prefilled
+        if not shape and self.deterministic and spans.stops.max() > self.segment:
             return self._plan_prefill(spans, upload)
-        if is_decode and not is_cut and self._walks(len(spans.counts)):
+        width = shape.capacity if shape else self._table_width(int(spans.stops.max()))
+        if is_decode and width == self.segment and self._suits_own_decode(len(spans.counts)):
             whole = [spans.tokens, spans.table_rows, np.zeros_like(spans.counts), spans.stops]
             (segments,) = upload(np.stack(whole, 1))
-            return WalkPlan(self.table, segments, merges=None)
-        width = self.segment if self.deterministic else power_of_two(longest, TABLE_ALIGNMENT)
+            return LatentDecodePlan(self.table, segments, merges=None)
         pager = Pager(self.table[:, :width], splits=1 if self.deterministic else 0)
         sequences = _sequences(upload, spans.table_rows, spans.stops, spans.counts, causal=True)
         return WholePlan(pager, sequences)
 
-    def _spreads(self, decodes: Spans) -> bool:
-        if not self.has_own_kernels or len(decodes.counts) * self._tiles > self.spread_tiles:
-            return False
-        blocks = int((decodes.positions // BLOCK_KEYS + 1).sum())
-        return blocks * self._tiles <= self.spread_blocks
+    def _table_width(self, longest: int) -> int:
+        return self.segment if self.deterministic else power_of_two(longest, TABLE_ALIGNMENT)
 
-    def _walks(self, segments: int) -> bool:
+    def _most_split_blocks(self, tokens: int) -> int:
+        """The blocks of keys up to which so many decodes take the split-KV kernel."""
+        suits = self.has_own_kernels and tokens * self._tiles <= self.split_kv_tiles
+        return self.split_kv_blocks // self._tiles if suits else 0
+
+    def graph_shape(self, decodes: Spans) -> GraphShape | None:
+        """None for decodes with more segments than one call may hold. They run as a prefill."""
+        tokens = len(decodes.tokens)
+        blocks = int((decodes.positions // BLOCK_KEYS).sum()) + tokens
+        earlier = int((decodes.positions // self.segment).sum())
+        if blocks <= self._most_split_blocks(tokens):
+            return GraphShape(SPLIT_KV, earlier and power_of_two(blocks, FEWEST_BLOCKS))
+        if not (self.deterministic and earlier):
+            return GraphShape(WHOLE, self._table_width(int(decodes.stops.max())))
+        if earlier > self._slab_rows:
+            return None
+        return GraphShape(SEGMENTS, power_of_two(earlier, _fewest_segments(tokens)))
+
+    def graph_shapes(self, tokens: int) -> list[GraphShape]:
+        """Every shape that `graph_shape` can give, up to MOST_GRAPH_KEYS."""
+        split_blocks = self._most_split_blocks(tokens)
+        most_blocks = tokens * ceil_div(self.longest, BLOCK_KEYS)
+        segment_blocks = self.segment // BLOCK_KEYS
+        earlier = tokens * ((self.longest - 1) // self.segment)
+        earlier = min(earlier, MOST_GRAPH_KEYS // self.segment, self._slab_rows)
+        shapes = []
+        if split_blocks:
+            cut = capacities(FEWEST_BLOCKS, min(split_blocks, most_blocks)) if earlier else []
+            shapes += [GraphShape(SPLIT_KV, blocks) for blocks in (0, *cut)]
+        if not self.deterministic:
+            widths = capacities(TABLE_ALIGNMENT, min(self.longest, MOST_GRAPH_KEYS))
+            return shapes + [GraphShape(WHOLE, width) for width in widths]
+        for count in (0, *capacities(_fewest_segments(tokens), earlier)):
+            if (tokens + count) * segment_blocks > split_blocks:  # or split-KV takes them all
+                whole = GraphShape(WHOLE, self.segment)
+                shapes.append(GraphShape(SEGMENTS, count) if count else whole)
+        return shapes
+
+    def _suits_own_decode(self, segments: int) -> bool:
         """FA3 reads the keys once for four tiles of heads, which pays when the GPU is full."""
         has_room = segments * self._tiles <= chip_of(self.table.device).processors
         return self.has_own_kernels and (self._tiles == 1 or has_room)
 
-    def _plan_sweep(self, spans: Spans, upload: Uploader) -> AttentionPlan | None:
+    def _plan_own_prefill(self, spans: Spans, upload: Uploader) -> AttentionPlan | None:
         """None where FA3 is quicker: it can give one tile's segments to several processors."""
         is_prompt = spans.counts >= self.prompt_tokens
-        if not (self.has_own_kernels and can_sweep(self.shape.heads) and is_prompt.any()):
+        if not (self.has_own_kernels and suits_own_prefill(self.shape.heads) and is_prompt.any()):
             return None
         first = int(is_prompt.argmax())
         edge = int(spans.tokens[first])
         prompts = spans._replace(tokens=spans.tokens - edge).take(slice(first, None))
         layout = lay_out(prompts, self.shape.heads, chip_of(self.table.device).processors)
         held = layout.rows_held * self.shape.query_dim * self.dtype.itemsize
-        if layout.efficiency < self.sweep_efficiency or held > SLAB_BYTES:
+        if layout.efficiency < self.own_prefill_efficiency or held > SLAB_BYTES:
             return None
-        swept = layout.uploaded(self.table, upload)
+        prefilled = layout.uploaded(self.table, upload)
         if first == 0:
-            return swept
-        return SplitPlan(self.plan(spans.take(slice(first)), upload), swept, edge)
+            return prefilled
+        return MixedPlan(self.plan(spans.take(slice(first)), upload), prefilled, edge)
 
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
         query_offsets, key_offsets = upload(offsets(spans.counts), offsets(spans.stops))
         queries = Ragged(query_offsets, int(spans.counts.max()))
         return ExpandedPlan(queries, Ragged(key_offsets, int(spans.stops.max())))
-
-    def fits_graph(self, spans: Spans) -> bool:
-        """Decodes go in one call. Behind a long shared prefix, they may outgrow a slab."""
-        segments = spans.counts * (spans.stops // self.segment)
-        return not self.deterministic or segments.sum() <= self._slab_rows
 
     @property
     def _slab_rows(self) -> int:
@@ -168,18 +216,22 @@ class Fa3Backend(Backend):
     def _page_rows(self, table_rows: np.ndarray, segments: np.ndarray) -> np.ndarray:
         return table_rows * (self.table.shape[1] // self.segment) + segments
 
-    def _plan_spread(self, spans: Spans, upload: Uploader, graphed: bool) -> SpreadPlan:
+    def _plan_split_kv(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None
+    ) -> SplitKvPlan:
         whole_blocks, last_key = np.divmod(spans.positions, BLOCK_KEYS)
-        key = graphed, spans.table_rows.tolist(), whole_blocks.tolist()
-        if self._spread is None or self._spread.key != key:
-            self._spread = self._spread_layout(key, spans, graphed)
-        _, blocks, segments, merges, last_blocks = self._spread
+        key = graph, spans.table_rows.tolist(), whole_blocks.tolist()
+        if self._last_split_kv is None or self._last_split_kv.key != key:
+            self._last_split_kv = self._split_kv_layout(key, spans, graph)
+        _, blocks, segments, merges, last_blocks = self._last_split_kv
         growth = last_key + 1 - blocks[last_blocks, 3]
         blocks[last_blocks, 3] += growth
         segments[: len(growth), 3] += growth
-        return SpreadPlan(self.table, *upload(blocks, segments, merges))
+        return SplitKvPlan(self.table, *upload(blocks, segments, merges))
 
-    def _spread_layout(self, key: object, spans: Spans, graphed: bool) -> _SpreadLayout:
+    def _split_kv_layout(
+        self, key: object, spans: Spans, graph: GraphShape | None
+    ) -> _SplitKvLayout:
         count = len(spans.tokens)
         segments, merges = _decode_segments(spans, self.segment)
         block_counts = -(-segments[:, 3] // BLOCK_KEYS)
@@ -188,24 +240,24 @@ class Fa3Backend(Backend):
         blocks[:, 2] += places * BLOCK_KEYS
         blocks[:, 3] = np.minimum(blocks[:, 3] - places * BLOCK_KEYS, BLOCK_KEYS)
         segments[:, 0] = offsets(block_counts)[:-1]  # its first block, in place of its token
-        if graphed:  # the count of blocks decides both sizes, so that there are few graphs
-            segment_blocks = ceil_div(self.segment, BLOCK_KEYS)
-            if len(segments) > count:
-                blocks = pad_rows(blocks, power_of_two(len(blocks), 2 * segment_blocks))
-                segments = pad_rows(segments, count + len(blocks) // segment_blocks)
-            else:
-                blocks = pad_rows(blocks, count * segment_blocks)
+        segment_blocks = self.segment // BLOCK_KEYS
+        if graph and graph.capacity:
+            blocks = pad_rows(blocks, graph.capacity)
+            segments = pad_rows(segments, count + graph.capacity // segment_blocks)
+        elif graph:  # each token has one segment, so nothing is merged
+            blocks = pad_rows(blocks, count * segment_blocks)
         last_blocks = block_counts[:count].cumsum() - 1
-        return _SpreadLayout(key, blocks, segments, merges, last_blocks)
+        return _SplitKvLayout(key, blocks, segments, merges, last_blocks)
 
-    def _plan_decode(self, spans: Spans, upload: Uploader, graphed: bool) -> AttentionPlan:
+    def _plan_decode(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None
+    ) -> AttentionPlan:
         count = len(spans.tokens)
         segments, merges = _decode_segments(spans, self.segment)
-        if graphed:
-            earlier = power_of_two(len(segments) - count, max(power_of_two(count) // 4, 8))
-            segments = pad_rows(segments, count + earlier)
-        if self._walks(len(segments)):
-            return WalkPlan(self.table, *upload(segments, merges))
+        if graph:
+            segments = pad_rows(segments, count + graph.capacity)
+        if self._suits_own_decode(len(segments)):
+            return LatentDecodePlan(self.table, *upload(segments, merges))
         tokens, table_rows, first_keys, keys = segments.T
         page_rows = self._page_rows(table_rows, first_keys // self.segment)
         keys = np.maximum(keys, 1)  # padding attends to the one key of the padding row

@@ -136,9 +136,9 @@ def attend_expanded(operands: Operands, queries: Ragged, keys: Ragged) -> Tensor
 @functools.cache
 def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool:
     """Another build of FA3 may sum in another order. FA3 then serves every step itself."""
-    from deepseek_det_kernels.hopper.spread import spread_attend
-    from deepseek_det_kernels.hopper.sweep import sweep_attend
-    from deepseek_det_kernels.hopper.walk import walk_attend
+    from deepseek_det_kernels.hopper.decode import decode
+    from deepseek_det_kernels.hopper.prefill import prefill
+    from deepseek_det_kernels.hopper.split_decode import split_decode
 
     sequences = 16
     blocks = 8
@@ -157,17 +157,17 @@ def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool
     table = integers([list(range(keys))])
     tokens = range(sequences)
     starts = range(0, keys, BLOCK_KEYS)
-    spread = spread_attend(
+    split = split_decode(
         operands,
         table,
         blocks=integers([(token, 0, start, BLOCK_KEYS) for token in tokens for start in starts]),
         segments=integers([(token * blocks, 0, 0, keys) for token in tokens]),
     )
-    walked = walk_attend(operands, table, integers([(token, 0, 0, keys) for token in tokens]))
+    decoded = decode(operands, table, integers([(token, 0, 0, keys) for token in tokens]))
     whole_blocks = integers([(0, start, BLOCK_KEYS) for start in starts])
     copy = gather_latents(latent, k_rot, table, whole_blocks)
     tiles = integers([(token * TILE_HEADS, TILE_HEADS, 0, keys) for token in tokens])
-    swept = sweep_attend(operands, copy, tiles, most_kept=0, out=torch.empty_like(q))
+    prefilled = prefill(operands, copy, tiles, most_kept=0, out=torch.empty_like(q))
     one_each = Sequences(
         page_rows=integers([0] * sequences),
         key_counts=integers([keys] * sequences),
@@ -175,7 +175,7 @@ def own_kernels_have_fa3s_bits(dtype: torch.dtype, device: torch.device) -> bool
         most_queries=1,
     )
     theirs = Pager(table, splits=1).attend(operands, one_each)
-    is_same = all(map(torch.equal, (*spread, *walked, swept), (*theirs, *theirs, theirs.out)))
+    is_same = all(map(torch.equal, (*split, *decoded, prefilled), (*theirs, *theirs, theirs.out)))
     if not is_same:
         logger.warning("This build of FA3 sums in another order, so attention is slower")
     return is_same

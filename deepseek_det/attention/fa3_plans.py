@@ -1,6 +1,5 @@
 """The forms that a step's attention takes on FA3. `fa3_backend.py` chooses and fills them."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -47,10 +46,6 @@ class WholePlan(NamedTuple):
     pager: Pager
     sequences: Sequences
 
-    @property
-    def graph_key(self) -> Hashable:
-        return "keys", self.pager.pages.shape[1]
-
     def attend(self, operands: Operands) -> Tensor:
         return self.pager.attend(operands, self.sequences, operands.out).out
 
@@ -63,10 +58,6 @@ class DecodePlan(NamedTuple):
     tokens: Tensor  # whose query each sequence has
     merges: Tensor
 
-    @property
-    def graph_key(self) -> Hashable:
-        return "segments", len(self.tokens)
-
     def attend(self, operands: Operands) -> Tensor:
         count = len(self.merges)
         if count == 1:
@@ -77,7 +68,7 @@ class DecodePlan(NamedTuple):
         return _merged(results, self.merges, operands.out)
 
 
-class SpreadPlan(NamedTuple):
+class SplitKvPlan(NamedTuple):
     """The same segments, for so few tokens that FA3 would leave most processors idle."""
 
     table: Tensor
@@ -85,36 +76,28 @@ class SpreadPlan(NamedTuple):
     segments: Tensor
     merges: Tensor
 
-    @property
-    def graph_key(self) -> Hashable:
-        return "spread", len(self.blocks), len(self.segments)
-
     def attend(self, operands: Operands) -> Tensor:
-        from deepseek_det_kernels.hopper.spread import spread_attend
+        from deepseek_det_kernels.hopper.split_decode import split_decode
 
-        results = spread_attend(operands, self.table, self.blocks, self.segments)
+        results = split_decode(operands, self.table, self.blocks, self.segments)
         if len(self.segments) == len(self.merges):
             return results.out
         return _merged(results, self.merges, operands.out)
 
 
-class WalkPlan(NamedTuple):
+class LatentDecodePlan(NamedTuple):
     """The same segments, for so few heads that FA3 would mostly compute padding."""
 
     table: Tensor
     segments: Tensor
     merges: Tensor | None  # None when each token has one segment
 
-    @property
-    def graph_key(self) -> Hashable:
-        return "walk", len(self.segments)
-
     def attend(self, operands: Operands) -> Tensor:
-        from deepseek_det_kernels.hopper.walk import walk_attend
+        from deepseek_det_kernels.hopper.decode import decode
 
         if self.merges is None:
-            return walk_attend(operands, self.table, self.segments, operands.out).out
-        results = walk_attend(operands, self.table, self.segments)
+            return decode(operands, self.table, self.segments, operands.out).out
+        results = decode(operands, self.table, self.segments)
         return _merged(results, self.merges, operands.out)
 
 
@@ -148,7 +131,6 @@ class PrefillPlan(NamedTuple):
     pager: Pager
     own: Sequences
     slabs: list[OwnSlab | SharedSlab]
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         own = self.pager.attend(operands, self.own, operands.out)
@@ -168,7 +150,6 @@ class PrefillPlan(NamedTuple):
 class ExpandedPlan(NamedTuple):
     queries: Ragged
     keys: Ragged
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         return attend_expanded(operands, self.queries, self.keys)

@@ -15,7 +15,7 @@ from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig, LatentAttentionConfig
 from ..errors import StartupError
-from .backend import AttentionPlan, Backend, concatenated
+from .backend import AttentionPlan, Backend, GraphShape, concatenated
 
 try:
     import flashinfer
@@ -29,7 +29,6 @@ WORKSPACE_BYTES = 384 * 2**20
 
 class _PagedPlan(NamedTuple):
     wrapper: Any
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         if operands.q_rot is None:
@@ -39,7 +38,6 @@ class _PagedPlan(NamedTuple):
 
 class _ExpandedPlan(NamedTuple):
     wrapper: Any
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         return self.wrapper.run(*concatenated(operands), operands.v.contiguous())
@@ -88,7 +86,9 @@ class FlashInferBackend(Backend):
             self._workspace, "NHD", graphed, *buffers, backend="fa2"
         )
 
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
         shape = self.shape
         lengths = spans.stops
         starts = offsets(lengths)
@@ -101,7 +101,7 @@ class FlashInferBackend(Backend):
             sizes = (_on_host(lengths), shape.heads, shape.kv_lora_rank, shape.qk_rope_head_dim)
         else:
             sizes = (_on_host(np.ones_like(lengths)), shape.heads, shape.kv_heads, shape.head_dim)
-        graph_size = len(lengths) if graphed else 0
+        graph_size = len(lengths) if graph else 0
         key = graph_size or next(self._turns)
         make = partial(self._paged_wrapper, graph_size)
         return _PagedPlan(self._planned(key, make, *layout, *sizes, page_size=1))

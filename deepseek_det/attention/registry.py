@@ -6,7 +6,7 @@ from ..config.model_config import AttentionConfig, CompressedAttentionConfig
 from ..config.server_args import BackendName, ResolvedArgs
 from ..layers.ops import Ops
 from .backend import Backend
-from .compressed import CompressedBackend
+from .sparse import SparseBackend
 
 
 def backend_class(name: BackendName) -> type[Backend]:
@@ -28,9 +28,16 @@ def backend_class(name: BackendName) -> type[Backend]:
 
 
 def make_backend(
-    args: ResolvedArgs, shape: AttentionConfig, table: torch.Tensor, dtype: torch.dtype, ops: Ops
-) -> Backend:
+    args: ResolvedArgs,
+    shape: AttentionConfig,
+    table: torch.Tensor,
+    dtype: torch.dtype,
+    ops: Ops,
+    graph_tokens: int,
+) -> Backend | None:
+    """Compressed attention has no backend: its layers call their kernels themselves."""
     if isinstance(shape, CompressedAttentionConfig):
-        return CompressedBackend(shape, table, dtype, ops.v4)
+        return None
     kind = backend_class(args.attention_backend)
-    return kind(shape, table, dtype, args.enable_deterministic_inference)
+    backend = kind(shape, table, dtype, args.enable_deterministic_inference)
+    return SparseBackend(backend, ops.choose_keys, graph_tokens) if shape.indexer else backend

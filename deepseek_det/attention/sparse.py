@@ -4,7 +4,6 @@ In each layer the indexer writes a page table with a row for each token: the slo
 it chose, by position. The dense backend then sees each token as a decode behind those keys.
 """
 
-from collections.abc import Hashable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,7 +17,7 @@ from deepseek_det_kernels.transfer import Uploader
 from ..config.model_config import IndexerConfig
 from ..layers.signatures import ChooseKeys
 from ..layers.step import AttnForwardMethod
-from .backend import AttentionPlan, Backend
+from .backend import AttentionPlan, Backend, GraphShape
 
 SCORE_ELEMENTS = 2**25  # held at a time
 ALIGNED_TOKENS = 16  # a slab starts at a multiple, so that the same kernels serve every slab
@@ -32,10 +31,6 @@ class _SparsePlan(NamedTuple):
     width: int
     chosen: Tensor
     dense: AttentionPlan
-
-    @property
-    def graph_key(self) -> Hashable:
-        return self.dense.graph_key
 
     def attend(self, operands: Operands) -> Tensor:
         index = cast(IndexOperands, operands.indexed)
@@ -57,24 +52,35 @@ class SparseBackend(Backend):
         self._choose_keys = choose_keys
         self._top_k = cast(IndexerConfig, dense.shape.indexer).top_k
         self._graph_chosen = self.table.new_zeros(graph_tokens, self._top_k)
+        dense.longest = min(dense.longest, self._top_k)
 
     def method(self, spans: Spans) -> AttnForwardMethod:
         return AttnForwardMethod.MLA
 
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+    def _among_chosen(self, each: Spans) -> Spans:
+        last_keys = np.minimum(each.positions, self._top_k - 1)
+        return each._replace(positions=last_keys, table_rows=np.arange(len(last_keys)))
+
+    def graph_shapes(self, tokens: int) -> list[GraphShape]:
+        return self._dense.graph_shapes(tokens)
+
+    def graph_shape(self, decodes: Spans) -> GraphShape | None:
+        return self._dense.graph_shape(self._among_chosen(decodes))
+
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
         each = spans.each()
         count = len(each.tokens)
         table_rows, lengths = upload(each.table_rows, each.stops)
-        if graphed:
+        if graph:
             chosen = self._graph_chosen[:count]
             width = self.table.shape[1]
         else:
             chosen = self.table.new_zeros(count, self._top_k)  # FA3 runs while ours only compile
             width = int(each.stops.max())
         self._dense.table = chosen
-        last_keys = np.minimum(each.positions, self._top_k - 1)
-        decodes = each._replace(positions=last_keys, table_rows=np.arange(count))
-        dense = self._dense.plan(decodes, upload, graphed)
+        dense = self._dense.plan(self._among_chosen(each), upload, graph)
         return _SparsePlan(self._choose_keys, self.table, table_rows, lengths, width, chosen, dense)
 
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:

@@ -11,13 +11,12 @@ from deepseek_det_kernels.cpu.attention import attend
 from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.transfer import Uploader
 
-from .backend import AttentionPlan, Backend, concatenated
+from .backend import AttentionPlan, Backend, GraphShape, concatenated
 
 
 class _TiledPlan(NamedTuple):
     table: Tensor
     spans: Spans
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         return attend(operands, self.table, self.spans)
@@ -26,7 +25,6 @@ class _TiledPlan(NamedTuple):
 class _StockPlan(NamedTuple):
     spans: Spans
     key_rows: list[Tensor]  # for each span
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         runs = zip(self.spans.tokens, self.spans.counts, self.key_rows, strict=True)
@@ -47,7 +45,9 @@ def _attend_one(operands: Operands, tokens: slice, key_rows: Tensor) -> Tensor:
 
 
 class TorchBackend(Backend):
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
         if self.deterministic or self.shape.sinks:  # torch's attention has no sinks
             return _TiledPlan(self.table, spans)
         sequences = zip(spans.table_rows, spans.stops, strict=True)

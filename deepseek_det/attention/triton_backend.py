@@ -1,6 +1,5 @@
 """`triton`: our own kernel, on any GPU."""
 
-from collections.abc import Hashable
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -23,13 +22,22 @@ from deepseek_det_kernels.launch import ceil_div, chip_of, power_of_two
 from deepseek_det_kernels.transfer import Uploader
 
 from ..config.model_config import AttentionConfig, LatentAttentionConfig
-from .backend import AttentionPlan, Backend, output_of, pad_rows
+from .backend import (
+    MOST_GRAPH_KEYS,
+    AttentionPlan,
+    Backend,
+    GraphShape,
+    capacities,
+    output_of,
+    pad_rows,
+)
 
-# A few short spans run as decodes, which spread a long context over the GPU.
+# A few short spans run as decodes, which split a long context over the GPU.
 SHORT_SPAN = 16
 SHORT_TOTAL = 128
 PARTIAL_BYTES = 2**30  # beyond this much of unmerged segments, each token's program folds its own
 MOST_PARTS = 2**15
+FEWEST_GRAPH_PARTS = 16
 MOST_DECODES = 2048  # more, as of a sparse prefill, share programs and so their scratch memory
 
 
@@ -43,11 +51,6 @@ class _Launch(NamedTuple):
 class _Plan(NamedTuple):
     table: Tensor
     launches: dict[int, list[_Launch]]  # by window
-
-    @property
-    def graph_key(self) -> Hashable:
-        launches = [launch for own in self.launches.values() for launch in own]
-        return tuple((len(launch.parts), launch.merges is None) for launch in launches)
 
     def attend(self, operands: Operands) -> Tensor:
         out = output_of(operands)
@@ -78,15 +81,34 @@ class TritonBackend(Backend):
         part_bytes = state_rows * power_of_two(shape.output_dim) * 4
         self.most_parts = min(PARTIAL_BYTES // part_bytes, MOST_PARTS)
 
-    def plan(self, spans: Spans, upload: Uploader, graphed: bool = False) -> AttentionPlan:
+    def _split_parts(self, decodes: Spans) -> int:
+        """How many segments the decodes have between them, or 0 if they are not to be split."""
+        bounds = segment_bounds(self.schedule)
+        count = int(np.searchsorted(bounds, decodes.positions, side="right").sum())
+        return count if len(decodes.counts) < count <= self.most_parts else 0
+
+    def graph_shapes(self, tokens: int) -> list[GraphShape]:
+        segments = int(np.searchsorted(segment_bounds(self.schedule), self.longest))
+        most = min(tokens * segments, tokens + MOST_GRAPH_KEYS // SEGMENTS[0][1], self.most_parts)
+        least = power_of_two(tokens + 1, FEWEST_GRAPH_PARTS)
+        split = capacities(least, most) if most > tokens else []
+        return [GraphShape("paged", capacity) for capacity in (0, *split)]
+
+    def graph_shape(self, decodes: Spans) -> GraphShape:
+        parts = self._split_parts(decodes)
+        return GraphShape("paged", parts and power_of_two(parts, FEWEST_GRAPH_PARTS))
+
+    def plan(
+        self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
+    ) -> AttentionPlan:
         short = spans.counts <= SHORT_SPAN
         if (spans.counts[short] - 1).sum() > SHORT_TOTAL:
             short = spans.counts == 1
-        decodes = spans if graphed else spans.take(short).each()
+        decodes = spans if graph else spans.take(short).each()
         launches: dict[int, list[_Launch]] = {window: [] for window in self.shape.windows or (0,)}
         for window, planned in launches.items():
             if short.any():
-                planned.append(self._decode(decodes, window, upload, graphed))
+                planned.append(self._decode(decodes, window, upload, graph))
             if not short.all():
                 planned.append(self._prefill(spans.take(~short), window, upload))
         return _Plan(self.table, launches)
@@ -98,18 +120,19 @@ class TritonBackend(Backend):
         (parts,) = upload(whole_parts(runs, bounds, window, tile.keys))
         return _Launch(self.bounds[self.prefill_schedule], parts, None, tile)
 
-    def _decode(self, spans: Spans, window: int, upload: Uploader, graphed: bool) -> _Launch:
+    def _decode(
+        self, spans: Spans, window: int, upload: Uploader, graph: GraphShape | None
+    ) -> _Launch:
         bounds = segment_bounds(self.schedule)
         tile = self.decode_tile
-        count = int(np.searchsorted(bounds, spans.positions, side="right").sum())
-        if len(spans.counts) > MOST_DECODES and not graphed:
+        if len(spans.counts) > MOST_DECODES and not graph:
             return self._prefill(spans, window, upload)
-        if window or not len(spans.counts) < count <= self.most_parts:
+        capacity = graph.capacity if graph else self._split_parts(spans)
+        if window or not capacity:
             (parts,) = upload(whole_parts(spans, bounds, window, tile.keys))
             return _Launch(self.bounds[self.schedule], parts, None, tile)
         split, merges = split_parts(spans, bounds)
-        if graphed:
-            split = pad_rows(split, power_of_two(count, 16))
+        split = pad_rows(split, capacity)
         parts, merged = upload(split, merges)
         return _Launch(self.bounds[self.schedule], parts, merged, tile)
 

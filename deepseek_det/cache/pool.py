@@ -9,7 +9,7 @@ from deepseek_det_kernels.formats import Operands
 
 from ..attention.backend import table_width
 from ..layers.cache_spec import BY_SLOT, KEYS, ROUTED_EXPERTS, VALUES, CacheSpec
-from .paged_cache import window_page_count
+from .windows import window_page_count
 
 TOKEN_ID = torch.int32
 

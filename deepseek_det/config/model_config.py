@@ -174,7 +174,7 @@ class ModelConfig:
     dtype: str = field(compare=False)
     model_type: str = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
-    has_prediction_layer: bool = field(default=False, compare=False)
+    has_mtp: bool = field(default=False, compare=False)
 
     @property
     def is_fp8(self) -> bool:

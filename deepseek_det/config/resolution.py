@@ -183,11 +183,11 @@ def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
     if algorithm != "STANDALONE" and draft_path not in (None, args.model_path):
         raise StartupError(
             f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE reads "
-            "the prediction layer in the model's own checkpoint"
+            "the MTP layer in the model's own checkpoint"
         )
-    if algorithm in ("EAGLE", "NEXTN") and not model.has_prediction_layer:
+    if algorithm in ("EAGLE", "NEXTN") and not model.has_mtp:
         raise StartupError(
-            f"--speculative-algorithm {algorithm}: this model has no prediction layer "
+            f"--speculative-algorithm {algorithm}: this model has no MTP layer "
             "(num_nextn_predict_layers); use NGRAM or STANDALONE"
         )
 

@@ -109,7 +109,7 @@ class ServerArgs(BaseModel):
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
     speculative_algorithm: Literal["NGRAM", "EAGLE", "NEXTN", "STANDALONE"] | None = _flag(
-        None, "where drafts come from; EAGLE and NEXTN are the model's own prediction layer"
+        None, "where drafts come from; EAGLE and NEXTN are the model's own MTP layer"
     )
     speculative_draft_model_path: str | None = _flag(None, "STANDALONE's smaller model")
     speculative_draft_model_revision: str | None = _flag(None, "its branch, tag or commit")

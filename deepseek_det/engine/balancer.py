@@ -14,8 +14,8 @@ WORTHWHILE = 0.25  # of a prompt: the least that a rank must have, beyond the le
 MOST_AHEAD = 8  # requests by which a prefix may put its rank ahead, besides a quarter of the load
 
 
-def _prefix_hashes(prompt: list[int]) -> list[int]:
-    hashes = [0]
+def _prefix_hashes(prompt: list[int], salt: str) -> list[int]:
+    hashes = [hash(salt)]
     for stop in range(BLOCK, len(prompt) + 1, BLOCK):
         hashes.append(hash((hashes[-1], *prompt[stop - BLOCK : stop])))
     return hashes[1:]
@@ -33,7 +33,7 @@ class Balancer:
         self._last = -1
 
     def assign(self, request: Request) -> int:
-        hashes = _prefix_hashes(request.prompt) if self._most_blocks else []
+        hashes = _prefix_hashes(request.prompt, request.cache_salt) if self._most_blocks else []
         rank = self._choose(hashes, len(request.prompt))
         prefixes = self._prefixes[rank]
         for prefix in reversed(hashes):  # so that a prompt's end is forgotten before its start

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..cache.manager import CacheManager
 from ..config.server_args import ResolvedArgs
 from ..errors import RequestError
 from ..runner.model_runner import ModelRunner
-from ..scheduler.paged_scheduler import make_scheduler
 from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
+from ..scheduler.scheduler import Scheduler
 from .controls import Control, Controls
 from .dp_ranks import DpRanks
 from .kept_logprobs import LogprobKeeper
@@ -49,13 +50,9 @@ class Core:
         self.parallel = model.parallel
         longest = min(capacity, args.context_length)
         table = RequestTable(args.max_running_requests, longest, model.config.vocab_size)
-        self.scheduler = make_scheduler(
-            table,
-            capacity,
-            page=runner.pool.page,
-            chunk_size=args.chunked_prefill_size,
-            shares_prefixes=not args.disable_radix_cache,
-        )
+        shares_prefixes = not args.disable_radix_cache
+        cache = CacheManager(capacity, runner.pool.page, args.max_running_requests, shares_prefixes)
+        self.scheduler = Scheduler(cache, table, args.chunked_prefill_size)
         self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
         self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after
@@ -135,7 +132,7 @@ class Core:
         with self.parallel.watched():
             self._report(self.pipeline.step())
             if self.dp_ranks:
-                self.pipeline.keep_step()
+                self.pipeline.join_other_ranks()
             self._collect()
         self.parallel.check()  # a gather that was cut short leaves wrong numbers
 

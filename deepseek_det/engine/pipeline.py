@@ -1,15 +1,22 @@
-"""The step: schedule, prepare, forward, sample, commit. Each stage hands the next a record."""
+"""One step of the engine. Each stage hands the next a record:
+
+reserve ─Reservation→ draft ─Drafts→ schedule ─Batch→ agree ─GraphKey→ prepare ─ForwardBatch→
+forward ─hidden states→ sample ─StepResult→ commit ─OutputDeltas→
+"""
 
 import time
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..config.server_args import ResolvedArgs
+from ..runner.forward_batch import ForwardBatch
 from ..runner.model_runner import ModelRunner
 from ..sampling.grammars import Grammars
-from ..scheduler.batch import Batch, constrained_runs
+from ..scheduler.batch import Batch, constrained_runs, learn_drafts
 from ..scheduler.commit import commit
 from ..scheduler.request import FinishReason, OutputDelta
 from ..scheduler.scheduler import Scheduler
@@ -27,10 +34,18 @@ def _step_mode(runner: ModelRunner) -> AbstractContextManager[object]:
     return torch.inference_mode() if runner.model.device.type == "cpu" else nullcontext()
 
 
+class _Forwarded(NamedTuple):
+    """A step whose forward pass has been launched."""
+
+    batch: Batch
+    forward_batch: ForwardBatch
+    hidden: Tensor
+
+
 class Pipeline:
     def __init__(self, args: ResolvedArgs, scheduler: Scheduler, runner: ModelRunner) -> None:
         self.scheduler = scheduler
-        self.runner: ModelRunner | None = runner  # None while its memory is lent
+        self.runner: ModelRunner | None = runner  # None while its memory is released
         self.log = BatchLog(args.decode_log_interval)
         self.grammars = Grammars(runner.model.config.vocab_size)
         self.speculator = Speculator(args, scheduler) if args.speculative_algorithm else None
@@ -46,45 +61,49 @@ class Pipeline:
         return bool(self._in_flight or scheduler.running or can_admit)
 
     def step(self) -> list[OutputDelta]:
-        """With overlap, the device runs this step while the host commits the one before."""
+        """Launch a step. While the device runs its forward pass, commit the step before."""
         runner = self.runner
         if runner is None:
-            return self._commit_in_flight()
+            return self._commit()
         with _step_mode(runner):
-            drafting = self.speculator.drafting(runner) if self.speculator else None
-            batch = self.scheduler.schedule(drafting)
-            if batch is not None:
-                return self._run(runner, batch)
-        deltas = self._commit_in_flight()
-        self._spare_seconds.append(0.0)
+            forwarded = self._forward(runner)
+            deltas = self._commit()
+            if forwarded is None:
+                self._spare_seconds.append(0.0)
+                return deltas
+            self._in_flight = self._sample(runner, forwarded)
+        if not self._overlap or (self.speculator and self.speculator.length):
+            deltas += self._commit()
         return deltas
 
-    def keep_step(self) -> None:
-        """After each step of DP attention: other ranks' tokens may still need this one."""
-        if self.runner:
-            with _step_mode(self.runner):
-                self.runner.keep_step()
-
-    def _run(self, runner: ModelRunner, batch: Batch) -> list[OutputDelta]:
-        forward_batch = runner.prepare(batch.inputs)
+    def _forward(self, runner: ModelRunner) -> _Forwarded | None:
+        speculator = self.speculator
+        reserved = self.scheduler.reserve(speculator.next_length if speculator else 0)
+        drafts = speculator.propose(runner, reserved) if speculator else None
+        batch = self.scheduler.schedule(reserved, drafts)
+        if batch is None:
+            return None
+        graph_key = runner.agree(batch.inputs.spans)
+        forward_batch = runner.prepare(batch.inputs, graph_key)
+        drawn = runner.download_drawn() if drafts and drafts.are_on_device else None
         hidden = runner.forward(forward_batch)
-        self.log.note(batch, self.scheduler, graphed=forward_batch.graph_key is not None)
-        deltas = []
+        self.log.note(batch, self.scheduler, graphed=graph_key is not None)
+        if drawn:
+            learn_drafts(self.scheduler.table, batch, drawn.wait())
+        return _Forwarded(batch, forward_batch, hidden)
+
+    def _sample(self, runner: ModelRunner, forwarded: _Forwarded) -> Launched:
+        batch, forward_batch, hidden = forwarded
         masks = None
-        if batch.sites.settings["grammar"].any():  # while the device runs the forward pass
-            deltas += self._commit_in_flight()
+        if batch.sites.settings["grammar"].any():
             runs = constrained_runs(self.scheduler.table, batch)
             masks = self.grammars.masks(runs, batch.sites.size)
         launched = Launched(batch, forward_batch, runner.sample(batch, hidden, masks))
         if self.speculator:
             self.speculator.follow(runner, launched)
-        deltas += self._commit_in_flight()
-        self._in_flight = launched
-        if not self._overlap or (self.speculator and self.speculator.length):
-            deltas += self._commit_in_flight()
-        return deltas
+        return launched
 
-    def _commit_in_flight(self) -> list[OutputDelta]:
+    def _commit(self) -> list[OutputDelta]:
         due = self._in_flight
         if due is None:
             return []
@@ -99,6 +118,12 @@ class Pipeline:
             self.speculator.observe(due.batch, accepted)
             self.log.note_drafts(due.batch, accepted)
         return deltas
+
+    def join_other_ranks(self) -> None:
+        """End a step of DP attention, in which other ranks' tokens may still need this rank."""
+        if self.runner:
+            with _step_mode(self.runner):
+                self.runner.join_other_ranks()
 
     def linger(self) -> None:
         """Let most of the step in flight pass, so that what arrives meanwhile joins the next.

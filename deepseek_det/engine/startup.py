@@ -25,7 +25,7 @@ from ..errors import StartupError
 from ..layers.ops import pick_ops
 from ..models.families import (
     build_decoder,
-    build_prediction_layer,
+    build_mtp,
     checkpoint_source,
     random_source,
     read_config,
@@ -102,7 +102,7 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
 
 
 def _load_one(plan: Plan, parallel: Parallel) -> Model:
-    """With its prediction layer, if that drafts. Updates then reach the layer like any other."""
+    """With its MTP layer, if that drafts. Updates then reach the layer like any other."""
     args = plan.args
     config = plan.config
     source = random_source(plan.device, config)
@@ -116,11 +116,11 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         table.power_of_two_scales = config.quantization.power_of_two_scales
     decoder = build_decoder(config, table)
     check_weights(table, source)
-    prediction = None
+    mtp = None
     if args.speculative_algorithm in ("EAGLE", "NEXTN"):
-        with _blamed(f"{args.speculative_algorithm} needs the prediction layer"):
-            decoder = decoder.before_prediction()
-            prediction = build_prediction_layer(config, table, decoder)
+        with _blamed(f"{args.speculative_algorithm} needs the MTP layer"):
+            decoder = decoder.feeding_mtp()
+            mtp = build_mtp(config, table, decoder)
             check_weights(table, source)
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     positions = max(args.context_length, probe_length(args))
@@ -132,7 +132,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         parallel=parallel,
         rotary=config.rope.for_context(args.context_length).rotary(positions, plan.device),
     )
-    return replace(model, draft=replace(model, decoder=prediction)) if prediction else model
+    return replace(model, draft=replace(model, decoder=mtp)) if mtp else model
 
 
 @contextmanager

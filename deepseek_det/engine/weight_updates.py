@@ -13,7 +13,7 @@ import torch
 from ..config.files import model_folder, resolve_revision
 from ..config.server_args import LoadFormat, ServerArgs
 from ..errors import RequestError
-from ..models.families import checkpoint_source, random_source, read_config
+from ..models.families import checkpoint_source, family_of, random_source, read_config
 from ..models.model import Model
 from ..weights.loader import check_weights, is_loaded, load_weights
 from ..weights.names import EMBEDDING, HEAD, SCALES
@@ -126,9 +126,10 @@ class WeightUpdater:
         tensors = {}
         is_lone_head = False
         table = self.model.weights
+        rename = family_of(self.model.config).rename_tensors
         with self.parallel.unanimous():
             if on_every_rank or self.parallel.world.rank == 0:
-                tensors = published_tensors(named_tensors, self.model.config, table)
+                tensors = published_tensors(named_tensors, self.model.config, table, rename)
                 if self.model.config.tied_embeddings and HEAD in tensors:
                     is_lone_head = EMBEDDING not in tensors
                     tensors.setdefault(EMBEDDING, tensors.pop(HEAD))

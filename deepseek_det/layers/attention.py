@@ -6,7 +6,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import IndexOperands, Weight
+from deepseek_det_kernels.formats import IndexOperands
+from deepseek_det_kernels.weight_formats import Weight
 
 from .cache_spec import KEYS, VALUES, BufferSpec, CacheSpec
 from .indexer import Indexer, SparseStep
@@ -64,6 +65,11 @@ class LatentAttention:
         ops = step.ops
         nope = self.qk_nope_head_dim
         q_nope, q_pe, index = self.store(step, x)
+        if step.wanted is not None:
+            rows, step = step.wanted
+            q_nope = q_nope[rows]
+            q_pe = q_pe[rows]
+            index = index and index.take(rows)
         if step.method is AttnForwardMethod.MLA:
             q_latent = ops.head_product(q_nope, self.kv_up[:, :nope])
             del q_nope
@@ -115,5 +121,8 @@ class GroupedAttention:
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         q = self.store(step, x)  # [tokens, heads, head_dim]
+        if step.wanted is not None:
+            rows, step = step.wanted
+            q = q[rows]
         out = step.attend(q, self.scale, sinks=self.sinks)
         return _project_output(step, out, self.output, self.output_bias)

@@ -16,10 +16,12 @@ from deepseek_det_kernels.compressed_format import (
     Compression,
     IndexRows,
     KeyRows,
+    Places,
     Pooling,
     ring_length,
 )
-from deepseek_det_kernels.formats import Operands, Rotary, Weight
+from deepseek_det_kernels.formats import Rotary
+from deepseek_det_kernels.weight_formats import Weight
 
 from ..config.model_config import CompressedAttentionConfig
 from .cache_spec import (
@@ -48,11 +50,8 @@ class CompressedStep(Step, Protocol):
     @property
     def cache(self) -> Cache: ...
 
-    def store_compressed(self, key: Tensor, layer: CompressedLayer) -> None:
-        """Keep the keys of a layer without groups."""
-
-    def attend_compressed(self, operands: Operands) -> Tensor:
-        """Keep the keys, pool the groups that end in this step, attend, and rotate back."""
+    @property
+    def places(self) -> Places: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,12 +110,15 @@ class CompressedAttention:
                 buffers.append(BufferSpec(INDEX_KEYS, 1, dim, dtype, entries))
         return CacheSpec(tuple(buffers), page=shape.page)
 
-    def _layer(self, step: CompressedStep, x: Tensor, index_q: Tensor) -> CompressedLayer:
+    def _layer(self, step: CompressedStep, x: Tensor) -> CompressedLayer:
         shape = self.shape
         cache = step.cache
         compressor = self.compressor
         key_scales = cache.matrix(KEY_SCALES) if shape.rounds_keys else None
         layer = CompressedLayer(
+            sinks=self.sinks,
+            scale=shape.scale,
+            window=shape.window,
             key_norm=self.key_norm,
             eps=self.norm_eps,
             angles=step.rotary.table.unflatten(1, (2, 2, -1))[:, :, 1 if compressor else 0],
@@ -135,7 +137,6 @@ class CompressedAttention:
         return layer._replace(
             compression=compression,
             index_keys=IndexRows(cache.matrix(INDEX_KEYS), index_scales),
-            index_q=index_q.unflatten(1, (shape.index_heads, -1)),
             top_k=shape.index_top_k,
         )
 
@@ -148,26 +149,38 @@ class CompressedAttention:
         low_rank = step.ops.head_product(out.unflatten(1, (-1, depth)), self.group_output.mT)
         return gather(step.ops.linear(gather(low_rank.flatten(1)), self.output))
 
-    def store(self, step: Step, x: Tensor) -> None:
-        """For a layer without groups: fill the cache, as `forward` would."""
-        step = cast(CompressedStep, step)
-        key = step.ops.linear(x, self.down)[:, self.shape.q_lora_rank :]
-        step.store_compressed(key, self._layer(step, x, x[:, :0]))
-
-    def forward(self, step: Step, x: Tensor) -> Tensor:
+    def store(self, step: Step, x: Tensor) -> tuple[Tensor, CompressedLayer]:
+        """Keep the keys, and pool the groups that end in this step. Returns the queries' latent."""
         step = cast(CompressedStep, step)
         ops = step.ops
         shape = self.shape
         q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
+        layer = self._layer(step, x)
+        ops.store_keys(key, layer, step.places)
+        if layer.compression:
+            ops.compress(layer, step.places)
+            if step.places.has_long_run:
+                ops.keep_inputs(layer, step.places)
+        return q_latent, layer
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        ops = step.ops
+        shape = self.shape
+        q_latent, layer = self.store(step, x)
+        if step.wanted is not None:
+            rows, step = step.wanted
+            q_latent = q_latent[rows]
+            if compression := layer.compression:  # its inputs end with the indexer's head weights
+                compression = compression._replace(inputs=compression.inputs[rows])
+                layer = layer._replace(compression=compression)
+        places = cast(CompressedStep, step).places
         queries = ops.linear(ops.rms_norm(q_latent, self.q_norm, self.norm_eps), self.q_up)
         q_width = len(self.sinks) * shape.head_dim
-        operands = Operands(
-            q=queries[:, :q_width].unflatten(1, (-1, shape.head_dim)),
-            k=key[:, None],
-            v=key[:, None],
-            scale=shape.scale,
-            window=shape.window,
-            sinks=self.sinks,
-            compressed=self._layer(step, x, queries[:, q_width:]),
-        )
-        return self._project_output(step, step.attend_compressed(operands))
+        q = queries[:, :q_width].unflatten(1, (-1, shape.head_dim))
+        index_q = None
+        if layer.index_keys:
+            index_q = queries[:, q_width:].unflatten(1, (shape.index_heads, -1))
+        q, index_q = ops.rotate_queries(q, index_q, layer, places)
+        del queries
+        chosen = None if index_q is None else ops.choose_entries(index_q, layer, places)
+        return self._project_output(step, ops.attend_compressed(q, layer, places, chosen))

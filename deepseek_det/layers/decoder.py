@@ -1,19 +1,24 @@
-"""The pre-norm decoder that every family shares."""
+"""The decoder that every family shares."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Mixture, Routing, Weight
+from deepseek_det_kernels.formats import HiddenState
 
 from ..distributed.parallel import Parallel
 from .cache_spec import ROUTED_EXPERTS, BufferSpec, CacheSpec
+from .mlp import DenseMlp, ExpertMlp
+from .mtp import MtpInput
 from .ops import Ops
+from .residual import Residual
 from .step import Step
+
+Mlp = DenseMlp | ExpertMlp
 
 
 class Attention(Protocol):
@@ -22,36 +27,16 @@ class Attention(Protocol):
     def store(self, step: Step, x: Tensor) -> object:
         """Fill the cache, as `forward` would, without attending."""
 
-    def forward(self, step: Step, x: Tensor) -> Tensor: ...
-
-
-class Mlp(Protocol):
-    @property
-    def routing(self) -> Routing | None: ...
-
-    def forward(self, step: Step, x: Tensor) -> Tensor | Mixture: ...
-
-
-class HiddenState(NamedTuple):
-    """The residual stream [tokens, hidden]. An addend waits, so that the next norm can fuse it."""
-
-    residual: Tensor
-    pending: Tensor | Mixture | None = None
-
-    def normalized(self, ops: Ops, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The stream's norm, and the stream itself."""
-        if self.pending is None:
-            return ops.rms_norm(self.residual, weight, eps), self.residual
-        return ops.add_rms_norm(self.pending, self.residual, weight, eps)
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        """Store the keys of all rows, and return the output of the step's wanted rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    attention_norm: Tensor
+    attention_input: Residual
     attention: Attention
-    mlp_norm: Tensor
+    mlp_input: Residual
     mlp: Mlp
-    norm_eps: float
 
     def cache_spec(self, dtype: torch.dtype, routed_experts: bool = False) -> CacheSpec:
         """Routed experts are kept by slot, so that a cached prefix still knows its own."""
@@ -62,62 +47,43 @@ class DecoderLayer:
         return spec
 
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
-        x, residual = state.normalized(step.ops, self.attention_norm, self.norm_eps)
-        del state  # its pending addend may be a row for each pick
-        if step.wanted is not None:  # the other rows only leave their keys
-            self.attention.store(step, x)
+        x, state = self.attention_input.read(step.ops, state)
+        output = self.attention.forward(step, x)
+        if step.wanted is not None:
             rows, step = step.wanted
-            x = x[rows]
-            residual = residual[rows]
-        state = HiddenState(residual, self.attention.forward(step, x))
-        x, residual = state.normalized(step.ops, self.mlp_norm, self.norm_eps)
-        return HiddenState(residual, self.mlp.forward(step, x))
-
-
-@dataclass(frozen=True, kw_only=True)
-class InputMixer:
-    """A prediction layer's input: a token's embedding, joined with the hidden state before it."""
-
-    embedding_norm: Tensor
-    hidden_norm: Tensor
-    projection: Weight
-    norm_eps: float
-
-    def forward(self, step: Step, embedded: Tensor, previous: Tensor) -> Tensor:
-        ops = step.ops
-        embedded = ops.rms_norm(embedded, self.embedding_norm, self.norm_eps)
-        previous = ops.rms_norm(previous, self.hidden_norm, self.norm_eps)
-        return step.parallel.gather(ops.linear(torch.cat([embedded, previous], 1), self.projection))
+            gates = None if state.gates is None else state.gates[rows]
+            state = HiddenState(state.residual[rows], gates=gates)
+        x, state = self.mlp_input.read(step.ops, state._replace(pending=output))
+        return state._replace(pending=self.mlp.forward(step, x))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     embedding: Tensor
     layers: tuple[DecoderLayer, ...]
-    norm: Tensor
+    head_input: Residual
     head: Tensor
-    norm_eps: float
-    mixer: InputMixer | None = None  # reads `previous`, another decoder's hidden states
+    mtp_input: MtpInput | None = None  # reads `previous`, the served decoder's output
+    returned_copies: int = 0  # of the residual, which follow the hidden state in each output row
 
     @property
     def output_width(self) -> int:
-        return len(self.norm)
+        return self.head.shape[1] * (1 + self.returned_copies)
 
-    def before_prediction(self) -> "Decoder":
-        """The same, with all that a prediction layer reads in its hidden states."""
-        return self
+    def feeding_mtp(self) -> "Decoder":
+        """The same decoder, with all that an MTP layer reads in its output."""
+        return replace(self, returned_copies=self.head_input.copies)
 
     def _inputs(self, step: Step, token_ids: Tensor, previous: Tensor | None) -> HiddenState:
         x = step.parallel.gather(F.embedding(token_ids, self.embedding))
-        if self.mixer and previous is not None:
-            x = self.mixer.forward(step, x, previous)
+        if self.mtp_input and previous is not None:
+            x = self.mtp_input.forward(step, x, previous)
         return HiddenState(x)
 
     def store(self, step: Step, token_ids: Tensor, previous: Tensor) -> None:
         """Fill the first layer's cache, which needs no attention."""
         layer = self.layers[0]
-        state = self._inputs(step, token_ids, previous)
-        x, _ = state.normalized(step.ops, layer.attention_norm, layer.norm_eps)
+        x, _ = layer.attention_input.read(step.ops, self._inputs(step, token_ids, previous))
         layer.attention.store(step, x)
 
     def forward(
@@ -126,9 +92,10 @@ class Decoder:
         """The final hidden states [tokens, output_width]. `steps` has one for each layer."""
         states = [self._inputs(steps[0], token_ids, previous)]
         for layer, step in zip(self.layers, steps, strict=True):
-            states.append(layer.forward(step, states.pop()))  # so that the layer can free it
-        hidden, _ = states[0].normalized(steps[-1].ops, self.norm, self.norm_eps)
-        return hidden
+            states.append(layer.forward(step, states.pop()))  # so that the layer can free its input
+        hidden, state = self.head_input.read(steps[-1].ops, states[0])
+        return torch.cat([hidden, state.residual.flatten(1)], 1) if self.returned_copies else hidden
 
     def logits(self, ops: Ops, parallel: Parallel, hidden: Tensor) -> Tensor:
+        hidden = hidden[:, : self.head.shape[1]].contiguous()
         return parallel.gather(ops.linear(hidden, self.head, out_dtype=torch.float32))

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import IndexOperands, Rotary, Weight
+from deepseek_det_kernels.formats import IndexOperands, Rotary
+from deepseek_det_kernels.weight_formats import Weight
 
 from .cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, BufferSpec
 from .ops import Ops

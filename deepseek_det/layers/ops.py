@@ -3,77 +3,88 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from deepseek_det_kernels.compressed_format import CompressedLayer, Places
 from deepseek_det_kernels.formats import (
+    SWIGLU,
+    Activation,
     Contexts,
     DrawSettings,
     Filters,
-    Fp8Weight,
+    HiddenState,
     History,
+    HyperConnectionWeights,
     IndexOperands,
     Normalizer,
-    Weight,
+    StepTokens,
 )
 
 from . import signatures
-from .v4_ops import V4Ops, cpu_v4_ops, triton_v4_ops
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ops:
-    """Arithmetic alone. The kernel of the same name documents each operation."""
+    """The arithmetic. The Triton kernel of the same name documents each operation."""
 
     matmul: signatures.Matmul
+    linear: signatures.Linear
+    head_product: Callable[[Tensor, Tensor], Tensor]
+    activate: signatures.Activate
+
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: signatures.AddRmsNorm
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    choose_keys: signatures.ChooseKeys
-    round_index: Callable[[IndexOperands, Tensor], None]
-    silu_mul: Callable[[Tensor], Tensor]
+    hyper_connect: Callable[[HiddenState, HyperConnectionWeights], tuple[Tensor, HiddenState]]
+    takes_mixtures: bool = False  # whether the residual's kernels can sum over experts too
+
     rope_and_cache: signatures.RopeAndCache
+    round_index: Callable[[IndexOperands, Tensor], None]
+    choose_keys: signatures.ChooseKeys
+
+    store_keys: Callable[[Tensor, CompressedLayer, Places], None]
+    compress: Callable[[CompressedLayer, Places], None]
+    keep_inputs: Callable[[CompressedLayer, Places], None]
+    rotate_queries: Callable[
+        [Tensor, Tensor | None, CompressedLayer, Places], tuple[Tensor, Tensor | None]
+    ]
+    choose_entries: Callable[[Tensor, CompressedLayer, Places], Tensor]
+    attend_compressed: Callable[[Tensor, CompressedLayer, Places, Tensor | None], Tensor]
+
     route: signatures.Route
     group: Callable[[Tensor, int], signatures.Groups]
     expert_linear: signatures.ExpertLinear
-    biased_expert_linear: signatures.BiasedExpertLinear
     combine: Callable[[Tensor, Tensor], Tensor]
-    normalizer: Callable[[Tensor, Tensor], Normalizer]
+
+    enter_tokens: Callable[[StepTokens, History], None]
     hash_contexts: Callable[[Contexts, History], Tensor]
+    normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
-    v4: V4Ops
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
-    resting_linear: signatures.RestingLinear | None = None  # else, `matmul`
-    resting_head_product: Callable[[Tensor, Tensor], Tensor] | None = None  # likewise
-    fp8_linear: signatures.Fp8Linear | None = None
-    takes_mixtures: bool = False  # whether add_rms_norm can sum over experts too
+
+
+def products_by(
+    matmul: signatures.Matmul, quantized: signatures.Linear | None = None
+) -> dict[str, Any]:
+    """The three products of `Ops`, all through `matmul` unless the weight is quantized."""
 
     def linear(
-        self,
-        x: Tensor,
-        weight: Weight,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
+        x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
-        if not isinstance(weight, Fp8Weight):
-            if self.resting_linear:
-                return self.resting_linear(x, weight, bias, out_dtype)
-            return self.matmul(x, weight.T, bias, out_dtype=out_dtype)
-        if self.fp8_linear is None or out_dtype is not None:
-            raise TypeError(
-                "this product cannot take an FP8 weight: it must be dequantized when it is loaded"
-            )
-        return self.fp8_linear(x, weight, bias)
+        if quantized and not isinstance(weight, Tensor):
+            return quantized(x, weight, bias, out_dtype)
+        return matmul(x, weight.T, bias, out_dtype=out_dtype)
 
-    def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """x [tokens, heads, depth] times each head's matrix [heads, depth, width]."""
-        if self.resting_head_product:
-            return self.resting_head_product(x, matrices)
+    def head_product(x: Tensor, matrices: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:2], matrices.shape[2])
-        self.matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+        matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
+
+    return {"matmul": matmul, "linear": linear, "head_product": head_product}
 
 
 def _stock_matmul(
@@ -105,50 +116,64 @@ def _stock_add_rms_norm(
     return _stock_rms_norm(total, weight, eps), total
 
 
-def _stock_silu_mul(gate_up: Tensor) -> Tensor:
+def _stock_activate(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
+    from deepseek_det_kernels.cpu.activation import activate
+
+    if activation != SWIGLU:  # torch has no operation for it
+        return activate(gate_up, activation)
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up
 
 
 def _triton_ops() -> Ops:
-    from deepseek_det_kernels import activation, norm
+    from deepseek_det_kernels import activation, hyper_connections, norm
     from deepseek_det_kernels.attention import index_rounding, indexer, rope
-    from deepseek_det_kernels.gemm import fp8, linear, matmul
-    from deepseek_det_kernels.moe import biased_experts, experts, grouping, router
+    from deepseek_det_kernels.compressed import attention, compressor, queries
+    from deepseek_det_kernels.compressed.indexer import choose_entries
+    from deepseek_det_kernels.gemm import linear, matmul
+    from deepseek_det_kernels.moe import experts, grouping, router
     from deepseek_det_kernels.sampling import contexts, gumbel, rejection, softmax
 
     return Ops(
         matmul=matmul.matmul,
+        linear=linear.linear,
+        head_product=linear.head_product,
+        activate=activation.activate,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
-        choose_keys=indexer.choose_keys,
-        round_index=index_rounding.round_index,
-        silu_mul=activation.silu_mul,
+        hyper_connect=hyper_connections.hyper_connect,
+        takes_mixtures=True,
         rope_and_cache=rope.rope_and_cache,
+        round_index=index_rounding.round_index,
+        choose_keys=indexer.choose_keys,
+        store_keys=compressor.store_keys,
+        compress=compressor.compress,
+        keep_inputs=compressor.keep_inputs,
+        rotate_queries=queries.rotate_queries,
+        choose_entries=choose_entries,
+        attend_compressed=attention.attend,
         route=router.route,
         group=grouping.group,
         expert_linear=experts.expert_linear,
-        biased_expert_linear=biased_experts.biased_expert_linear,
         combine=experts.combine,
-        normalizer=softmax.normalizer,
+        enter_tokens=contexts.enter_tokens,
         hash_contexts=contexts.hash_contexts,
+        normalizer=softmax.normalizer,
         draw=gumbel.draw,
-        v4=triton_v4_ops(),
         redraw=rejection.redraw,
-        resting_linear=linear.linear,
-        resting_head_product=linear.head_product,
-        fp8_linear=fp8.fp8_linear,
-        takes_mixtures=True,
     )
 
 
 def _cpu_ops() -> Ops:
     from deepseek_det_kernels.cpu import (
         activation,
-        biased_experts,
+        compressed_attention,
+        compressor,
+        contexts,
         experts,
         gumbel,
+        hyper_connections,
         indexer,
         matmul,
         norm,
@@ -158,50 +183,47 @@ def _cpu_ops() -> Ops:
     )
 
     return Ops(
-        matmul=matmul.matmul,
+        **products_by(matmul.matmul),
+        activate=activation.activate,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
-        choose_keys=indexer.choose_keys,
-        round_index=indexer.round_index,
-        silu_mul=activation.silu_mul,
+        hyper_connect=hyper_connections.hyper_connect,
         rope_and_cache=rope.rope_and_cache,
+        round_index=indexer.round_index,
+        choose_keys=indexer.choose_keys,
+        store_keys=compressor.store_keys,
+        compress=compressor.compress,
+        keep_inputs=compressor.keep_inputs,
+        rotate_queries=compressed_attention.rotate_queries,
+        choose_entries=compressed_attention.choose_entries,
+        attend_compressed=compressed_attention.attend,
         route=router.route,
         group=experts.group,
         expert_linear=experts.expert_linear,
-        biased_expert_linear=biased_experts.biased_expert_linear,
         combine=experts.combine,
+        enter_tokens=contexts.enter_tokens,
+        hash_contexts=contexts.hash_contexts,
         normalizer=softmax.normalizer,
-        hash_contexts=gumbel.hash_contexts,
         draw=gumbel.draw,
-        v4=cpu_v4_ops(),
     )
 
 
 @cache  # the trainer and the torch overrides ask at every operation
 def pick_ops(device_type: str, deterministic: bool) -> Ops:
-    """Normal mode takes torch's operation wherever torch has a fast one,
-    and shares the fused kernels.
-    """
-    if device_type == "cuda":
-        return (
-            _triton_ops()
-            if deterministic
-            else replace(
-                _triton_ops(), matmul=_stock_matmul, resting_linear=None, resting_head_product=None
-            )
-        )
-    ops = _cpu_ops()
+    """Normal mode takes torch's operation wherever torch has a fast one, and shares the rest."""
+    ops = _triton_ops() if device_type == "cuda" else _cpu_ops()
     if deterministic:
         return ops
-    from deepseek_det_kernels.cpu import biased_experts, experts
+    if device_type == "cuda":
+        return replace(ops, **products_by(_stock_matmul, quantized=ops.linear))
+    from deepseek_det_kernels.cpu.experts import expert_linear
 
     return replace(
         ops,
-        matmul=_stock_matmul,
+        **products_by(_stock_matmul),
+        activate=_stock_activate,
         rms_norm=_stock_rms_norm,
         add_rms_norm=_stock_add_rms_norm,
-        silu_mul=_stock_silu_mul,
-        expert_linear=partial(experts.expert_linear, product=torch.mm),
-        biased_expert_linear=partial(biased_experts.biased_expert_linear, product=_stock_matmul),
+        expert_linear=partial(expert_linear, product=_stock_matmul),
     )

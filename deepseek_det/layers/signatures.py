@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import (
+    Activation,
     Cutoffs,
     DrawSettings,
-    Fp8Weight,
+    HashRouting,
     IndexOperands,
-    ListedExperts,
     Rotary,
     Routing,
 )
@@ -30,14 +30,18 @@ class Matmul(Protocol):
     ) -> Tensor: ...
 
 
-class RestingLinear(Protocol):
+class Linear(Protocol):
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None
+        self,
+        x: Tensor,
+        weight: Any,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor: ...
 
 
-class Fp8Linear(Protocol):
-    def __call__(self, x: Tensor, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor: ...
+class Activate(Protocol):
+    def __call__(self, gate_up: Tensor, activation: Activation = ...) -> Tensor: ...
 
 
 class AddRmsNorm(Protocol):
@@ -69,17 +73,18 @@ class Route(Protocol):
         logits: Tensor,
         bias: Tensor | None,
         routing: Routing,
-        listed: ListedExperts | None = None,
+        hashed: HashRouting | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
 
 class ExpertLinear(Protocol):
-    def __call__(self, x: Tensor, weight: Any, groups: Groups, gate: bool = False) -> Tensor: ...
-
-
-class BiasedExpertLinear(Protocol):
     def __call__(
-        self, x: Tensor, weight: Any, bias: Tensor, groups: Groups, limit: float = ..., /
+        self,
+        x: Tensor,
+        weight: Any,
+        groups: Groups,
+        activation: Activation | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor: ...
 
 

@@ -27,6 +27,9 @@ class Step(Protocol):
     method: AttnForwardMethod
     wanted: "WantedRows | None"
 
+    @property
+    def token_ids(self) -> Tensor: ...
+
     def store(
         self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:

@@ -1,21 +1,24 @@
 """Lays out the weights of the blocks that several families share, under their published names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Weight
+from deepseek_det_kernels.formats import SWIGLU, Activation
+from deepseek_det_kernels.weight_formats import Weight
 
 from ..config.model_config import ExpertsConfig, GroupedAttentionConfig, ModelConfig
 from ..distributed.layout import Shard
 from ..layers.attention import GroupedAttention
 from ..layers.decoder import Attention, Decoder, DecoderLayer, Mlp
-from ..layers.mlp import DenseMlp, DispatchedExpertMlp, ExpertMlp
-from ..weights.table import Piece, WeightTable
+from ..layers.mlp import DenseMlp, ExpertMlp, ExpertStack
+from ..layers.residual import PreNorm
+from ..weights.formats import Piece, WeightFormat
+from ..weights.table import Matrices, WeightTable
 
-# Each takes the block's prefix and its layer's index too.
+# A builder's last arguments are the block's prefix and its layer's index.
 AttentionBuilder = Callable[[ModelConfig, WeightTable, str, int], Attention]
 MlpBuilder = Callable[[ModelConfig, WeightTable, str, int], Mlp]
 
@@ -77,66 +80,74 @@ class ExpertPieces(NamedTuple):
     down: list[Piece]
 
 
-def _expert(shard: Shard, name: str, hidden: int, whole_width: int, columns: range) -> ExpertPieces:
-    """The expert is those columns of the MLP called `name`."""
+def expert_pieces(
+    shard: Shard, names: Sequence[str], hidden: int, whole_width: int, columns: range
+) -> ExpertPieces:
+    """An expert that is some columns of an MLP. `names` are the MLP's gate, up and down."""
+    gate, up, down = (f"{name}.weight" for name in names)
     rows = shard.of(len(columns), "columns of an expert", start=columns.start)
-    gate = Piece(f"{name}.gate_proj.weight", (whole_width, hidden), rows)
-    up = Piece(f"{name}.up_proj.weight", (whole_width, hidden), rows)
-    outputs = shard.of(hidden, f"rows of {name}.down_proj")
-    down = Piece(f"{name}.down_proj.weight", (hidden, whole_width), outputs, columns)
-    return ExpertPieces([gate, up], [down])
+    outputs = shard.of(hidden, f"rows of {names[2]}")
+    return ExpertPieces(
+        gate_up=[Piece(name, (whole_width, hidden), rows) for name in (gate, up)],
+        down=[Piece(down, (hidden, whole_width), outputs, columns)],
+    )
 
 
-def split_stack(
-    table: WeightTable, routed: list[list[Piece]], shared: list[list[Piece]], own: range
-) -> tuple[Weight, Weight | None]:
-    """This rank's routed matrices and the shared ones, in the type that one stack would have."""
-    fp8 = table.all_stay_fp8(piece for pieces in routed + shared for piece in pieces)
-    others = routed[: own.start] + routed[own.stop :]
-    table.leave_out([piece for pieces in others for piece in pieces], fp8)
-    kept = table.stack(routed[own.start : own.stop], fp8)
-    return kept, table.stack(shared, fp8) if shared else None
+def routed_share(table: WeightTable, count: int) -> tuple[range, Shard]:
+    """The routed experts that this rank holds, and its share of their columns."""
+    owners, columns = table.expert_shard or (Shard(), table.shard)
+    return owners.of(count, "routed experts"), columns
+
+
+def expert_stack(
+    table: WeightTable,
+    experts: Sequence[ExpertPieces],
+    held: range,
+    activation: Activation = SWIGLU,
+    format: WeightFormat | None = None,
+) -> ExpertStack:
+    """A stack of the experts that are `held`, by default in the format that all of them allow."""
+
+    def stack(matrices: Matrices) -> Weight:
+        return table.stack(matrices[held.start : held.stop], format or table.format_of(matrices))
+
+    gate_up, down = zip(*experts, strict=True)
+    return ExpertStack(gate_up=stack(gate_up), down=stack(down), activation=activation)
+
+
+def leave_out_others(
+    table: WeightTable,
+    experts: Sequence[ExpertPieces],
+    others: Sequence[int],
+    format: WeightFormat | None = None,
+) -> None:
+    for matrices in zip(*experts, strict=True):
+        table.leave_out([matrices[index] for index in others], format or table.format_of(matrices))
 
 
 def _expert_mlp(experts: ExpertsConfig, hidden: int, table: WeightTable, prefix: str) -> ExpertMlp:
+    def pieces(shard: Shard, name: str, whole_width: int, start: int) -> ExpertPieces:
+        names = [f"{prefix}.{name}.{part}_proj" for part in ("gate", "up", "down")]
+        return expert_pieces(shard, names, hidden, whole_width, range(start, start + width))
+
+    count = experts.count
     width = experts.width
-    shard = table.expert_shard.columns if table.expert_shard else table.shard
-    routed = [
-        _expert(shard, f"{prefix}.experts.{index}", hidden, width, range(width))
-        for index in range(experts.count)
-    ]
+    own, columns = routed_share(table, count)
     shared_width = experts.routing.shared * width
-    shared_name = f"{prefix}.shared_experts"
-    shared = [
-        _expert(table.shard, shared_name, hidden, shared_width, range(start, start + width))
-        for start in range(0, shared_width, width)
-    ]
-    bias = Piece(f"{prefix}.gate.e_score_correction_bias", (experts.count,))
-    router = table.tensor(Piece(f"{prefix}.gate.weight", (experts.count, hidden)))
-    choice_bias = table.tensor(bias, dtype=torch.float32) if experts.choice_bias else None
-    if table.expert_shard is None:
-        return ExpertMlp(
-            router=router,
-            choice_bias=choice_bias,
-            routing=experts.routing,
-            gate_up=table.stack([expert.gate_up for expert in routed + shared]),
-            down=table.stack([expert.down for expert in routed + shared]),
-        )
-    own = table.expert_shard.experts.of(experts.count, "routed experts")
-    gate_up, shared_gate_up = split_stack(
-        table, [expert.gate_up for expert in routed], [part.gate_up for part in shared], own
-    )
-    down, shared_down = split_stack(
-        table, [expert.down for expert in routed], [part.down for part in shared], own
-    )
-    return DispatchedExpertMlp(
-        router=router,
-        choice_bias=choice_bias,
+    every = [pieces(columns, f"experts.{index}", width, 0) for index in range(count)]
+    for start in range(0, shared_width, width):
+        every.append(pieces(table.shard, "shared_experts", shared_width, start))
+    is_dispatched = table.expert_shard is not None
+    parts = range(count, len(every))
+    leave_out_others(table, every, [index for index in range(count) if index not in own])
+    bias = Piece(f"{prefix}.gate.e_score_correction_bias", (count,))
+    return ExpertMlp(
+        router=table.tensor(Piece(f"{prefix}.gate.weight", (count, hidden))),
+        choice_bias=table.tensor(bias, dtype=torch.float32) if experts.choice_bias else None,
         routing=experts.routing,
-        gate_up=gate_up,
-        down=down,
-        shared_gate_up=shared_gate_up,
-        shared_down=shared_down,
+        experts=expert_stack(table, every, own if is_dispatched else range(len(every))),
+        is_dispatched=is_dispatched,
+        shared_parts=expert_stack(table, every, parts) if is_dispatched and parts else None,
     )
 
 
@@ -156,6 +167,10 @@ def mlp(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Mlp
     )
 
 
+def pre_norm(config: ModelConfig, table: WeightTable, name: str) -> PreNorm:
+    return PreNorm(table.vector(f"{name}.weight", config.hidden_size), config.norm_eps)
+
+
 def decoder_layer(
     config: ModelConfig,
     table: WeightTable,
@@ -164,13 +179,11 @@ def decoder_layer(
     index: int,
 ) -> DecoderLayer:
     prefix = f"model.layers.{index}"
-    hidden = config.hidden_size
     return DecoderLayer(
-        attention_norm=table.vector(f"{prefix}.input_layernorm.weight", hidden),
+        attention_input=pre_norm(config, table, f"{prefix}.input_layernorm"),
         attention=attention(config, table, f"{prefix}.self_attn", index),
-        mlp_norm=table.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
+        mlp_input=pre_norm(config, table, f"{prefix}.post_attention_layernorm"),
         mlp=feed_forward(config, table, f"{prefix}.mlp", index),
-        norm_eps=config.norm_eps,
     )
 
 
@@ -193,7 +206,6 @@ def decoder(
     return Decoder(
         embedding=embedding,
         layers=tuple(layers),
-        norm=table.vector("model.norm.weight", hidden),
+        head_input=pre_norm(config, table, "model.norm"),
         head=head,
-        norm_eps=config.norm_eps,
     )

@@ -18,9 +18,11 @@ from ..config.model_config import (
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
 from ..config.validation import Document, integer
 from ..layers.attention import LatentAttention
-from ..layers.decoder import Decoder, InputMixer
+from ..layers.decoder import Decoder
 from ..layers.indexer import Indexer
-from ..weights.table import Piece, WeightTable
+from ..layers.mtp import MtpInput
+from ..weights.formats import Piece
+from ..weights.table import WeightTable
 from . import blocks
 from .keys import CommonKeys, model_config
 
@@ -190,7 +192,7 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     if layers and "n_routed_experts" in config:
         experts = _read_experts(config, layers, is_v3)
     described = model_config(config, architecture, attention, rope, experts)
-    return replace(described, has_prediction_layer=keys.num_nextn_predict_layers > 0)
+    return replace(described, has_mtp=keys.num_nextn_predict_layers > 0)
 
 
 def _indexer(config: ModelConfig, table: WeightTable, prefix: str) -> Indexer | None:
@@ -252,21 +254,19 @@ def build(config: ModelConfig, table: WeightTable) -> Decoder:
     return blocks.decoder(config, table, _latent_attention, blocks.mlp)
 
 
-def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
+def build_mtp(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
     """The layer after the last. Its embedding and head are copies in the files, and stay there."""
     index = config.layers
     prefix = f"model.layers.{index}"
     hidden = config.hidden_size
     if config.experts:
         config = replace(config, experts=replace(config.experts, layers=(index,)))
-    required = table.required
-    mixer = InputMixer(
+    mtp_input = MtpInput(
         embedding_norm=table.vector(f"{prefix}.enorm.weight", hidden),
         hidden_norm=table.vector(f"{prefix}.hnorm.weight", hidden),
         projection=table.matrix(blocks.projection(table, f"{prefix}.eh_proj", hidden, 2 * hidden)),
         norm_eps=config.norm_eps,
     )
     layer = blocks.decoder_layer(config, table, _latent_attention, blocks.mlp, index)
-    norm = table.vector(f"{prefix}.shared_head.norm.weight", hidden)
-    table.optional = frozenset(table.placements.keys() - required)
-    return replace(served, mixer=mixer, layers=(layer,), norm=norm)
+    norm = blocks.pre_norm(config, table, f"{prefix}.shared_head.norm")
+    return replace(served, mtp_input=mtp_input, layers=(layer,), head_input=norm)

@@ -1,15 +1,13 @@
 """DeepSeek-V4, under DeepSeek's own tensor names."""
 
 from dataclasses import replace
-from itertools import chain
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.compressed_format import STREAMS, Pooling, StreamGate
-from deepseek_det_kernels.formats import Weight
-from deepseek_det_kernels.mxfp4_format import RUN, Mxfp4Weight
+from deepseek_det_kernels.compressed_format import Pooling
+from deepseek_det_kernels.formats import HC_COPIES, Activation, HyperConnectionWeights
 
 from ..config.model_config import (
     CompressedAttentionConfig,
@@ -18,34 +16,36 @@ from ..config.model_config import (
     ModelConfig,
 )
 from ..distributed.layout import Shard
-from ..layers.clamped_mlp import ClampedExpertMlp, ListedExpertMlp
 from ..layers.compressed_attention import CompressedAttention, Compressor
-from ..layers.stream_decoder import StreamDecoder, StreamLayer, StreamMixer
-from ..weights.table import Piece, WeightTable
-from .blocks import key_heads, projection, split_stack
-from .deepseek_v4_keys import read
-
-__all__ = ["build", "build_prediction_layer", "read"]
+from ..layers.decoder import Decoder, DecoderLayer
+from ..layers.mlp import DenseMlp, ExpertMlp
+from ..layers.mtp import HyperConnectedMtpInput
+from ..layers.residual import HyperConnection
+from ..weights.formats import PackedFp4, Piece
+from ..weights.table import WeightTable
+from . import blocks
+from .blocks import key_heads, projection
 
 
 def _float32(table: WeightTable, name: str, *shape: int) -> Tensor:
     return table.tensor(Piece(name, shape), dtype=torch.float32)
 
 
-def _gate(
+def _connection(
     config: ModelConfig, table: WeightTable, name: str, norm: str, only_reads: bool = False
-) -> StreamGate:
-    streams = cast(HyperConnectionsConfig, config.hyper_connections)
-    gates = STREAMS if only_reads else STREAMS * (2 + STREAMS)
-    return StreamGate(
-        projection=_float32(table, f"{name}_fn", gates, STREAMS * config.hidden_size),
+) -> HyperConnection:
+    mhc = cast(HyperConnectionsConfig, config.hyper_connections)
+    gates = HC_COPIES if only_reads else HC_COPIES * (2 + HC_COPIES)
+    weights = HyperConnectionWeights(
+        projection=_float32(table, f"{name}_fn", gates, HC_COPIES * config.hidden_size),
         bias=_float32(table, f"{name}_base", gates),
         scales=_float32(table, f"{name}_scale", 1 if only_reads else 3),
         norm=table.vector(f"{norm}.weight", config.hidden_size),
         norm_eps=config.norm_eps,
-        eps=streams.eps,
-        iterations=streams.iterations,
+        eps=mhc.eps,
+        iterations=mhc.iterations,
     )
+    return HyperConnection(weights)
 
 
 def _compressor(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Compressor:
@@ -101,93 +101,68 @@ def _attention(
     )
 
 
-def _fp4_stack(table: WeightTable, matrices: list[list[Piece]], own: range) -> Mxfp4Weight:
-    """A byte holds two weights, and `scale` has a byte for each run."""
-
-    def as_bytes(piece: Piece, suffix: str, weights_per_byte: int) -> Piece:
-        shape = piece.shape[0], piece.shape[1] // weights_per_byte
-        return Piece(piece.name.removesuffix("weight") + suffix, shape, piece.rows)
-
-    def stack(*form: Any) -> Tensor:
-        stored = [[as_bytes(piece, *form) for piece in matrix] for matrix in matrices]
-        table.leave_out(list(chain(*stored[: own.start], *stored[own.stop :])), fp8=False)
-        return cast(Tensor, table.stack(stored[own.start : own.stop], False, torch.uint8))
-
-    return Mxfp4Weight(stack("weight", 2).unflatten(2, (-1, RUN // 2)), stack("scale", RUN))
-
-
-def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> ClampedExpertMlp:
+def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> ExpertMlp:
     experts = cast(ExpertsConfig, config.experts)
+    count = experts.count
     hidden = config.hidden_size
-    owners, columns = table.expert_shard or (Shard(), table.shard)
-    own = owners.of(experts.count, "routed experts")
-    names = [f"{prefix}.experts.{index}" for index in range(experts.count)]
+    own, columns = blocks.routed_share(table, count)
 
-    def gate_up(name: str, shard: Shard) -> list[Piece]:
-        rows = shard.of(experts.width, "columns of an expert")
-        return [Piece(f"{name}.w{part}.weight", (experts.width, hidden), rows) for part in (1, 3)]
+    def pieces(shard: Shard, name: str) -> blocks.ExpertPieces:
+        names = [f"{prefix}.{name}.{part}" for part in ("w1", "w3", "w2")]
+        return blocks.expert_pieces(shard, names, hidden, experts.width, range(experts.width))
 
-    def down(name: str, shard: Shard) -> list[Piece]:
-        rows = shard.of(hidden, "hidden columns")
-        return [Piece(f"{name}.w2.weight", (hidden, experts.width), rows)]
-
-    def stack(matrices: list[list[Piece]]) -> Weight | Mxfp4Weight:
-        if experts.fp4:
-            return _fp4_stack(table, matrices, own)
-        return split_stack(table, matrices, [], own)[0]
-
-    is_listed = layer in experts.hash_layers
-    if is_listed:
-        listed = Piece(f"{prefix}.gate.tid2eid", (config.vocab_size, experts.routing.top_k))
-        choice = table.tensor(listed, dtype=torch.int32)
-    else:
-        choice = _float32(table, f"{prefix}.gate.bias", experts.count)
-    return (ListedExpertMlp if is_listed else ClampedExpertMlp)(
-        router=table.tensor(Piece(f"{prefix}.gate.weight", (experts.count, hidden))),
-        choice=choice,
+    routed = [pieces(columns, f"experts.{index}") for index in range(count)]
+    shared = pieces(table.shard, "shared_experts")
+    format = PackedFp4() if experts.fp4 else None
+    others = [index for index in range(count) if index not in own]
+    blocks.leave_out_others(table, routed, others, format)
+    activation = Activation(limit=experts.gate_limit)
+    is_hashed = layer in experts.hash_layers
+    by_token = Piece(f"{prefix}.gate.tid2eid", (config.vocab_size, experts.routing.top_k))
+    return ExpertMlp(
+        router=table.tensor(Piece(f"{prefix}.gate.weight", (count, hidden))),
         routing=experts.routing,
-        gate_up=stack([gate_up(name, columns) for name in names]),
-        down=stack([down(name, columns) for name in names]),
-        shared_gate_up=table.matrix(*gate_up(f"{prefix}.shared_experts", table.shard)),
-        shared_down=table.matrix(*down(f"{prefix}.shared_experts", table.shard)),
-        limit=experts.gate_limit,
+        hash_table=table.tensor(by_token, dtype=torch.int32) if is_hashed else None,
+        choice_bias=None if is_hashed else _float32(table, f"{prefix}.gate.bias", count),
+        experts=blocks.expert_stack(table, routed, own, activation, format),
+        shared=DenseMlp(
+            gate_up=table.matrix(*shared.gate_up),
+            down=table.matrix(*shared.down),
+            activation=activation,
+        ),
+        is_dispatched=table.expert_shard is not None,
     )
 
 
-def _layer(config: ModelConfig, table: WeightTable, prefix: str, index: int) -> StreamLayer:
-    return StreamLayer(
-        attention_gate=_gate(config, table, f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
+def _layer(config: ModelConfig, table: WeightTable, prefix: str, index: int) -> DecoderLayer:
+    return DecoderLayer(
+        attention_input=_connection(config, table, f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
         attention=_attention(config, table, f"{prefix}.attn", index),
-        mlp_gate=_gate(config, table, f"{prefix}.hc_ffn", f"{prefix}.ffn_norm"),
+        mlp_input=_connection(config, table, f"{prefix}.hc_ffn", f"{prefix}.ffn_norm"),
         mlp=_experts(config, table, f"{prefix}.ffn", index),
     )
 
 
-def build(config: ModelConfig, table: WeightTable) -> StreamDecoder:
+def build(config: ModelConfig, table: WeightTable) -> Decoder:
     vocab = config.vocab_size
     hidden = config.hidden_size
     layers = tuple(_layer(config, table, f"layers.{at}", at) for at in range(config.layers))
     columns = table.shard.of(hidden, "hidden columns")
-    head_gate = _gate(config, table, "hc_head", "norm", only_reads=True)
-    return StreamDecoder(
+    head_input = _connection(config, table, "hc_head", "norm", only_reads=True)
+    return Decoder(
         embedding=table.tensor(Piece("embed.weight", (vocab, hidden), columns=columns)),
         layers=layers,
-        head_gate=head_gate,
-        norm=head_gate.norm,
+        head_input=head_input,
         head=table.tensor(projection(table, "head", vocab, hidden)),
-        norm_eps=config.norm_eps,
     )
 
 
-def build_prediction_layer(
-    config: ModelConfig, table: WeightTable, served: StreamDecoder
-) -> StreamDecoder:
+def build_mtp(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
     """A layer with a window alone, and with the served model's embedding and head."""
     shape = cast(CompressedAttentionConfig, config.attention)
     shape = replace(shape, ratios=(*shape.ratios, 0), indexed=(*shape.indexed, False))
     hidden = config.hidden_size
-    required = table.required
-    mixer = StreamMixer(
+    mtp_input = HyperConnectedMtpInput(
         embedding_norm=table.vector("mtp.0.enorm.weight", hidden),
         hidden_norm=table.vector("mtp.0.hnorm.weight", hidden),
         embedding_projection=table.matrix(projection(table, "mtp.0.e_proj", hidden, hidden)),
@@ -195,6 +170,5 @@ def build_prediction_layer(
         norm_eps=config.norm_eps,
     )
     layer = _layer(replace(config, attention=shape), table, "mtp.0", config.layers)
-    head_gate = _gate(config, table, "mtp.0.hc_head", "mtp.0.norm", only_reads=True)
-    table.optional = frozenset(table.placements.keys() - required)
-    return replace(served, mixer=mixer, layers=(layer,), head_gate=head_gate, norm=head_gate.norm)
+    head_input = _connection(config, table, "mtp.0.hc_head", "mtp.0.norm", only_reads=True)
+    return replace(served, mtp_input=mtp_input, layers=(layer,), head_input=head_input)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from deepseek_det_kernels.compressed_format import E2M1, FP4_DEPTH, STREAMS
-from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.compressed_format import E2M1
+from deepseek_det_kernels.formats import HC_COPIES, Routing
+from deepseek_det_kernels.weight_formats import FP4_DEPTH
 
 from ..config.fields import Count, Fields, Positive, Size, SmallSize
 from ..config.model_config import (
@@ -63,7 +64,7 @@ class _Keys(CommonKeys):
     round_kv_cache: bool = True
     rope_theta: Theta = 1e4
     compress_rope_theta: Theta = 16e4
-    hc_mult: Annotated[int, integer(STREAMS, STREAMS)] = STREAMS
+    hc_mult: Annotated[int, integer(HC_COPIES, HC_COPIES)] = HC_COPIES
     hc_sinkhorn_iters: SmallSize = 20
     hc_eps: Positive = 1e-6
     num_nextn_predict_layers: Count = 0
@@ -80,7 +81,7 @@ class _LayerTypes(Document):
 
 
 def _first(config: Fields, key: str, kinds: list, layers: int) -> list:
-    """The list may be longer: it names the prediction layer too, or the count was overridden."""
+    """The list may be longer: it names the MTP layer too, or the count was overridden."""
     if len(kinds) < layers:
         raise config.refuse(key, f"it must have an entry for each of {layers} layers")
     return kinds[:layers]
@@ -211,5 +212,5 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     attention = _read_attention(config, keys)
     described = model_config(config, architecture, attention, _read_ropes(config, keys), experts)
     streams = HyperConnectionsConfig(iterations=keys.hc_sinkhorn_iters, eps=keys.hc_eps)
-    has_prediction_layer = keys.num_nextn_predict_layers > 0
-    return replace(described, hyper_connections=streams, has_prediction_layer=has_prediction_layer)
+    has_mtp = keys.num_nextn_predict_layers > 0
+    return replace(described, hyper_connections=streams, has_mtp=has_mtp)

@@ -1,10 +1,9 @@
 """From a config's `architectures` to the file that knows the family."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,25 +13,48 @@ from ..config.model_config import ModelConfig
 from ..config.rope import with_overrides
 from ..errors import StartupError
 from ..layers.decoder import Decoder
-from ..weights.deepseek_v4 import RandomV4Source, V4Files
+from ..weights.deepseek_v4 import RandomV4Source, V4Files, with_v4_names
 from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
-from . import deepseek, deepseek_v4, gpt_oss, llama, qwen
+from ..weights.tensor_source import Rename, with_experts_unstacked
+from . import deepseek, deepseek_v4, deepseek_v4_keys, gpt_oss, llama, qwen
 from .deepseek_v4_keys import V41_REFUSAL
 from .keys import StopIds
 
-FAMILIES: dict[str, ModuleType] = {
-    "DeepseekV2ForCausalLM": deepseek,
-    "DeepseekV3ForCausalLM": deepseek,
-    "DeepseekV32ForCausalLM": deepseek,
-    "DeepseekV4ForCausalLM": deepseek_v4,
-    "Glm4MoeLiteForCausalLM": deepseek,
-    "GlmMoeDsaForCausalLM": deepseek,
-    "GptOssForCausalLM": gpt_oss,
-    "LlamaForCausalLM": llama,
-    "Qwen2ForCausalLM": qwen,
-    "Qwen3ForCausalLM": qwen,
-    "Qwen3MoeForCausalLM": qwen,
+
+@dataclass(frozen=True)
+class Family:
+    """How a family's config is read and its layers are built, and how its tensors are named."""
+
+    read: Callable[[Fields, str], ModelConfig]
+    build: Callable[[ModelConfig, WeightTable], Decoder]
+    build_mtp: Callable[[ModelConfig, WeightTable, Decoder], Decoder] | None = None
+    open_checkpoint: Callable[[Path, ModelConfig], Source] = open_checkpoint
+    random_source: Callable[[torch.device, ModelConfig], Source] = RandomSource
+    rename_tensors: Rename = with_experts_unstacked
+
+
+_DEEPSEEK = Family(deepseek.read, deepseek.build, deepseek.build_mtp)
+_QWEN = Family(qwen.read, qwen.build)
+FAMILIES = {
+    "DeepseekV2ForCausalLM": _DEEPSEEK,
+    "DeepseekV3ForCausalLM": _DEEPSEEK,
+    "DeepseekV32ForCausalLM": _DEEPSEEK,
+    "DeepseekV4ForCausalLM": Family(
+        deepseek_v4_keys.read,
+        deepseek_v4.build,
+        deepseek_v4.build_mtp,
+        open_checkpoint=V4Files,
+        random_source=RandomV4Source,
+        rename_tensors=with_v4_names,
+    ),
+    "Glm4MoeLiteForCausalLM": _DEEPSEEK,
+    "GlmMoeDsaForCausalLM": _DEEPSEEK,
+    "GptOssForCausalLM": Family(gpt_oss.read, gpt_oss.build),
+    "LlamaForCausalLM": Family(llama.read, llama.build),
+    "Qwen2ForCausalLM": _QWEN,
+    "Qwen3ForCausalLM": _QWEN,
+    "Qwen3MoeForCausalLM": _QWEN,
 }
 
 
@@ -67,22 +89,26 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, *more_stops})))
 
 
+def family_of(config: ModelConfig) -> Family:
+    return FAMILIES[config.architecture]
+
+
 def checkpoint_source(folder: Path, config: ModelConfig) -> Source:
-    if FAMILIES[config.architecture] is deepseek_v4:
-        return V4Files(folder, config)
-    return open_checkpoint(folder, config)
+    return family_of(config).open_checkpoint(folder, config)
 
 
 def random_source(device: torch.device, config: ModelConfig) -> Source:
-    if FAMILIES[config.architecture] is deepseek_v4:
-        return RandomV4Source(device, config)
-    return RandomSource(device, fp8=config.is_fp8)
+    return family_of(config).random_source(device, config)
 
 
 def build_decoder(config: ModelConfig, table: WeightTable) -> Decoder:
-    return FAMILIES[config.architecture].build(config, table)
+    return family_of(config).build(config, table)
 
 
-def build_prediction_layer(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
-    """For a config that `has_prediction_layer`."""
-    return FAMILIES[config.architecture].build_prediction_layer(config, table, served)
+def build_mtp(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
+    """The MTP layer of a config that `has_mtp`. An update may leave its tensors out."""
+    required = table.required
+    build = cast(Callable[..., Decoder], family_of(config).build_mtp)
+    mtp = build(config, table, served)
+    table.optional = frozenset(table.placements.keys() - required)
+    return mtp

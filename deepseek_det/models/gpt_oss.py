@@ -6,18 +6,20 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Routing
-from deepseek_det_kernels.mxfp4_format import RUN, Mxfp4Weight
+from deepseek_det_kernels.formats import Activation, Routing
+from deepseek_det_kernels.weight_formats import MXFP4_RUN, Mxfp4Weight
 
 from ..config.fields import Fields, Positive
 from ..config.model_config import ExpertsConfig, ModelConfig
 from ..config.rope import read_rope
 from ..layers.decoder import Decoder
-from ..layers.mlp import BiasedExpertMlp
-from ..weights.table import Piece, WeightTable
+from ..layers.mlp import ExpertMlp, ExpertStack
+from ..weights.formats import Piece
+from ..weights.table import WeightTable
 from . import blocks
 from .keys import CommonKeys, model_config, read_expert_counts, read_grouped_attention, read_windows
 
+GATE_SLOPE = 1.702
 DEFAULTS = {
     "attention_bias": True,
     "head_dim": 64,
@@ -50,19 +52,15 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     rope = read_rope(config, attention.head_dim, interleaved=False)
     model = model_config(config, architecture, attention, rope, experts, quant_method="mxfp4")
     for name in ("hidden_size", "intermediate_size"):
-        if model.quantization and getattr(keys, name) % RUN:
-            raise config.refuse(name, f"MXFP4 needs a multiple of {RUN}")
+        if model.quantization and getattr(keys, name) % MXFP4_RUN:
+            raise config.refuse(name, f"MXFP4 needs a multiple of {MXFP4_RUN}")
     return model
 
 
-def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> BiasedExpertMlp:
+def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> ExpertMlp:
     experts = cast(ExpertsConfig, config.experts)
     hidden = config.hidden_size
-    shard = table.shard
-    own = None
-    if table.expert_shard:
-        shard = table.expert_shard.columns
-        own = table.expert_shard.experts.of(experts.count, "routed experts")
+    own, shard = blocks.routed_share(table, experts.count)
 
     def stacked(
         name: str, outputs: int, unit: int, depth: int
@@ -74,8 +72,8 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
         bias = table.tensor(Piece(f"{name}_bias", shape, own, rows))
         if config.quantization is None:  # stored as [experts, depth, width]
             return table.tensor(Piece(name, (shape[0], depth, shape[1]), own, third=rows)).mT, bias
-        codes = Piece(f"{name}_blocks", (*shape, depth // RUN, RUN // 2), own, rows)
-        scales = Piece(f"{name}_scales", (*shape, depth // RUN), own, rows)
+        codes = Piece(f"{name}_blocks", (*shape, depth // MXFP4_RUN, MXFP4_RUN // 2), own, rows)
+        scales = Piece(f"{name}_scales", (*shape, depth // MXFP4_RUN), own, rows)
         packed = [table.tensor(piece, dtype=torch.uint8) for piece in (codes, scales)]
         return Mxfp4Weight(*packed), bias
 
@@ -83,16 +81,19 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
     router_bias = table.vector(f"{prefix}.router.bias", experts.count)
     gate_up, gate_up_bias = stacked("gate_up_proj", outputs=experts.width, unit=2, depth=hidden)
     down, down_bias = stacked("down_proj", outputs=hidden, unit=1, depth=experts.width)
-    return BiasedExpertMlp(
-        router=router,
-        router_bias=router_bias,
-        routing=experts.routing,
+    stack = ExpertStack(
         gate_up=gate_up,
         gate_up_bias=gate_up_bias,
         down=down,
         down_bias=down_bias,
-        limit=experts.gate_limit,
-        is_dispatched=own is not None,
+        activation=Activation(experts.gate_limit, GATE_SLOPE, up_offset=1.0, interleaved=True),
+    )
+    return ExpertMlp(
+        router=router,
+        router_bias=router_bias,
+        routing=experts.routing,
+        experts=stack,
+        is_dispatched=table.expert_shard is not None,
     )
 
 

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from deepseek_det_kernels.formats import Fp8Weight, Weight
+from deepseek_det_kernels.weight_formats import Weight, map_tensors, tensors_of
 
 from ..config.model_config import ModelConfig
 from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..layers.cache_spec import CacheSpec
-from ..weights.table import Piece, WeightTable
+from ..weights.formats import Piece, WeightFormat
+from ..weights.table import Matrices, WeightTable
 from .families import build_decoder, random_source
 
 META = torch.device("meta")
@@ -31,27 +32,18 @@ class _CountingTable(WeightTable):
 
     weight_bytes: int = 0
 
-    def _place(self, piece: Piece, target: Weight) -> None:
-        parts = (target.values, target.scales) if isinstance(target, Fp8Weight) else (target,)
-        self.weight_bytes += sum(part.nbytes for part in parts)
+    def allocate(self, pieces: Sequence[Piece], format: WeightFormat) -> Weight:
+        weight, _ = format.allocate(pieces, self.device)
+        self.weight_bytes += sum(tensor.nbytes for tensor in tensors_of(weight))
+        return weight
 
-    def stack(
-        self,
-        matrices: Sequence[Sequence[Piece]],
-        fp8: bool | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Weight:
+    def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         before = self.weight_bytes
-        first = super().stack(matrices[:1], fp8, dtype)
+        first = super().stack(matrices[:1], format)
         self.weight_bytes += (self.weight_bytes - before) * (len(matrices) - 1)
-        shape = len(matrices), -1, -1
-        if isinstance(first, Fp8Weight):
-            return replace(
-                first, values=first.values.expand(shape), scales=first.scales.expand(shape)
-            )
-        return first.expand(shape)
+        return map_tensors(first, lambda tensor: tensor.expand(len(matrices), *tensor.shape[1:]))
 
-    def leave_out(self, pieces: Sequence[Piece], fp8: bool) -> None:
+    def leave_out(self, matrices: Matrices, format: WeightFormat) -> None:
         pass
 
 

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ..weights.deepseek_v4 import stored_name
-from ..weights.loader import scales_shape
+from ..weights.formats import scales_shape
 from ..weights.names import SCALES
 from ..weights.table import WeightTable
-from .families import build_decoder, build_prediction_layer, parse_config, random_source
+from .families import build_decoder, build_mtp, parse_config, random_source
 
 _YARN = {
     "type": "yarn",
@@ -224,11 +224,11 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     table = WeightTable(torch.float32, torch.device("meta"))
     dtype = getattr(torch, config.dtype)
     decoder = build_decoder(config, table)
-    if config.has_prediction_layer:
-        build_prediction_layer(config, table, decoder)
+    if config.has_mtp:
+        build_mtp(config, table, decoder)
     source = random_source(torch.device("cpu"), config)
     tensors = {}
-    for name, ((piece, _), *_) in table.placements.items():
+    for name, ((piece, *_), *_) in table.placements.items():
         tensors[name] = source.read(name, piece.shape, ())
         if source.is_fp8(name):
             tensors[name + SCALES] = source.read(name + SCALES, scales_shape(piece.shape), ())

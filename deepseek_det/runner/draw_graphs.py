@@ -28,16 +28,14 @@ def _padding(size: int) -> SampleSites:
 
 
 class DrawGraphs:
-    def __init__(self, model: Model, graphs: Graphs, history: History, last_tokens: Tensor) -> None:
+    def __init__(self, model: Model, graphs: Graphs, history: History) -> None:
         self._model = model
         self._history = history
-        self._last_tokens = last_tokens
         self._sizes = [size for size in graphs.whole_sizes if size <= MOST_SITES]
-        self._inputs = last_tokens.new_zeros(MOST_SITES * WORDS_PER_SITE)
+        self._inputs = history.drawn.new_zeros(MOST_SITES * WORDS_PER_SITE)
         shape = MOST_SITES, model.decoder.output_width
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        self._drawn = last_tokens.new_zeros(MOST_SITES)
-        self._valid = last_tokens.new_zeros(MOST_SITES)
+        self._token_ids = history.drawn.new_zeros(MOST_SITES)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def _upload(self, sites: SampleSites, size: int) -> list[Tensor]:
@@ -46,20 +44,21 @@ class DrawGraphs:
         if count < size:
             sites = sites.take(np.minimum(np.arange(size), count - 1))
             sites.table_rows[count:] = 0
-        columns = *draw_columns(sites), *filter_columns(sites, self._model.config.vocab_size)
-        return Uploader(self._inputs.device, self._inputs)(*columns)
+        filters = filter_columns(sites, self._model.config.vocab_size)
+        upload = Uploader(self._inputs.device, self._inputs)
+        return upload(*draw_columns(sites, self._history), *filters)
 
     def _run(self, columns: list[Tensor]) -> None:
         ops = self._model.ops
-        table_rows, *own, top_k, top_p, min_p = columns
-        size = len(table_rows)
-        settings = draw_settings(ops, self._history, table_rows, own)
+        cells, *own, top_k, top_p, min_p = columns
+        size = len(cells)
+        settings = draw_settings(ops, self._history, own)
         logits = self._model.logits(self._hidden[:size])
         token_ids = ops.draw(logits, settings)
         if ops.redraw:
             ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
-        self._drawn[:size] = token_ids
-        self._last_tokens[table_rows] = torch.clamp(token_ids, min=0, out=self._valid[:size])
+        self._token_ids[:size] = token_ids
+        self._history.drawn.view(-1)[cells] = token_ids.clamp(min=0)
 
     def capture(self, graphs: Graphs) -> None:
         if self._model.ops.redraw is None:  # filters would need a sort, which the host decides
@@ -71,7 +70,7 @@ class DrawGraphs:
             self._graphs[size].replay()  # the first replay is slow
 
     def draw(self, sites: SampleSites, hidden: Tensor) -> Draws | None:
-        """None if the sites need more than a draw. `on_device` is valid until the next call."""
+        """Returns None if the sites need more than a plain draw."""
         count = sites.size
         size = rounded_up(self._sizes, count)
         if not count or size not in self._graphs:
@@ -81,4 +80,4 @@ class DrawGraphs:
         self._upload(sites, size)
         self._hidden[:count] = hidden
         self._graphs[size].replay()
-        return Draws(sites, download(self._drawn[:count]), on_device=self._valid[:count])
+        return Draws(sites, download(self._token_ids[:count]))

@@ -11,25 +11,33 @@ from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.compressed_format import SHORT_RUN
 from deepseek_det_kernels.formats import Operands
 from deepseek_det_kernels.transfer import Uploader
 
-from ..attention.backend import attend_into, output_of
+from ..attention.backend import (
+    AttentionPlan,
+    Backend,
+    GraphShape,
+    attend_into,
+    output_of,
+    padded_decodes,
+)
 from ..config.server_args import ResolvedArgs
+from ..layers.step import AttnForwardMethod
 from ..models.model import Model
-from ..scheduler.batch import ModelInputs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
 
 INPUT_WORDS = 2**21
 CAPTURE_BYTES = 3 * 2**30
 MOST_REREAD = 2**18  # keys that a step's prompts may read as decodes, beyond what a prefill would
-WHOLE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 4096, 32))
+WHOLE_SIZES = (*range(1, 8), 8, 12, *range(16, 64, 8), *range(64, 256, 16), *range(256, 4096, 32))
 PIECEWISE_SIZES = (
     *range(16, 128, 16),
     *range(128, 512, 32),
@@ -61,7 +69,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _unowned(x: Tensor) -> Tensor:
-    """The same memory, which the graphs' pool keeps, and may lend to later layers meanwhile."""
+    """A tensor over the same memory that does not own it, so that later layers may reuse it."""
     storage = x.untyped_storage()
     interface = {
         "shape": (storage.nbytes(),),
@@ -82,18 +90,11 @@ def _with_queries(operands: Operands, change: Callable[[Tensor], Tensor]) -> Ope
 
     if operands.indexed:
         operands = operands._replace(indexed=changed(operands.indexed, "q", "q_rot", "weights"))
-    if operands.compressed:
-        layer = changed(operands.compressed, "index_q")
-        if layer.compression:
-            layer = layer._replace(compression=changed(layer.compression, "inputs"))
-        operands = changed(operands, "k", "v")._replace(compressed=layer)
     return changed(operands, "q", "q_rot", "out")
 
 
 class _Capture:
-    """As a batch's attention plan, it cuts the graph at each call."""
-
-    graph_key = PIECEWISE
+    """Records a graph. Used as a batch's attention plan, it cuts the graph at each call."""
 
     def __init__(self, memory: torch.cuda._POOL_HANDLE) -> None:
         self.pieces: list[_Piece] = []
@@ -140,32 +141,44 @@ class Graphs:
         if model.dispatches:  # a graph sends room for every pick, which pays only for decodes
             self.piecewise_sizes = self.whole_sizes
         most_tokens = max(self.piecewise_sizes[-1], self.whole_sizes[-1])
-        self.paddings: dict[GraphKey, ModelInputs] = {}  # that each graph was captured with
         self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
-        # A prediction layer's graphs start by reading their other input from here.
+        # An MTP layer's graphs start by reading their other input from here.
         shape = most_tokens, model.decoder.output_width
         self._output = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._pieces: dict[GraphKey | None, list[_Piece]] = {}
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(model.device)
 
-    def __contains__(self, key: GraphKey | None) -> bool:
-        return key in self._pieces
+    def keys(self, backend: Backend | None) -> list[GraphKey]:
+        """Every graph, largest first, so that the others reuse its memory."""
+        keys = [GraphKey(size, PIECEWISE) for size in reversed(self.piecewise_sizes)]
+        for size in reversed(self.whole_sizes):
+            shapes = backend.graph_shapes(size) if backend else [GraphShape()]
+            keys += [GraphKey(size, shape) for shape in reversed(shapes)]
+        return keys
 
-    @property
-    def count(self) -> int:
-        return len(self._pieces)
+    def _whole_shape(self, spans: Spans, size: int, backend: Backend | None) -> GraphShape | None:
+        if backend is None:
+            return GraphShape() if spans.counts.max() <= SHORT_RUN else None
+        if ((spans.counts - 1) * spans.stops).sum() > MOST_REREAD:
+            return None
+        return backend.graph_shape(padded_decodes(spans, size))
 
-    def whole_size(self, spans: Spans) -> int | None:
-        reread = ((spans.counts - 1) * spans.stops).sum()
-        return rounded_up(self.whole_sizes, spans.counts.sum()) if reread <= MOST_REREAD else None
-
-    def piecewise_size(self, spans: Spans) -> int | None:
-        size = rounded_up(self.piecewise_sizes, spans.counts.sum())
-        return size if size and GraphKey(size, PIECEWISE) in self else None
+    def choose(self, spans: Spans, backend: Backend | None) -> GraphKey | None:
+        """A whole graph if one was captured for the step, or else a piecewise one, or none."""
+        tokens = int(spans.counts.sum())
+        size = rounded_up(self.whole_sizes, tokens)
+        shape = size and self._whole_shape(spans, size, backend)
+        if size and shape and GraphKey(size, shape) in self._pieces:
+            return GraphKey(size, shape)
+        size = rounded_up(self.piecewise_sizes, tokens)
+        if not size or (backend and backend.method(spans) is AttnForwardMethod.MHA):
+            return None
+        key = GraphKey(size, PIECEWISE)
+        return key if key in self._pieces else None
 
     def uploader(self) -> Uploader:
-        """For all that a graph reads of its step."""
+        """The uploader for all that a graph reads of its step."""
         return Uploader(self._inputs.device, self._inputs)
 
     def replay(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
@@ -176,7 +189,8 @@ class Graphs:
         for graph, operands in self._pieces[batch.graph_key]:
             graph.replay()
             if operands is not None:
-                attend_into(batch.attention, _with_queries(operands, itemgetter(real)))
+                plan = cast(AttentionPlan, batch.attention)
+                attend_into(plan, _with_queries(operands, itemgetter(real)))
         return self._output[real]
 
     @contextmanager
@@ -196,15 +210,15 @@ class Graphs:
     def capture(self, batch: ForwardBatch, run_model: RunModel) -> None:
         """Record `run_model` for the steps that have this batch's key. It does not run."""
         capture = _Capture(self._memory)
-        if batch.graph_key and batch.graph_key.attention == PIECEWISE:
+        if batch.graph_key and batch.graph_key.shape == PIECEWISE:
             batch = replace(batch, attention=capture)
-        hidden = self._output[: len(batch.token_ids)]
+        hidden = self._output[: len(batch.tokens.ids)]
         with self._capturing(capture):
             hidden.copy_(run_model(batch, hidden))
         self._pieces[batch.graph_key] = capture.pieces
 
     def capture_whole(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Other work, in the same working memory. Its results must lie outside it."""
+        """Capture other work in the graphs' working memory. Its results must lie outside that."""
         capture = _Capture(self._memory)
         with self._capturing(capture):
             run()

@@ -5,26 +5,23 @@ all replay graphs of the same capture, or that none does. So before a pass the r
 and each draws the same conclusion from them.
 """
 
-from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
-import numpy as np
-import torch
 from torch import Tensor
+
+from deepseek_det_kernels.attention.plan import Spans
+from deepseek_det_kernels.formats import History
 
 from ..config.server_args import ResolvedArgs
 from ..distributed.dispatch import Dispatcher
-from ..layers.step import AttnForwardMethod
 from ..models.model import Model
-from ..scheduler.batch import ModelInputs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
 from .model_runner import ModelRunner, padding
 
 # What a rank wants to run. The highest goes first, and the other ranks run it on padding.
 NOTHING = 0
 SERVED = 1
-PREDICTION = 2
+MTP = 2
 
 EAGER = -1
 
@@ -37,40 +34,51 @@ class Offer(NamedTuple):
 
 class LockstepRunner(ModelRunner):
     def __init__(
-        self, model: Model, args: ResolvedArgs, slots: int, page_table: Tensor | None = None
+        self, model: Model, args: ResolvedArgs, slots: int, served: History | None = None
     ) -> None:
-        super().__init__(model, args, slots, page_table)
+        super().__init__(model, args, slots, served)
         self._dispatcher = cast(Dispatcher, model.parallel.dispatcher)
-        self._role = PREDICTION if model.decoder.mixer else SERVED
-        self._has_met = False  # in this step
+        self._role = MTP if model.decoder.mtp_input else SERVED
+        self._keys = self.graphs.keys(self.backend) if self.graphs else []
+        self._has_agreed = False  # on any pass of this step
 
     def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> ModelRunner:
-        return make_runner(model, args, slots, self.pool.table)
-
-    @cached_property
-    def _keys(self) -> list[GraphKey]:
-        return list(self.graphs.paddings) if self.graphs else []
+        return make_runner(model, args, slots, self.history)
 
     def run_model(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         self._dispatcher.is_graphed = batch.graph_key is not None
         return super().run_model(batch, previous)
 
-    def warm_up(self, size: int) -> None:
-        """A graph's experts have shapes of their own, and NCCL connects ranks on first use."""
-        model = self.model
-        batch = self.upload(padding(np.zeros(size, int)))
-        shape = size, model.decoder.output_width
-        previous = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        self.run_model(replace(batch, graph_key=GraphKey(size, PIECEWISE)), previous)
+    def agree(self, spans: Spans) -> GraphKey | None:
+        """Passes that go before this one are joined first."""
+        key = super().agree(spans)
+        if self.model.parallel.requests.size == 1:  # every rank has this very batch
+            return key
+        own = Offer(self._role, int(spans.counts.sum()), self._keys.index(key) if key else EAGER)
+        while (offers := self._offers(own))[0].model != self._role:
+            self._join(offers)
+        self._has_agreed = True
+        return self._common_graph(offers)
+
+    def join_other_ranks(self) -> None:
+        # Without an MTP layer a step has one pass, so no rank needs to announce the step's end.
+        has_more_passes = self.model.draft is not None and self.model.draft.dispatches
+        while has_more_passes or not self._has_agreed:
+            offers = self._offers(Offer())
+            self._has_agreed = True
+            if offers[0].model == NOTHING:
+                break
+            self._join(offers)
+        self._has_agreed = False
 
     def _offers(self, own: Offer) -> list[Offer]:
-        """Those for the pass that runs next."""
+        """Exchange offers, and return those for the pass that runs next."""
         offers = [Offer(*values) for values in self.model.parallel.exchange_integers(list(own))]
         first = max(offer.model for offer in offers)
         return [offer for offer in offers if offer.model == first]
 
-    def _agree(self, offers: list[Offer]) -> GraphKey | None:
-        """Batches that differ in size or in attention share the largest one's pieces."""
+    def _common_graph(self, offers: list[Offer]) -> GraphKey | None:
+        """Batches that differ in size or in shape share the largest one's piecewise graph."""
         self._dispatcher.most_tokens = max(offer.tokens for offer in offers)
         if any(offer.graph == EAGER for offer in offers):
             return None
@@ -80,48 +88,14 @@ class LockstepRunner(ModelRunner):
         return GraphKey(max(key.tokens for key in keys), PIECEWISE)
 
     def _join(self, offers: list[Offer]) -> None:
-        """Serve the others' tokens in a pass for which this rank has none."""
+        """Serve the other ranks' tokens, in a pass for which this rank has none."""
         runner = self if offers[0].model == self._role else cast(LockstepRunner, self.draft)
-        key = runner._agree(offers)
-        if key and runner.graphs:
-            inputs = runner.graphs.paddings[key]
-            runner.forward(runner.upload(inputs, key.tokens, key.attention == PIECEWISE))
-        else:
-            runner.forward(runner.upload(padding(np.zeros(1, int))))
-
-    def _for_a_graph(self, inputs: ModelInputs) -> ForwardBatch | None:
-        batch = super()._for_a_graph(inputs)
-        if self.model.parallel.requests.size == 1:  # every rank has this very batch
-            return batch
-        own_key = batch.graph_key if batch else None
-        graph = self._keys.index(own_key) if own_key else EAGER
-        own = Offer(self._role, len(inputs.token_ids), graph)
-        while (offers := self._offers(own))[0].model != self._role:
-            self._join(offers)
-        self._has_met = True
-        key = self._agree(offers)
-        if key is None:
-            return None
-        if key == own_key:
-            return batch
-        if self.backend.method(inputs.spans) is AttnForwardMethod.MHA:  # no graph has that form
-            inputs = replace(inputs, spans=inputs.spans.each())
-        return self.upload(inputs, key.tokens, piecewise=True)
-
-    def keep_step(self) -> None:
-        # Without a prediction layer a step has one pass, so nobody needs to announce its end.
-        has_more_passes = self.model.draft is not None and self.model.draft.dispatches
-        while has_more_passes or not self._has_met:
-            offers = self._offers(Offer())
-            self._has_met = True
-            if offers[0].model == NOTHING:
-                break
-            self._join(offers)
-        self._has_met = False
+        key = runner._common_graph(offers)
+        runner.forward(runner.prepare(padding(1), key))
 
 
 def make_runner(
-    model: Model, args: ResolvedArgs, slots: int, page_table: Tensor | None = None
+    model: Model, args: ResolvedArgs, slots: int, served: History | None = None
 ) -> ModelRunner:
     kind = LockstepRunner if model.dispatches else ModelRunner
-    return kind(model, args, slots, page_table)
+    return kind(model, args, slots, served)

@@ -24,8 +24,7 @@ def _memory_in_use(model: Model, memory: int) -> int:
         free, _ = torch.cuda.mem_get_info(model.device)
         return memory - free
     tables = {id(own.weights): own.weights for own in (model, model.draft or model)}.values()
-    placements = [item for table in tables for items in table.placements.values() for item in items]
-    elements = sum(item.target.shape.numel() for item in placements)
+    elements = sum(tensor.numel() for table in tables for tensor in table.held_tensors())
     return elements * model.dtype.itemsize * model.parallel.neighbours
 
 

@@ -1,20 +1,20 @@
-"""A step on the device: `prepare`, `forward`, then `sample`. None of them waits for the device."""
+"""A step on the device: `agree`, `prepare`, `forward`, then `sample`. None waits for the device."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
-from deepseek_det_kernels.formats import History
+from deepseek_det_kernels.compressed_format import RUN_START, RUN_STOP, SHORT_RUN, Places
+from deepseek_det_kernels.formats import History, StepTokens
 from deepseek_det_kernels.transfer import Uploader, download
 
-from ..attention.backend import pad_rows
-from ..attention.compressed import CompressedBackend
+from ..attention.backend import AttentionPlan, pad_rows, padded_decodes
+from ..attention.places import token_places
 from ..attention.registry import make_backend
-from ..attention.sparse import SparseBackend
 from ..cache.pool import KvPool
 from ..config.server_args import ResolvedArgs
 from ..layers.step import AttnForwardMethod, WantedRows
@@ -23,164 +23,163 @@ from ..sampling.grammars import Masks
 from ..sampling.sampler import sample
 from ..sampling.sites import Draws, SampleSites
 from ..scheduler.batch import Batch, ModelInputs, StepResult
-from ..scheduler.request_table import IN_FLIGHT
 from .draw_graphs import DrawGraphs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
 from .graphs import Graphs
+
+T = TypeVar("T")
 
 LOGIT_ELEMENTS = 2**26  # logits held at a time
 SPARED_ROWS = {"cuda": 1024, "cpu": 32}  # unwanted rows from which the last layer leaves them out
 
 
-def padding(positions: np.ndarray) -> ModelInputs:
+def padding(size: int) -> ModelInputs:
     """Decodes that read and write only what belongs to padding."""
-    zeros = np.zeros_like(positions)
-    spans = Spans(np.arange(len(zeros)), counts=zeros + 1, positions=positions, table_rows=zeros)
+    zeros = np.zeros(size, int)
+    spans = Spans(np.arange(size), counts=zeros + 1, positions=zeros, table_rows=zeros)
     return ModelInputs(spans, token_ids=zeros, slots=zeros)
 
 
-class PendingResult(NamedTuple):
-    result: StepResult
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """Downloads that are valid once the device has reached an event."""
+
+    value: T
     done: torch.cuda.Event | None
 
-    def wait(self) -> StepResult:
+    def wait(self) -> T:
         if self.done is not None:
             self.done.synchronize()
-        return self.result
+        return self.value
 
 
 class ModelRunner:
     """Owns the KV pool and all that points into it. Dropping a runner leaves only the weights."""
 
-    draft: "ModelRunner"  # if the model has a draft model. The two share the page table.
-    all_hidden: Tensor  # of the last forward pass, if a prediction layer reads them
+    draft: "ModelRunner"  # if the model has a draft model
+    all_hidden: Tensor  # of the last forward pass, if an MTP layer reads them
 
     def __init__(
-        self, model: Model, args: ResolvedArgs, slots: int, page_table: Tensor | None = None
+        self, model: Model, args: ResolvedArgs, slots: int, served: History | None = None
     ) -> None:
+        """A draft model's runner shares the page table and the draws of the `served` one."""
         self.model = model
         self._keeps_experts = args.enable_return_routed_experts
         rows = args.max_running_requests
-        self.positions = min(slots, len(model.rotary.table))
+        positions = min(slots, len(model.rotary.table))
         specs = model.cache_specs(self._keeps_experts)
-        self.pool = KvPool(specs, slots, rows, self.positions, model.device, page_table)
-        self.backend = make_backend(args, model.attention, self.pool.table, model.dtype, model.ops)
+        table = served.table if served else None
+        self.pool = KvPool(specs, slots, rows, positions, model.device, table)
+        drawn = (
+            served.drawn if served else self.pool.table.new_zeros(rows + 1, args.most_drafts + 2)
+        )
+        lead = 1 if model.decoder.mtp_input else 0
+        self.history = History(self.pool.table, self.pool.token_ids, drawn, lead)
         self.graphs = None if args.disable_cuda_graph else Graphs(model, args)
-        if model.attention.indexer:
-            graph_tokens = self.graphs.whole_sizes[-1] if self.graphs else 0
-            self.backend = SparseBackend(self.backend, model.ops.choose_keys, graph_tokens)
-        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
+        graph_tokens = self.graphs.whole_sizes[-1] if self.graphs else 0
+        self.backend = make_backend(
+            args, model.attention, self.pool.table, model.dtype, model.ops, graph_tokens
+        )
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
-        lead = 1 if model.decoder.mixer else 0
-        self._history = History(self.pool.table, self.pool.token_ids, lead)
-        self.draw_graphs = None
-        if self.graphs:
-            self.draw_graphs = DrawGraphs(model, self.graphs, self._history, self.last_tokens)
+        self.draw_graphs = DrawGraphs(model, self.graphs, self.history) if self.graphs else None
         self._stream = None
         if model.device.type == "cuda":
             self._stream = torch.cuda.current_stream(model.device)
-        self._keeps_hidden = bool(model.draft and model.draft.decoder.mixer)
+        self._keeps_hidden = bool(model.draft and model.draft.decoder.mtp_input)
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
             self.draft = self._draft_runner(model.draft, draft_args, slots)
 
     def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> "ModelRunner":
-        return ModelRunner(model, args, slots, self.pool.table)
+        return ModelRunner(model, args, slots, self.history)
 
-    def warm_up(self, size: int) -> None:
-        """Before graphs of this size are captured, do what a capture could not."""
+    def agree(self, spans: Spans) -> GraphKey | None:
+        """Choose the step's CUDA graph, together with any ranks that must replay the same."""
+        return self.graphs.choose(spans, self.backend) if self.graphs else None
 
-    def keep_step(self) -> None:
+    def join_other_ranks(self) -> None:
         """At the end of a step of DP attention, join the passes that other ranks still run."""
 
-    def prepare(self, inputs: ModelInputs) -> ForwardBatch:
-        """Upload the step and plan its attention. Its slots enter the page table, now or later."""
+    def prepare(self, inputs: ModelInputs, graph_key: GraphKey | None = None) -> ForwardBatch:
+        """Upload the step, and plan its attention."""
         upload = Uploader(self.model.device)
         for table_row, slots in inputs.prefixes:
             if len(slots):
                 self.pool.table[table_row, : len(slots)] = upload(slots)[0]
-        spans = inputs.spans
-        batch = self._for_a_graph(inputs) or self.upload(inputs)
+        batch = self._upload(inputs, graph_key)
 
         wanted = inputs.wanted
         if wanted is None:
             return batch
         if not len(wanted.counts):  # no kernel takes an empty step
-            wanted = spans.each().take(slice(1))
+            wanted = inputs.spans.each().take(slice(1))
         rows = wanted.each().tokens
         batch = replace(batch, wanted_rows=upload(rows)[0])
         spared = batch.size - len(rows)
         needs_all = self._keeps_experts or self._keeps_hidden
-        if batch.graph_key or needs_all or spared < SPARED_ROWS[self.model.device.type]:
+        if graph_key or needs_all or spared < SPARED_ROWS[self.model.device.type]:
             return batch
-        packed = wanted._replace(tokens=offsets(wanted.counts)[:-1])
-        last_layer = self.upload(ModelInputs(packed, inputs.token_ids[rows], inputs.slots[rows]))
-        return replace(batch, last_layer=last_layer)
+        narrowed = ModelInputs(
+            spans=wanted._replace(tokens=offsets(wanted.counts)[:-1]),
+            token_ids=inputs.token_ids[rows],
+            slots=inputs.slots[rows],
+            window_pages=None if inputs.window_pages is None else inputs.window_pages[rows],
+        )
+        return replace(batch, last_layer=self._upload(narrowed, None))
 
-    def _for_a_graph(self, inputs: ModelInputs) -> ForwardBatch | None:
-        """A whole graph if there is one for the step, or else pieces with attention between."""
-        graphs = self.graphs
-        spans = inputs.spans
-        if graphs is None:
-            return None
-        if (size := graphs.whole_size(spans)) and self.backend.fits_graph(spans):
-            batch = self.upload(inputs, size)
-            if batch.graph_key in graphs:
-                return batch
-        size = graphs.piecewise_size(spans)
-        if size and self.backend.method(spans) is AttnForwardMethod.MLA:
-            return self.upload(inputs, size, piecewise=True)
-        return None
-
-    def upload(
-        self, inputs: ModelInputs, graph_size: int | None = None, piecewise: bool = False
-    ) -> ForwardBatch:
+    def _upload(self, inputs: ModelInputs, key: GraphKey | None) -> ForwardBatch:
         spans = inputs.spans
         each = spans.each()
         columns = [inputs.token_ids, each.positions, inputs.slots, each.table_rows]
+        if self.pool.page > 1:
+            columns.append(token_places(spans, inputs.window_pages, self.pool.page))
         upload = Uploader(self.model.device)
-        graph_key = None
-        if self.graphs and graph_size:
-            columns = [pad_rows(column, graph_size) for column in columns]
-            static_upload = self.graphs.uploader()
-            token_ids, positions, slots, table_rows = static_upload(*columns)
-            graph_key = GraphKey(graph_size, PIECEWISE)
-            if not piecewise:
-                upload = static_upload
-                ones = np.ones(graph_size, int)
-                spans = Spans(np.arange(graph_size), ones, columns[1], table_rows=columns[3])
-        else:
-            token_ids, positions, slots, table_rows = upload(*columns)
-        if graph_key is None or self.backend.plans_from_table:
-            self.pool.table[table_rows, positions] = slots
-
-        key_slots = None
-        graphed = bool(graph_size) and not piecewise
-        if self.backend.method(spans) is AttnForwardMethod.MHA:
-            owners, key_positions = unroll(spans.stops)
-            key_slots = self.pool.table[tuple(upload(spans.table_rows[owners], key_positions))]
-            plan = self.backend.plan_expanded(spans, upload)
-        elif isinstance(self.backend, CompressedBackend):
-            plan = self.backend.plan_windows(spans, inputs.window_pages, upload, graphed)
-        else:
-            plan = self.backend.plan(spans, upload, graphed)
-        if graph_size and not piecewise:
-            graph_key = GraphKey(graph_size, plan.graph_key)
+        if self.graphs and key:
+            upload = self.graphs.uploader()
+            columns = [pad_rows(column, key.tokens) for column in columns]
+        uploaded = upload(*columns)
+        tokens = StepTokens(*uploaded[:4])
+        places = self._places(columns[4], uploaded[4], key) if self.pool.page > 1 else None
+        plan, key_slots = self._plan(spans, key, tokens, upload)
         return ForwardBatch(
             size=len(inputs.token_ids),
-            token_ids=token_ids,
-            positions=positions,
-            slots=slots,
-            table_rows=table_rows,
+            tokens=tokens,
             attention=plan,
+            places=places,
             key_slots=key_slots,
-            graph_key=graph_key,
+            graph_key=key,
         )
+
+    def _places(self, on_host: np.ndarray, tokens: Tensor, key: GraphKey | None) -> Places:
+        table = self.pool.table
+        if key:  # its launches must suit every step that replays it
+            return Places(tokens, table, table.shape[1], has_long_run=key.shape == PIECEWISE)
+        stops = on_host[:, RUN_STOP]
+        longest_run = int((stops - on_host[:, RUN_START]).max())
+        return Places(tokens, table, int(stops.max()), longest_run > SHORT_RUN)
+
+    def _plan(
+        self, spans: Spans, key: GraphKey | None, tokens: StepTokens, upload: Uploader
+    ) -> tuple[AttentionPlan | None, Tensor | None]:
+        """The attention plan and, for the MHA form, the slots of all keys."""
+        backend = self.backend
+        if backend is None:
+            return None, None
+        is_expanded = key is None and backend.method(spans) is AttnForwardMethod.MHA
+        if is_expanded or backend.plans_from_table:  # they cannot wait for `enter_tokens`
+            self.pool.table[tokens.table_rows, tokens.positions] = tokens.slots
+        if is_expanded:
+            owners, key_positions = unroll(spans.stops)
+            key_slots = self.pool.table[tuple(upload(spans.table_rows[owners], key_positions))]
+            return backend.plan_expanded(spans, upload), key_slots
+        if key is None or key.shape == PIECEWISE:
+            return backend.plan(spans, Uploader(self.model.device)), None
+        return backend.plan(padded_decodes(spans, key.tokens), upload, key.shape), None
 
     def forward(self, batch: ForwardBatch, previous: Tensor | None = None) -> Tensor:
         """The wanted rows' hidden states, valid until the next call.
 
-        A prediction layer reads `previous`, a hidden state for each token.
+        An MTP layer reads `previous`, the served model's output for each token.
         """
         if self.graphs and batch.graph_key:
             hidden = self.graphs.replay(batch, previous)
@@ -192,25 +191,27 @@ class ModelRunner:
             return hidden
         return hidden[batch.wanted_rows]
 
+    def run(self, inputs: ModelInputs, previous: Tensor | None = None) -> Tensor:
+        """The three stages up to the hidden states, as a drafter's pass needs them."""
+        return self.forward(self.prepare(inputs, self.agree(inputs.spans)), previous)
+
     def run_model(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         model = self.model
-        last_draws = self.last_tokens[batch.table_rows]
-        token_ids = torch.where(batch.token_ids == IN_FLIGHT, last_draws, batch.token_ids)
-        self.pool.token_ids[batch.slots] = token_ids
-        if batch.graph_key:  # here it costs the host nothing
-            self.pool.table[batch.table_rows, batch.positions] = batch.slots
+        model.ops.enter_tokens(batch.tokens, self.history)
         steps = [PagedStep(model, batch, cache) for cache in self.pool.layers]
         if batch.last_layer and batch.wanted_rows is not None:
             narrowed = PagedStep(model, batch.last_layer, self.pool.layers[-1])
+            narrowed.token_ids = batch.tokens.ids[batch.wanted_rows]  # none is in flight by now
             steps[-1].wanted = WantedRows(batch.wanted_rows, narrowed)
-        return model.decoder.forward(steps, token_ids, previous)
+        return model.decoder.forward(steps, batch.tokens.ids, previous)
 
-    def store(self, batch: ForwardBatch, token_ids: Tensor, previous: Tensor) -> None:
-        """Keep a prediction layer's keys for the served model's batch, and compute no more."""
-        real = slice(batch.size)
-        batch = replace(batch, positions=batch.positions[real], slots=batch.slots[real])
-        step = PagedStep(self.model, batch, self.pool.layers[0])
-        self.model.decoder.store(step, token_ids, previous)
+    def store(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
+        """Keep an MTP layer's keys for the served model's batch, and compute no more."""
+        (ids,) = Uploader(self.model.device)(token_ids)
+        tokens = StepTokens(ids, *(column[: batch.size] for column in batch.tokens[1:]))
+        self.model.ops.enter_tokens(tokens, self.history)
+        step = PagedStep(self.model, replace(batch, tokens=tokens), self.pool.layers[0])
+        self.model.decoder.store(step, ids, previous)
 
     def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
         if self.draw_graphs and not masks and (plain := self.draw_graphs.draw(sites, hidden)):
@@ -220,23 +221,24 @@ class ModelRunner:
         for start in range(0, sites.size, self.logit_rows):
             part = slice(start, start + self.logit_rows)
             logits = model.logits(hidden[part])
-            own_sites = sites.take(part)
             own_masks = masks and masks.take(part)
-            draws.append(
-                sample(model.ops, logits, own_sites, self._history, self.last_tokens, own_masks)
-            )
+            draws.append(sample(model.ops, logits, sites.take(part), self.history, own_masks))
             del logits  # or two slabs would be held at once
         return draws
 
-    def pending(self, draws: list[Draws], experts: np.ndarray | None = None) -> PendingResult:
-        """Valid once the device has done all that was launched so far."""
-        done = None if self._stream is None else self._stream.record_event()
-        return PendingResult(StepResult(draws, experts), done)
+    def _pending(self, value: T) -> Pending[T]:
+        return Pending(value, None if self._stream is None else self._stream.record_event())
 
-    def sample(self, batch: Batch, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
+    def download_drawn(self) -> Pending[np.ndarray]:
+        """A copy of the latest draws, a drafter's among them, as the next pass will read them."""
+        return self._pending(download(self.history.drawn))
+
+    def sample(
+        self, batch: Batch, hidden: Tensor, masks: Masks | None = None
+    ) -> Pending[StepResult]:
         draws = self.draw(batch.sites, hidden, masks)
         experts = None
         if len(batch.expert_slots):
             (slots,) = Uploader(self.model.device)(batch.expert_slots)
             experts = download(self.pool.routed_experts(slots))
-        return self.pending(draws, experts)
+        return self._pending(StepResult(draws, experts))

@@ -1,6 +1,5 @@
 """Before serving: compile every kernel, check the promise on this machine, and capture graphs."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,13 +10,14 @@ from torch import Tensor
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
 
-from ..attention.backend import pad_rows
 from ..config.server_args import ResolvedArgs
 from ..errors import StartupError
+from ..layers.decoder import Mlp
+from ..layers.mlp import DenseMlp
 from ..models.model import Model
 from ..scheduler.batch import ModelInputs
 from ..scheduler.scheduler import UNCHUNKED_BATCH
-from .forward_batch import ForwardBatch
+from .forward_batch import PIECEWISE
 from .lockstep import make_runner
 from .model_runner import ModelRunner, padding
 
@@ -25,11 +25,6 @@ CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
 DECODES = 300  # a probe of this size runs as a batch of decodes
 SHORT_CONTEXT = 700  # one segment of fa3's, which has a path of its own
-# Whole graphs are captured for contexts up to these, counted over a step.
-MOST_CONTEXT_DECODES = 128
-MOST_CONTEXT_KEYS = 2**19
-SHORTEST_CONTEXT = 256
-LONG_CONTEXT = 2048  # of the few long requests among short ones
 
 
 class Probe(NamedTuple):
@@ -47,10 +42,16 @@ def probe_length(args: ResolvedArgs) -> int:
     return min(max(chunk + args.max_running_requests, SHORTEST_GPU_PROBE), UNCHUNKED_BATCH)
 
 
+def _mlp_kind(mlp: Mlp) -> str:
+    if isinstance(mlp, DenseMlp):
+        return "dense"
+    return "routed" if mlp.hash_table is None else "hashed"
+
+
 def _one_of_each_layer(model: Model) -> Model:
-    """Layers of one kind launch the same kernels."""
+    """The model with one layer of each kind, as layers of a kind launch the same kernels."""
     layers = model.decoder.layers
-    kinds = {(type(layer.mlp), layer.cache_spec(model.dtype)): layer for layer in layers}
+    kinds = {(_mlp_kind(layer.mlp), layer.cache_spec(model.dtype)): layer for layer in layers}
     return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())), draft=None)
 
 
@@ -59,12 +60,14 @@ def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
     spans = Spans.single(start=positions[0], stop=probe.stop, table_row=1)
     token_ids = (positions * 7919 + 1) % runner.model.config.vocab_size
     inputs = ModelInputs(spans.each() if probe.size == DECODES else spans, token_ids, positions + 1)
-    model = runner.model
-    previous = None
-    if model.decoder.mixer:
-        shape = probe.size, model.decoder.output_width
-        previous = torch.zeros(shape, dtype=model.dtype, device=model.device)
-    return runner.forward(runner.prepare(inputs), previous)
+    return runner.run(inputs, _previous(runner.model, probe.size))
+
+
+def _previous(model: Model, tokens: int) -> Tensor | None:
+    """Zeros for the hidden states that an MTP layer reads."""
+    if model.decoder.mtp_input is None:
+        return None
+    return torch.zeros(tokens, model.decoder.output_width, dtype=model.dtype, device=model.device)
 
 
 def _last_logits(runner: ModelRunner, hidden: Tensor) -> Tensor:
@@ -95,7 +98,7 @@ def _exercise_sampler(model: Model) -> None:
     ones = logits.new_ones(1)
     zeros = logits.new_zeros(1, dtype=torch.int32)
     contexts = Contexts(zeros.long(), zeros, zeros, zeros)
-    hashes = model.ops.hash_contexts(contexts, History(zeros[None], zeros))
+    hashes = model.ops.hash_contexts(contexts, History(zeros[None], zeros, zeros[None]))
     settings = DrawSettings(
         scales=ones, greedy=zeros, seeds=zeros.long(), context_hashes=hashes, sample_indices=zeros
     )
@@ -143,42 +146,18 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
             )
 
 
-def _contexts(size: int, longest: int) -> Iterator[np.ndarray]:
-    """Positions for `size` decodes that between them meet the graph keys worth having.
-
-    With more decodes or keys, the GPU takes longer than the host does to launch pieces.
-    """
-    yield np.zeros(size, int)
-    if size > MOST_CONTEXT_DECODES:
-        return
-    total = SHORTEST_CONTEXT
-    while total <= min(MOST_CONTEXT_KEYS, 2 * size * longest):
-        for count in {size, min(size, total // LONG_CONTEXT + 1)}:
-            yield pad_rows(np.full(count, min(total // count, longest - 1)), size)
-        total = total * 5 // 4
-
-
 def capture_graphs(runner: ModelRunner) -> None:
-    """Largest first, so that the others reuse its memory."""
     graphs = runner.graphs
     if graphs is None:
         return
-    if runner.model.draft:
+    model = runner.model
+    if model.draft:
         capture_graphs(runner.draft)
-
-    def capture(inputs: ModelInputs, batch: ForwardBatch) -> None:
-        if batch.graph_key and batch.graph_key not in graphs:
-            graphs.capture(batch, runner.run_model)
-            graphs.paddings[batch.graph_key] = inputs
-            runner.forward(batch)  # the first replay is slow
-
-    for size in reversed(graphs.piecewise_sizes):
-        runner.warm_up(size)
-        inputs = padding(np.zeros(1, int))
-        capture(inputs, runner.upload(inputs, size, piecewise=True))
+    for key in graphs.keys(runner.backend):
+        batch = runner.prepare(padding(key.tokens), key)
+        if key.shape == PIECEWISE:  # a capture may neither compile a kernel nor connect ranks
+            runner.run_model(batch, _previous(model, key.tokens))
+        graphs.capture(batch, runner.run_model)
+        runner.forward(batch)  # the first replay is slow
     if runner.draw_graphs:
         runner.draw_graphs.capture(graphs)
-    for size in reversed(graphs.whole_sizes):
-        for inputs in map(padding, _contexts(size, runner.positions)):
-            if runner.backend.fits_graph(inputs.spans):
-                capture(inputs, runner.upload(inputs, size))

@@ -35,7 +35,7 @@ def _sorted_cutoffs(logits: Tensor, scales: Tensor, limits: Filters, rows: Tenso
 
 
 def _temperatures(sites: SampleSites) -> np.ndarray:
-    """0 where nothing is sampled."""
+    """Each site's temperature, or 0 where it scores a prompt token."""
     return sites.settings["temperature"] * sites.is_draw
 
 
@@ -43,11 +43,13 @@ def _scales(temperatures: np.ndarray) -> np.ndarray:
     return 1 / np.where(temperatures > 0, temperatures, 1.0)
 
 
-def draw_columns(sites: SampleSites) -> list[np.ndarray]:
-    """The table row that keeps each draw, and then the columns that `draw_settings` takes."""
+def draw_columns(sites: SampleSites, history: History) -> list[np.ndarray]:
+    """Each draw's cell in `history.drawn`, and then the columns that `draw_settings` takes."""
     temperatures = _temperatures(sites)
+    table_rows = sites.table_rows * sites.is_draw
+    width = history.drawn.shape[1]
     return [
-        sites.table_rows * sites.is_draw,
+        table_rows * width + sites.positions % width,
         _scales(temperatures),
         temperatures == 0,
         sites.settings["seed"].copy().view(np.int32),
@@ -55,14 +57,13 @@ def draw_columns(sites: SampleSites) -> list[np.ndarray]:
         sites.context_hashes.view(np.int32),
         sites.hashed_lengths,
         sites.positions,
+        table_rows,
     ]
 
 
-def draw_settings(
-    ops: Ops, history: History, table_rows: Tensor, columns: list[Tensor]
-) -> DrawSettings:
-    scales, greedy, seeds, sample_indices, hashes, hashed_lengths, lengths = columns
-    contexts = Contexts(hashes.view(torch.int64), hashed_lengths, lengths, table_rows)
+def draw_settings(ops: Ops, history: History, columns: list[Tensor]) -> DrawSettings:
+    scales, greedy, seeds, sample_indices, hashes, *lengths_and_rows = columns
+    contexts = Contexts(hashes.view(torch.int64), *lengths_and_rows)
     context_hashes = ops.hash_contexts(contexts, history)
     return DrawSettings(scales, greedy, seeds.view(torch.int64), context_hashes, sample_indices)
 
@@ -116,12 +117,11 @@ def sample(
     logits: Tensor,
     sites: SampleSites,
     history: History,
-    last_tokens: Tensor,
     masks: Masks | None = None,
 ) -> Draws:
     """Draw for output sites and score prompt sites.
 
-    `logits` is overwritten. Each draw is also left in `last_tokens`, by table row.
+    `logits` is overwritten. Each draw is also left in `history.drawn`, for the next step to read.
     """
     upload = Uploader(logits.device)
     settings = sites.settings
@@ -139,13 +139,12 @@ def sample(
     if masks:
         _mask(logits, masks, upload)
 
-    table_rows, *columns = upload(*draw_columns(sites))
-    draws = draw_settings(ops, history, table_rows, columns)
-    token_ids = _draw(ops, logits, draws, sites, upload)
+    cells, *columns = upload(*draw_columns(sites, history))
+    token_ids = _draw(ops, logits, draw_settings(ops, history, columns), sites, upload)
     valid_ids = token_ids.clamp(min=0)
-    last_tokens[table_rows] = valid_ids
+    history.drawn.view(-1)[cells] = valid_ids
     if not settings["return_logprob"].any():
-        return Draws(sites, download(token_ids), on_device=valid_ids)
+        return Draws(sites, download(token_ids))
 
     if plain is not None:
         logits[plain_rows] = plain
@@ -156,4 +155,4 @@ def sample(
     )
     ids = _logprob_ids(logits, torch.where(prompt_ids < 0, valid_ids, prompt_ids), sites, upload)
     logprobs = logprobs_at(ops, logits, scales, ids)
-    return Draws(sites, download(token_ids), download(ids), download(logprobs), valid_ids)
+    return Draws(sites, download(token_ids), download(ids), download(logprobs))

@@ -1,6 +1,6 @@
 """What goes into the sampler and what comes out, as arrays on the host."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,6 @@ class Draws(NamedTuple):
     # If any site wants log-probs. Columns: its own token, the top ones, then the chosen ones.
     logprob_ids: np.ndarray | None = None
     logprobs: np.ndarray | None = None
-    on_device: Any = None  # the tokens as a tensor, with 0 for NOT_FINITE
 
     def token_logprobs(self) -> list[TokenLogprobs]:
         """For the sites that want them, in order."""

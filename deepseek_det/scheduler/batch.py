@@ -1,15 +1,17 @@
 """The record of one scheduled step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from deepseek_det_kernels.attention.plan import Spans, offsets
+from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
+from deepseek_det_kernels.formats import IN_FLIGHT
 
 from ..sampling.grammars import ConstrainedRun
 from ..sampling.sites import Draws, SampleSites
-from .request_table import IN_FLIGHT, RequestTable
+from .request_table import RequestTable
 
 
 class Chunk(NamedTuple):
@@ -20,12 +22,25 @@ class Chunk(NamedTuple):
     drafts: int = 0
 
 
-class Decodes(NamedTuple):
-    """The chunks of one known token, as arrays."""
+class Reservation(NamedTuple):
+    """The running requests at the start of a step. Their latest draws now have slots."""
 
-    table_rows: np.ndarray
-    drafts: np.ndarray | int = 0
-    draft_length: int = 0
+    decodes: np.ndarray  # the table rows that have one new token
+    room: np.ndarray  # for each of those, how many drafts have slots
+    draft_length: int  # the most room that a decode might have got
+    prefills: np.ndarray  # the other table rows that have tokens to compute
+    has_preempted: bool
+
+
+class Drafts(NamedTuple):
+    """A drafter's guesses for the decodes of a reservation."""
+
+    counts: np.ndarray
+    token_ids: np.ndarray | int = IN_FLIGHT  # row after row, unless they are still on the device
+
+    @property
+    def are_on_device(self) -> bool:
+        return isinstance(self.token_ids, int)
 
 
 class CachedPrefix(NamedTuple):
@@ -42,8 +57,8 @@ class ModelInputs:
     slots: np.ndarray
     wanted: Spans | None = None  # the tokens whose hidden states are read; None for all
     prefixes: tuple[CachedPrefix, ...] = ()  # of the requests that join with this step
-    # If the cache has window pages, [tokens, 2]: that of a token's page, and that of the one
-    # before. None is for a lone sequence, whose pages then take the window pages in order.
+    # [tokens, 2]: the window page of a token's page, and of the page before. If the pool has
+    # window pages, None lets a lone sequence take them in order.
     window_pages: np.ndarray | None = None
 
 
@@ -58,11 +73,11 @@ class ExpertsRead(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     inputs: ModelInputs  # a span for each chunk
-    decodes: int  # the first chunks
+    decodes: int  # how many of the chunks, from the first, are decodes
     draft_length: int  # the most drafts that a decode might have had
     # For each chunk:
     admissions: np.ndarray
-    drafts: np.ndarray  # how many of its tokens are
+    drafts: np.ndarray  # how many of its tokens are drafts
     awaited: np.ndarray  # whether its request waits for the commit, to learn where it goes on
     logits: Spans  # the tokens whose logits are sampled; a run may be empty
     sites: SampleSites  # those logits, chunk after chunk
@@ -106,7 +121,7 @@ def _expert_reads(table: RequestTable, spans: Spans) -> tuple[np.ndarray, list[E
 
 
 def constrained_runs(table: RequestTable, batch: Batch) -> list[ConstrainedRun]:
-    """The step before must have been committed."""
+    """The sites that grammars constrain. The step before must have been committed."""
     logits = batch.logits
     rows = logits.table_rows
     first_draws = np.maximum(logits.positions + 1, table.prompt_length[rows])
@@ -124,21 +139,35 @@ def constrained_runs(table: RequestTable, batch: Batch) -> list[ConstrainedRun]:
     ]
 
 
+def learn_drafts(table: RequestTable, batch: Batch, drawn: np.ndarray) -> None:
+    """Enter the drafts that only the device had, from a copy of its recent draws."""
+    decodes = batch.inputs.spans.take(slice(batch.decodes))
+    owners, steps = unroll(decodes.counts - 1)
+    rows = decodes.table_rows[owners]
+    positions = decodes.positions[owners] + 1 + steps
+    table.tokens[rows, positions] = drawn[rows, positions % drawn.shape[1]]
+
+
 def make_batch(
-    table: RequestTable, decodes: Decodes, chunks: list[Chunk], prefixes: list[CachedPrefix]
+    table: RequestTable,
+    reserved: Reservation,
+    draft_counts: np.ndarray,
+    chunks: list[Chunk],
+    prefixes: list[CachedPrefix],
+    window_pages: Callable[[Spans], np.ndarray | None],
 ) -> Batch:
-    """`decodes`, then `chunks`. The table moves on past them."""
-    count = len(decodes.table_rows)
+    """Lay out the decodes and then the chunks, and move the table on past them."""
+    count = len(reserved.decodes)
     columns = np.zeros((len(Chunk._fields), count + len(chunks)), np.int64)
     rows, known, drafts = columns
-    rows[:count] = decodes.table_rows
+    rows[:count] = reserved.decodes
     known[:count] = 1
-    drafts[:count] = decodes.drafts
+    drafts[:count] = draft_counts
     if chunks:
         columns.T[count:] = chunks
     starts = table.computed[rows]
     computed = starts + known
-    # The next step can follow a draw unseen. Behind drafts it waits, to learn how many held.
+    # The next step need not wait for a plain draw. After drafts, it must learn how many held.
     draws = (computed == table.length[rows]) & (computed < table.final_length[rows])
     awaited = draws & (table.drafting[rows] | (drafts > 0))
     spans = Spans(offsets(known + drafts)[:-1], known + drafts, starts, rows)
@@ -153,12 +182,13 @@ def make_batch(
         slots=table.slots[each.table_rows, each.positions],
         wanted=None if is_all_wanted else logits.take(logit_counts > 0),
         prefixes=tuple(prefixes),
+        window_pages=window_pages(spans),
     )
     expert_slots, expert_reads = _expert_reads(table, spans)
     batch = Batch(
         inputs=inputs,
         decodes=count,
-        draft_length=decodes.draft_length,
+        draft_length=reserved.draft_length,
         awaited=awaited,
         admissions=table.admission[rows],
         drafts=drafts,

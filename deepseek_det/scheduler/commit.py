@@ -8,7 +8,7 @@ import numpy as np
 from deepseek_det_kernels.attention.plan import offsets, unroll
 from deepseek_det_kernels.context_hash import hash_terms
 
-from ..cache.radix_cache import NOTHING
+from ..cache.radix_tree import NOTHING
 from ..sampling.sites import NOT_FINITE
 from .batch import Batch, StepResult
 from .request import FinishReason, OutputDelta
@@ -63,7 +63,8 @@ class _Commit:
         sites = batch.sites
         depths = sites.positions - self.computed[self.chunk_of_site]
         drafted = np.flatnonzero((depths >= 0) & (depths < batch.drafts[self.chunk_of_site]))
-        wrong = drafted[self.token_ids[drafted] != sites.token_ids[drafted]]
+        drafts = self.table.tokens[sites.table_rows[drafted], sites.positions[drafted]]
+        wrong = drafted[self.token_ids[drafted] != drafts]
         last = [*wrong.tolist(), *self._stops(drafted)]
         self.accepted = batch.drafts * self.is_live
         np.minimum.at(self.accepted, self.chunk_of_site[last], depths[last])

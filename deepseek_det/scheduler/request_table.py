@@ -10,12 +10,10 @@ import numpy as np
 
 from deepseek_det_kernels.context_hash import context_hash
 
-from ..cache.radix_cache import Node
+from ..cache.radix_tree import Node
 from ..sampling.grammars import Constraint
 from ..sampling.sites import SETTINGS, settings_record
 from .request import OutputDelta, Request
-
-IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has not yet read
 
 
 class Sequence:
@@ -25,7 +23,7 @@ class Sequence:
         self.request = request
         self.constraint = constraint
         self.row = 0  # in the request table; 0 while it does not run
-        # These two are the table's while it runs.
+        # While the request runs, the table holds these two instead.
         self.tokens = np.array(request.prompt, np.int32)
         self.next_logits = len(request.prompt) - 1
         if request.params.logprob_start >= 0:
@@ -35,7 +33,7 @@ class Sequence:
         self.shared = 0
         self.cached_tokens = 0
         self.retractions = 0
-        self.draft_counts = [0, 0]  # proposed and accepted; the table's while it runs
+        self.draft_counts = [0, 0]  # proposed and accepted; in the table while it runs
         self.delta = OutputDelta(request.id)  # gathered here until it is sent
         self.tokens_reported = len(request.prompt)
         self.experts_reported = 0
@@ -55,7 +53,7 @@ class RequestTable:
         self.settings = column(SETTINGS)
         self.incremental = column(bool)
         self.wants_experts = column(bool)
-        self.drafting = column(bool)  # it has drafts, and they have held so far
+        self.drafting = column(bool)  # the request's own drafts have all held so far
         self.prompt_length = column()
         self.final_length = column()  # the most positions computed: the last draw is not fed back
         self.logits_stop = column()
@@ -78,12 +76,12 @@ class RequestTable:
         self._admissions = itertools.count(1)
 
     def running_rows(self) -> np.ndarray:
-        """Oldest first."""
+        """The rows of the running requests, oldest first."""
         rows = np.flatnonzero(self.admission)
         return rows[np.argsort(self.admission[rows])]
 
     def join(self, sequence: Sequence, cached: np.ndarray, fresh: np.ndarray) -> int:
-        """Give it a row. The slots, `cached` and then `fresh`, cover its tokens."""
+        """Give the sequence a row. The slots, `cached` and then `fresh`, cover its tokens."""
         request = sequence.request
         params = request.params
         prompt_length = len(request.prompt)
@@ -117,7 +115,7 @@ class RequestTable:
         return row
 
     def leave(self, sequence: Sequence) -> None:
-        """It keeps what has been committed. What a step in flight finds for it is dropped."""
+        """The sequence keeps its committed tokens. Its results in a step in flight are dropped."""
         row = sequence.row
         sequence.tokens = self.tokens[row, : self.known[row]].copy()
         sequence.next_logits = int(self.logits_done[row])
@@ -135,8 +133,3 @@ class RequestTable:
 
     def drafts_so_far(self, sequence: Sequence) -> list[int]:
         return self.draft_counts[sequence.row].tolist() if sequence.row else sequence.draft_counts
-
-    def add_drafts(self, row: int, drafts: list[int]) -> None:
-        """Their positions have slots."""
-        self.tokens[row, self.length[row] : self.length[row] + len(drafts)] = drafts
-        self.allocated[row] += len(drafts)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..runner.model_runner import ModelRunner
+from ..scheduler.batch import Drafts
 from .drafter import Drafter
 
 SHORTEST_MATCH = 2
@@ -11,7 +12,7 @@ DRAFTS_PER_MATCHED = 3  # a short match seldom goes on for long
 
 
 def continuation(tokens: np.ndarray, most: int) -> np.ndarray:
-    """Of the longest earlier match with the end of `tokens`; among equals, of the latest."""
+    """What followed the longest earlier match with the end of `tokens`, the latest among equals."""
     ends = np.flatnonzero(tokens[:-1] == tokens[-1])
     matched = 1
     while len(ends) and matched < min(LONGEST_MATCH, len(tokens)):
@@ -28,12 +29,10 @@ def continuation(tokens: np.ndarray, most: int) -> np.ndarray:
 
 
 class NgramDrafter(Drafter):
-    def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> np.ndarray:
-        counts = np.zeros_like(room)
-        for index, row in enumerate(rows.tolist()):
-            tokens = self.table.tokens[row]
-            length = self.table.length[row]
-            drafts = continuation(tokens[:length], room[index])
-            tokens[length : length + len(drafts)] = drafts
-            counts[index] = len(drafts)
-        return counts
+    def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> Drafts:
+        table = self.table
+        drafts = [
+            continuation(table.tokens[row, : table.length[row]], most)
+            for row, most in zip(rows.tolist(), room.tolist(), strict=True)
+        ]
+        return Drafts(np.array([len(own) for own in drafts]), np.concatenate(drafts))

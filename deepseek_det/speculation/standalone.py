@@ -6,13 +6,13 @@ from torch import Tensor
 from deepseek_det_kernels.attention.plan import Spans, offsets
 
 from ..runner.model_runner import ModelRunner
-from ..scheduler.batch import ModelInputs
+from ..scheduler.batch import Drafts, ModelInputs
 from ..scheduler.request_table import RequestTable
-from .drafter import Drafter, Launched, guess, next_pass, one_token_each, write_guesses
+from .drafter import Drafter, Launched, guess, next_pass, one_token_each
 
 
 class StandaloneDrafter(Drafter):
-    """It reads nothing until it is asked, so it costs nothing while no drafts are wanted."""
+    """The draft model reads tokens only when drafts are wanted, and costs nothing otherwise."""
 
     def __init__(self, table: RequestTable, slots: int, chunk_size: int) -> None:
         super().__init__(table)
@@ -39,7 +39,7 @@ class StandaloneDrafter(Drafter):
         wanted = last._replace(tokens=spans.tokens + spans.counts - 1)
         inputs = ModelInputs(spans, table.tokens[cells], table.slots[cells], wanted)
         self._is_read[inputs.slots] = True
-        return draft.forward(draft.prepare(inputs))
+        return draft.run(inputs)
 
     def _catch_up(self, draft: ModelRunner, rows: np.ndarray) -> Tensor:
         """Read each row through its last token."""
@@ -57,14 +57,15 @@ class StandaloneDrafter(Drafter):
             starts[index] = start
         return self._read(draft, Spans(starts, lengths - starts, starts, rows))
 
-    def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> np.ndarray:
+    def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> Drafts:
         table = self.table
         draft = runner.draft
-        chain = [guess(draft, table, rows, table.length[rows], self._catch_up(draft, rows))]
+        rows_with_room = rows[room > 0]
+        hidden = self._catch_up(draft, rows_with_room)
+        guess(draft, table, rows_with_room, table.length[rows_with_room], hidden)
         for depth in range(1, room.max()):
             going_on = rows[room > depth]
             positions = table.length[going_on] + depth - 1
-            hidden = draft.forward(draft.prepare(next_pass(table, going_on, positions)))
-            chain.append(guess(draft, table, going_on, positions + 1, hidden))
-        write_guesses(table, chain)
-        return room
+            hidden = draft.run(next_pass(table, going_on, positions))
+            guess(draft, table, going_on, positions + 1, hidden)
+        return Drafts(room)

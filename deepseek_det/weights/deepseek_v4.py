@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import FP8_BLOCK
-from deepseek_det_kernels.mxfp4_format import RUN
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN
 
 from ..config.model_config import ExpertsConfig, ModelConfig
 from ..errors import StartupError
 from .files import open_files
 from .names import SCALES
+from .table import WeightTable
 
 # From either form that transformers saves, in this order. A published name passes unchanged.
 _RENAMES = [
@@ -195,6 +195,12 @@ class V4Tensors(V4Source):
         return tensors
 
 
+def with_v4_names(
+    tensors: dict[str, Tensor], config: ModelConfig, table: WeightTable
+) -> dict[str, Tensor]:
+    return V4Tensors(tensors, config).as_loaded()
+
+
 class RandomV4Source:
     """As `RandomSource`, in the published formats."""
 
@@ -218,7 +224,7 @@ class RandomV4Source:
             order = torch.rand(shape[0], self._experts.count, **options).argsort(stable=True)
             return order[:, : shape[1]].contiguous()[index]
         if name.endswith(".scale"):  # a random 4-bit weight is about 3 in size
-            low = 127 + round(math.log2((shape[1] * RUN) ** -0.5 / 4))
+            low = 127 + round(math.log2((shape[1] * MXFP4_RUN) ** -0.5 / 4))
             return torch.randint(low, low + 2, shape, dtype=torch.uint8, **options)[index]
         if _is_packed(name, self._experts):
             return torch.randint(256, shape, dtype=torch.uint8, **options)[index]

@@ -3,22 +3,16 @@
 import torch
 from torch import UntypedStorage
 
-from deepseek_det_kernels.formats import Fp8Weight
-
 from .table import WeightTable
 
 
 def _storages(table: WeightTable) -> list[UntypedStorage]:
-    found: dict[int, UntypedStorage] = {}
-    for placements in table.placements.values():
-        for _, target in placements:
-            parts = (target.values, target.scales) if isinstance(target, Fp8Weight) else (target,)
-            found |= {x.untyped_storage().data_ptr(): x.untyped_storage() for x in parts}
-    return list(found.values())
+    storages = (tensor.untyped_storage() for tensor in table.held_tensors())
+    return list({storage.data_ptr(): storage for storage in storages}.values())
 
 
 class HostCopy:
-    """Making one changes nothing. Between `free` and `restore`, nothing may touch the weights."""
+    """A copy of the weights. Between `free` and `restore`, nothing may touch the originals."""
 
     def __init__(self, table: WeightTable) -> None:
         self._copies = [

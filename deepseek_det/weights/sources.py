@@ -9,8 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import FP8_BLOCK
-from deepseek_det_kernels.mxfp4_format import RUN
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN
 
 from ..config.model_config import ModelConfig
 from ..errors import StartupError
@@ -108,9 +107,9 @@ def open_checkpoint(folder: Path, config: ModelConfig) -> SafetensorsSource:
 class RandomSource:
     """Each tensor is seeded by its name alone, and scaled so that activations stay of order one."""
 
-    def __init__(self, device: torch.device, fp8: bool = False) -> None:
+    def __init__(self, device: torch.device, config: ModelConfig) -> None:
         self.device = device
-        self.fp8 = fp8
+        self.fp8 = config.is_fp8
 
     def is_fp8(self, name: str) -> bool:
         is_matrix = name.endswith(".weight") and re.search(r"_proj|\.wq_b|\.wk", name)
@@ -128,7 +127,7 @@ class RandomSource:
             low = 0
             high = 256
             if name.endswith("scales"):  # a random 4-bit weight is about 3 in size
-                low = 126 + round(math.log2(gain / 4 * (shape[-1] * RUN) ** -0.5))
+                low = 126 + round(math.log2(gain / 4 * (shape[-1] * MXFP4_RUN) ** -0.5))
                 high = low + 3
             return torch.randint(
                 low, high, shape, generator=generator, dtype=torch.uint8, device=self.device

@@ -1,6 +1,6 @@
 """A trainer's tensors as a source of weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor
 
 from ..config.model_config import ModelConfig
 from ..errors import RequestError
-from .deepseek_v4 import V4Tensors
 from .names import EMBEDDING, HEAD, SCALES, STACKS
 from .sources import are_tied, is_packed
 from .table import WeightTable
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
 UNTIED = f"tensor {HEAD} differs from {EMBEDDING}, but this model ties them"
+
+# From a trainer's tensors to views of them under the loader's names.
+Rename = Callable[[dict[str, Tensor], ModelConfig, WeightTable], dict[str, Tensor]]
 
 
 class TensorSource:
@@ -91,6 +93,25 @@ def _unstacked(
     ]
 
 
+def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in pairs:
+        if name in tensors:
+            raise RequestError(f"tensor {name} is given twice")
+        tensors[name] = tensor
+    return tensors
+
+
+def with_experts_unstacked(
+    tensors: dict[str, Tensor], config: ModelConfig, table: WeightTable
+) -> dict[str, Tensor]:
+    """For the families whose published names are transformers', but for its stacks of experts."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in ((torch.uint8,) if is_packed(name) else DTYPES):
+            raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
+    return _by_name(pair for item in tensors.items() for pair in _unstacked(*item, config, table))
+
+
 def _check_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
     head = tensors[HEAD]
     shape = (config.vocab_size, config.hidden_size)
@@ -103,7 +124,7 @@ def _check_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
 
 
 def published_tensors(
-    named_tensors: Any, config: ModelConfig, table: WeightTable
+    named_tensors: Any, config: ModelConfig, table: WeightTable, rename: Rename
 ) -> dict[str, Tensor]:
     """Views of the tensors under their published names.
 
@@ -111,19 +132,10 @@ def published_tensors(
     """
     if not isinstance(named_tensors, list) or not named_tensors:
         raise RequestError("named_tensors must hold at least one (name, tensor) pair")
-    tensors: dict[str, Tensor] = {}
-    for pair in named_tensors:
-        for name, tensor in _unstacked(*_checked(pair), config, table):
-            if name in tensors:
-                raise RequestError(f"tensor {name} is given twice")
-            is_usual = tensor.dtype in ((torch.uint8,) if is_packed(name) else DTYPES)
-            if not (is_usual or config.hyper_connections):  # DeepSeek-V4's types are checked below
-                raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")
-            tensors[name] = tensor
+    tensors = _by_name(map(_checked, named_tensors))
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.synchronize(device)  # the trainer may have written them on any stream
-    if config.hyper_connections:
-        tensors = V4Tensors(tensors, config).as_loaded()
+    tensors = rename(tensors, config, table)
     if config.tied_embeddings and HEAD in tensors:
         _check_tied_head(tensors, config)
     source = TensorSource(tensors)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention and residual streams: records that the kernels and their mirrors take.
+"""The records that the kernels of compressed attention, DeepSeek-V4's, take.
 
 A page is a run of tokens that starts at a multiple of its length, and has consecutive slots. A
 group is `ratio` tokens, and its entry is the number `slot // ratio` of its last token's slot.
@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-STREAMS = 4
-FP4_DEPTH = 128  # an FP4 expert's rows are a multiple of this long
 # A run of at most this many tokens overwrites no input that it reads, and can be taken back.
 SHORT_RUN = 16
 # The columns of `Places.tokens`. A run is a request's tokens in one step.
@@ -38,6 +36,7 @@ class Places(NamedTuple):
     tokens: Tensor  # int32 [tokens, PLACE_FIELDS]; the two pages are window pages
     table: Tensor
     longest: int  # no token has more positions than this, its own included
+    has_long_run: bool  # whether a run may be longer than SHORT_RUN
 
 
 class KeyRows(NamedTuple):
@@ -93,6 +92,9 @@ def ring_length(ratio: int, overlaps: bool) -> int:
 class CompressedLayer(NamedTuple):
     """All that one layer's attention reads, besides its queries and this step's keys."""
 
+    sinks: Tensor  # [heads] logits that join the softmax and have no value
+    scale: float
+    window: int
     key_norm: Tensor
     eps: float
     angles: Tensor  # float32 [positions, 2, rope_dim / 2]: cosines and sines
@@ -101,23 +103,8 @@ class CompressedLayer(NamedTuple):
     keys: KeyRows
     compression: Compression | None = None
     index_keys: IndexRows | None = None
-    index_q: Tensor | None = None  # [tokens, heads, dim]
     top_k: int = 0
 
     @property
     def first_entry(self) -> int:
         return self.window_pages * self.page
-
-
-class StreamGate(NamedTuple):
-    """Reads a block's input from the streams, and says how its output will join them."""
-
-    # float32 [gates, STREAMS * hidden]. The gates weigh the streams as they are read; then, except
-    # before the head, the output as it is added, and each stream as it flows into each.
-    projection: Tensor
-    bias: Tensor
-    scales: Tensor  # one for each kind of gate
-    norm: Tensor
-    norm_eps: float
-    eps: float
-    iterations: int  # of Sinkhorn's balancing

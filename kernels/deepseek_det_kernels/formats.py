@@ -3,44 +3,23 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .compressed_format import CompressedLayer
-
-FP8_BLOCK = 128
-FP8_MAX = 448.0
+HC_COPIES = 4  # of the residual, with hyper-connections
+IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has not yet read
 MASS_UNIT = 2.0**40  # top-p sums probabilities as integers, of which the largest is this
 
 
-@dataclass(frozen=True)
-class Fp8Weight:
-    """A matrix, or a stack of them, in e4m3:
-    W[i, j] = values[i, j] * scales[i // block_rows, j // 128].
+class Activation(NamedTuple):
+    """A gated activation: gate * sigmoid(slope * gate) * (up + up_offset)."""
 
-    `block_rows` is under 128 when matrices were stacked or sharded off the checkpoint's grid;
-    scales then repeat.
-    """
-
-    values: Tensor
-    scales: Tensor
-    block_rows: int = FP8_BLOCK
-    # How the activations that meet this weight are scaled (ue8m0).
-    power_of_two_scales: bool = False
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
-
-    def dequantized(self, dtype: torch.dtype) -> Tensor:
-        rows, columns = self.shape[-2:]
-        scales = self.scales.repeat_interleave(self.block_rows, -2)[..., :rows, :]
-        return (self.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]).to(
-            dtype
-        )
+    limit: float = 0.0  # if not 0, the gate is first clamped from above, and up from both sides
+    slope: float = 1.0
+    up_offset: float = 0.0
+    interleaved: bool = False  # whether gate and up columns alternate; if not, the gate's are first
 
 
-Weight = Tensor | Fp8Weight
+SWIGLU = Activation()
 
 
 @dataclass(frozen=True)
@@ -63,18 +42,33 @@ class Mixture(NamedTuple):
 
     outputs: Tensor  # [tokens * picks, width]
     weights: Tensor  # [tokens, picks], float32
+    shared: Tensor | None = None  # added to the rounded sum; only `hyper_connect` takes one
 
 
-class Streams(NamedTuple):
-    """Several residual streams. A block's output waits, so that the next read can fuse it."""
+class HiddenState(NamedTuple):
+    """What a block hands to the next. Its output waits, so that the next kernel can fuse it."""
 
-    values: Tensor  # [tokens, STREAMS, hidden]
-    gates: Tensor | None = None  # float32 [tokens, STREAMS + STREAMS * STREAMS], for that output
-    output: Tensor | Mixture | None = None
-    shared: Tensor | None = None  # the shared expert's, which is added to it
+    residual: Tensor  # [tokens, hidden], or with hyper-connections [tokens, HC_COPIES, hidden]
+    pending: Tensor | Mixture | None = None
+    # float32 [tokens, HC_COPIES + HC_COPIES * HC_COPIES]: how that output joins the copies
+    gates: Tensor | None = None
 
 
-class ListedExperts(NamedTuple):
+class HyperConnectionWeights(NamedTuple):
+    """Give the gates that read a block's input from the copies, and that add its output to them."""
+
+    # float32 [gates, HC_COPIES * hidden]. The gates weigh the copies as they are read; then, except
+    # before the head, the output as it is added, and each copy as it flows into each.
+    projection: Tensor
+    bias: Tensor
+    scales: Tensor  # one for each kind of gate
+    norm: Tensor
+    norm_eps: float
+    eps: float
+    iterations: int  # of Sinkhorn's balancing
+
+
+class HashRouting(NamedTuple):
     """A token's experts follow from its id. One that is listed twice counts twice."""
 
     table: Tensor  # int32 [vocabulary, top_k]
@@ -86,11 +80,21 @@ class Rotary(NamedTuple):
     interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + rope_dim / 2)
 
 
+class StepTokens(NamedTuple):
+    """The tokens of a step. All are int32 [tokens]."""
+
+    ids: Tensor  # some may be IN_FLIGHT
+    positions: Tensor
+    slots: Tensor
+    table_rows: Tensor
+
+
 class History(NamedTuple):
-    """The token ids that a model has read, on the device."""
+    """The token ids that a model has read, and the latest draws, on the device."""
 
     table: Tensor  # the page table
     token_ids: Tensor  # by slot
+    drawn: Tensor  # [table rows, width]: the draw for position p is in column p mod width
     lead: int = 0  # an MTP layer reads token p + 1 at position p, so its lead is 1
 
     def tokens_at(self, table_rows: Tensor, positions: Tensor) -> Tensor:
@@ -150,7 +154,7 @@ class IndexOperands(NamedTuple):
     k: Tensor  # [slots, 1, dim]
     k_rot: Tensor  # with the same stride
 
-    def take(self, tokens: slice) -> "IndexOperands":
+    def take(self, tokens: slice | Tensor) -> "IndexOperands":
         q, q_rot, weights = (x[tokens] for x in (self.q, self.q_rot, self.weights))
         return self._replace(q=q, q_rot=q_rot, weights=weights)
 
@@ -171,5 +175,3 @@ class Operands(NamedTuple):
     sinks: Tensor | None = None  # [heads] logits that join the softmax and have no value
     out: Tensor | None = None  # where the result is wanted; a backend may return another tensor
     indexed: IndexOperands | None = None  # for sparse attention
-    # For DeepSeek-V4. q is then not yet rotated, and k and v are the step's own, not yet stored.
-    compressed: CompressedLayer | None = None

@@ -91,19 +91,19 @@ def normalized(x: tl.tensor, weight: tl.tensor, width: tl.constexpr, eps: float)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """silu(gate) * up in float32, from factors already rounded to the model's dtype."""
-    gate = gate.to(tl.float32)
-    return gate / (1.0 + tl.exp(-gate)) * up.to(tl.float32)
-
-
-@triton.jit
-def clamped(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """As `gated`, with the gate at most LIMIT, and up within it."""
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """An `Activation`, given as a plain tuple, in float32. Gate and up are already rounded."""
+    LIMIT: tl.constexpr = ACTIVATION[0]
+    SLOPE: tl.constexpr = ACTIVATION[1]
+    UP_OFFSET: tl.constexpr = ACTIVATION[2]
     gate = gate.to(tl.float32)
     up = up.to(tl.float32)
-    gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, this keeps a NaN
-    return gated(gate, tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)))
+    if LIMIT != 0:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, this keeps a NaN
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    return gate / (1.0 + tl.exp(-gate if SLOPE == 1 else gate * -SLOPE)) * up
 
 
 @triton.jit

@@ -4,12 +4,15 @@ with plain torch in the place of FA3.
 
 import importlib
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from deepseek_det.attention.backend import MOST_GRAPH_KEYS
+from deepseek_det.attention.triton_backend import TritonBackend
 from deepseek_det.config.model_config import (
     GroupedAttentionConfig,
     LatentAttentionConfig,
@@ -20,7 +23,7 @@ from deepseek_det_kernels.transfer import Uploader
 from ..kernels.conftest import INTERPRETED
 from ..kernels.test_attention import Case, check_close
 
-pytestmark = pytest.mark.skipif(not INTERPRETED, reason="runs within test_interpreter.py")
+runs_kernels = pytest.mark.skipif(not INTERPRETED, reason="runs within test_interpreter.py")
 SHAPES = {
     "mla": LatentAttentionConfig(
         heads=2, kv_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=8, v_head_dim=8, scale=0.2
@@ -84,6 +87,7 @@ def fa3(monkeypatch):
         del sys.modules[name]
 
 
+@runs_kernels
 @pytest.mark.parametrize(
     ("name", "own_call_rows", "copy_rows"),
     [
@@ -108,6 +112,7 @@ def test_segments_in_slabs_of_every_kind_are_close_to_float64(fa3, name, own_cal
         check_close(case, runs, torch.float32)
 
 
+@runs_kernels
 def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_close(fa3):
     fa3.SLAB_BYTES = 5000
     case = Case("fa3", SHAPES["mla"], 100, torch.float32, "cpu")
@@ -116,18 +121,65 @@ def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_clos
     spans = Spans(
         *np.array([(token, 1, start, row) for token, (row, start, _) in enumerate(runs)]).T
     )
-    assert case.backend.fits_graph(spans.take(slice(1))) and not case.backend.fits_graph(spans)
+    assert case.backend.graph_shape(spans.take(slice(1))) and not case.backend.graph_shape(spans)
     check_close(case, runs, torch.float32)
 
 
+def with_own_kernels(fa3, shape, width, deterministic=True):
+    table = torch.zeros(4, width, dtype=torch.int32)
+    backend = fa3.Fa3Backend(shape, table, torch.bfloat16, deterministic)
+    backend.has_own_kernels = shape.is_latent
+    return backend
+
+
+def decodes_at(positions):
+    rows = np.arange(len(positions))
+    return Spans(rows, np.ones_like(rows), positions, rows % 4)
+
+
 @pytest.mark.parametrize("graphed", [False, True])
-def test_a_spread_plan_that_is_carried_on_equals_a_fresh_one(fa3, graphed):
-    table = torch.zeros(4, 10240, dtype=torch.int32)
-    upload = Uploader(table.device)
-    carried, fresh = (fa3.Fa3Backend(SHAPES["mla"], table, torch.float32, True) for _ in range(2))
+def test_a_split_kv_plan_that_is_carried_on_equals_a_fresh_one(fa3, graphed):
+    carried = with_own_kernels(fa3, SHAPES["mla"], 10240)
+    upload = Uploader(carried.table.device)
     for step in range(150):
-        positions = np.array([0, 2000, 8150]) + step
-        spans = Spans(np.arange(3), np.ones(3, int), positions, np.arange(1, 4))
-        fresh._spread = None
-        plans = [backend._plan_spread(spans, upload, graphed) for backend in (carried, fresh)]
-        assert all(map(torch.equal, *plans))
+        spans = decodes_at(np.array([0, 2000, 8150]) + step)
+        graph = carried.graph_shape(spans) if graphed else None
+        fresh = with_own_kernels(fa3, SHAPES["mla"], 10240)
+        plans = [backend.plan(spans, upload, graph) for backend in (carried, fresh)]
+        assert isinstance(plans[0], fa3.SplitKvPlan) and all(map(torch.equal, *plans))
+
+
+def launches_of(plan):
+    """The shapes of all of a plan's tensors, which decide its launches and their addresses."""
+    if isinstance(plan, torch.Tensor):
+        return plan.shape
+    if isinstance(plan, dict):
+        plan = list(plan.values())
+    if isinstance(plan, tuple | list):
+        return type(plan), *map(launches_of, plan)
+    return launches_of(plan.pages) if hasattr(plan, "pages") else plan
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("width", [2048, 6144, 65536])
+@pytest.mark.parametrize("name", ["mla", "mla-128", "gqa", "triton"])
+def test_decodes_of_any_lengths_have_a_graph_that_was_captured(fa3, name, width, deterministic):
+    shape = replace(SHAPES["mla"], heads=128) if name == "mla-128" else SHAPES.get(name)
+    backend = with_own_kernels(fa3, shape or SHAPES["gqa"], width, deterministic)
+    if name == "triton":
+        backend = TritonBackend(backend.shape, backend.table, backend.dtype, deterministic)
+    upload = Uploader(backend.table.device)
+    random = np.random.default_rng(0)
+    for tokens in (1, 2, 3, 4, 7, 12, 24, 32, 40, 256):
+        padding = decodes_at(np.zeros(tokens, int))
+        captured = {
+            graph: launches_of(backend.plan(padding, upload, graph))
+            for graph in backend.graph_shapes(tokens)
+        }
+        for _ in range(40):
+            longest = min(2 ** random.uniform(5, 17), width, MOST_GRAPH_KEYS / tokens)
+            spans = decodes_at(
+                (random.random(tokens) ** random.integers(1, 5) * longest).astype(int)
+            )
+            graph = backend.graph_shape(spans)
+            assert launches_of(backend.plan(spans, upload, graph)) == captured[graph]

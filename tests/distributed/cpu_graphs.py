@@ -38,12 +38,12 @@ def mimic_graphs(monkeypatch, cluster):
         def replay(self, batch, previous):
             key = batch.graph_key
             if self._model.dispatches:
-                own = repr((key, self._model.decoder.mixer is None))
+                own = repr((key, self._model.decoder.mtp_input is None))
                 assert set(self._model.parallel.exchange(own)) == {own}
-            replays[key.attention == PIECEWISE] += 1
+            replays[key.shape == PIECEWISE] += 1
             if previous is not None:
                 self._output[: batch.size] = previous
-            padded = _between_pieces(batch) if key.attention == PIECEWISE else batch
+            padded = _between_pieces(batch) if key.shape == PIECEWISE else batch
             hidden = self._output[: key.tokens]
             hidden.copy_(self._pieces[key](padded, hidden))
             return hidden[: batch.size]

@@ -27,7 +27,7 @@ def count_passes(passes):
 
     def counted(runner, batch, previous=None):
         key = batch.graph_key
-        passes["eager" if not key else "pieces" if key.attention == PIECEWISE else "whole"] += 1
+        passes["eager" if not key else "pieces" if key.shape == PIECEWISE else "whole"] += 1
         return forward(runner, batch, previous)
 
     ModelRunner.forward = counted

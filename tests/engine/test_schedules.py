@@ -54,6 +54,7 @@ def mixed_requests(stem_length, with_experts):
             + random_prompt(draw.randrange(3), number),
             draw.choice([0, 1, 14, 20, 26]) if 3 < number < 7 else 24,
             seed=number % 3,
+            cache_salt="tenant" if number == 6 else "",
             return_logprob=True,
             return_routed_experts=with_experts and number % 3 == 0,
             **SETTINGS[number % len(SETTINGS)],

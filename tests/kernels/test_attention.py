@@ -93,7 +93,8 @@ class Case:
                 q, self.k, self.v, shape.scale, window=sum(shape.windows), sinks=self.sinks
             )
         spans = Spans(offsets(stops - starts)[:-1], stops - starts, starts, rows)
-        return self.backend.plan(spans, Uploader(self.device), graphed).attend(operands)
+        graph = self.backend.graph_shape(spans) if graphed else None
+        return self.backend.plan(spans, Uploader(self.device), graph).attend(operands)
 
     def reference(self, sequence, start, stop):
         slots = self.table[sequence, :stop]

@@ -19,21 +19,23 @@ from deepseek_det_kernels.attention import merge
 from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import (
+    SWIGLU,
     Contexts,
     Cutoffs,
     DrawSettings,
     Filters,
-    Fp8Weight,
     History,
     IndexOperands,
     Mixture,
     Operands,
     Rotary,
     Routing,
+    StepTokens,
 )
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import has_hopper_kernels, recorded
 from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.weight_formats import Fp8Weight
 
 from .compiling import FLOAT_ATOMIC, HOPPER, compile_launches, each_chip
 from .test_attention import key_dim
@@ -59,7 +61,7 @@ def products(chip):
         for width in (128, 2048, 102400):
             OPS.linear(empty(rows, 2048), make(width, 2048))
         groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)
-        OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, gate=True)
+        OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, SWIGLU)
         OPS.linear(empty(rows, 2048), empty(102400, 2048), out_dtype=torch.float32)
     OPS.linear(empty(9, 2048, dtype=torch.float32), empty(512, 2048, dtype=torch.float32))
 
@@ -100,19 +102,19 @@ def attention(chip):
         Operands(q, k, v, 0.1, empty(100, 16, 64), empty(100, 1, 64))
     )
     if has_hopper_kernels(META):
-        from deepseek_det_kernels.hopper.spread import spread_attend
-        from deepseek_det_kernels.hopper.sweep import sweep_attend
-        from deepseek_det_kernels.hopper.walk import walk_attend
+        from deepseek_det_kernels.hopper.decode import decode
+        from deepseek_det_kernels.hopper.prefill import prefill
+        from deepseek_det_kernels.hopper.split_decode import split_decode
 
         latent = empty(999, 1, 512)
         operands = Operands(
             empty(1, 16, 512), latent, latent, 0.1, empty(1, 16, 64), empty(999, 1, 64)
         )
         lists = (empty(count, 4, dtype=torch.int32) for count in (16, 1))
-        spread_attend(operands, backend.table, *lists)
+        split_decode(operands, backend.table, *lists)
         copy = gather_latents(latent, operands.k_rot, backend.table, empty(9, 3, dtype=torch.int32))
-        sweep_attend(operands, copy, empty(4, 4, dtype=torch.int32), 1, operands.q)
-        walk_attend(operands, backend.table, empty(4, 4, dtype=torch.int32))
+        prefill(operands, copy, empty(4, 4, dtype=torch.int32), 1, operands.q)
+        decode(operands, backend.table, empty(4, 4, dtype=torch.int32))
         keys, values = empty(16, 256, 512).split(128, 1)
         OPS.head_product(empty(1, 16, 128), keys)
         OPS.head_product(empty(1, 16, 512), values.mT)
@@ -137,15 +139,15 @@ def rows(chip):
     slots = empty(4, 2048, dtype=torch.int32)
     OPS.choose_keys(index, slots, integers, integers, 4096, slots)
     OPS.round_index(index, integers)
-    OPS.silu_mul(empty(4, 4096))
+    OPS.activate(empty(4, 4096))
     OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
     OPS.route(
         empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1)
     )
     OPS.normalizer(logits, floats)
-    hashes = OPS.hash_contexts(
-        Contexts(integers.long(), integers, integers, integers), History(integers[None], integers)
-    )
+    history = History(integers[None], integers, integers[None])
+    OPS.enter_tokens(StepTokens(*[integers] * 4), history)
+    hashes = OPS.hash_contexts(Contexts(integers.long(), integers, integers, integers), history)
     settings = DrawSettings(floats, integers, integers.long(), hashes, integers)
     OPS.draw(logits, settings, Cutoffs(floats, integers))
     OPS.redraw(logits, settings, Filters(integers, floats, floats), integers)

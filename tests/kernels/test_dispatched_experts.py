@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from deepseek_det_kernels.formats import SWIGLU
+
 from ..helpers import assert_same_bits, relative_error
 from .conftest import ACCELERATED, INTERPRETED, TOLERANCE
 
@@ -20,7 +22,7 @@ def test_a_ranks_picks_are_close_to_the_same_picks_among_all(ops, device, tokens
     picks = is_own.nonzero()[:, 0]
 
     def outputs(x, ids, count):
-        return ops.expert_linear(x, weight[:count], ops.group(ids, count), gate=True)
+        return ops.expert_linear(x, weight[:count], ops.group(ids, count), SWIGLU)
 
     expected = outputs(x, ids, 6)[is_own]
     among_others = outputs(x, ids.clamp(max=own), own)[is_own]

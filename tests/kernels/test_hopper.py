@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 import torch
 
+from deepseek_det_kernels.formats import SWIGLU, Activation
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.linear import head_product, linear
 from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
-from deepseek_det_kernels.moe.clamped_experts import fp4_expert_linear
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.moe.grouping import group
-from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
+from deepseek_det_kernels.weight_formats import Fp4Weight
 
 from ..helpers import assert_same_bits, relative_error, same_bits
 from ..models.reference import dequantize_mxfp4
@@ -97,13 +97,15 @@ def test_a_few_fp8_rows(width, depth):
 def test_a_few_rows_for_each_fp4_expert(limit):
     blocks = torch.randint(256, (20, 192, 48, 16), dtype=torch.uint8, device=GPU)
     scales = torch.randint(119, 124, (20, 192, 48), dtype=torch.uint8, device=GPU)
-    weight = Mxfp4Weight(blocks, scales)
+    weight = Fp4Weight(blocks, scales)
     x = random(300, 1536)
     liking = torch.rand(300, 20, device=GPU) * torch.arange(1, 21, device=GPU)
     ids = liking.topk(2).indices.int()
-    whole = fp4_expert_linear(x, weight, group(ids, 20), limit)
+    whole = expert_linear(x, weight, group(ids, 20), limit and Activation(limit))
     for tokens in (1, 7, 40):
-        compute = partial(fp4_expert_linear, x[:tokens], weight, group(ids[:tokens], 20), limit)
+        compute = partial(
+            expert_linear, x[:tokens], weight, group(ids[:tokens], 20), limit and Activation(limit)
+        )
         found = through("_few_fp4_rows_kernel", compute)
         assert_same_bits(found, whole[: 2 * tokens])
     matrices = dequantize_mxfp4(blocks, scales)[ids[:40].long()]
@@ -131,9 +133,12 @@ def test_experts_with_full_short_and_empty_blocks(is_fp8, gate):
     x = random(1501, 512)
     ids = (torch.rand(1501, 8, device=GPU) * torch.arange(1, 9, device=GPU)).topk(2).indices
     groups = group(ids.int(), 9)
-    found = through("_specialized_product_kernel", lambda: expert_linear(x, weight, groups, gate))
+    found = through(
+        "_specialized_product_kernel",
+        lambda: expert_linear(x, weight, groups, SWIGLU if gate else None),
+    )
     tile = tiles.expert_tile(16, 1 if is_fp8 else 2, chip_of(GPU))
-    assert_same_bits(found, expert_linear(x, weight, groups, gate, tile=tile))
+    assert_same_bits(found, expert_linear(x, weight, groups, SWIGLU if gate else None, tile=tile))
     exact = torch.einsum("td,ewd->tew", x.double(), plain.double())
     exact = exact[torch.arange(1501, device=GPU)[:, None], ids].flatten(0, 1)
     if gate:
@@ -155,13 +160,13 @@ def test_experts_with_many_tiles_for_each_processor(depth):
     assert_same_bits(found, expert_linear(x, weight, groups, tile=tile))
 
 
-@pytest.mark.parametrize("kernel", ["_values_kernel", "_walk_kernel"])
+@pytest.mark.parametrize("kernel", ["_values_kernel", "_decode_kernel"])
 @pytest.mark.parametrize("heads, length", [(16, 8800), (4, 2200), (128, 2200)])
 @pytest.mark.parametrize("backend", [FA3])
 def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
     case = Case(backend, replace(MLA, heads=heads), length, torch.bfloat16, "cuda")
-    if kernel == "_walk_kernel":
-        case.backend.spread_blocks = 0
+    if kernel == "_decode_kernel":
+        case.backend.split_kv_blocks = 0
     positions = (0, 63, 64, 130, 200, 700, 2047, 2048, length - 1)
     steps = [[(0, position, position + 1), (1, 70, 71)] for position in positions]
     steps = [runs[:1] for runs in steps] + steps  # a lone token's blocks are copied earlier
@@ -178,14 +183,14 @@ def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
 @pytest.mark.parametrize("backend", [FA3])
 def test_our_prefill_has_fa3s_bits(backend, heads, length):
     case = Case(backend, replace(MLA, heads=heads), length, torch.bfloat16, "cuda")
-    case.backend.sweep_efficiency = 0
+    case.backend.own_prefill_efficiency = 0
     steps = [
         [(0, 0, length)],
         [(0, 0, 17)],
         [(0, 2047, 2049 + 16), (1, 63, 130)],
         [(0, length - 1, length), (1, 5, 8), (1, length - 301, length), (0, 9, 10), (0, 70, 201)],
     ]
-    ours = [through("_sweep_kernel", lambda runs=runs: case.attend(*runs)) for runs in steps]
+    ours = [through("_prefill_kernel", lambda runs=runs: case.attend(*runs)) for runs in steps]
     check_close(case, steps[-1], torch.bfloat16)
     case.backend.has_own_kernels = False
     for runs, result in zip(steps, ours, strict=True):
@@ -199,6 +204,6 @@ def test_a_spoiled_key_reaches_only_the_later_tokens_of_our_prefill(backend):
     case = Case(backend, MLA, 2300, torch.bfloat16, "cuda")
     clean = case.attend((0, 0, 2300))
     case.k[case.table[0, 2102]] = torch.nan
-    spoiled = through("_sweep_kernel", lambda: case.attend((0, 0, 2300)))
+    spoiled = through("_prefill_kernel", lambda: case.attend((0, 0, 2300)))
     assert_same_bits(spoiled[:2102], clean[:2102])
     assert spoiled[2102:].isnan().all()

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels.formats import Mixture, Routing
+from deepseek_det_kernels.formats import SWIGLU, Mixture, Routing
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import chip_of
 
@@ -82,7 +82,7 @@ class Experts:
 
     def run(self, ops, tokens, **options):
         groups = ops.group(self.ids[-tokens:].clone(), 7)
-        inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, gate=True, **options)
+        inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, SWIGLU, **options)
         outputs = ops.expert_linear(inner, self.down, groups, **options)
         return ops.combine(outputs, self.weights[-tokens:].clone()), inner
 
@@ -153,5 +153,5 @@ def test_a_token_has_the_same_bits_in_any_batch_and_as_in_a_dense_layer(ops, dev
         assert_same_bits(case.run(ops, tokens)[0], whole[-tokens:])
     tokens, ranks = (case.ids == 2).nonzero().T
     assert_same_bits(
-        ops.silu_mul(ops.linear(case.x[tokens], case.gate_up[2])), inner[3 * tokens + ranks]
+        ops.activate(ops.linear(case.x[tokens], case.gate_up[2])), inner[3 * tokens + ranks]
     )

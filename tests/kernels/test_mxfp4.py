@@ -1,11 +1,12 @@
-"""gpt-oss's expert kernel, with plain and with MXFP4 weights."""
+"""gpt-oss's experts, with plain and with MXFP4 weights."""
 
 import pytest
 import torch
 
 from deepseek_det.layers.ops import pick_ops
+from deepseek_det_kernels.formats import Activation
 from deepseek_det_kernels.launch import recorded
-from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
+from deepseek_det_kernels.weight_formats import Mxfp4Weight
 
 from ..helpers import assert_same_bits, relative_error
 from ..models.reference import dequantize_mxfp4
@@ -15,6 +16,7 @@ from .conftest import TOLERANCE
 EXPERTS = 7
 PICKS = 3
 LIMIT = 7.0
+GATE = Activation(LIMIT, slope=1.702, up_offset=1.0, interleaved=True)
 
 
 def random_weight(rows, depth, device):
@@ -26,7 +28,7 @@ def random_weight(rows, depth, device):
 
 def widened(weight, dtype):
     """In the layout of an unquantized checkpoint."""
-    return dequantize_mxfp4(weight.blocks, weight.scales).to(dtype).mT.contiguous().mT
+    return dequantize_mxfp4(weight.values, weight.scales).to(dtype).mT.contiguous().mT
 
 
 class Product:
@@ -40,8 +42,8 @@ class Product:
     def run(self, ops, tokens, limit, weight=None, **options):
         groups = ops.group(self.ids[-tokens:].clone(), EXPERTS)
         weight = self.weight if weight is None else weight
-        return ops.biased_expert_linear(
-            self.x[-tokens:].clone(), weight, self.bias, groups, limit, **options
+        return ops.expert_linear(
+            self.x[-tokens:].clone(), weight, groups, limit and GATE, self.bias, **options
         )
 
     def exact(self):
@@ -67,6 +69,8 @@ def test_biased_experts_are_close_to_float64(ops, device, dtype, tokens, packed)
     up = up.clamp(-LIMIT, LIMIT)
     activated = gate * (1.702 * gate).sigmoid() * (up + 1)
     assert relative_error(case.run(ops, tokens, LIMIT, weight), activated) < TOLERANCE[dtype]
+    apart = ops.activate(case.run(ops, tokens, None, weight), GATE)
+    assert_same_bits(apart, case.run(ops, tokens, LIMIT, weight))
 
 
 def test_every_code_at_small_and_large_scales_is_close_enough_to_be_exact(ops, device):
@@ -78,9 +82,7 @@ def test_every_code_at_small_and_large_scales_is_close_enough_to_be_exact(ops, d
     )
     weight = Mxfp4Weight(blocks[None], scales.repeat_interleave(16).view(1, -1, 1))
     groups = ops.group(torch.zeros(32, 1, dtype=torch.int32, device=device), 1)
-    found = ops.biased_expert_linear(
-        torch.eye(32, device=device), weight, torch.zeros(1, 128, device=device), groups
-    )
+    found = ops.expert_linear(torch.eye(32, device=device), weight, groups)
     assert torch.equal(found.double(), widened(weight, torch.float64)[0].T)
 
 
@@ -104,14 +106,14 @@ def test_a_token_has_the_same_bits_in_any_batch_in_a_shard_and_with_widened_weig
         assert_same_bits(case.run(ops, tokens, limit, plain), whole_plain[-tokens * PICKS :])
     if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
         assert_same_bits(whole, whole_plain)
-    case.weight = Mxfp4Weight(case.weight.blocks[:, 128:], case.weight.scales[:, 128:])
+    case.weight = Mxfp4Weight(case.weight.values[:, 128:], case.weight.scales[:, 128:])
     case.bias = case.bias[:, 128:]
     assert_same_bits(case.run(ops, 400, limit), whole[:, 64 if limit else 128 :])
 
 
 @pytest.mark.gpu
 def test_every_tile_gives_the_same_bits_at_gpt_oss_depth():
-    from deepseek_det_kernels.moe.mxfp4 import TILES
+    from deepseek_det_kernels.moe.mxfp4_product import TILES
 
     torch.manual_seed(0)
     ops = pick_ops("cuda", deterministic=True)
@@ -148,7 +150,7 @@ def test_each_tile_compiles_and_fits_every_chip(chip):
             groups = ops.group(
                 torch.empty(tokens, PICKS, dtype=torch.int32, device="meta"), EXPERTS
             )
-            ops.biased_expert_linear(x, weight, bias, groups, LIMIT)
+            ops.expert_linear(x, weight, groups, GATE, bias)
     kernels = list(compile_launches(launches, chip))
     assert len(kernels) >= 5
     for kernel in kernels:

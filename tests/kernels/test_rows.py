@@ -37,8 +37,8 @@ def test_rms_norm_has_the_same_bits_in_any_batch_and_at_any_alignment(ops, devic
 def test_silu_mul_is_close_to_float64_with_the_same_bits_alone(ops, device, dtype):
     x = (4 * torch.randn(7, 2 * 1031, device=device)).to(dtype)
     gate, up = x.double().chunk(2, 1)
-    assert relative_error(ops.silu_mul(x), F.silu(gate) * up) < TOLERANCE[dtype]
-    assert_same_bits(ops.silu_mul(x[3:4]), ops.silu_mul(x)[3:4])
+    assert relative_error(ops.activate(x), F.silu(gate) * up) < TOLERANCE[dtype]
+    assert_same_bits(ops.activate(x[3:4]), ops.activate(x)[3:4])
 
 
 def rotated(x, positions, frequencies, interleaved):

@@ -7,7 +7,15 @@ import triton.language as tl
 from deepseek_det.sampling.filters import cutoffs
 from deepseek_det_kernels.context_hash import context_hash
 from deepseek_det_kernels.cpu.gumbel import gumbel, philox
-from deepseek_det_kernels.formats import Contexts, Cutoffs, DrawSettings, Filters, History
+from deepseek_det_kernels.formats import (
+    IN_FLIGHT,
+    Contexts,
+    Cutoffs,
+    DrawSettings,
+    Filters,
+    History,
+    StepTokens,
+)
 from deepseek_det_kernels.sampling import gumbel as kernel
 
 from ..helpers import reference_context_hash
@@ -72,9 +80,24 @@ def test_a_context_has_a_close_hash_however_much_of_it_the_host_knows(ops, devic
     contexts = hashes, ones * torch.tensor(known).int(), ones * 300, ones
     found = ops.hash_contexts(
         Contexts(*(column.to(device) for column in contexts)),
-        History(table.to(device), by_slot.to(device), lead),
+        History(table.to(device), by_slot.to(device), None, lead),
     )
     assert {value % 2**64 for value in found.tolist()} == {reference_context_hash(tokens.tolist())}
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_entered_tokens_are_close_to_what_was_known_or_drawn(ops, device, lead):
+    def integers(*values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    drawn = integers([0, 0, 0], [10, 11, 12], [20, 21, 22])
+    history = History(drawn.new_zeros(3, 16), drawn.new_zeros(9), drawn, lead)
+    columns = (IN_FLIGHT, 7, IN_FLIGHT), (4, 8, 9), (3, 8, 5), (1, 2, 2)
+    tokens = StepTokens(*(integers(*column) for column in columns))
+    ops.enter_tokens(tokens, history)
+    expected = [11 + lead, 7, 20 + lead]
+    assert tokens.ids.tolist() == expected
+    assert history.tokens_at(tokens.table_rows, tokens.positions + lead).tolist() == expected
 
 
 def test_contexts_that_defeat_simple_hashes_have_hashes_of_their_own():

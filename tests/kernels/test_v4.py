@@ -9,15 +9,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from deepseek_det.attention.compressed import CompressedBackend
+from deepseek_det.attention.places import token_places
 from deepseek_det.cache.pool import LayerCache
 from deepseek_det.config.model_config import CompressedAttentionConfig
 from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor
 from deepseek_det_kernels.attention.plan import Spans
-from deepseek_det_kernels.compressed_format import Pooling, StreamGate
-from deepseek_det_kernels.formats import ListedExperts, Mixture, Operands, Rotary, Routing, Streams
-from deepseek_det_kernels.mxfp4_format import Mxfp4Weight
+from deepseek_det_kernels.compressed_format import SHORT_RUN, Places, Pooling
+from deepseek_det_kernels.formats import (
+    Activation,
+    HashRouting,
+    HiddenState,
+    HyperConnectionWeights,
+    Mixture,
+    Rotary,
+    Routing,
+)
 from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.weight_formats import Fp4Weight
 
 from ..helpers import assert_same_bits, relative_error
 from ..models.reference import dequantize_mxfp4
@@ -50,6 +58,7 @@ FLASH = replace(
     index_head_dim=128,
     index_top_k=512,
 )
+CLAMPED = Activation(limit=0.5)
 KINDS = {"window": None, "sparse": 0, "heavy": 1}
 
 
@@ -65,7 +74,7 @@ class Case:
             return Pooling(bias, 1 + random(dim) / 10)
 
         self.shape = shape
-        self.kernels = ops.v4
+        self.kernels = ops
         self.ratio = 0 if KINDS[kind] is None else shape.ratios[KINDS[kind]]
         is_indexed = kind == "sparse"
         compressor = None
@@ -104,18 +113,26 @@ class Case:
         for buffer in self.cache.buffers.values():
             buffer.fill_(torch.nan if buffer.is_floating_point() else 0x7F)
         ops = replace(self.kernels, **kernels)
-        backend = CompressedBackend(self.shape, self.table, self.q.dtype, ops)
         out = torch.empty_like(self.q[:, heads])
         for start, stop in itertools.pairwise([0, *cuts, len(self.q)]):
             own = slice(start, stop)
-            if start < stop:
-                layer = self.layer._layer(self, self.inputs[own].clone(), self.index_q[own])
-                key = self.key[own, None]
-                q = self.q[own, heads].contiguous()
-                operands = Operands(q, key, key, self.shape.scale, window=self.shape.window)
-                operands = operands._replace(sinks=self.layer.sinks[heads], compressed=layer)
-                plan = backend.plan(Spans.single(start, stop, 1), Uploader(device))
-                out[own] = plan.attend(operands)
+            if start >= stop:
+                continue
+            (tokens,) = Uploader(device)(
+                token_places(Spans.single(start, stop, 1), None, spec.page)
+            )
+            places = Places(tokens, self.table, stop, stop - start > SHORT_RUN)
+            layer = self.layer._layer(self, self.inputs[own].clone())
+            layer = layer._replace(sinks=layer.sinks[heads])
+            ops.store_keys(self.key[own], layer, places)
+            if layer.compression:
+                ops.compress(layer, places)
+                ops.keep_inputs(layer, places)
+            index_q = self.index_q[own].unflatten(1, (self.shape.index_heads, -1))
+            index_q = index_q if layer.index_keys else None
+            q, index_q = ops.rotate_queries(self.q[own, heads].contiguous(), index_q, layer, places)
+            chosen = None if index_q is None else ops.choose_entries(index_q, layer, places)
+            out[own] = ops.attend_compressed(q, layer, places, chosen)
         return out
 
 
@@ -168,21 +185,24 @@ def test_a_long_run_cannot_be_taken_back(ops, device):
         assert_same_bits(case.run([90, 40]), case.run())
 
 
-def spread_or_not(case, **options):
+def split_or_not(case, **options):
     return [
-        case.run(attend=functools.partial(case.kernels.attend, spread=spread), **options)
-        for spread in (False, True)
+        case.run(
+            attend_compressed=functools.partial(case.kernels.attend_compressed, split=split),
+            **options,
+        )
+        for split in (False, True)
     ]
 
 
 @pytest.mark.slow
-def test_whole_and_spread_attention_are_close_over_several_blocks(ops, device):
+def test_whole_and_split_attention_are_close_over_several_blocks(ops, device):
     if device == "cpu" and not INTERPRETED:
         pytest.skip("a CPU has one form")
     case = Case(ops, device, torch.float32, replace(SMALL, window=17), "heavy", 22)
-    whole, spread = spread_or_not(case)
+    whole, split = split_or_not(case)
     assert token_errors(whole, attention_by_definition(case)).max() < 1e-5
-    assert relative_error(spread, whole) < 1e-6
+    assert relative_error(split, whole) < 1e-6
 
 
 @pytest.mark.gpu
@@ -192,18 +212,18 @@ def test_the_published_shape_is_near_its_definition_and_keeps_its_bits(kind):
 
     torch.manual_seed(0)
     case = Case(pick_ops("cuda", True), "cuda", torch.bfloat16, FLASH, kind, 2700)
-    whole, spread = spread_or_not(case)
-    assert_same_bits(spread, whole)
+    whole, split = split_or_not(case)
+    assert_same_bits(split, whole)
     assert_same_bits(case.run([1, 130, 2301, 2302, 2318, 2305, 2559, 2560, 2561]), whole)
     assert_same_bits(case.run([2690], heads=slice(8, 16)), whole[:, 8:16])
     assert token_errors(whole, attention_by_definition(case)).quantile(0.9) < 0.1
 
 
-def random_streams(device, dtype, tokens, hidden, gates=24):
+def random_state(device, dtype, tokens, hidden, gates=24):
     def random(*size, dtype=torch.float32):
         return torch.randn(size).to(device, dtype)
 
-    gate = StreamGate(
+    gate = HyperConnectionWeights(
         projection=random(gates, 4 * hidden) * hidden**-0.5,
         bias=random(gates),
         scales=1 + random(3 if gates > 4 else 1) / 4,
@@ -212,23 +232,21 @@ def random_streams(device, dtype, tokens, hidden, gates=24):
         eps=1e-3,
         iterations=4,
     )
-    mixture = Mixture(random(tokens * 3, hidden, dtype=dtype), random(tokens, 3))
-    shared = random(tokens, hidden, dtype=dtype)
-    return Streams(
-        random(tokens, 4, hidden, dtype=dtype), random(tokens, 20), mixture, shared
-    ), gate
+    outputs = random(tokens * 3, hidden, dtype=dtype)
+    mixture = Mixture(outputs, random(tokens, 3), shared=random(tokens, hidden, dtype=dtype))
+    return HiddenState(random(tokens, 4, hidden, dtype=dtype), mixture, random(tokens, 20)), gate
 
 
 @pytest.mark.parametrize("gates", [24, 4])
-def test_streams_are_close_to_float64(ops, device, dtype, gates):
-    streams, gate = random_streams(device, dtype, 3, 300, gates)
-    x, (joined, next_gates, *_) = ops.v4.read_streams(streams, gate)
+def test_hyper_connections_are_close_to_float64(ops, device, dtype, gates):
+    state, gate = random_state(device, dtype, 3, 300, gates)
+    x, (joined, _, next_gates) = ops.hyper_connect(state, gate)
 
-    outputs, weights = (item.double() for item in streams.output)
-    output = torch.einsum("tkh,tk->th", outputs.unflatten(0, (3, 3)), weights) + streams.shared
-    adding, flows = streams.gates.double().split([4, 16], 1)
+    outputs, weights, shared = (item.double() for item in state.pending)
+    output = torch.einsum("tkh,tk->th", outputs.unflatten(0, (3, 3)), weights) + shared
+    adding, flows = state.gates.double().split([4, 16], 1)
     expected = (
-        flows.view(3, 4, 4).mT @ streams.values.double() + adding[..., None] * output[:, None]
+        flows.view(3, 4, 4).mT @ state.residual.double() + adding[..., None] * output[:, None]
     )
     assert relative_error(joined, expected) < TOLERANCE[dtype]
 
@@ -245,13 +263,19 @@ def test_streams_are_close_to_float64(ops, device, dtype, gates):
         assert relative_error(next_gates, expected) < 3e-5
 
 
-def test_a_tokens_streams_have_the_same_bits_alone_and_from_a_summed_mixture(ops, device, dtype):
-    streams, gate = random_streams(device, dtype, 300, 4096 if device == "cuda" else 300)
-    x, after = ops.v4.read_streams(streams, gate)
-    summed = streams._replace(output=ops.combine(*streams.output))
+def test_a_tokens_hyper_connections_have_the_same_bits_alone_and_from_a_summed_mixture(
+    ops, device, dtype
+):
+    state, gate = random_state(device, dtype, 300, 4096 if device == "cuda" else 300)
+    x, after = ops.hyper_connect(state, gate)
+    summed = state._replace(pending=ops.combine(*state.pending[:2]) + state.pending.shared)
     for rows in (slice(299, None), slice(5, 45)):
-        own_x, own = ops.v4.read_streams(Streams(*(item[rows].clone() for item in summed)), gate)
-        for found, expected in ((own_x, x), (own.values, after.values), (own.gates, after.gates)):
+        own_x, own = ops.hyper_connect(HiddenState(*(item[rows].clone() for item in summed)), gate)
+        for found, expected in (
+            (own_x, x),
+            (own.residual, after.residual),
+            (own.gates, after.gates),
+        ):
             assert_same_bits(found, expected[rows])
 
 
@@ -259,33 +283,33 @@ def random_experts(device, dtype, tokens):
     blocks = torch.randint(256, (5, 2 * 40, 16, 16), dtype=torch.uint8, device=device)
     scales = torch.randint(119, 124, (5, 2 * 40, 16), dtype=torch.uint8, device=device)
     ids = torch.rand(tokens, 5).argsort()[:, :2].to(device, torch.int32)
-    return torch.randn(tokens, 512).to(device, dtype), Mxfp4Weight(blocks, scales), ids
+    return torch.randn(tokens, 512).to(device, dtype), Fp4Weight(blocks, scales), ids
 
 
 def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtype):
     x, weight, ids = random_experts(device, dtype, 7)
     groups = ops.group(ids, 5)
-    matrices = dequantize_mxfp4(weight.blocks, weight.scales)[ids.long()]
+    matrices = dequantize_mxfp4(weight.values, weight.scales)[ids.long()]
     expected = torch.einsum("tkwd,td->tkw", matrices, x.double()).flatten(0, 1)
-    products = ops.v4.fp4_expert_linear(x, weight, groups, None)
+    products = ops.expert_linear(x, weight, groups, None)
     assert relative_error(products, expected) < TOLERANCE[dtype]
     gate, up = products.double().chunk(2, 1)
     assert gate.max() > 0.5 > -0.5 > up.min()
-    fused = ops.v4.fp4_expert_linear(x, weight, groups, 0.5)
+    fused = ops.expert_linear(x, weight, groups, CLAMPED)
     expected = F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
     assert relative_error(fused, expected) < TOLERANCE[dtype]
-    assert relative_error(ops.v4.clamped_silu_mul(products, 0.5), expected) < TOLERANCE[dtype]
+    assert relative_error(ops.activate(products, CLAMPED), expected) < TOLERANCE[dtype]
 
 
 def test_an_fp4_expert_has_the_same_bits_for_any_number_of_tokens(ops, device, dtype):
     x, weight, ids = random_experts(device, dtype, 400)
-    whole = ops.v4.fp4_expert_linear(x, weight, ops.group(ids, 5), 0.5)
+    whole = ops.expert_linear(x, weight, ops.group(ids, 5), CLAMPED)
     for tokens in (1, 9, 40, 90):
-        found = ops.v4.fp4_expert_linear(x[:tokens], weight, ops.group(ids[:tokens], 5), 0.5)
+        found = ops.expert_linear(x[:tokens], weight, ops.group(ids[:tokens], 5), CLAMPED)
         assert_same_bits(found, whole[: 2 * tokens])
 
 
-def test_the_routers_weights_are_close_for_chosen_and_for_listed_experts(ops, device):
+def test_the_routers_weights_are_close_for_chosen_and_for_hashed_experts(ops, device):
     logits = torch.randn(4, 10, device=device) * 3 + torch.tensor([[0], [-15], [-40], [30]]).to(
         device
     )
@@ -297,7 +321,7 @@ def test_the_routers_weights_are_close_for_chosen_and_for_listed_experts(ops, de
     for (weights, ids), picks in (
         (ops.route(logits, bias, routing), (scores + bias).topk(3).indices),
         (
-            ops.route(logits, None, routing, ListedExperts(table, token_ids)),
+            ops.route(logits, None, routing, HashRouting(table, token_ids)),
             table[token_ids].long(),
         ),
     ):

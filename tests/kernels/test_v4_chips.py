@@ -19,7 +19,7 @@ from ..models.v4_shapes import FLASH, PRO
 from .compiling import FLOAT_ATOMIC, compile_launches, each_chip
 
 META = torch.device("meta")
-OWN = ("compressed", "streams", "clamped_experts", "fp4_product", "router")
+OWN = ("compressed", "hyper_connections", "activation", "moe.experts", "fp4_product", "router")
 
 
 def launches_of(values, chip, sizes, dtype=torch.bfloat16):
@@ -39,7 +39,7 @@ def launches_of(values, chip, sizes, dtype=torch.bfloat16):
         runner = ModelRunner(model, resolved_args(device="cuda"), 4096)
         for size in sizes:
             slots = np.arange(size)
-            runner.forward(runner.prepare(ModelInputs(Spans.single(0, size, 1), slots, slots)))
+            runner.run(ModelInputs(Spans.single(0, size, 1), slots, slots))
     return launches
 
 

@@ -55,5 +55,5 @@ def logits(model, token_ids, cuts=(), deterministic=True):
     for start, stop in itertools.pairwise([0, *cuts, len(token_ids)]):
         slots = np.arange(start, stop) + 1
         inputs = ModelInputs(Spans.single(start, stop, 1), np.array(token_ids[start:stop]), slots)
-        rows.append(runner.forward(runner.prepare(inputs)).clone())
+        rows.append(runner.run(inputs).clone())
     return model.logits(torch.cat(rows)).cpu()

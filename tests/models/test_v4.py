@@ -140,10 +140,10 @@ def test_a_bad_checkpoint_is_refused(checkpoint, tmp_path, tensors, config, mess
         load(edited(checkpoint("v4-fp4"), tmp_path, tensors, **config))
 
 
-def test_v4_drafts_only_with_a_prediction_layer_that_is_there(checkpoint, tmp_path):
+def test_v4_drafts_only_with_an_mtp_layer_that_is_there(checkpoint, tmp_path):
     folder = checkpoint("v4")
     claimed = edited(folder, tmp_path, num_nextn_predict_layers=1)
-    with pytest.raises(StartupError, match="needs the prediction layer: tensor mtp.0"):
+    with pytest.raises(StartupError, match="needs the MTP layer: tensor mtp.0"):
         small_engine(claimed, speculative_algorithm="EAGLE")
     flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
     with pytest.raises(StartupError, match="V4 cannot be a draft model"):

@@ -20,7 +20,8 @@ def bench(checkpoint):
 
 def prepared(runner, start, stop):
     slots = np.arange(start, stop) + 1
-    return runner.prepare(ModelInputs(Spans.single(start, stop, 1), slots % 500, slots))
+    spans = Spans.single(start, stop, 1)
+    return runner.prepare(ModelInputs(spans, slots % 500, slots), runner.agree(spans))
 
 
 def test_an_old_graph_that_becomes_garbage_during_a_capture_does_not_break_it(bench):
@@ -43,7 +44,7 @@ def test_a_step_gets_a_whole_graph_then_pieces_then_none_as_it_grows(bench):
     runner = bench.core(max_running_requests=128, chunked_prefill_size=512).pipeline.runner
     steps = [(5000, 5001), (100, 120), (5000, 5100), (0, 200), (0, 700)]
     keys = [prepared(runner, *step).graph_key for step in steps]
-    found = [key and (key.tokens, key.attention == PIECEWISE) for key in keys]
+    found = [key and (key.tokens, key.shape == PIECEWISE) for key in keys]
     assert found == [(1, False), (24, False), (112, True), (224, True), None]
 
 
@@ -55,7 +56,7 @@ def test_no_decode_of_a_small_batch_lacks_a_whole_graph(bench):
         positions = random.integers(0, 2 ** random.integers(1, 13), size)
         zeros = np.zeros(size, int)
         spans = Spans(np.arange(size), zeros + 1, positions, zeros)
-        assert runner.prepare(ModelInputs(spans, zeros, zeros)).graph_key.attention != PIECEWISE
+        assert runner.prepare(ModelInputs(spans, zeros, zeros)).graph_key.shape != PIECEWISE
 
 
 def test_draws_in_a_graph_are_those_of_the_sampler(bench, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from deepseek_det import StartupError
 from deepseek_det.config.hardware import detect_hardware
 from deepseek_det.engine import startup
-from deepseek_det.layers.ops import pick_ops
+from deepseek_det.layers.ops import pick_ops, products_by
 
 from ..helpers import small_engine
 
@@ -28,7 +28,7 @@ def test_it_refuses_the_stock_ops(checkpoint, device, monkeypatch):
 def test_it_sees_one_bit_of_one_logit_and_only_the_flag_makes_that_a_refusal(
     checkpoint, device, monkeypatch
 ):
-    ops = replace(pick_ops(device, deterministic=True), resting_linear=None)
+    ops = pick_ops(device, deterministic=True)
     folder = checkpoint("v3")
 
     def matmul(a, b, *arguments, **options):
@@ -38,9 +38,9 @@ def test_it_sees_one_bit_of_one_logit_and_only_the_flag_makes_that_a_refusal(
         return out
 
     with pytest.raises(StartupError, match="a step of 1 tokens gives other bits"):
-        start_with(replace(ops, matmul=matmul), folder, device, monkeypatch)
+        start_with(replace(ops, **products_by(matmul)), folder, device, monkeypatch)
     start_with(
-        replace(ops, matmul=matmul),
+        replace(ops, **products_by(matmul)),
         folder,
         device,
         monkeypatch,

@@ -82,11 +82,11 @@ def product(device, cases, position=POSITION):
         settings=table.settings[rows],
         params=table.params[rows],
     )
-    history = History(torch.arange(POSITION).int().repeat(len(rows) + 1, 1).to(device), tokens)
-    last_tokens = tokens.new_full((len(rows) + 1,), EARLIER[-1])
+    page_table = torch.arange(POSITION).int().repeat(len(rows) + 1, 1).to(device)
+    history = History(page_table, tokens, tokens.new_full((len(rows) + 1, 1), EARLIER[-1]))
     logits = torch.tensor(np.stack([logits for _, logits in cases]), device=device)
-    draws = sample(pick_ops(device, deterministic=True), logits, sites, history, last_tokens)
-    fed_back = last_tokens[1:].tolist()  # which also waits for the device
+    draws = sample(pick_ops(device, deterministic=True), logits, sites, history)
+    fed_back = history.drawn[1:, 0].tolist()  # which also waits for the device
     assert fed_back == (draws.token_ids.tolist() if sites.is_draw[0] else [EARLIER[-1]] * len(rows))
     return draws.token_logprobs()
 

@@ -11,10 +11,10 @@ import torch
 
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.engine.core import Core
-from deepseek_det.runner.model_runner import PendingResult
+from deepseek_det.runner.model_runner import Pending
 from deepseek_det.sampling.sites import Draws
 from deepseek_det.scheduler.batch import StepResult
-from deepseek_det.scheduler.request_table import IN_FLIGHT
+from deepseek_det_kernels.formats import IN_FLIGHT
 
 from ..engine.driver import run
 from ..helpers import changed, make_request, resolved_args
@@ -55,14 +55,17 @@ class PaperRunner:
         self.steps = []
         self.request_table = None  # the core's request table
 
-    def prepare(self, inputs):
+    def agree(self, spans):
+        return None
+
+    def prepare(self, inputs, graph_key):
         spans = inputs.spans
         ids = [sequence.request.id for sequence in self.request_table.sequences[spans.table_rows]]
         self.steps.append(
             list(zip(ids, spans.positions.tolist(), spans.stops.tolist(), strict=True))
         )
         self.table.update({row: slots.tolist() for row, slots in inputs.prefixes})
-        return SimpleNamespace(inputs=inputs, graph_key=None)
+        return SimpleNamespace(inputs=inputs)
 
     def forward(self, batch):
         """A token's hidden state is all the tokens that it has seen."""
@@ -89,7 +92,7 @@ class PaperRunner:
         self.last_tokens.update(zip(sites.table_rows.tolist(), tokens.tolist(), strict=True))
         draws = Draws(sites, tokens, tokens[:, None], logprobs=sites.positions[:, None])
         experts = np.array([len(self.kv[slot]) for slot in batch.expert_slots])
-        return PendingResult(StepResult([draws] * bool(sites.size), experts), None)
+        return Pending(StepResult([draws] * bool(sites.size), experts), None)
 
 
 def paper_core(capacity=1000, **flags):
@@ -143,6 +146,14 @@ def test_a_prefix_is_shared_within_one_step_up_to_the_first_logits_needed(off, s
     assert [start for _, start, _ in steps(requests, disable_radix_cache=off)[0]] == starts
 
 
+def test_only_requests_with_one_salt_share_a_prefix():
+    salts = ["a", "", "a", "b", ""]
+    requests = [make_request(n, [1] * 5, 1, cache_salt=salt) for n, salt in enumerate(salts)]
+    for arrivals in ([0] * 5, range(0, 15, 3)):
+        outcomes = run(paper_core(), requests, arrivals).values()
+        assert [outcome.cached_tokens for outcome in outcomes] == [0, 0, 4, 0, 4]
+
+
 def test_the_newest_request_gives_way_and_resumes_before_later_ones():
     core = paper_core(10, max_running_requests=2)
     outcomes = run(
@@ -175,6 +186,7 @@ def random_request(draw, number):
         stop_token_ids=draw.choice([[], [], [2]]),
         incremental=draw.random() < 0.5,
         return_routed_experts=draw.random() < 0.3,
+        cache_salt=draw.choice(["", "", "tenant"]),
     )
     unstopped = answer_to(changed(request, stop_token_ids=[], max_new_tokens=12))
     drafts = unstopped[: draw.randrange(13)] + draw.choices(range(VOCAB), k=draw.randrange(4))
@@ -262,5 +274,5 @@ def test_without_chunking_only_a_very_long_prompt_is_cut():
     scheduler = paper_core(10**5, disable_radix_cache=True).scheduler
     for number, length in enumerate((20000, 40000)):
         scheduler.add(make_request(number, [1] * length, 1))
-    stops = [scheduler.schedule().inputs.spans.stops.tolist() for _ in range(3)]
+    stops = [scheduler.schedule(scheduler.reserve()).inputs.spans.stops.tolist() for _ in range(3)]
     assert stops == [[20000], [32768], [40000]]

@@ -2,6 +2,11 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
+from deepseek_det.scheduler.batch import Drafts
+from deepseek_det_kernels.attention.plan import unroll
+
 
 def set_lengths(core, choose):
     """In the place of the budget, which follows the clock."""
@@ -17,13 +22,24 @@ def watch_drafts(core, see):
     table = drafter.table
 
     def watched(runner, rows, room):
-        counts = propose(runner, rows, room)
-        for row, count in zip(rows, counts, strict=True):
+        drafts = propose(runner, rows, room)
+        owners, steps = unroll(drafts.counts)
+        token_ids = drafts.token_ids
+        if drafts.are_on_device:
+            drawn = runner.history.drawn
+            cells = rows[owners], (table.length[rows[owners]] + steps) % drawn.shape[1]
+            token_ids = drawn[cells].cpu().numpy()
+        for row, own in zip(rows, np.split(token_ids, drafts.counts.cumsum()), strict=False):
             request = table.sequences[row].request
-            tokens = table.tokens[row, len(request.prompt) :]
-            length = table.length[row] - len(request.prompt)
-            see(request, tokens[:length].tolist(), tokens[length : length + count])
-        return counts
+            if len(own):
+                see(
+                    request,
+                    table.tokens[row, len(request.prompt) : table.length[row]].tolist(),
+                    own,
+                )
+        if drafts.are_on_device:
+            drawn[cells] = drawn.new_tensor(token_ids)
+        return drafts
 
     drafter.propose = watched
 
@@ -36,9 +52,12 @@ def script_drafts(core, draw, answers, vocab_size):
     if accuracy is None:
         return
     if core.args.speculative_algorithm == "NGRAM":
-        core.pipeline.speculator.drafter.propose = lambda runner, rows, room: (
-            room - [draw.random() < 0.2 for _ in room]
-        )
+
+        def nearly_all(runner, rows, room):
+            counts = (room - [draw.random() < 0.2 for _ in room]).clip(0)
+            return Drafts(counts, np.zeros(counts.sum(), int))
+
+        core.pipeline.speculator.drafter.propose = nearly_all
 
     def overwrite(request, output, drafts):
         coming = answers[request.id][len(output) :] + [2] * len(drafts)

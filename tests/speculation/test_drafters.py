@@ -140,7 +140,7 @@ def test_the_prediction_layer_drafts_as_a_reference_does(
 
     def recording(model, hidden):
         logits = logits_of(model, hidden)
-        if model.decoder.mixer:
+        if model.decoder.mtp_input:
             seen_logits.extend(logits.clone())
         return logits
 

@@ -35,7 +35,7 @@ def test_two_ranks_draft_alike_and_give_the_plain_bits_and_fingerprint(folder):
         assert engine.generate("a", {"regex": "[a-z]{12}"})["text"] == answer["text"]
 
 
-def test_the_prediction_layer_follows_a_weight_update(folder):
+def test_the_mtp_layer_follows_a_weight_update(folder):
     with small_engine(folder, speculative_algorithm="EAGLE") as engine:
         settings = {"temperature": 0, "max_new_tokens": 40, "logit_bias": {"7": 30}}
         before = engine.generate("a", settings)
@@ -97,7 +97,7 @@ def test_a_transcript_is_byte_for_byte_the_plain_one(folder, tmp_path):
         ({"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4}, "tree of drafts"),
         ({"speculative_algorithm": "EAGLE3"}, "must be one of NGRAM"),
         ({"speculative_num_steps": 2}, "needs --speculative-algorithm"),
-        ({"speculative_algorithm": "EAGLE"}, "no prediction layer"),
+        ({"speculative_algorithm": "EAGLE"}, "no MTP layer"),
         ({"speculative_algorithm": "STANDALONE"}, "needs --speculative-draft-model-path"),
         ({"speculative_algorithm": "NGRAM", "speculative_draft_model_path": "x"}, "STANDALONE"),
         (
@@ -105,7 +105,7 @@ def test_a_transcript_is_byte_for_byte_the_plain_one(folder, tmp_path):
                 "speculative_algorithm": "NEXTN",
                 "json_model_override_args": '{"num_nextn_predict_layers": 1}',
             },
-            "NEXTN needs the prediction layer: tensor model.layers.3.* is missing",
+            "NEXTN needs the MTP layer: tensor model.layers.3.* is missing",
         ),
     ],
 )

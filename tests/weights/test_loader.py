@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from deepseek_det.distributed.parallel import Shard
 from deepseek_det.errors import StartupError
-from deepseek_det.models.families import build_decoder, parse_config
+from deepseek_det.models.families import build_decoder, parse_config, read_config
 from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det.weights.loader import check_weights, load_weights
 from deepseek_det.weights.sources import RandomSource, SafetensorsSource
 from deepseek_det.weights.table import WeightTable
-from deepseek_det_kernels.formats import Fp8Weight
+from deepseek_det_kernels.weight_formats import Fp8Weight
 
 from ..helpers import assert_same_bits, random_prompt, scored_output, small_engine
 from ..models.driver import load, logits
@@ -80,7 +80,7 @@ def test_all_of_v3s_91991_tensors_load_without_being_allocated():
     assert source.taken == {
         name for name in source.tensors if not name.startswith("model.layers.61.")
     }
-    experts = decoder.layers[60].mlp.gate_up
+    experts = decoder.layers[60].mlp.experts.gate_up
     assert (
         isinstance(experts, Fp8Weight)
         and experts.values.is_meta
@@ -93,7 +93,7 @@ def test_v2_lite_has_5291_tensors_and_its_published_size():
     assert len(source.taken) == len(source.tensors) == 5_291
     assert sum(math.prod(shape) for shape, _ in source.tensors.values()) == 15_706_484_224
     assert (
-        sum(target.numel() for items in table.placements.values() for _, target in items)
+        sum(target.numel() for items in table.placements.values() for *_, target in items)
         == 15_706_484_224
     )
 
@@ -101,9 +101,9 @@ def test_v2_lite_has_5291_tensors_and_its_published_size():
 def test_gpt_oss_experts_stay_in_four_bits(checkpoint, device):
     for weight in (
         (mlp := load(checkpoint("gpt-oss-mxfp4"), device).decoder.layers[0].mlp).gate_up,
-        mlp.down,
+        mlp.experts.down,
     ):
-        assert 8 * (weight.blocks.nbytes + weight.scales.nbytes) / weight.shape.numel() == 4.25
+        assert 8 * (weight.values.nbytes + weight.scales.nbytes) / weight.shape.numel() == 4.25
 
 
 def test_stray_and_mtp_tensors_and_float32_norms_change_nothing(checkpoint, edited):
@@ -137,8 +137,8 @@ def test_fp8_scales_follow_blocks_of_128_with_a_short_last_one(checkpoint, shard
     expected = plain_tensors(checkpoint("v3-fp8"))
     table = load(checkpoint("v3-fp8"), keep_fp8=keep_fp8, shard=shard).weights
     placements = [placement for items in table.placements.values() for placement in items]
-    assert any(isinstance(target, Fp8Weight) for _, target in placements) == keep_fp8
-    for piece, target in placements:
+    assert any(isinstance(target, Fp8Weight) for *_, target in placements) == keep_fp8
+    for piece, _, target in placements:
         found = target.dequantized(torch.float32) if isinstance(target, Fp8Weight) else target
         assert_same_bits(
             found,
@@ -227,7 +227,9 @@ def test_pickled_weights_are_not_read(edited):
 def test_a_dummy_tensor_depends_on_its_name_alone(checkpoint, device, name):
     def targets(seed, folder):
         torch.manual_seed(seed)
-        table = load(folder, device, source=RandomSource(torch.device(device))).weights
+        table = load(
+            folder, device, source=RandomSource(torch.device(device), read_config(folder))
+        ).weights
         return {key: items[0].target for key, items in table.placements.items()}
 
     deep = targets(0, checkpoint(name))

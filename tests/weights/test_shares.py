@@ -11,7 +11,7 @@ from deepseek_det.models.families import build_decoder, read_config
 from deepseek_det.weights.loader import check_weights, load_weights
 from deepseek_det.weights.sources import open_checkpoint
 from deepseek_det.weights.table import WeightTable
-from deepseek_det_kernels.formats import Fp8Weight
+from deepseek_det_kernels.weight_formats import Fp8Weight
 
 
 def table_of(layout, rank):

@@ -22,7 +22,7 @@ FA3_GROUPED_SEGMENT = 1024
 # The keys and the heads that the attention kernels of `hopper/` take at a time.
 BLOCK_KEYS = 64
 TILE_HEADS = 16
-SWEEP_ROWS = 64  # (token, head) pairs
+PREFILL_ROWS = 64  # (token, head) pairs
 
 # A part is a row of 8 integers: the four fields of a span, its first key, the end of its keys, the
 # segment of its first key, and whether other parts hold other keys of the same tokens. A row of

@@ -4,7 +4,7 @@ Reduction order, for each token and head: one online softmax over blocks of a fi
 along those keys. Probabilities are rounded to the model's dtype, and summed by a product with ones.
 The sink joins the denominator last.
 
-A small step is spread over the GPU without another order. One kernel writes the scores, each block
+A small step is split over the GPU, in the same order. One kernel writes the scores, each block
 in a program of its own. The next walks them as before, each program for a few of the columns.
 """
 
@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ..chips import Chip
 from ..compressed_format import E4M3, CompressedLayer, Places
-from ..formats import Operands
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs, opaque
 from .rows import (
@@ -48,8 +47,8 @@ WHOLE_TILE = Tile(64, 8, 2)
 SCORE_TILE = Tile(16, 4, 1)
 WEIGH_TILE = Tile(16, 4, 4)
 OTHER_TILE = Tile(16, 8, 1)
-SPREAD_ROWS = 1024  # a step of at most this many tokens times heads is spread
-SPREAD_COLUMNS = 64  # to a program, in whole runs
+SPLIT_ROWS = 1024  # a step of at most this many tokens times heads is split
+SPLIT_COLUMNS = 64  # to a program, in whole runs
 SCORE_PROGRAMS = 16  # for a token's block of heads
 
 
@@ -193,20 +192,19 @@ def _compressed_attention_kernel(
 
 
 def attend(
-    operands: Operands,
+    q: Tensor,
     layer: CompressedLayer,
     places: Places,
     chosen: Tensor | None,
     *,
-    spread: bool | None = None,
+    split: bool | None = None,
 ) -> Tensor:
     """For contiguous, rotated queries. The result is rounded, and then rotated back.
 
     `chosen` is `choose_entries`'. Without it a token attends to all entries before it.
     """
-    q = operands.q
     tokens, heads, _ = q.shape
-    out = q.new_empty(q.shape) if operands.out is None else operands.out
+    out = q.new_empty(q.shape)
     keys = layer.keys
     plain = keys.plain.shape[1]
     rope = keys.rotary.shape[1]
@@ -214,10 +212,10 @@ def attend(
     chip = chip_of(q.device)
     block = key_block(q.itemsize, chip)
     arguments = (
-        *(q, out, operands.sinks, layer.angles, *keys),
+        *(q, out, layer.sinks, layer.angles, *keys),
         *(places.tokens, chosen, places.table, places.table.stride(0), layer.first_entry),
-        *(operands.scale, heads, plain, rope, 0 if keys.scales is None else keys.scales.shape[1]),
-        *(layer.page, operands.window, ratio, layer.top_k, chip.abilities.has_fp8),
+        *(layer.scale, heads, plain, rope, 0 if keys.scales is None else keys.scales.shape[1]),
+        *(layer.page, layer.window, ratio, layer.top_k, chip.abilities.has_fp8),
         *(block, power_of_two(rope, 16)),
     )
 
@@ -238,12 +236,12 @@ def attend(
         )
 
     all_columns = power_of_two(plain, E4M3.run)
-    if not (tokens * heads <= SPREAD_ROWS if spread is None else spread):
+    if not (tokens * heads <= SPLIT_ROWS if split is None else split):
         run(BOTH.value, WHOLE_TILE, None, all_columns, 1)
         return out
     entries = min(layer.top_k or places.longest, places.longest // ratio) if ratio else 0
-    blocks = ceil_div(operands.window + entries, block)
+    blocks = ceil_div(layer.window + entries, block)
     scores = q.new_empty(tokens, heads, blocks * block, dtype=torch.float32)
     run(SCORES.value, SCORE_TILE, scores, all_columns, min(blocks, SCORE_PROGRAMS))
-    run(WEIGH.value, WEIGH_TILE, scores, SPREAD_COLUMNS, ceil_div(plain, SPREAD_COLUMNS))
+    run(WEIGH.value, WEIGH_TILE, scores, SPLIT_COLUMNS, ceil_div(plain, SPLIT_COLUMNS))
     return out

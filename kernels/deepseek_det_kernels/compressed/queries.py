@@ -76,11 +76,10 @@ def _query_kernel(
 
 
 def rotate_queries(
-    q: Tensor, layer: CompressedLayer, places: Places
+    q: Tensor, index_q: Tensor | None, layer: CompressedLayer, places: Places
 ) -> tuple[Tensor, Tensor | None]:
-    """q [tokens, heads, dim], normalized and rotated; and the indexer's, rounded as its keys."""
+    """Normalize and rotate q [tokens, heads, dim]. Rotate the indexer's, and round as its keys."""
     tokens, heads, dim = q.shape
-    index_q = layer.index_q
     index_heads, index_dim = (0, 0) if index_q is None else index_q.shape[1:]
     out = q.new_empty(q.shape)
     index_out = None if index_q is None else q.new_empty(index_q.shape)

@@ -32,13 +32,13 @@ MOST_LISTED = 2**22  # keys of all tokens at a time
 
 
 def rotate_queries(
-    q: Tensor, layer: CompressedLayer, places: Places
+    q: Tensor, index_q: Tensor | None, layer: CompressedLayer, places: Places
 ) -> tuple[Tensor, Tensor | None]:
     positions = places.tokens[:, POSITION]
     q = rotated(rms_norm(q, q.new_ones(()), layer.eps), layer.angles, positions)
-    if layer.index_q is None or layer.index_keys is None:
+    if index_q is None or layer.index_keys is None:
         return q, None
-    index_q = rotated(layer.index_q, layer.angles, positions)
+    index_q = rotated(index_q, layer.angles, positions)
     if layer.index_keys.scales is not None:
         index_q = decode(*encode(hadamard(index_q), E2M1), E2M1, q.dtype)
     return q, index_q
@@ -104,21 +104,19 @@ def _key_rows(
     return rows, (near + far)[:, 0]
 
 
-def attend(
-    operands: Operands, layer: CompressedLayer, places: Places, chosen: Tensor | None
-) -> Tensor:
+def attend(q: Tensor, layer: CompressedLayer, places: Places, chosen: Tensor | None) -> Tensor:
     ratio = layer.compression.ratio if layer.compression else places.longest
-    size = max(MOST_LISTED // (operands.window + places.longest // ratio), 1)
+    size = max(MOST_LISTED // (layer.window + places.longest // ratio), 1)
     outputs = []
     for start in range(0, len(places.tokens), size):
         own = slice(start, start + size)
         own_chosen = None if chosen is None else chosen[own]
         tokens = places.tokens[own]
-        rows, counts = _key_rows(layer, operands.window, tokens, places.table, own_chosen)
+        rows, counts = _key_rows(layer, layer.window, tokens, places.table, own_chosen)
         distinct, table = rows.unique(return_inverse=True)
         keys = _keys(layer.keys, distinct)[:, None]
         each = np.arange(len(tokens))
         decodes = Spans(each, np.ones_like(each), counts.numpy() - 1, each)
-        dense = Operands(operands.q[own], keys, keys, operands.scale, sinks=operands.sinks)
+        dense = Operands(q[own], keys, keys, layer.scale, sinks=layer.sinks)
         outputs.append(attention.attend(dense, table, decodes))
     return rotated(torch.cat(outputs), layer.angles, places.tokens[:, POSITION], sign=-1)

@@ -4,11 +4,14 @@
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from .activation import silu_mul
+from ..formats import Activation
+from ..weight_formats import Weight, as_tensor, map_tensors
+from .activation import activate
 from .matmul import matmul
 
 Groups = tuple[Tensor, ...]  # each expert's pick numbers: token * picks_per_token + rank
@@ -21,16 +24,21 @@ def group(ids: Tensor, experts: int) -> Groups:
 
 def expert_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     groups: Groups,
-    gate: bool = False,
-    product: Callable[[Tensor, Tensor], Tensor] = matmul,
+    activation: Activation | None = None,
+    bias: Tensor | None = None,
+    *,
+    product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = matmul,
 ) -> Tensor:
+    """A quantized expert is widened only while it is used."""
     out = x.new_empty(sum(map(len, groups)), weight.shape[1])
     for expert, picks in enumerate(groups):
         if len(picks):
-            out[picks] = product(x[picks // (len(out) // len(x))], weight[expert].T)
-    return silu_mul(out) if gate else out
+            matrix = as_tensor(map_tensors(weight, itemgetter(expert)), x.dtype)
+            rows = x[picks // (len(out) // len(x))]
+            out[picks] = product(rows, matrix.T, None if bias is None else bias[expert])
+    return activate(out, activation) if activation else out
 
 
 def combine(outputs: Tensor, weights: Tensor) -> Tensor:

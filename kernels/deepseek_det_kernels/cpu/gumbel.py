@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..context_hash import hash_terms
-from ..formats import Contexts, Cutoffs, DrawSettings, History
+from ..formats import Cutoffs, DrawSettings
 
 WORD = 0xFFFFFFFF
 
@@ -38,15 +37,6 @@ def philox(seed: int, first: np.ndarray, second: int, third: int, fourth: int = 
 
 def gumbel(bits: np.ndarray) -> Tensor:
     return torch.from_numpy(-np.log(-np.log1p((bits + 0.5) * -(2.0**-32)))).float()
-
-
-def hash_contexts(contexts: Contexts, history: History) -> Tensor:
-    hashes = contexts.hashes.clone()
-    for row in (contexts.hashed_lengths < contexts.lengths).nonzero()[:, 0].tolist():
-        positions = torch.arange(contexts.hashed_lengths[row], contexts.lengths[row])
-        token_ids = history.tokens_at(contexts.table_rows[row], positions)
-        hashes[row] += hash_terms(token_ids, positions).sum()
-    return hashes
 
 
 def draw(logits: Tensor, settings: DrawSettings, cutoffs: Cutoffs | None = None) -> Tensor:

@@ -6,7 +6,7 @@ Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id.
 import torch
 from torch import Tensor
 
-from ..formats import ListedExperts, Routing
+from ..formats import HashRouting, Routing
 from .primitives import tree_sum
 
 
@@ -22,7 +22,7 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, routing: Routing, listed: ListedExperts | None = None
+    logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
 ) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
     if routing.scoring == "sigmoid":
@@ -33,8 +33,8 @@ def route(
         scores = (logits - logits.amax(-1, keepdim=True)).exp()
         scores = scores / tree_sum(scores)
     choice = scores if bias is None else scores + bias
-    if listed:
-        choice = (listed.table[listed.token_ids, :, None] == torch.arange(experts)).sum(1)
+    if hashed:
+        choice = (hashed.table[hashed.token_ids, :, None] == torch.arange(experts)).sum(1)
         scores = scores * choice
     if routing.kept_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))

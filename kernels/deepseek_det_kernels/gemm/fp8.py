@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import FP8_BLOCK, FP8_MAX, Fp8Weight
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_briefly, await_inputs
+from ..weight_formats import FP8_BLOCK, FP8_MAX, Fp8Weight
 from .matmul import tile_indices
 from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
 
@@ -191,7 +191,7 @@ def fp8_linear(
         if suits_few_fp8_rows(x, weight):
             return few_fp8_rows_linear(*quantize(x, weight.power_of_two_scales), weight, out)
         if fills_specialized_tiles(height, width, x.device) and can_multiply(x, weight):
-            return specialized_product(*quantize(x, weight.power_of_two_scales), weight, out)
+            return specialized_product(x, weight, out)
     tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))
     if not scale_span(tile, weight):
         tile = fitted(swapped(tile), 1, chip_of(x.device))

@@ -1,16 +1,25 @@
-"""A linear layer whose weight is at rest: no kernel in flight is writing it."""
+"""Products with a served model's weights.
+
+The kernels may read a weight before the previous kernel has ended, so none may be writing it.
+"""
 
 import torch
 from torch import Tensor
 
 from ..launch import has_hopper_kernels
+from ..weight_formats import Fp8Weight, Weight
+from .fp8 import fp8_linear
 from .matmul import matmul
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The bits of `matmul(x, weight.T, bias)`."""
+    """For a plain weight, this has the bits of `matmul(x, weight.T, bias)`."""
+    if not isinstance(weight, Tensor):
+        if out_dtype is not None or not isinstance(weight, Fp8Weight):
+            raise TypeError("this product needs a weight that was dequantized when it was loaded")
+        return fp8_linear(x, weight, bias)
     if bias is None and has_hopper_kernels(x.device):
         from ..hopper.few_rows import few_rows_linear, suits_few_rows
 

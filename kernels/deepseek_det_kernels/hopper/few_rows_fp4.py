@@ -14,12 +14,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ..compressed_format import FP4_DEPTH
+from ..formats import Activation
 from ..launch import launch
 from ..moe.fp4_product import SHORTFALL, WIDEN_PAIRS
 from ..moe.grouping import Groups
-from ..mxfp4_format import Mxfp4Weight
-from ..primitives import await_inputs, clamped
+from ..primitives import activated, await_inputs
+from ..weight_formats import FP4_DEPTH, Fp4Weight
 
 MOST_MEAN_ROWS = 4  # of an expert
 WARPS = 4
@@ -153,7 +153,7 @@ def _few_fp4_rows_kernel(
     WIDTH: gl.constexpr,
     DEPTH: gl.constexpr,
     PICKS_PER_ROW: gl.constexpr,
-    LIMIT: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     EXPERTS: gl.constexpr,
     BY_PICK: gl.constexpr,
     PDL: gl.constexpr,
@@ -181,7 +181,7 @@ def _few_fp4_rows_kernel(
         count = gl.load(counts_ptr + expert, is_own, 0)
         if BY_PICK:
             count *= (gl.load(members_ptr, is_own, -1) == place).to(gl.int32)
-    if LIMIT is None:
+    if ACTIVATION is None:
         column = 16 * warp + group
         row = expert.to(gl.int64) * WIDTH + column
         rows = row, row + 8
@@ -202,16 +202,16 @@ def _few_fp4_rows_kernel(
             written = first + 2 * run + side
             out_ptrs = out_ptr + _picks(members_ptr, place, written, count) * WIDTH + column
             live = written < count
-            if LIMIT is None:
+            if ACTIVATION is None:
                 gl.store(out_ptrs, upper, live)
                 gl.store(out_ptrs + 8, lower, live)
             else:
-                gl.store(out_ptrs, clamped(upper, lower, LIMIT).to(kind), live)
+                gl.store(out_ptrs, activated(upper, lower, ACTIVATION).to(kind), live)
 
 
-def suits_few_fp4_rows(x: Tensor, weight: Mxfp4Weight, groups: Groups) -> bool:
+def suits_few_fp4_rows(x: Tensor, weight: Fp4Weight, groups: Groups) -> bool:
     experts, rows, depth = weight.shape
-    tensors = x, weight.blocks, weight.scales
+    tensors = x, weight.values, weight.scales
     return (
         groups.ids.numel() <= MOST_MEAN_ROWS * experts
         and x.dtype == torch.bfloat16
@@ -222,7 +222,7 @@ def suits_few_fp4_rows(x: Tensor, weight: Mxfp4Weight, groups: Groups) -> bool:
 
 
 def few_fp4_rows_linear(
-    x: Tensor, weight: Mxfp4Weight, groups: Groups, limit: float | None, out: Tensor
+    x: Tensor, weight: Fp4Weight, groups: Groups, activation: Activation | None, out: Tensor
 ) -> Tensor:
     experts, rows, depth = weight.shape
     picks, width = out.shape
@@ -230,11 +230,11 @@ def few_fp4_rows_linear(
     launch(
         _few_fp4_rows_kernel,
         (rows // (16 * WARPS), picks if by_pick else experts),
-        *(x, weight.blocks, weight.scales, out, *groups, len(groups.ids)),
+        *(x, weight.values, weight.scales, out, *groups, len(groups.ids)),
         WIDTH=width,
         DEPTH=depth,
         PICKS_PER_ROW=picks // len(x),
-        LIMIT=limit,
+        ACTIVATION=activation and tuple(activation),
         EXPERTS=experts,
         BY_PICK=by_pick,
         num_warps=WARPS,

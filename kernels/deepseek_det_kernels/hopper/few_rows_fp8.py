@@ -21,9 +21,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..formats import FP8_BLOCK, Fp8Weight
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
+from ..weight_formats import FP8_BLOCK, Fp8Weight
 
 ALWAYS_ROWS = 16  # up to so many it is quicker even if programs must share processors
 COLUMNS = gl.constexpr(64)

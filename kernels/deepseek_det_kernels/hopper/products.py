@@ -22,10 +22,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..formats import FP8_BLOCK, Fp8Weight, Weight
+from ..formats import Activation
+from ..gemm.fp8 import quantize
 from ..launch import ceil_div, chip_of, launch
 from ..moe.grouping import Blocks
-from ..primitives import await_inputs, gated, tile_corner
+from ..primitives import activated, await_inputs, tile_corner
+from ..weight_formats import FP8_BLOCK, Fp8Weight, Weight, tensors_of
 from .rounding import rounded
 
 TILE_ROWS = 128
@@ -54,7 +56,7 @@ class _Problem(NamedTuple):
     width: gl.constexpr
     depth: gl.constexpr
     picks_per_row: gl.constexpr
-    is_gated: gl.constexpr
+    activation: gl.constexpr
 
 
 class _Ring(NamedTuple):
@@ -72,12 +74,14 @@ def _place(problem: _Problem, index: gl.tensor) -> tuple[gl.tensor, ...]:
         top, left = tile_corner(index, problem.height, problem.width, ROWS, 2 * HALF)
         return top, left, left, left + HALF
     else:
-        OUTPUTS: gl.constexpr = HALF if problem.is_gated else 2 * HALF
+        OUTPUTS: gl.constexpr = HALF if problem.activation is not None else 2 * HALF
         ACROSS: gl.constexpr = (problem.width + OUTPUTS - 1) // OUTPUTS
         left = index % ACROSS * OUTPUTS
         expert = gl.load(problem.experts_ptr + index // ACROSS)
-        first = expert * (2 * problem.width if problem.is_gated else problem.width) + left
-        second = first + (problem.width if problem.is_gated else HALF)
+        first = (
+            expert * (2 * problem.width if problem.activation is not None else problem.width) + left
+        )
+        second = first + (problem.width if problem.activation is not None else HALF)
         return index // ACROSS * ROWS, left, first, second
 
 
@@ -265,8 +269,9 @@ def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None
                 firsts = (first_row, second_row)
                 first, second = _scaled_product(problem, ring, count, top, firsts, GROUP)
             rows = _output_rows(problem, top, OWN_ROWS, layout)[:, None]
-            if problem.is_gated:
-                _store(problem, rows, left, rounded(gated(first, second), first.dtype))
+            if problem.activation is not None:
+                inner = activated(first, second, problem.activation)
+                _store(problem, rows, left, rounded(inner, first.dtype))
             else:
                 _store(problem, rows, left, first)
                 _store(problem, rows, left + HALF, second)
@@ -306,7 +311,7 @@ def _specialized_product_kernel(
     WIDTH: gl.constexpr,
     DEPTH: gl.constexpr,
     PICKS_PER_ROW: gl.constexpr,
-    GATED: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     STEP: gl.constexpr = weight_tiles.block_shape[1]
@@ -324,7 +329,7 @@ def _specialized_product_kernel(
     fence_async_shared()
     await_inputs(PDL)
     blocks = gl.cdiv(height, ROWS) if used_ptr is None else gl.load(used_ptr)
-    OUTPUTS: gl.constexpr = HALF if GATED else 2 * HALF
+    OUTPUTS: gl.constexpr = HALF if ACTIVATION is not None else 2 * HALF
     # Not through a variable, in which its constants would become run-time values.
     _share_out(
         ring,
@@ -343,7 +348,7 @@ def _specialized_product_kernel(
             width=WIDTH,
             depth=DEPTH,
             picks_per_row=PICKS_PER_ROW,
-            is_gated=GATED,
+            activation=ACTIVATION,
         ),
     )
 
@@ -356,33 +361,35 @@ def _tiles_of(matrix: Tensor) -> TensorDescriptor:
 
 def can_multiply(x: Tensor, weight: Weight, gate: bool = False) -> bool:
     """Whether the shapes suit `specialized_product`."""
-    is_fp8 = isinstance(weight, Fp8Weight)
-    values = weight.values if isinstance(weight, Fp8Weight) else weight
-    *stack, rows, depth = values.shape
+    values = tensors_of(weight)[0]
+    *stack, rows, depth = weight.shape
     if isinstance(weight, Fp8Weight):
         width = rows // 2 if gate else rows
-        if weight.block_rows != FP8_BLOCK or (stack and width % FP8_BLOCK):
-            return False
+        fits = weight.block_rows == FP8_BLOCK and not (stack and width % FP8_BLOCK)
+    else:
+        fits = values is weight and x.is_contiguous() and x.data_ptr() % 16 == 0
     return (
-        x.dtype in (torch.bfloat16, torch.float16)
+        fits
+        and x.dtype in (torch.bfloat16, torch.float16)
         and 0 < x.numel() < 2**31
         and depth * values.element_size() % STEP_BYTES == 0
         and values.is_contiguous()
         and values.data_ptr() % 16 == 0
-        and (is_fp8 or (x.is_contiguous() and x.data_ptr() % 16 == 0))
     )
 
 
 def specialized_product(
     x: Tensor,
-    x_scales: Tensor | None,
     weight: Weight,
     out: Tensor,
     blocks: Blocks | None = None,
-    gate: bool = False,
+    activation: Activation | None = None,
 ) -> Tensor:
     """Fill the contiguous `out`. With `blocks`, of TILE_ROWS picks, the weight stacks experts."""
-    values = weight.values if isinstance(weight, Fp8Weight) else weight
+    values, *scales = tensors_of(weight)
+    x, x_scales = (
+        quantize(x, weight.power_of_two_scales) if isinstance(weight, Fp8Weight) else (x, None)
+    )
     height, width = out.shape
     row_blocks = ceil_div(height, TILE_ROWS) if blocks is None else len(blocks.experts)
     tiles = row_blocks * ceil_div(values.shape[-2], 2 * HALF.value)
@@ -393,14 +400,14 @@ def specialized_product(
         _tiles_of(x) if blocks is None else None,
         x_scales,
         _tiles_of(values.flatten(0, -2)),
-        weight.scales if isinstance(weight, Fp8Weight) else None,
+        scales[0] if scales else None,
         out,
         *(blocks or (None, None, None)),
         height,
         WIDTH=width,
         DEPTH=x.shape[1],
         PICKS_PER_ROW=height // len(x),
-        GATED=gate,
+        ACTIVATION=activation and tuple(activation),
         num_warps=4,
         maxnreg=168,
     )

@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..chips import Chip
 from ..compressed.rows import from_fp4
-from ..compressed_format import FP4_DEPTH
+from ..gemm.tiles import ANY, Table, Tile, fitted, from_table
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs
+from ..weight_formats import FP4_DEPTH
 
 DEPTH = tl.constexpr(FP4_DEPTH)
 BLOCKS_PER_PROGRAM = 8
@@ -22,6 +24,21 @@ BLOCKS_PER_PROGRAM = 8
 # So one factor holds both a scale up to 2 ** 33 and the 2 ** 126 that the codes lack.
 SHORTFALL = tl.constexpr(32)
 WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 8)
+# By the mean rows of an expert. A depth is a multiple of 128, and a warp has 16 columns.
+TILES: Table = (
+    (8, Tile(16, 64, 256, 4, 4, swapped=True)),
+    (24, Tile(32, 128, 128, 8, 4, swapped=True)),
+    (56, Tile(64, 128, 128, 8, 4, swapped=True)),
+    (ANY, Tile(128, 128, 128, 8, 3, swapped=True)),
+)
+FLOAT32_TILE = Tile(16, 32, 128, 2, 1)
+
+
+def fp4_tile(rows_per_expert: int, item_size: int, chip: Chip) -> Tile:
+    if item_size == 4:
+        return FLOAT32_TILE
+    # Hopper's tiles are known to fit. Elsewhere the weights are counted at the size of x.
+    return fitted(from_table(TILES, rows_per_expert), 1 if chip.is_hopper else 2, chip)
 
 
 def _widening(word: str, factors: str, pairs: list[str]) -> str:

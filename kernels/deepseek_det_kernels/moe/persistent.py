@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..formats import Activation
 from ..gemm.tiles import Tile
 from ..launch import chip_of, launch
-from ..primitives import await_inputs, gated
+from ..primitives import activated, await_inputs
 from .grouping import Blocks
 
 
@@ -37,6 +38,7 @@ def _persistent_expert_kernel(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     FACTORS: tl.constexpr,
     OUT_N: tl.constexpr,
@@ -73,14 +75,21 @@ def _persistent_expert_kernel(
             total.to(out_ptr.dtype.element_ty).reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1)
         )
         if FACTORS == 2:
-            _store_rows(out_ptr, targets, left, gated(first, second).to(first.dtype), WIDTH)
+            _store_rows(
+                out_ptr, targets, left, activated(first, second, ACTIVATION).to(first.dtype), WIDTH
+            )
         else:  # in halves, which leaves shared memory for one more stage
             _store_rows(out_ptr, targets, left, first, WIDTH)
             _store_rows(out_ptr, targets, left + BLOCK_N // 2, second, WIDTH)
 
 
 def persistent_expert_linear(
-    x: Tensor, weight_tiles: TensorDescriptor, blocks: Blocks, out: Tensor, tile: Tile
+    x: Tensor,
+    weight_tiles: TensorDescriptor,
+    blocks: Blocks,
+    activation: Activation | None,
+    out: Tensor,
+    tile: Tile,
 ) -> Tensor:
     """Fill `out`, a row per pick.
 
@@ -96,6 +105,7 @@ def persistent_expert_linear(
         out.shape[1],
         x.shape[1],
         len(out) // len(x),
+        activation and tuple(activation),
         tile.rows,
         *weight_tiles.block_shape,
         num_warps=tile.warps,

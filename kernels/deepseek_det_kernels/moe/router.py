@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import ListedExperts, Routing
+from ..formats import HashRouting, Routing
 from ..launch import launch, power_of_two
 from ..primitives import await_inputs, tree_sum
 
@@ -45,7 +45,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 def _route_kernel(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    listed_ptr: tl.tensor,
+    hash_table_ptr: tl.tensor,
     token_ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
@@ -79,11 +79,11 @@ def _route_kernel(
     choice = scores
     if bias_ptr is not None:
         choice += tl.load(bias_ptr + experts, mask=live, other=0.0)
-    if listed_ptr is not None:
-        listed_ptr += tl.load(token_ids_ptr + token).to(tl.int64) * TOP_K
+    if hash_table_ptr is not None:
+        hash_table_ptr += tl.load(token_ids_ptr + token).to(tl.int64) * TOP_K
         choice = tl.zeros_like(scores)
         for place in tl.static_range(TOP_K):
-            choice += (experts == tl.load(listed_ptr + place)).to(tl.float32)
+            choice += (experts == tl.load(hash_table_ptr + place)).to(tl.float32)
         scores *= choice
     choice = tl.where(live, tl.where(choice > LOWEST, choice, LOWEST), float("-inf"))
     if KEPT < GROUPS:
@@ -120,12 +120,12 @@ def _route_kernel(
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, routing: Routing, listed: ListedExperts | None = None
+    logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
 ) -> tuple[Tensor, Tensor]:
     """Float32 weights and int32 expert ids, both [tokens, top_k + shared].
 
-    `bias` moves the choice, not the weights. `listed` experts come by id, and picks of weight 0
-    fill in for repeats, so that a token's picks are distinct.
+    `bias` moves the choice, not the weights. With `hashed`, experts come by id, and picks of
+    weight 0 fill in for repeats, so that a token's picks are distinct.
     """
     tokens, experts = logits.shape
     picks = routing.top_k + routing.shared
@@ -136,7 +136,7 @@ def route(
         (tokens,),
         logits.contiguous(),
         bias,
-        *(listed or (None, None)),
+        *(hashed or (None, None)),
         weights,
         ids,
         float(routing.scale),

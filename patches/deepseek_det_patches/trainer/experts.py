@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels.cpu.biased_experts import clamped_gate
-from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.cpu.activation import activate
+from deepseek_det_kernels.formats import Activation, Routing
 
 from .gradients import backward_pass
 
@@ -69,10 +69,7 @@ class ExpertLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.picks = picks
-        ops = pick_ops(x.device.type, True)
-        if bias is None:
-            return ops.expert_linear(x, weight, picks.groups)
-        return ops.biased_expert_linear(x, weight, bias, picks.groups)
+        return pick_ops(x.device.type, True).expert_linear(x, weight, picks.groups, None, bias)
 
     @staticmethod
     @backward_pass
@@ -118,7 +115,9 @@ class _Exactly(torch.autograd.Function):
         return torch.autograd.grad(result, x, grad)[0], None, None
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Routing, hashed: None = None
+) -> tuple[Tensor, Tensor]:
     """The choice has no gradient, so `bias` gets none."""
     with torch.no_grad():
         weights, ids = pick_ops(logits.device.type, True).route(logits, bias, routing)
@@ -133,28 +132,10 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     return _Exactly.apply(logits, weights, formula), ids
 
 
-def biased_expert_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    groups: Callable[[int, int], Picks],
-    limit: float | None = None,
-) -> Tensor:
-    picks = groups(0, len(weight))
-    if limit is None:
-        return ExpertLinear.apply(x, weight, bias, picks)
+def exactly_activated(gate_up: Tensor, activation: Activation) -> Tensor:
     with torch.no_grad():
-        out = pick_ops(x.device.type, True).biased_expert_linear(
-            x, weight, bias, picks.groups, limit
-        )
-    if not torch.is_grad_enabled():
-        return out
-    # The kernel does not keep what it gated, so the product is made again.
-    return _Exactly.apply(
-        ExpertLinear.apply(x, weight, bias, picks),
-        out,
-        functools.partial(clamped_gate, limit=limit),
-    )
+        out = pick_ops(gate_up.device.type, True).activate(gate_up, activation)
+    return _Exactly.apply(gate_up, out, functools.partial(activate, activation=activation))
 
 
 class Combine(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
-from deepseek_det.layers.decoder import HiddenState
+from deepseek_det_kernels.formats import HiddenState
 
 from .conventions import (
     cache_name,
@@ -244,7 +244,7 @@ class Forwards:
             step = TrainerStep(layout, layer.cache_spec(self._dtype), index, past_key_values)
             state = layer.forward(step, HiddenState(layout.pack(hidden_states).to(self._dtype)))
             if reports_router:
-                routed = step.ops.rms_norm(state.residual, layer.mlp_norm, layer.norm_eps)
+                routed, _ = layer.mlp_input.read(step.ops, HiddenState(state.residual))
                 _report_router_logits(module.mlp, layout.unpack(routed))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
             return layout.unpack(state.residual) + layout.unpack(pending)

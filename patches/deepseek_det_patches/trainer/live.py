@@ -6,6 +6,7 @@ replaced its parameters.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.models.families import build_decoder
-from deepseek_det.weights.table import Piece, WeightTable
+from deepseek_det.weights.formats import Piece, WeightFormat
+from deepseek_det.weights.table import WeightTable
+from deepseek_det_kernels.weight_formats import Weight
 
 from .sparse import FrozenIndexer
 
@@ -78,12 +81,12 @@ def _cut(tensor: Tensor, piece: Piece) -> Tensor:
 class _NotingTable(WeightTable):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype, torch.device("meta"))
-        self.made_of: dict[Tensor, tuple[Piece, ...]] = {}
+        self.made_of: dict[Weight, tuple[Piece, ...]] = {}
 
-    def tensor(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Tensor:
-        out = super().tensor(*pieces, dtype=dtype)
-        self.made_of[out] = pieces
-        return out
+    def allocate(self, pieces: Sequence[Piece], format: WeightFormat) -> Weight:
+        weight = super().allocate(pieces, format)
+        self.made_of[weight] = tuple(pieces)
+        return weight
 
     def blank(self, weight: Tensor) -> _Blank:
         whole = weight if weight._base is None else weight._base

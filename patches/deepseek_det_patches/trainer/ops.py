@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import Ops, pick_ops
+from deepseek_det_kernels.formats import SWIGLU, Activation
 
 from . import experts
 from .gradients import RmsNorm, add_rows, backward_pass
@@ -60,7 +61,9 @@ class _HeadProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, matrices: Tensor) -> Tensor:
         ctx.save_for_backward(x, matrices)
         out = x.new_empty(*x.shape[:2], matrices.shape[2])
-        matmul = pick_ops(x.device.type, True).matmul  # a trainer's weights are not at rest
+        matmul = pick_ops(
+            x.device.type, True
+        ).matmul  # an optimizer may still be writing the weights
         matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
 
@@ -76,7 +79,7 @@ class _SiluMul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        return pick_ops(gate_up.device.type, True).silu_mul(gate_up)
+        return pick_ops(gate_up.device.type, True).activate(gate_up)
 
     @staticmethod
     @backward_pass
@@ -130,41 +133,38 @@ def _group(ids: Tensor, count: int) -> Callable[[int, int], experts.Picks]:
 
 def _expert_linear(
     x: Tensor | list[Tensor],
-    weight: Stack,
+    weight: Stack | Tensor,
     groups: Callable[[int, int], experts.Picks],
-    gate: bool = False,
+    activation: Activation | None = None,
+    bias: Tensor | None = None,
 ) -> list[Tensor]:
     """Rows by pick stay apart, a tensor for each part of the stack, until `_combine`."""
     outputs = []
     first = 0
-    for index, part in enumerate(weight.parts):
+    for index, part in enumerate(weight.parts if isinstance(weight, Stack) else [weight]):
         picks = groups(first, first + len(part))
-        out = experts.ExpertLinear.apply(
-            x if isinstance(x, Tensor) else x[index], part, None, picks
-        )
-        outputs.append(_SiluMul.apply(out) if gate else out)
+        rows = x if isinstance(x, Tensor) else x[index]
+        out = experts.ExpertLinear.apply(rows, part, bias, picks)
+        outputs.append(_activate(out, activation) if activation else out)
         first += len(part)
     return outputs
 
 
-def _combine(outputs: Tensor | list[Tensor], weights: Tensor) -> Tensor:
-    return experts.Combine.apply(weights, *([outputs] if isinstance(outputs, Tensor) else outputs))
+def _activate(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
+    if activation == SWIGLU:  # the usual one has a leaner backward pass
+        return _SiluMul.apply(gate_up)
+    return experts.exactly_activated(gate_up, activation)
 
 
-class _TrainerOps(Ops):
-    def linear(
-        self,
-        x: Tensor,
-        weight: Any,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        return _Linear.apply(
-            x, bias, out_dtype, *(weight.parts if isinstance(weight, Rows) else (weight,))
-        )
+def _combine(outputs: list[Tensor], weights: Tensor) -> Tensor:
+    return experts.Combine.apply(weights, *outputs)
 
-    def head_product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return _HeadProduct.apply(x, matrices)
+
+def _linear(
+    x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    parts = weight.parts if isinstance(weight, Rows) else (weight,)
+    return _Linear.apply(x, bias, out_dtype, *parts)
 
 
 def _without_gradient(name: str, *args: Any, **options: Any) -> Any:
@@ -197,12 +197,13 @@ def trainer_ops(device_type: str) -> Ops:
         "rms_norm": rms_norm,
         "add_rms_norm": add_rms_norm,
         "layer_norm": layer_norm,
-        "silu_mul": _SiluMul.apply,
+        "linear": _linear,
+        "head_product": _HeadProduct.apply,
+        "activate": _activate,
         "route": experts.route,
         "group": _group,
         "expert_linear": _expert_linear,
-        "biased_expert_linear": experts.biased_expert_linear,
         "combine": _combine,
         "takes_mixtures": False,
     }
-    return _TrainerOps(**missing | present)
+    return Ops(**missing | present)

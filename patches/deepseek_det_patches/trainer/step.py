@@ -122,6 +122,7 @@ class TrainerStep:
     method = AttnForwardMethod.MLA
     parallel = Parallel()
     wanted: WantedRows | None = None
+    token_ids: Tensor  # only hash routing reads them, which no patched family has
 
     def __init__(self, layout: Layout, spec: CacheSpec, layer: int, past: Any) -> None:
         self.ops = trainer_ops(layout.numerics.device.type)

@@ -1,4 +1,4 @@
-"""What a sweep does with each segment's rounded result, which lies in its final item's stage.
+"""What the prefill does with each segment's rounded result, which lies in its last item's stage.
 
 A tile's first segment is walked last, so the others are kept in memory until it is done. Group 0
 has the first quarter of the columns, and group 1 the rest.
@@ -12,9 +12,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..attention.paged import LOG2_E, NO_PEAK, fold
+from .prefill_ring import QUARTER, ROWS, Ring, at, publish, quarter
 from .rounding import rounded
 from .softmax import DIM, SEGMENT
-from .sweep_ring import QUARTER, ROWS, Ring, at, publish, quarter
 
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 

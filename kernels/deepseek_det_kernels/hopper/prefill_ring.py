@@ -1,4 +1,4 @@
-"""The shared memory through which a sweep's queries and keys pass, and the warp that fills it.
+"""The shared memory through which the prefill's queries and keys pass, and its filling warp.
 
 A tile's first item is its queries. Its blocks of keys follow, from the last to the first. An item
 is known by twice its stage, plus the parity of the ring's turn.
@@ -10,10 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ..attention.plan import SWEEP_ROWS
+from ..attention.plan import PREFILL_ROWS
 from .softmax import CHUNK, KEYS
 
-ROWS = gl.constexpr(SWEEP_ROWS)
+ROWS = gl.constexpr(PREFILL_ROWS)
 HALF = gl.constexpr(256)  # of the latent's columns
 QUARTER = gl.constexpr(128)
 STAGES = gl.constexpr(3)

@@ -1,9 +1,9 @@
-"""DeepSeek-V4's residual streams: a block's output joins them, and the next block reads them.
+"""Hyper-connections: a block's output joins the residual's copies, and the next block reads them.
 
-Reduction order, in float32: streams are added from the first to the last. The gates' logits, and
-the streams' squares, are summed within segments of the hidden columns, and the segments by
+Reduction order, in float32: copies are added from the first to the last. The gates' logits, and
+the copies' squares, are summed within segments of the hidden columns, and the segments by
 `row_sums`. Within a segment the logits have one accumulator, and the squares are `row_sums` too.
-Beside 16-bit streams a float32 weight is the sum of two 16-bit ones, each with its own product.
+Beside 16-bit copies a float32 weight is the sum of two 16-bit ones, each with its own product.
 """
 
 import torch
@@ -11,16 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import compressed_format
+from . import formats
 from .compressed.rows import rounded, row_sums
-from .compressed_format import StreamGate
-from .formats import Mixture, Streams
+from .formats import HiddenState, HyperConnectionWeights, Mixture
 from .gemm.tiles import ANY
 from .launch import ceil_div, chip_of, launch, power_of_two
 from .primitives import await_inputs, normalized, opaque
 
-STREAMS = tl.constexpr(compressed_format.STREAMS)
-JOINING_GATES = tl.constexpr(compressed_format.STREAMS * (1 + compressed_format.STREAMS))
+HC_COPIES = tl.constexpr(formats.HC_COPIES)
+JOINING_GATES = tl.constexpr(formats.HC_COPIES * (1 + formats.HC_COPIES))
 SEGMENT = tl.constexpr(128)  # part of the numerics
 SUMS = tl.constexpr(32)  # of a segment: the logits, and in the last place the squares
 # (most tokens, tokens to a program, warps). They move no bit.
@@ -30,7 +29,7 @@ READ_COLUMNS_PER_WARP = 1024
 
 @triton.jit(do_not_specialize=["tokens"])
 def _join_kernel(
-    streams_ptr: tl.tensor,
+    copies_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     output_ptr: tl.tensor,
     mix_ptr: tl.tensor,
@@ -45,25 +44,25 @@ def _join_kernel(
     BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = streams_ptr.dtype.element_ty
+    dtype: tl.constexpr = copies_ptr.dtype.element_ty
     rows = (tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     columns = tl.program_id(0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
     is_token = rows < tokens
     live = is_token & (columns < HIDDEN)
-    cells = rows * (STREAMS * HIDDEN) + columns
+    cells = rows * (HC_COPIES * HIDDEN) + columns
     gates = tl.arange(0, SUMS)[:, None]
-    weight_ptrs = projection_ptr + gates * (STREAMS * HIDDEN) + columns
+    weight_ptrs = projection_ptr + gates * (HC_COPIES * HIDDEN) + columns
     is_weight = (gates < GATES) & (columns < HIDDEN)
     all_weights = ()  # type: tuple
-    for stream in tl.static_range(STREAMS):  # they are at rest, and need no wait
-        weights = tl.load(weight_ptrs + stream * HIDDEN, is_weight, 0.0)
+    for copy in tl.static_range(HC_COPIES):  # they are at rest, and need no wait
+        weights = tl.load(weight_ptrs + copy * HIDDEN, is_weight, 0.0)
         leading = weights.to(dtype)
         all_weights += ((opaque(leading), opaque((weights - leading.to(tl.float32)).to(dtype))),)
     await_inputs(PDL)
     # Every load comes before the first store, which none could pass.
     old = ()  # type: tuple
-    for source in tl.static_range(STREAMS):
-        old += (tl.load(streams_ptr + cells + source * HIDDEN, live, 0.0),)
+    for source in tl.static_range(HC_COPIES):
+        old += (tl.load(copies_ptr + cells + source * HIDDEN, live, 0.0),)
     joining = ()  # type: tuple
     if output_ptr is not None:
         for gate in tl.static_range(JOINING_GATES):
@@ -82,15 +81,15 @@ def _join_kernel(
         output = rounded(output + shared.to(tl.float32), dtype)
     logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
-    for stream in tl.static_range(STREAMS):
-        leading, rest = all_weights[stream]
-        x = old[stream]
+    for copy in tl.static_range(HC_COPIES):
+        leading, rest = all_weights[copy]
+        x = old[copy]
         if output_ptr is not None:
             total = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
-            for source in tl.static_range(STREAMS):
-                total += old[source].to(tl.float32) * joining[(1 + source) * STREAMS + stream]
-            x = (total + output * joining[stream]).to(dtype)
-            tl.store(joined_ptr + cells + stream * HIDDEN, x, live)
+            for source in tl.static_range(HC_COPIES):
+                total += old[source].to(tl.float32) * joining[(1 + source) * HC_COPIES + copy]
+            x = (total + output * joining[copy]).to(dtype)
+            tl.store(joined_ptr + cells + copy * HIDDEN, x, live)
         squares += x.to(tl.float32) * x.to(tl.float32)
         x = opaque(x)
         logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
@@ -118,7 +117,7 @@ def _shares(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: float) 
 def _balanced_transpose(matrix: tl.tuple, eps: float) -> tl.tuple:
     """Each column of four rows of four numbers, divided by its sum, as a row."""
     rows = ()  # type: tuple
-    for j in tl.static_range(STREAMS):
+    for j in tl.static_range(HC_COPIES):
         rows += (_shares(matrix[0][j], matrix[1][j], matrix[2][j], matrix[3][j], eps),)
     return rows
 
@@ -127,10 +126,10 @@ def _balanced_transpose(matrix: tl.tuple, eps: float) -> tl.tuple:
 def _store_flows(flows_ptr: tl.tensor, logits: tl.tensor, eps: float, iterations: int) -> None:
     """Sinkhorn's balancing. Every thread has the whole matrix, so none waits for another."""
     matrix = ()  # type: tuple
-    for source in tl.static_range(STREAMS):
+    for source in tl.static_range(HC_COPIES):
         own = ()  # type: tuple
-        for target in tl.static_range(STREAMS):
-            own += (_at(logits, (2 + source) * STREAMS + target),)
+        for target in tl.static_range(HC_COPIES):
+            own += (_at(logits, (2 + source) * HC_COPIES + target),)
         peak = tl.maximum(tl.maximum(own[0], own[1]), tl.maximum(own[2], own[3]))
         a, b, c, d = [tl.exp(logit - peak) for logit in own]
         a, b, c, d = _shares(a, b, c, d, 0.0)
@@ -138,14 +137,14 @@ def _store_flows(flows_ptr: tl.tensor, logits: tl.tensor, eps: float, iterations
     matrix = _balanced_transpose(matrix, eps)
     for _ in range(1, iterations):
         matrix = _balanced_transpose(_balanced_transpose(matrix, eps), eps)
-    for source in tl.static_range(STREAMS):
-        for target in tl.static_range(STREAMS):
-            tl.store(flows_ptr + source * STREAMS + target, matrix[target][source])
+    for source in tl.static_range(HC_COPIES):
+        for target in tl.static_range(HC_COPIES):
+            tl.store(flows_ptr + source * HC_COPIES + target, matrix[target][source])
 
 
 @triton.jit
 def _read_kernel(
-    streams_ptr: tl.tensor,
+    copies_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -164,41 +163,43 @@ def _read_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, SUMS)
-    scales = tl.load(scales_ptr + tl.minimum(places // STREAMS, 2), places < GATES, 0.0)
+    scales = tl.load(scales_ptr + tl.minimum(places // HC_COPIES, 2), places < GATES, 0.0)
     bias = tl.load(bias_ptr + places, places < GATES, 0.0)
     await_inputs(PDL)
     segments = tl.arange(0, BLOCK_S)[None, :]
     sums_ptrs = sums_ptr + (token * SEGMENTS + segments) * SUMS + places[:, None]
     sums = row_sums(tl.load(sums_ptrs, segments < SEGMENTS, 0.0))
-    factor = tl.rsqrt(_at(sums, SUMS - 1) * (1.0 / (STREAMS * HIDDEN)) + norm_eps)
+    factor = tl.rsqrt(_at(sums, SUMS - 1) * (1.0 / (HC_COPIES * HIDDEN)) + norm_eps)
     logits = sums * factor * scales + bias
     sigmoids = tl.div_rn(1.0, 1.0 + tl.exp(-logits))
     if tl.program_id(1) == 0:
         columns = tl.arange(0, BLOCK)
         live = columns < HIDDEN
         x = tl.zeros((BLOCK,), tl.float32)
-        for stream in tl.static_range(STREAMS):
-            own = tl.load(streams_ptr + (token * STREAMS + stream) * HIDDEN + columns, live, 0.0)
-            x += own.to(tl.float32) * (_at(sigmoids, stream) + eps)
+        for copy in tl.static_range(HC_COPIES):
+            own = tl.load(copies_ptr + (token * HC_COPIES + copy) * HIDDEN + columns, live, 0.0)
+            x += own.to(tl.float32) * (_at(sigmoids, copy) + eps)
         x = rounded(x, out_ptr.dtype.element_ty)
         x = normalized(x, tl.load(norm_ptr + columns, live, 0.0), HIDDEN, norm_eps)
         tl.store(out_ptr + token * HIDDEN + columns, x, live)
     elif gates_ptr is not None:
         own_gates = gates_ptr + token * JOINING_GATES
-        tl.store(own_gates + places - STREAMS, 2 * sigmoids, places // STREAMS == 1)
-        _store_flows(own_gates + STREAMS, logits, eps, ITERATIONS)
+        tl.store(own_gates + places - HC_COPIES, 2 * sigmoids, places // HC_COPIES == 1)
+        _store_flows(own_gates + HC_COPIES, logits, eps, ITERATIONS)
 
 
-def read_streams(streams: Streams, gate: StreamGate) -> tuple[Tensor, Streams]:
-    """Let the waiting output join the streams. Return a block's normalized input, and the streams
+def hyper_connect(
+    state: HiddenState, weights: HyperConnectionWeights
+) -> tuple[Tensor, HiddenState]:
+    """Let the waiting output join the copies. Return a block's normalized input, and the copies
     with the gates through which that block's output will join them.
     """
-    values = streams.values
+    values = state.residual
     tokens, _, hidden = values.shape
-    gate_count = len(gate.bias)
+    gate_count = len(weights.bias)
     segments = ceil_div(hidden, SEGMENT.value)
-    output = streams.output
-    output, mix = output if isinstance(output, Mixture) else (output, None)
+    pending = state.pending
+    output, mix, shared = pending if isinstance(pending, Mixture) else (pending, None, None)
     joined = values if output is None else torch.empty_like(values)
     sums = values.new_empty(tokens, segments, SUMS.value, dtype=torch.float32)
     is_tuned = chip_of(values.device).is_hopper and values.itemsize == 2
@@ -207,9 +208,9 @@ def read_streams(streams: Streams, gate: StreamGate) -> tuple[Tensor, Streams]:
         _join_kernel,
         (segments, ceil_div(tokens, rows)),
         values,
-        streams.gates,
-        *(x if x is None else x.contiguous() for x in (output, mix, streams.shared)),
-        gate.projection,
+        state.gates,
+        *(x if x is None else x.contiguous() for x in (output, mix, shared)),
+        weights.projection,
         joined,
         sums,
         tokens,
@@ -220,21 +221,21 @@ def read_streams(streams: Streams, gate: StreamGate) -> tuple[Tensor, Streams]:
         num_warps=warps,
     )
     x = values.new_empty(tokens, hidden)
-    gates = sums.new_empty(tokens, JOINING_GATES.value) if gate_count > STREAMS.value else None
+    gates = sums.new_empty(tokens, JOINING_GATES.value) if gate_count > HC_COPIES.value else None
     block = power_of_two(hidden, 2)
     launch(
         _read_kernel,
         (tokens, 1 if gates is None else 2),
         joined,
         sums,
-        gate.bias,
-        gate.scales,
-        gate.norm,
+        weights.bias,
+        weights.scales,
+        weights.norm,
         x,
         gates,
-        gate.norm_eps,
-        gate.eps,
-        gate.iterations,
+        weights.norm_eps,
+        weights.eps,
+        weights.iterations,
         hidden,
         gate_count,
         segments,
@@ -242,4 +243,4 @@ def read_streams(streams: Streams, gate: StreamGate) -> tuple[Tensor, Streams]:
         block,
         num_warps=min(max(block // READ_COLUMNS_PER_WARP, 1), 16),
     )
-    return x, Streams(joined, gates)
+    return x, HiddenState(joined, gates=gates)

@@ -1,4 +1,4 @@
-"""The scores of a spread decode, with a program for each block of keys and tile of heads.
+"""The scores of a split-KV decode, with a program for each block of keys and tile of heads.
 
 Reduction order: that of `softmax.py`.
 """
@@ -102,13 +102,13 @@ def _scores_kernel(
 
 
 def block_scores(operands: Operands, table: Tensor, blocks: Tensor, segments: Tensor) -> Tensor:
-    """Float32 [tiles, blocks, heads of a tile, keys], for `spread_attend`'s arguments."""
+    """Float32 [tiles, blocks, heads of a tile, keys], for `split_decode`'s arguments."""
     q = operands.q
     q_rot = operands.q_rot
     latent = operands.v
     k_rot = operands.k_rot
     if q_rot is None or k_rot is None:
-        raise ValueError("only latent attention can be spread")
+        raise ValueError("this kernel takes only latent attention")
     tokens, heads, _ = q.shape
     grid = ceil_div(heads, TILE_HEADS), len(blocks)
     scores = q.new_empty(*grid, TILE_HEADS, BLOCK_KEYS, dtype=torch.float32)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepseek_det.cache.radix_cache import RadixCache
+from deepseek_det.cache.manager import CacheManager
 
 
 def ints(values):
@@ -13,7 +13,7 @@ def hold(cache, tokens):
     """Cache `tokens`, as a request would. Returns the held node, and every token's slot."""
     node, slots = cache.acquire(ints(tokens))
     fresh = cache.allocate(len(tokens) - len(slots))
-    return cache.extend(node, ints(tokens[len(slots) :]), fresh) or node, [*slots, *fresh]
+    return cache.share(node, ints(tokens[len(slots) :]), fresh) or node, [*slots, *fresh]
 
 
 def put(cache, tokens):
@@ -29,7 +29,7 @@ def find(cache, tokens):
 
 
 def test_the_longest_prefix_is_found_at_any_token():
-    cache = RadixCache(10)
+    cache = CacheManager(10)
     first = put(cache, [1, 2, 3, 4])
     second = put(cache, [1, 2, 7])
     assert second[:2] == first[:2] and second[2] not in first
@@ -44,7 +44,7 @@ def test_the_longest_prefix_is_found_at_any_token():
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_and_spares_what_is_held():
-    cache = RadixCache(9)
+    cache = CacheManager(9)
     held = hold(cache, [1, 1, 1])[1]
     used = put(cache, [2, 2, 2])
     unused = put(cache, [3, 3, 3])
@@ -57,14 +57,27 @@ def test_eviction_takes_the_end_of_the_least_recently_used_and_spares_what_is_he
 
 
 def test_slots_stay_the_callers_if_the_cache_is_off_or_has_that_token():
-    cache = RadixCache(4)
+    cache = CacheManager(4)
     put(cache, [1, 2])
-    for refusing in (cache, RadixCache(4, enabled=False)):
-        assert refusing.extend(refusing.root, ints([1]), refusing.allocate(1)) is None
+    for refusing in (cache, CacheManager(4, shares_prefixes=False)):
+        assert refusing.share(refusing.tree.root, ints([1]), refusing.allocate(1)) is None
+
+
+def test_pages_are_shared_whole_and_only_under_their_own_salt():
+    cache = CacheManager(40, page_size=4)
+    tokens = ints(range(10))
+    slots = cache.allocate(10)
+    cache.release(cache.share(cache.tree.root, tokens, slots, "tenant"))
+    for salt, asked, length in (("tenant", 10, 8), ("tenant", 7, 4), ("", 10, 0), ("other", 10, 0)):
+        node, found = cache.acquire(tokens[:asked], salt)
+        cache.release(node)
+        assert list(found) == list(slots[:length])
+    cache.free(slots[8:])
+    assert cache.leaked() == 0
 
 
 def test_the_audit_sees_slots_that_are_lost_or_owned_twice():
-    cache = RadixCache(4)
+    cache = CacheManager(4)
     slots = cache.allocate(3)
     assert cache.leaked() == 3
     cache.free(slots)
@@ -76,7 +89,7 @@ def test_the_audit_sees_slots_that_are_lost_or_owned_twice():
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 2), max_size=6), st.integers(0, 2)), max_size=30))
 def test_a_slot_is_found_only_under_the_tokens_that_it_was_stored_for(visits):
-    cache = RadixCache(18)
+    cache = CacheManager(18)
     contents = {}
     holders = []
     for tokens, others in visits:
@@ -94,4 +107,4 @@ def test_a_slot_is_found_only_under_the_tokens_that_it_was_stored_for(visits):
         cache.release(node)
     assert cache.leaked() == 0
     cache.flush()
-    assert not cache.root.children and sorted(cache.allocate(18)) == list(range(1, 19))
+    assert not cache.tree.root.children and sorted(cache.allocate(18)) == list(range(1, 19))

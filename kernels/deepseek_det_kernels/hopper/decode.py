@@ -181,7 +181,7 @@ def _weigh(
 
 
 @gluon.jit
-def _walk_kernel(
+def _decode_kernel(
     q_ptr: gl.tensor,
     q_rot_ptr: gl.tensor,
     latent_ptr: gl.tensor,
@@ -241,7 +241,7 @@ def _walk_kernel(
         )
 
 
-def walk_attend(
+def decode(
     operands: Operands, table: Tensor, segments: Tensor, out: Tensor | None = None
 ) -> Partial:
     """A result for each row of `segments`: (token, table row, first key, keys).
@@ -253,12 +253,12 @@ def walk_attend(
     latent = operands.v
     k_rot = operands.k_rot
     if q_rot is None or k_rot is None:
-        raise ValueError("only latent attention can be walked")
+        raise ValueError("this kernel takes only latent attention")
     _, heads, dim = q.shape
     out = q.new_empty(len(segments), heads, dim) if out is None else out
     lse = q.new_empty(heads, len(segments), dtype=torch.float32)
     launch(
-        _walk_kernel,
+        _decode_kernel,
         (len(segments), ceil_div(heads, TILE_HEADS)),
         *(q, q_rot, latent, k_rot, table, segments, out, lse),
         *(table.stride(0), *q.stride()[:2], *q_rot.stride()[:2], latent.stride(0), k_rot.stride(0)),

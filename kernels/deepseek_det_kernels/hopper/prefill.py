@@ -4,7 +4,7 @@ One group of warps holds the queries in registers, which spares shared memory ha
 reads. It scores the keys, and weighs a quarter of the values' columns. A second group weighs the
 rest. A block's values follow the next block's scores, so the tensor cores work during the softmax.
 
-Reduction order: that of `softmax.py` in a segment, and of `sweep_fold.py` between segments.
+Reduction order: that of `softmax.py` in a segment, and of `prefill_fold.py` between segments.
 """
 
 import torch
@@ -22,20 +22,8 @@ from ..attention.plan import BLOCK_KEYS
 from ..formats import Operands
 from ..launch import chip_of, launch, power_of_two
 from ..primitives import await_inputs
-from .rounding import rounded
-from .softmax import (
-    CHUNK,
-    DIM,
-    KEYS,
-    SEGMENT,
-    base_two,
-    empty_state,
-    finish,
-    flushed_product,
-    weigh,
-)
-from .sweep_fold import BY_ROWS, Results, fold_segments, keep_segment
-from .sweep_ring import (
+from .prefill_fold import BY_ROWS, Results, fold_segments, keep_segment
+from .prefill_ring import (
     HALF,
     QUARTER,
     ROWS,
@@ -49,6 +37,18 @@ from .sweep_ring import (
     quarter,
     signal,
     wait,
+)
+from .rounding import rounded
+from .softmax import (
+    CHUNK,
+    DIM,
+    KEYS,
+    SEGMENT,
+    base_two,
+    empty_state,
+    finish,
+    flushed_product,
+    weigh,
 )
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_KEYS, 16]))
@@ -210,7 +210,7 @@ def _weigh(ring: Ring, tiles: Tiles, results: Results) -> None:
 
 
 @gluon.jit(do_not_specialize=["tile_count", "most_kept", "heads"])
-def _sweep_kernel(
+def _prefill_kernel(
     q: gl.tensor,
     q_rot: gl.tensor,
     k: gl.tensor,
@@ -250,9 +250,7 @@ def _in_boxes(matrix: Tensor, columns: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [BLOCK_KEYS, columns], layout)
 
 
-def sweep_attend(
-    operands: Operands, keys: Tensor, tiles: Tensor, most_kept: int, out: Tensor
-) -> Tensor:
+def prefill(operands: Operands, keys: Tensor, tiles: Tensor, most_kept: int, out: Tensor) -> Tensor:
     """Fill the contiguous `out`, from the `keys` that `gather_latents` made.
 
     A row is a token's head. A row of `tiles` is (first row, rows, first key, keys that the first
@@ -260,14 +258,14 @@ def sweep_attend(
     """
     q = operands.q
     if operands.q_rot is None:
-        raise ValueError("only latent attention can be swept")
+        raise ValueError("this kernel takes only latent attention")
     _, heads, dim = q.shape
     programs = min(len(tiles), chip_of(q.device).processors)
     most_kept = power_of_two(max(most_kept, 1))  # rounded, as the copy of the keys is
     kept = q.new_empty(programs, most_kept, ROWS.value, dim)
     kept_lse = q.new_empty(programs, most_kept, 2, ROWS.value, dtype=torch.float32)
     launch(
-        _sweep_kernel,
+        _prefill_kernel,
         (programs,),
         _in_boxes(q.flatten(0, 1), HALF.value),
         _in_boxes(operands.q_rot.flatten(0, 1), CHUNK.value),

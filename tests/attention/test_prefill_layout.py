@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from deepseek_det.attention.fa3_sweep import can_sweep, lay_out
+from deepseek_det.attention.fa3_prefill import lay_out, suits_own_prefill
 from deepseek_det_kernels.attention.plan import Spans, offsets
 
 PROCESSORS = 132
@@ -37,7 +37,7 @@ def test_each_row_is_in_one_tile_and_sees_the_keys_up_to_its_own(heads):
 
 
 def test_heads_that_would_split_a_token_unevenly_are_left_to_fa3():
-    assert [can_sweep(heads) for heads in (8, 20, 96, 128)] == [True, False, False, True]
+    assert [suits_own_prefill(heads) for heads in (8, 20, 96, 128)] == [True, False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""MLA decode for few tokens, spread over the whole GPU, with the bits of FlashAttention 3.
+"""Split-KV MLA decode, for few tokens, with the bits of FlashAttention 3.
 
 FA3 gives a segment to one processor, which pads the heads to 64 rows and walks the keys alone. Only
-the sum over keys has to be a chain, so `spread_scores.py` scores all blocks of keys at once, and
+the sum over keys has to be a chain, so `split_scores.py` scores all blocks of keys at once, and
 this kernel walks each segment with a program for every few columns of the values.
 
 Reduction order: that of `softmax.py`.
@@ -31,7 +31,7 @@ from .softmax import (
     normalize,
     weigh,
 )
-from .spread_scores import block_scores
+from .split_scores import block_scores
 
 COLUMNS = gl.constexpr(32)  # of the values, for one program
 STAGES = gl.constexpr(3)  # few enough for two programs to share a processor
@@ -183,7 +183,7 @@ def _values_kernel(
         )
 
 
-def spread_attend(operands: Operands, table: Tensor, blocks: Tensor, segments: Tensor) -> Partial:
+def split_decode(operands: Operands, table: Tensor, blocks: Tensor, segments: Tensor) -> Partial:
     """A result for each segment. Its blocks are consecutive.
 
     A row of `blocks` is (token, table row, first key, keys), and one of `segments` is (first block,

@@ -1,4 +1,4 @@
-"""The paged scheduler, against a device that only notes which prefix each row was written for."""
+"""Window pages, against a device that only notes which prefix each row was written for."""
 
 import random
 from collections import Counter
@@ -6,14 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from deepseek_det.cache import paged_cache
+from deepseek_det.cache import windows
+from deepseek_det.cache.manager import CacheManager
 from deepseek_det.sampling.sites import Draws
-from deepseek_det.scheduler import paged_scheduler
-from deepseek_det.scheduler.batch import StepResult
+from deepseek_det.scheduler.batch import Drafts, StepResult
 from deepseek_det.scheduler.commit import commit
-from deepseek_det.scheduler.request_table import IN_FLIGHT, RequestTable
-from deepseek_det.scheduler.scheduler import Drafting
+from deepseek_det.scheduler.request_table import RequestTable
+from deepseek_det.scheduler.scheduler import Scheduler
 from deepseek_det_kernels.compressed_format import SHORT_RUN
+from deepseek_det_kernels.formats import IN_FLIGHT
 
 from ..helpers import changed, make_request
 
@@ -31,7 +32,7 @@ def answer(prompt, count):
 class Machine:
     def __init__(self, capacity, rows, chunk_size, overlap=False):
         table = RequestTable(rows, capacity, VOCAB)
-        self.scheduler = paged_scheduler.make_scheduler(table, capacity, PAGE, chunk_size, True)
+        self.scheduler = Scheduler(CacheManager(capacity, PAGE, rows), table, chunk_size)
         self.overlap = overlap
         self.slots = np.zeros((rows + 1, capacity), int)
         self.pool = {}  # by slot, and by window page and offset: the tokens so far
@@ -75,8 +76,10 @@ class Machine:
                 self.deltas[delta.id] = delta
         self.in_flight = None
 
-    def step(self, drafting=None):
-        batch = self.scheduler.schedule(drafting)
+    def step(self, draft_length=0, propose=None):
+        reserved = self.scheduler.reserve(draft_length)
+        drafts = propose(reserved.decodes, reserved.room) if reserved.room.any() else None
+        batch = self.scheduler.schedule(reserved, drafts)
         launched = batch and (batch, self.forward(batch))
         self.commit()
         self.in_flight = launched
@@ -92,8 +95,8 @@ class Machine:
 
 @pytest.fixture
 def few_window_pages(monkeypatch):
-    for module in (paged_cache, paged_scheduler):
-        monkeypatch.setattr(module, "LONGEST_STEP", 4 * PAGE)
+    for module in ("cache.windows", "scheduler.scheduler"):
+        monkeypatch.setattr(f"deepseek_det.{module}.LONGEST_STEP", 4 * PAGE)
 
 
 def check_random_schedule(seed):
@@ -111,11 +114,12 @@ def check_random_schedule(seed):
         requests.append(changed(request, ends_with_drafts=bool(drafts) and number % 2 == 0))
 
     def propose(rows, room):
+        proposed = []
         for row, count in zip(rows, room, strict=True):
             known = table.tokens[row, : table.length[row]].tolist()
             drafts = answer(known, draw.randint(0, count)) + [0] * count
-            table.tokens[row, len(known) : len(known) + count] = drafts[:count]
-        return room
+            proposed += drafts[:count]
+        return Drafts(room, np.array(proposed))
 
     arriving = requests[::-1]
     while arriving or scheduler.running or scheduler.waiting or machine.in_flight:
@@ -123,7 +127,7 @@ def check_random_schedule(seed):
             scheduler.add(arriving.pop())
         if scheduler.running and draw.random() < 0.01:
             scheduler.finish(draw.choice(list(scheduler.running.values())), "abort")
-        machine.step(None if overlap else Drafting(draw.choice([0, 3, 30]), propose))
+        machine.step(0 if overlap else draw.choice([0, 3, 30]), propose)
     assert scheduler.cache.leaked() == 0
     for number, delta in machine.deltas.items():
         count = len(delta.token_ids) if requests[number].ends_with_drafts else 40
@@ -142,7 +146,7 @@ def test_every_token_finds_its_own_window_in_any_schedule(few_window_pages, seed
 
 
 def test_that_fails_if_any_cached_page_is_resumed_from(few_window_pages, monkeypatch):
-    monkeypatch.setattr(paged_cache.WindowPages, "resumable", lambda self, pages: len(pages))
+    monkeypatch.setattr(windows.WindowAllocator, "resumable", lambda self, pages: len(pages))
     with pytest.raises(AssertionError, match="another's window"):
         for seed in range(10):
             check_random_schedule(seed)

@@ -9,7 +9,7 @@ from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.plan import (
     BLOCK_KEYS,
     FA3_LATENT_SEGMENT,
-    SWEEP_ROWS,
+    PREFILL_ROWS,
     Spans,
     offsets,
     unroll,
@@ -24,27 +24,25 @@ TILE_TURNS = 2  # to start and end a tile
 COPY_TURNS = 4  # to copy a block
 
 
-class SweepPlan(NamedTuple):
+class LatentPrefillPlan(NamedTuple):
     table: Tensor
     blocks: Tensor
     tiles: Tensor
     most_kept: int
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
-        from deepseek_det_kernels.hopper.sweep import sweep_attend
+        from deepseek_det_kernels.hopper.prefill import prefill
 
         keys = gather_latents(operands.v, cast(Tensor, operands.k_rot), self.table, self.blocks)
-        return sweep_attend(operands, keys, self.tiles, self.most_kept, output_of(operands))
+        return prefill(operands, keys, self.tiles, self.most_kept, output_of(operands))
 
 
-class SplitPlan(NamedTuple):
+class MixedPlan(NamedTuple):
     """A step's decodes, then its prompts."""
 
     decodes: AttentionPlan
-    prompts: SweepPlan
+    prompts: LatentPrefillPlan
     first_prompt_token: int
-    graph_key: None = None
 
     def attend(self, operands: Operands) -> Tensor:
         out = output_of(operands)
@@ -57,23 +55,23 @@ class SplitPlan(NamedTuple):
         return out
 
 
-def can_sweep(heads: int) -> bool:
+def suits_own_prefill(heads: int) -> bool:
     """A tile is whole tokens, or part of one."""
-    return SWEEP_ROWS % heads == 0 or heads % SWEEP_ROWS == 0
+    return PREFILL_ROWS % heads == 0 or heads % PREFILL_ROWS == 0
 
 
 def _tiles(spans: Spans, first_keys: np.ndarray, heads: int) -> np.ndarray:
     """Rows of (first row, rows, first key in the copy, keys that the first token sees)."""
     # Cut at positions, so that a tile's tokens end in the same block.
     runs = spans._replace(table_rows=first_keys)
-    runs = runs.cut(max(SWEEP_ROWS // heads, 1), at_positions=True)
-    rows = np.minimum(runs.counts * heads, SWEEP_ROWS)
+    runs = runs.cut(max(PREFILL_ROWS // heads, 1), at_positions=True)
+    rows = np.minimum(runs.counts * heads, PREFILL_ROWS)
     tiles = np.stack([runs.tokens * heads, rows, runs.table_rows, runs.positions + 1], 1)
     tiles = tiles[np.argsort(-runs.positions, kind="stable")]
-    if heads > SWEEP_ROWS:
-        owners, parts = unroll(np.full(len(tiles), heads // SWEEP_ROWS))
+    if heads > PREFILL_ROWS:
+        owners, parts = unroll(np.full(len(tiles), heads // PREFILL_ROWS))
         tiles = tiles[owners]
-        tiles[:, 0] += parts * SWEEP_ROWS
+        tiles[:, 0] += parts * PREFILL_ROWS
     return tiles
 
 
@@ -84,7 +82,7 @@ def _dealt(tiles: np.ndarray, processors: int) -> np.ndarray:
     return tiles
 
 
-class SweepLayout(NamedTuple):
+class PrefillLayout(NamedTuple):
     blocks: np.ndarray
     tiles: np.ndarray
     most_kept: int
@@ -96,23 +94,23 @@ class SweepLayout(NamedTuple):
         turns = -(-self.tiles[:, 3] // BLOCK_KEYS) + TILE_TURNS
         loads = np.bincount(np.arange(len(turns)) % self.processors, turns)
         spent = loads.max() * self.processors + COPY_TURNS * len(self.blocks)
-        return float(turns @ self.tiles[:, 1] / SWEEP_ROWS / spent)
+        return float(turns @ self.tiles[:, 1] / PREFILL_ROWS / spent)
 
     @property
     def rows_held(self) -> int:
         """Copied keys, and results that wait to be folded."""
-        return len(self.blocks) * BLOCK_KEYS + self.processors * self.most_kept * SWEEP_ROWS
+        return len(self.blocks) * BLOCK_KEYS + self.processors * self.most_kept * PREFILL_ROWS
 
-    def uploaded(self, table: Tensor, upload: Uploader) -> SweepPlan:
+    def uploaded(self, table: Tensor, upload: Uploader) -> LatentPrefillPlan:
         blocks, tiles = upload(self.blocks, self.tiles)
-        return SweepPlan(table, blocks, tiles, self.most_kept)
+        return LatentPrefillPlan(table, blocks, tiles, self.most_kept)
 
 
-def lay_out(spans: Spans, heads: int, processors: int) -> SweepLayout:
+def lay_out(spans: Spans, heads: int, processors: int) -> PrefillLayout:
     block_counts = -(-spans.stops // BLOCK_KEYS)
     owners, places = unroll(block_counts)
     starts = places * BLOCK_KEYS
     blocks = np.stack([spans.table_rows[owners], starts, spans.stops[owners] - starts], 1)
     tiles = _tiles(spans, offsets(block_counts)[:-1] * BLOCK_KEYS, heads)
     most_kept = (int(spans.stops.max()) - 1) // FA3_LATENT_SEGMENT
-    return SweepLayout(blocks, _dealt(tiles, processors), most_kept, processors)
+    return PrefillLayout(blocks, _dealt(tiles, processors), most_kept, processors)

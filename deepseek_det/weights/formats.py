@@ -1,0 +1,158 @@
+"""How a weight in each format is allocated, and filled from a checkpoint's tensors.
+
+Each format's product is in `deepseek_det_kernels`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN, Fp4Weight, Fp8Weight, Weight
+
+from ..errors import StartupError
+from .names import SCALES
+from .sources import Source
+
+
+class Piece(NamedTuple):
+    """Part of a checkpoint tensor. None stands for all rows or columns."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+    third: range | None = None  # of a tensor with more than two dimensions
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        parts = (self.rows, self.columns, self.third, None)
+        return tuple(part or range(size) for part, size in zip(parts, self.shape, strict=False))
+
+    def read(self, source: Source) -> Tensor:
+        index = tuple(slice(part.start, part.stop) for part in self.ranges)
+        return source.read(self.name, self.shape, index)
+
+
+class Placement(NamedTuple):
+    piece: Piece
+    format: "Dense | BlockFp8"
+    target: Any  # a view of the weight, which is filled in place; None if other ranks hold it
+
+
+class WeightFormat(Protocol):
+    def allocate(
+        self, pieces: Sequence[Piece], device: torch.device
+    ) -> tuple[Weight, list[Placement]]:
+        """An unfilled weight that stacks the pieces by rows, and where each stored tensor goes."""
+
+
+def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // FP8_BLOCK) for size in shape)
+
+
+def _stored_problem(source: Source, piece: Piece) -> str | None:
+    """What is wrong with the stored tensor, or with its scales if it is FP8."""
+    name = piece.name
+    if problem := source.problem(name, piece.shape):
+        return f"{name} {problem}"
+    if source.is_fp8(name):
+        problem = source.problem(name + SCALES, scales_shape(piece.shape))
+    return f"{name}{SCALES} {problem}" if problem else None
+
+
+def _fp8_scales(source: Source, piece: Piece, steps: tuple[int, int], target: Tensor) -> Tensor:
+    """The scale of every so many rows and columns of an FP8 piece, on the target's device."""
+    scales = source.read(piece.name + SCALES, scales_shape(piece.shape), (slice(None),))
+    rows, columns = (
+        torch.arange(part.start, part.stop, step) // FP8_BLOCK
+        for part, step in zip(piece.ranges, steps, strict=True)
+    )
+    return scales.float().to(target.device)[rows][:, columns]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A plain tensor. One that is stored in FP8 is dequantized as it loads."""
+
+    dtype: torch.dtype
+
+    def allocate(
+        self, pieces: Sequence[Piece], device: torch.device
+    ) -> tuple[Tensor, list[Placement]]:
+        heights = [len(piece.ranges[0]) for piece in pieces]
+        shape = sum(heights), *map(len, pieces[0].ranges[1:])
+        weight = torch.empty(shape, dtype=self.dtype, device=device)
+        parts = zip(pieces, weight.split(heights), strict=True)
+        return weight, [Placement(piece, self, target) for piece, target in parts]
+
+    def problem(self, source: Source, piece: Piece) -> str | None:
+        return _stored_problem(source, piece)
+
+    def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
+        values = piece.read(source)
+        if source.is_fp8(piece.name):
+            values = values.to(target.device).float() * _fp8_scales(source, piece, (1, 1), target)
+        target.copy_(values)
+
+
+@dataclass(frozen=True)
+class BlockFp8:
+    """FP8 with a scale for each block, as it is stored."""
+
+    power_of_two_scales: bool = False
+
+    def allocate(
+        self, pieces: Sequence[Piece], device: torch.device
+    ) -> tuple[Fp8Weight, list[Placement]]:
+        for piece in pieces:
+            if piece.ranges[1].start % FP8_BLOCK:
+                raise StartupError(
+                    f"{piece.name}: FP8 shared experts need a width that is a "
+                    f"multiple of {FP8_BLOCK}"
+                )
+        # Each run of `block_rows` rows must lie in one block of one piece.
+        heights = [len(piece.ranges[0]) for piece in pieces]
+        block_rows = math.gcd(FP8_BLOCK, *heights, *(piece.ranges[0].start for piece in pieces))
+        blocks = [height // block_rows for height in heights]
+        width = len(pieces[0].ranges[1])
+        values = torch.empty(sum(heights), width, dtype=torch.float8_e4m3fn, device=device)
+        scales = values.new_empty(sum(blocks), -(-width // FP8_BLOCK), dtype=torch.float32)
+        weight = Fp8Weight(values, scales, block_rows, self.power_of_two_scales)
+        parts = zip(pieces, values.split(heights), scales.split(blocks), strict=True)
+        return weight, [
+            Placement(piece, self, replace(weight, values=own_values, scales=own_scales))
+            for piece, own_values, own_scales in parts
+        ]
+
+    def problem(self, source: Source, piece: Piece) -> str | None:
+        problem = _stored_problem(source, piece)
+        if problem or source.is_fp8(piece.name):
+            return problem
+        return f"{piece.name} is not FP8, but the served one is"
+
+    def fill(self, target: Fp8Weight, source: Source, piece: Piece) -> None:
+        target.values.copy_(piece.read(source))
+        steps = target.block_rows, FP8_BLOCK
+        target.scales.copy_(_fp8_scales(source, piece, steps, target.scales))
+
+
+class PackedFp4:
+    """DeepSeek's FP4 matrices. A byte of `weight` holds two codes, and one of `scale` a run's."""
+
+    def allocate(
+        self, pieces: Sequence[Piece], device: torch.device
+    ) -> tuple[Fp4Weight, list[Placement]]:
+        def as_bytes(suffix: str, weights_per_byte: int) -> tuple[Tensor, list[Placement]]:
+            stored = [
+                Piece(name.removesuffix("weight") + suffix, (rows, depth // weights_per_byte), own)
+                for name, (rows, depth), own, *_ in pieces
+            ]
+            return Dense(torch.uint8).allocate(stored, device)
+
+        values, of_values = as_bytes("weight", 2)
+        scales, of_scales = as_bytes("scale", MXFP4_RUN)
+        return Fp4Weight(values.unflatten(1, (-1, MXFP4_RUN // 2)), scales), of_values + of_scales

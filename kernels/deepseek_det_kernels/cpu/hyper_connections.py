@@ -1,0 +1,64 @@
+"""Hyper-connections (mHC).
+
+Reduction order, in float32: the gates' logits are one product of `matmul`. Copies are added from
+the first to the last, and the sums within Sinkhorn's balancing are `tree_sum`s.
+"""
+
+import torch
+from torch import Tensor
+
+from ..formats import HC_COPIES, HiddenState, HyperConnectionWeights, Mixture
+from .experts import combine
+from .matmul import matmul
+from .norm import rms_norm
+from .primitives import tree_sum
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + (-x).exp())
+
+
+def _weighted(copies: Tensor, weights: Tensor) -> Tensor:
+    """The sum over dimension 1."""
+    return sum((copies.float() * weights).unbind(1), torch.zeros(()))
+
+
+def _joined(state: HiddenState) -> Tensor:
+    values, output, gates = state
+    if gates is None or output is None:
+        return values
+    if isinstance(output, Mixture):
+        outputs, weights, shared = output
+        output = combine(outputs, weights)
+        output = output if shared is None else output + shared
+    flows = gates[:, HC_COPIES:].unflatten(1, (HC_COPIES, HC_COPIES, 1))
+    total = _weighted(values[:, :, None], flows) + gates[:, :HC_COPIES, None] * output[:, None]
+    return total.to(values.dtype)
+
+
+def _balanced(logits: Tensor, weights: HyperConnectionWeights) -> Tensor:
+    """[tokens, from, to], with rows and columns that each sum to about 1."""
+    flows = (logits - logits.amax(2, keepdim=True)).exp()
+    flows = flows / tree_sum(flows) + weights.eps
+    for iteration in range(weights.iterations):
+        if iteration:
+            flows /= tree_sum(flows).add_(weights.eps)
+        flows /= tree_sum(flows.mT).add_(weights.eps).mT
+    return flows
+
+
+def hyper_connect(
+    state: HiddenState, weights: HyperConnectionWeights
+) -> tuple[Tensor, HiddenState]:
+    values = _joined(state)
+    flat = values.flatten(1).float()
+    root = tree_sum(flat * flat).div_(flat.shape[1]).add_(weights.norm_eps).sqrt_()
+    kinds = (torch.arange(len(weights.bias)) // HC_COPIES).clamp_(max=2)
+    logits = matmul(flat, weights.projection.T) / root * weights.scales[kinds] + weights.bias
+    reading = _sigmoid(logits[:, :HC_COPIES, None]) + weights.eps
+    x = rms_norm(_weighted(values, reading).to(values.dtype), weights.norm, weights.norm_eps)
+    if len(kinds) == HC_COPIES:
+        return x, HiddenState(values)
+    adding = 2 * _sigmoid(logits[:, HC_COPIES : 2 * HC_COPIES])
+    flows = _balanced(logits[:, 2 * HC_COPIES :].unflatten(1, (HC_COPIES, HC_COPIES)), weights)
+    return x, HiddenState(values, gates=torch.cat([adding, flows.flatten(1)], 1))

@@ -1,0 +1,95 @@
+"""The formats of a weight: a plain tensor, or quantized values with their scales.
+
+A weight is a matrix [rows, depth], or a stack of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+FP8_BLOCK = 128
+FP8_MAX = 448.0
+MXFP4_RUN = 32  # the weights that share a scale
+FP4_DEPTH = 128  # the depth of an `Fp4Weight` is a multiple of this
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Quantized(ABC):
+    values: Tensor
+    scales: Tensor
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size: ...
+
+    @abstractmethod
+    def dequantized(self, dtype: torch.dtype) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Fp8Weight(Quantized):
+    """E4M3 in blocks: W[i, j] = values[i, j] * scales[i // block_rows, j // 128].
+
+    `block_rows` is under 128 when matrices were stacked or sharded off the checkpoint's grid. The
+    scales then repeat.
+    """
+
+    block_rows: int = FP8_BLOCK
+    power_of_two_scales: bool = False  # for the activations that meet this weight (ue8m0)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        rows, columns = self.shape[-2:]
+        scales = self.scales.repeat_interleave(self.block_rows, -2)[..., :rows, :]
+        scales = scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]
+        return (self.values.float() * scales).to(dtype)
+
+
+@dataclass(frozen=True)
+class Mxfp4Weight(Quantized):
+    """E2M1 codes, of which each run of 32 is scaled by 2 ** (its scale - 127).
+
+    The values are uint8 [..., rows, runs, 16], with the low half of a byte first. The scales are
+    uint8 [..., rows, runs].
+    """
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * MXFP4_RUN))
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=self.values.device)
+        by_code = torch.cat([magnitudes, -magnitudes])
+        by_byte = torch.cartesian_prod(by_code, by_code).flip(1)
+        factors = (self.scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
+        runs = torch.embedding(by_byte, self.values.int()).flatten(-2)
+        return runs.mul_(factors[..., None]).flatten(-2).to(dtype)
+
+
+class Fp4Weight(Mxfp4Weight):
+    """DeepSeek's MXFP4. Its depth is a multiple of FP4_DEPTH, which allows a quicker product."""
+
+
+Weight = Tensor | Quantized
+
+
+def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
+    return (weight,) if isinstance(weight, Tensor) else (weight.values, weight.scales)
+
+
+def map_tensors(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
+    """Change the leading dimensions of a weight in any format."""
+    if isinstance(weight, Tensor):
+        return change(weight)
+    return replace(weight, values=change(weight.values), scales=change(weight.scales))
+
+
+def as_tensor(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dequantized(dtype)
