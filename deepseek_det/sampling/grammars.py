@@ -49,7 +49,10 @@ class Constraint:
                 return
             else:
                 self._read += 1
-        self.matcher.consume_tokens(output[self._read :].tolist())
+        for token in output[self._read :].tolist():
+            # With ignore_eos, stop tokens follow the grammar's end, and llguidance refuses those.
+            if not self.matcher.is_stopped():
+                self.matcher.consume_token(token)
         self._read = len(output)
 
     def copy(self) -> "Constraint":

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from deepseek_det.attention.backend import GraphShape
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det.layers.step import AttnForwardMethod
+from deepseek_det.runner.forward_batch import GraphKey
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import DrawSettings
 from deepseek_det_kernels.transfer import Uploader
@@ -37,11 +39,8 @@ class PaddedWithoutCapture:
     def __init__(self, runner):
         self.runner = runner
 
-    def __contains__(self, key):
-        return True
-
-    def whole_size(self, spans):
-        return 20
+    def choose(self, spans, backend):
+        return GraphKey(20, GraphShape())
 
     def uploader(self):
         return Uploader(self.runner.model.device)

@@ -241,6 +241,14 @@ def test_v4_replays_long_claims_and_a_nan_spares_its_prefix(checkpoint, device):
     assert outcomes[1] == expected and outcomes[1].cached_tokens == 12
 
 
+def test_a_grammar_that_has_ended_allows_its_stop_token_for_ever(checkpoint, device):
+    bench = Bench(checkpoint("llama"), device)
+    request = make_request(1, random_prompt(5), 8, grammar='start: "a"')
+    outcome = bench.alone(request)
+    assert (outcome.tokens[1:], outcome.finish) == ([1] * 7, "length")
+    assert bench.alone(changed(request, drafts=outcome.tokens)) == outcome
+
+
 def test_a_restart_gives_the_same_bits(checkpoint, device):
     request = make_request(1, random_prompt(30), 8, temperature=1.0, return_logprob=True)
     first, second = (Bench(checkpoint("v3"), device) for _ in range(2))

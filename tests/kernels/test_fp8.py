@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from deepseek_det_kernels.gemm import tiles
-from deepseek_det_kernels.gemm.fp8 import fp8_linear, quantize
+from deepseek_det_kernels.gemm.fp8 import fp8_linear
+from deepseek_det_kernels.gemm.quantize import quantize
 from deepseek_det_kernels.moe import grouping
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.weight_formats import Fp8Weight

@@ -56,7 +56,7 @@ def test_no_decode_of_a_small_batch_lacks_a_whole_graph(bench):
         positions = random.integers(0, 2 ** random.integers(1, 13), size)
         zeros = np.zeros(size, int)
         spans = Spans(np.arange(size), zeros + 1, positions, zeros)
-        assert runner.prepare(ModelInputs(spans, zeros, zeros)).graph_key.shape != PIECEWISE
+        assert runner.agree(spans).shape != PIECEWISE
 
 
 def test_draws_in_a_graph_are_those_of_the_sampler(bench, monkeypatch):

@@ -100,7 +100,7 @@ def test_v2_lite_has_5291_tensors_and_its_published_size():
 
 def test_gpt_oss_experts_stay_in_four_bits(checkpoint, device):
     for weight in (
-        (mlp := load(checkpoint("gpt-oss-mxfp4"), device).decoder.layers[0].mlp).gate_up,
+        (mlp := load(checkpoint("gpt-oss-mxfp4"), device).decoder.layers[0].mlp).experts.gate_up,
         mlp.experts.down,
     ):
         assert 8 * (weight.values.nbytes + weight.scales.nbytes) / weight.shape.numel() == 4.25

@@ -62,4 +62,4 @@ def test_routed_experts_stay_fp8_only_if_they_would_on_one_rank(shared_is_fp8, c
         table = table_of(layout, 0)
         table.stays_fp8 = lambda name: shared_is_fp8 or "shared" not in name
         mlp = build_decoder(config, table).layers[-1].mlp
-        assert isinstance(mlp.gate_up, Fp8Weight) == shared_is_fp8
+        assert isinstance(mlp.experts.gate_up, Fp8Weight) == shared_is_fp8

@@ -23,7 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..formats import Activation
-from ..gemm.fp8 import quantize
+from ..gemm.quantize import quantize
 from ..launch import ceil_div, chip_of, launch
 from ..moe.grouping import Blocks
 from ..primitives import activated, await_inputs, tile_corner

@@ -15,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Activation
-from ..gemm.fp8 import quantize, scale_span, scaled_tile_product
+from ..gemm.fp8 import scale_span, scaled_tile_product
 from ..gemm.matmul import tile_options, tile_product
+from ..gemm.quantize import quantize
 from ..gemm.tiles import SPECIALIZED_EXPERT_ROWS, Tile, expert_tile
 from ..gemm.tma import fits_tma, tiles_of
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch, power_of_two
