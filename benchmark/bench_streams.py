@@ -32,16 +32,15 @@ from deepseek_det.distributed.processes import calm_collector
 from deepseek_det.engine.messages import Command, Ready, decode, encode
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det.scheduler.request import OutputDelta, Request
-from deepseek_det.server import wire
 from deepseek_det.server.app import make_app
 from deepseek_det.server.lifecycle import SWITCH_SECONDS
 from deepseek_det.tools.arguments import positive
 
 WORD = 300  # a token of the small model's
 BODIES = {
-    "/generate": {"input_ids": [WORD]},
-    "/v1/completions": {"prompt": [WORD]},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}]},
+    "/generate": {"input_ids": [WORD], "sampling_params": {"temperature": 0}},
+    "/v1/completions": {"prompt": [WORD], "temperature": 0},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "temperature": 0},
 }
 END = b"0\r\n\r\n"  # of a chunked reply
 
@@ -103,7 +102,7 @@ def serve(options: argparse.Namespace, listener: socket.socket, parent: Connecti
 
     async def run(folder: str) -> None:
         flags = {"incremental_streaming_output": True} if options.incremental else {}
-        args = ServerArgs(folder, **flags)
+        args = ServerArgs(folder, enable_deterministic_inference=True, **flags)
         client = Client(args, lambda args, deliver: FakeCore(options, args, deliver))
         await client.start()
         app = make_app(client, Chat(client.tokenizer, args))
@@ -111,7 +110,7 @@ def serve(options: argparse.Namespace, listener: socket.socket, parent: Connecti
         sys.setswitchinterval(SWITCH_SECONDS)
         threading.Thread(target=report, daemon=True).start()
         config = uvicorn.Config(
-            app, http=wire.Connection, lifespan="off", log_level="error", backlog=options.streams
+            app, http="h11", lifespan="off", log_level="error", backlog=options.streams
         )
         await uvicorn.Server(config).serve([listener])
 

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.node_rank > 0:
             from .distributed.processes import run_worker_node
 
-            run_worker_node(args.replace(api_key=None))
+            run_worker_node(args.without_keys())
         else:
             # FastAPI is slow to import, and --help does without it.
             from .server.lifecycle import serve

@@ -6,7 +6,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from deepseek_det.config.files import model_folder
+from deepseek_det.engine.messages import Ready
+from deepseek_det.generation.builder import RequestBuilder
+from deepseek_det.generation.repeats import choose_random_seed
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
+from deepseek_det.tokenizer.tokenizer import Tokenizer
+
+from .helpers import resolved_args
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -84,3 +90,32 @@ def checkpoint(tmp_path_factory):
 def smollm():
     """A trained Llama."""
     return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(checkpoint):
+    """One token per byte."""
+    return Tokenizer(checkpoint("v3"))
+
+
+@pytest.fixture(scope="session")
+def make_builder(tokenizer):
+    """The front end's checks, with no engine behind them."""
+
+    def make(tokenizer=tokenizer, pool=10**6, **flags):
+        flags = {"enable_deterministic_inference": True, "context_length": 4096} | flags
+        ready = Ready(
+            args=resolved_args(**flags),
+            fingerprint="",
+            fingerprint_parts={},
+            architecture="",
+            model_type="",
+            vocab_size=520,
+            eos_token_ids=[1],
+            max_total_tokens=pool,
+            routed_experts_per_token=6,
+            has_experts=[True, True],
+        )
+        return RequestBuilder(ready, tokenizer, choose_random_seed(ready.args), {})
+
+    return make

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 from ..config.files import model_folder, read_json
 from ..config.server_args import ServerArgs
 from ..config.validation import Invalid, check_text
-from ..errors import RequestError, StartupError
-from ..generation.offload import is_small
-from ..generation.protocol import OWN_NAMES, FieldNames
+from ..errors import RequestError
+from ..generation.offload import size_of
+from ..generation.protocol import refusal, sampling_defaults
 from ..tokenizer.template import FIXED_DATE, ChatTemplate, Turn
 from ..tokenizer.template import read_template_file as read_template_file
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation
 from .encodings.built_in import built_in_template
 from .parsers import harmony
+from .parsers.answer_format import AnswerFormat
 from .parsers.markers import Markers
-from .parsers.notation import Notation
 from .reasoning import CLOSE, OPEN
 from .thinking import thinking_variables
-from .tool_prompt import tools_for_template, with_tools
-from .tools import NamedChoice, check_json
+from .tools import check_json
+from .turns import as_turn, tools_for_template, with_tools
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +37,7 @@ def model_defaults(folder: Path) -> dict[str, Any]:
     """The sampling settings that the model's makers recommend."""
     config = read_json(path := folder / "generation_config.json", optional=True)
     defaults = {key: config[key] for key in MODEL_DEFAULTS if config.get(key) is not None}
-    for key, value in defaults.items():
-        # Or every chat would be refused for a field that it never sent.
-        if type(value) not in (int, float):
-            raise StartupError(
-                f"{path}: {key} must be a number, not {value!r}; "
-                "--sampling-defaults openai ignores it"
-            )
-    # transformers' way to say "off".
-    return defaults | {"top_k": -1} if defaults.get("top_k") == 0 else defaults
+    return sampling_defaults(defaults, f"{path}, which --sampling-defaults openai ignores")
 
 
 class ChatPrompt(NamedTuple):
@@ -68,7 +60,7 @@ def _ends_in_reasoning(text: str) -> bool | None:
 
 
 @dataclass(frozen=True)
-class _Renderer:
+class _BoundTemplate:
     """The template with one request's variables."""
 
     template: ChatTemplate
@@ -117,21 +109,36 @@ class _Renderer:
         return ChatPrompt(head + content, CLOSE not in content)
 
 
-def _check_tools(body: Conversation, notation: Notation, longest_text: int) -> None:
-    if body.offered_tools and not notation.reads_calls:
+def _check_tools(
+    conversation: Conversation, answer_format: AnswerFormat, longest_text: int
+) -> None:
+    if conversation.offered_tools and not answer_format.reads_calls:
         raise RequestError("tools need a server started with --tool-call-parser")
-    check_json([tool.function.given for tool in body.tools], "tools", longest_text)
+    check_json([tool.given for tool in conversation.tools], "tools", longest_text)
     known = set()
-    for index, tool in enumerate(body.tools):
-        if tool.function.name in known:
-            rule = "has the name of an earlier tool"
-            raise OWN_NAMES.refuse(f"tools[{index}]", rule, tool.function.name)
-        known.add(tool.function.name)
-    if body.tool_choice == "required" and not known:
-        raise OWN_NAMES.refuse("tool_choice", "needs tools", body.tool_choice)
-    if isinstance(body.tool_choice, NamedChoice) and body.tool_choice.function.name not in known:
-        rule = "must name one of the tools"
-        raise OWN_NAMES.refuse("tool_choice", rule, body.tool_choice.function.name)
+    for index, tool in enumerate(conversation.tools):
+        if tool.name in known:
+            raise refusal(f"tools[{index}]", "has the name of an earlier tool", tool.name)
+        known.add(tool.name)
+    if conversation.named_tool and conversation.named_tool not in known:
+        raise refusal("tool_choice", "must name one of the tools", conversation.named_tool)
+    if conversation.tool_mode == "required" and not known:
+        raise refusal("tool_choice", "needs tools", "required")
+
+
+def _check_messages(conversation: Conversation, longest_text: int) -> None:
+    field = conversation.messages_field
+    messages = conversation.messages
+    if not messages:
+        raise RequestError(f"{field} has no message")
+    length = sum(len(text) for message in messages for text in message.texts or ())
+    if length > longest_text:
+        raise refusal(field, f"may have at most {longest_text} characters", length)
+    if (
+        size_of([message.calls for message in messages if message.calls], longest_text)
+        > longest_text
+    ):
+        raise RequestError(f"{field} may have at most {longest_text} characters of tool calls")
 
 
 class Chat:
@@ -146,60 +153,58 @@ class Chat:
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
             self.defaults = model_defaults(model_folder(args.model_path, args.revision))
-        self.notation = Notation(tokenizer, args.reasoning_parser, args.tool_call_parser)
-        if not self.notation.is_harmony and Markers(tokenizer, [harmony.CHANNEL]).ids:
+        self.answer_format = AnswerFormat(tokenizer, args.reasoning_parser, args.tool_call_parser)
+        if not self.answer_format.is_harmony and Markers(tokenizer, [harmony.CHANNEL]).ids:
             logger.warning("Without --reasoning-parser gpt-oss, reasoning runs into the answer")
         if args.tool_call_parser and self.template and not self.template.shows_tools:
             logger.info("The chat template leaves tools out, so the system message will list them")
 
-    def _renderer(self, body: Conversation, names: FieldNames) -> _Renderer:
-        if self.template is None:
+    def _bound_template(self, conversation: Conversation) -> _BoundTemplate:
+        template = self.template
+        if template is None:
             raise RequestError(
-                "messages need a chat template, and this model has none; see --chat-template"
+                f"{conversation.messages_field} needs a chat template, and this model has none; "
+                "see --chat-template"
             )
-        variables = body.chat_template_kwargs
-        reserved = [*RESERVED, "tools"] if body.offered_tools else RESERVED
+        tools = conversation.offered_tools
+        variables = dict(conversation.template_variables)
+        reserved = [*RESERVED, "tools"] if tools else RESERVED
         if name := min(variables.keys() & reserved, default=None):
-            path = f"chat_template_kwargs.{name}"
-            raise OWN_NAMES.refuse(path, "is set by the server", variables[name])
-        variables = variables | thinking_variables(body, self.template, self.notation, names)
-        if body.offered_tools and self.notation.is_harmony and not self.template.shows_tools:
+            raise refusal(f"chat_template_kwargs.{name}", "is set by the server", variables[name])
+        variables |= thinking_variables(conversation, template, self.answer_format)
+        if tools and self.answer_format.is_harmony and not template.shows_tools:
             raise RequestError("tools need gpt-oss's own chat template, or one that lists them")
-        if body.offered_tools:
-            variables["tools"] = tools_for_template(body.offered_tools, self.template)
+        if tools:
+            variables["tools"] = tools_for_template(tools, template)
         now = FIXED_DATE if self._deterministic else datetime.datetime.now()
-        return _Renderer(self.template, {**self._named_tokens, **variables}, now)
+        return _BoundTemplate(template, self._named_tokens | variables, now)
 
-    def prompt(
-        self, body: Conversation, longest_text: int, names: FieldNames = OWN_NAMES
-    ) -> ChatPrompt:
-        notation = self.notation
-        _check_tools(body, notation, longest_text)
-        renderer = self._renderer(body, names)
-        if body.continue_final_message and body.add_generation_prompt:
-            rule = "cannot be true with continue_final_message"
-            raise OWN_NAMES.refuse("add_generation_prompt", rule, True)
-        length = sum(len(part) for message in body.messages for part in message.content or ())
-        if length > longest_text:
-            raise names.refuse("messages", f"may have at most {longest_text} characters", length)
-        calls = [call for message in body.messages for call in message.tool_calls]
-        if not is_small(calls, longest_text, 1):
-            rule = f"may have at most {longest_text} characters of tool calls"
-            raise RequestError(f"{names.of('messages')} {rule}")
+    def prompt(self, conversation: Conversation, longest_text: int) -> ChatPrompt:
+        answer_format = self.answer_format
+        field = conversation.messages_field
+        _check_tools(conversation, answer_format, longest_text)
+        _check_messages(conversation, longest_text)
+        bound = self._bound_template(conversation)
+        if conversation.continue_final_message and conversation.add_generation_prompt:
+            raise refusal(
+                "add_generation_prompt", "cannot be true with continue_final_message", True
+            )
         turns = [
-            message.for_template(renderer.template, names.of(f"messages[{index}]"))
-            for index, message in enumerate(body.messages)
+            as_turn(message, bound.template, f"{field}[{index}]")
+            for index, message in enumerate(conversation.messages)
         ]
-        if notation.is_harmony:
+        if answer_format.is_harmony:
             turns = [harmony.with_analysis(turn) for turn in turns]
-        elif notation.calls:
-            turns = with_tools(turns, body.offered_tools, renderer.template, notation.calls)
-        if body.continue_final_message:
-            prompt = renderer.continued(turns, body.messages[-1].joined)
+        elif answer_format.calls:
+            turns = with_tools(
+                turns, conversation.offered_tools, bound.template, answer_format.calls
+            )
+        if conversation.continue_final_message:
+            prompt = bound.continued(turns, conversation.messages[-1].text)
         else:
-            prompt = renderer.closed(turns, body.add_generation_prompt is not False)
+            prompt = bound.closed(turns, conversation.add_generation_prompt is not False)
         try:
             check_text(prompt.text, longest_text)
         except Invalid as error:
-            raise names.refuse("messages", str(error), prompt.text) from None
+            raise refusal(field, str(error), prompt.text) from None
         return prompt

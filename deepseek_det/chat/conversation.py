@@ -1,118 +1,102 @@
-"""A chat's messages as they are sent, and as a template takes them."""
+"""The typed form of a chat, which every API builds from its own body."""
 
-import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from pydantic import Field, PlainValidator, TypeAdapter, model_validator
-from pydantic.json_schema import SkipJsonSchema
-
-from ..config.validation import Document, check_text, text
-from ..generation import limits
-from ..generation.protocol import OWN_NAMES, Body, listing
-from ..tokenizer.template import ChatTemplate, Turn
-from .reasoning import Effort, Thinking
-from .tools import NamedChoice, Tool, mode_or, tool_list
+from ..generation.protocol import Json
+from .reasoning import Effort
+from .tools import Function, Schema
 
 PART_SEPARATOR = " "  # SGLang's
 
 
-class _TextPart(Document):
-    type: Literal["text"]
-    text: Annotated[str, text()]
+class ToolCall(NamedTuple):
+    id: str  # empty if a client gave none
+    name: str
+    arguments: Any  # JSON text; in a request's history it may also be the object itself
+
+    def as_json(self) -> Json:
+        named = {"id": self.id} if self.id else {}
+        function = {"name": self.name, "arguments": self.arguments}
+        return {**named, "type": "function", "function": function}
 
 
-_PARTS = TypeAdapter(Annotated[list[_TextPart], Field(fail_fast=True)])
-
-
-def _texts(content: object) -> list[str]:
-    if not isinstance(content, list):
-        return [check_text(content)]
-    return [part.text for part in _PARTS.validate_python(content)]
-
-
-def _with_parsed_arguments(call: Any, path: str) -> Any:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(source := function.get("arguments"), str):
-        return call
-    try:
-        arguments = json.loads(source or "{}")
-    except (ValueError, RecursionError):
-        raise OWN_NAMES.refuse(f"{path}.function.arguments", "must be JSON", source) from None
-    return call | {"function": function | {"arguments": arguments}}
-
-
-class Message(Document):
-    meaningful_nulls = ("content",)
-
+@dataclass(frozen=True, kw_only=True)
+class Message:
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[str] | None, PlainValidator(_texts, json_schema_input_type=str | list[_TextPart])
-    ] = None
-    tool_calls: list[Any] = Field(default_factory=list)
-    given: SkipJsonSchema[Any] = None  # every key that is set, for the template
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_other_keys(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        given = {key: value for key, value in values.items() if value is not None}
-        if given.get("tool_calls") == []:  # templates only ask whether the key is there
-            del given["tool_calls"]
-        if given.get("role") != "assistant":
-            absent: dict[str, Any] = {"content": None}  # which is refused
-        else:
-            absent = {} if given.get("tool_calls") else {"content": ""}
-        return absent | given | {"given": given}
+    texts: list[str] | None  # its parts; None if an assistant wrote no text
+    reasoning: str | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    call_id: str | None = None  # of the call that a tool's result answers
+    other_keys: Mapping[str, Any] = field(default_factory=dict)  # which a template may read
 
     @property
-    def joined(self) -> str:
-        return PART_SEPARATOR.join(self.content or ())
+    def text(self) -> str:
+        return PART_SEPARATOR.join(self.texts or ())
 
-    def for_template(self, template: ChatTemplate, path: str) -> Turn:
-        role = "system" if self.role == "developer" else self.role  # templates drop unknown roles
-        turn = self.given | {"role": role, "content": self.joined}
-        if self.content is None:
-            turn["content"] = None if template.takes_null_content else ""
-        elif len(self.content) > 1 and role in template.roles_with_parts:
-            turn["content"] = [{"type": "text", "text": part} for part in self.content]
-        if self.tool_calls and template.parses_arguments:
-            turn["tool_calls"] = [
-                _with_parsed_arguments(call, f"{path}.tool_calls[{index}]")
-                for index, call in enumerate(self.tool_calls)
-            ]
-        return turn
+    def as_json(self) -> Json:
+        """Return the message in OpenAI's form, which templates take. An unset key is left out."""
+        content: object = self.text if self.texts is not None or not self.calls else None
+        if self.texts and len(self.texts) > 1:
+            content = [{"type": "text", "text": text} for text in self.texts]
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_json() for call in self.calls] or None,
+            "tool_call_id": self.call_id,
+        }
+        given = {key: value for key, value in optional.items() if value is not None}
+        return {"role": self.role, "content": content, **given, **self.other_keys}
 
 
-class Conversation(Body):
-    """The fields of a chat that make its prompt."""
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """All that makes a chat's prompt and its grammar, and says how its answer is parsed."""
 
-    messages: Annotated[
-        list[Message], Field(fail_fast=True), listing("messages", 1, limits.MESSAGES)
-    ]
-    chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
+    messages: Sequence[Message]
+    tools: Sequence[Function] = ()
+    tool_mode: Literal["none", "auto", "required"] = "auto"
+    named_tool: str | None = None  # with "required", the one tool to call
+    parallel_calls: bool = True
+    answer_schema: Schema | None = None
+    effort: Effort | None = None
+    thinking: bool | None = None
+    separate_reasoning: bool = True
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # unset, it is true unless a message is continued
-    tools: Annotated[list[Tool], Field(fail_fast=True), tool_list()] = Field(default_factory=list)
-    tool_choice: Annotated[Any, mode_or(NamedChoice)] = "auto"
-    reasoning_effort: Effort | None = None
-    thinking: Thinking | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_unset(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        keys = ("tools", "reasoning_effort", "thinking")
-        return {**values, **{key: None for key in keys if values.get(key) in ("", [], {})}}
+    # These are the API's names for the fields above, for its refusals.
+    messages_field: str = "messages"
+    schema_field: str = "response_format"
+    effort_field: str = "reasoning_effort"
 
     @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools
+    def offered_tools(self) -> Sequence[Function]:
+        return () if self.tool_mode == "none" else self.tools
 
     @property
     def call_ids(self) -> set[str]:
-        calls = (call for message in self.messages for call in message.tool_calls)
-        ids = (call.get("id") for call in calls if isinstance(call, dict))
-        return {name for name in ids if isinstance(name, str)}
+        return {call.id for message in self.messages for call in message.calls if call.id}
+
+    @cached_property
+    def chat_fields(self) -> Json:
+        """The fields of /v1/chat/completions that make this conversation, for a transcript."""
+        choice: object = None if self.tool_mode == "auto" else self.tool_mode
+        if self.named_tool:
+            choice = {"type": "function", "function": {"name": self.named_tool}}
+        form = {"type": "json_schema", "json_schema": {"schema": self.answer_schema}}
+        fields = {
+            "messages": [message.as_json() for message in self.messages],
+            "tools": [{"type": "function", "function": tool.given} for tool in self.tools] or None,
+            "tool_choice": choice,
+            "parallel_tool_calls": None if self.parallel_calls else False,
+            "response_format": None if self.answer_schema is None else form,
+            "reasoning_effort": self.effort,
+            "thinking": self.thinking,
+            "separate_reasoning": None if self.separate_reasoning else False,
+            "chat_template_kwargs": self.template_variables or None,
+            "continue_final_message": self.continue_final_message or None,
+            "add_generation_prompt": self.add_generation_prompt,
+        }
+        return {name: value for name, value in fields.items() if value is not None}

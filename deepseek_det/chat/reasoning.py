@@ -1,10 +1,6 @@
-"""How each family thinks, and the fields that ask for it."""
+"""How each model family marks its reasoning."""
 
-from typing import Annotated, Literal, NamedTuple
-
-from pydantic import BeforeValidator
-
-from ..generation.protocol import Body
+from typing import Literal, NamedTuple
 
 OPEN = "<think>"
 CLOSE = "</think>"
@@ -26,16 +22,3 @@ THINK_STYLES = {
     "qwen3": ThinkStyle(),
     "qwen3-thinking": ThinkStyle(always_thinks=True),
 }
-
-
-class _Thinking(Body):
-    type: Literal["enabled", "disabled"]
-
-
-def _as_object(value: object) -> object:
-    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
-
-
-Thinking = Annotated[
-    _Thinking, BeforeValidator(_as_object, json_schema_input_type=bool | _Thinking)
-]

@@ -1,14 +1,12 @@
-"""The core as asyncio sees it.
-
-The HTTP server and the offline Engine are both thin layers over this.
-"""
+"""The engine as asyncio sees it. The HTTP server and `Engine` are thin layers over this."""
 
 import asyncio
 import itertools
+import json
+import logging
 import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -16,24 +14,29 @@ from ..config.files import model_folder
 from ..config.server_args import ServerArgs
 from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
-from ..generation.batching import is_light
-from ..generation.offload import offloaded
-from ..generation.origin import Origin
-from ..generation.parsing import Parsed, Parser
-from ..generation.protocol import preferred_sampling
-from ..generation.repeats import SampleCounts
-from ..generation.request_output import LIGHT_OUTPUTS, RequestOutput
+from ..generation.builder import RequestBuilder
+from ..generation.generation import Sample
+from ..generation.offload import LOOP_COST, SAMPLE_COST, body_cost, offloaded
+from ..generation.protocol import Json, sampling_defaults
+from ..generation.renderer import Renderer
+from ..generation.repeats import SampleCounts, choose_random_seed
+from ..generation.request_output import RequestOutput
 from ..scheduler.request import OutputDelta, Request
 from ..tokenizer.tokenizer import Tokenizer
-from .grammar_checker import GrammarChecker
+from .arrivals import Arrival, Arrivals
+from .grammar_compiler import GrammarCompiler
 from .ipc import Deliver, Link
-from .pacing import TURN_SECONDS, EventQueue, Pace, as_messages
-from .streams import GenerateEvents, Mailbox, Progress, Shortcut
+from .pacing import EventQueue, as_messages
+from .submission import Submission
 from .weights_digest import ServedWeights
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Renderer)
 
 START_CALL = 0  # `Ready` answers it
+# These calls are sent at once. Any other is a control, and keeps its place among the requests.
+QUERIES = ("load", "flush_cache", "set_vocabulary", "compile_grammar")
 
 
 class QueueFull(RequestError):
@@ -72,7 +75,7 @@ class Recording(Protocol):
 
 class _Open(NamedTuple):
     output: RequestOutput
-    mailbox: Mailbox
+    submission: Submission
 
 
 class _Asked(NamedTuple):
@@ -85,24 +88,25 @@ class Client:
     """Make it, `await start()`, and use it from that one event loop."""
 
     ready: Ready
-    parser: Parser
+    builder: RequestBuilder
+    _grammars: GrammarCompiler
     weights: ServedWeights
 
     def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
-        self.args = args.replace(api_key=None)  # the core reports all that it is given
-        preferred_sampling(args)  # a bad one is refused before the model loads
+        self.args = args.without_keys()  # the engine reports all that it is given
+        preferred = json.loads(args.preferred_sampling_params or "{}")
+        self._preferred = sampling_defaults(preferred, "--preferred-sampling-params")
         self._make_link = make_link
-        self.model_name = args.served_model_name or args.model_path
         self.observer: Observer | None = None
         self.recorder: Recording | None = None
         self.tokenizer: Tokenizer | None = None
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
         self._link: Link | None = None
-        self._grammars: GrammarChecker | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
-        self._held: set[Mailbox] = set()
+        self._to_wake: set[Submission] = set()
+        self._arrivals = Arrivals()
         self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, _Asked] = {}
         self.sample_counts = SampleCounts()
@@ -134,28 +138,37 @@ class Client:
             if isinstance(error, EngineError):
                 raise StartupError(str(error)) from None
             raise
-        self.parser = Parser(self.ready, self.tokenizer)
-        self._grammars = GrammarChecker(self.call, self.parser)
+        random_seed = choose_random_seed(args)
+        self.builder = RequestBuilder(self.ready, self.tokenizer, random_seed, self._preferred)
+        self._grammars = GrammarCompiler(self.call, self.builder)
+        if not args.enable_deterministic_inference:
+            logger.warning(
+                "Answers are NOT deterministic: they will vary with the load. "
+                "Add --enable-deterministic-inference for the same bits every time"
+            )
 
     def close(self) -> None:
         self._closing.set()
         self.sample_counts.close()
-        if self._grammars:
-            self._grammars.close()
         self._fail("the engine was shut down")
+        if hasattr(self, "_grammars"):
+            self._grammars.close()
         link = self._link
         self._link = None
         if link:
             link.close()
 
-    def _send(self, *commands: Any) -> None:
+    def _check_running(self) -> Link:
         if self.failure or not self._link:
             raise EngineError(self.failure or "the engine has not started")
-        self._link.send(list(commands))
+        return self._link
 
-    def _dispatch(self, event: Event, pace: Pace) -> None:
+    def _send(self, *commands: Any) -> None:
+        self._check_running().send(list(commands))
+
+    def _dispatch(self, event: Event, merges: bool) -> None:
         if isinstance(event, OutputDelta):
-            self._apply(event, pace)
+            self._apply(event, merges)
         elif isinstance(event, KeptLogprobs):
             if self.recorder:
                 self.recorder.scored(event)
@@ -193,11 +206,11 @@ class Client:
             if self.recorder:
                 self.recorder.weights_changed()
 
-    def _apply(self, delta: OutputDelta, pace: Pace) -> None:
+    def _apply(self, delta: OutputDelta, merges: bool) -> None:
         opened = self._open.get(delta.id)
         if opened is None:  # it met a stop string, or its caller left
             return
-        output, mailbox = opened
+        output, submission = opened
         if self.observer:
             self.observer.receiving(output, delta)
         output.apply(delta)
@@ -205,16 +218,17 @@ class Client:
             self._end(delta.id)
             if not delta.finish:
                 self._send(Abort([delta.id]))
-        mailbox.put(output, pace)
-        if pace != "write":
-            self._held.add(mailbox)
+        submission.put(output, merges)
+        self._to_wake.add(submission)
 
     def _release(self) -> None:
-        while self._held:
-            self._held.pop().release()
+        while self._to_wake:
+            self._to_wake.pop().wake()
 
     def _end(self, request_id: int) -> None:
         output, _ = self._open.pop(request_id)
+        if output.generation.grammar:
+            self._grammars.release(output.generation.grammar)
         if self.observer:
             self.observer.ended(output)
         if self.recorder:
@@ -227,35 +241,19 @@ class Client:
                 call.reply.set_exception(EngineError(self.failure))
         if self.recorder:
             self.recorder.engine_stopped()
-        for _, mailbox in self._open.values():
-            mailbox.arrived.set()
+        for _, submission in self._open.values():
+            submission.fail(EngineError(self.failure))
+        self._arrivals.abort("")  # so that they stop waiting, and meet the failure
         self._calls.clear()
         self._open.clear()
         self.stopped.set()
-
-    async def prepare(self, body: Mapping[str, Any], work: Callable[[Any], T]) -> T:
-        """Run what makes requests of a body; on another thread, unless the body is light."""
-        if is_light(body):
-            return work(body)
-        self.check_room(1)
-        return await asyncio.to_thread(work, body)
-
-    async def parse(self, body: Mapping[str, Any]) -> Parsed:
-        parsed = await self.prepare(body, self.parser.parse)
-        await self.check_grammars(parsed.requests)
-        return parsed
-
-    async def check_grammars(self, requests: list[Request]) -> None:
-        """`outputs` does this too, but by then a stream has its status."""
-        if self._grammars:
-            await self._grammars.check(requests)
 
     @property
     def unfinished(self) -> int:
         """The requests that are running or waiting."""
         return len(self._open) + self._arriving
 
-    def check_room(self, count: int) -> None:
+    def _check_room(self, count: int) -> None:
         room = (
             self.ready.args.max_running_requests + self.args.max_queued_requests - self.unfinished
         )
@@ -265,120 +263,120 @@ class Client:
                 "see --max-queued-requests"
             )
 
-    def _new_outputs(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
+    async def submit(self, body: Json, read: Callable[[Json], R]) -> tuple[R, Submission]:
+        """Read a body, and send its requests. From this call on, aborts and controls reach them."""
+        with self._arrivals.request() as arrival:
+            cost = body_cost(body)
+            if cost > LOOP_COST:
+                self._check_room(1)
+            renderer = await offloaded(cost, read, body)
+            return renderer, await self._admit(renderer.samples, arrival)
+
+    async def complete(self, samples: list[Sample]) -> list[RequestOutput]:
+        """Send samples that are already built, and return their finished outputs in order."""
+        with self._arrivals.request() as arrival:
+            submission = await self._admit(samples, arrival)
+        with submission:
+            return await submission.finished()
+
+    async def check_grammars(self, samples: list[Sample]) -> None:
+        """Refuse the samples if one has a grammar that cannot be enforced."""
+        with self._holding(samples):
+            await self._prepare(samples, [])
+
+    @contextmanager
+    def _holding(self, samples: list[Sample]) -> Iterator[None]:
+        """Hold the samples' places in the queue, and their grammars, until they are open."""
+        self._check_room(len(samples))
+        grammars = [sample.generation.grammar for sample in samples if sample.generation.grammar]
+        self._arriving += len(samples)
+        for grammar in grammars:
+            self._grammars.hold(grammar)
+        try:
+            yield
+        finally:
+            self._arriving -= len(samples)
+            for grammar in grammars:
+                self._grammars.release(grammar)
+
+    async def _prepare(self, samples: list[Sample], controls: list[asyncio.Event]) -> None:
+        for sample in samples:
+            if sample.generation.grammar:
+                await self._grammars.compile(sample.generation.grammar)
+        for sent in controls:
+            await sent.wait()
+
+    def _new_outputs(self, samples: list[Sample], ids: list[int]) -> list[RequestOutput]:
         outputs = []
-        for index, request in enumerate(requests):
-            params = request.params
-            if isinstance(request.output, Origin) and request.output.repeat_key:
-                params = self.sample_counts.next_sample(request.output.repeat_key, params)
-            own = replace(request, id=ids[index], params=params)
-            outputs.append(RequestOutput(own, index, self.ready, self.tokenizer))
+        for index, sample in enumerate(samples):
+            params = sample.request.params
+            if sample.repeat_key:
+                params = self.sample_counts.next_sample(sample.repeat_key, params)
+            request = replace(sample.request, id=ids[index], params=params)
+            outputs.append(RequestOutput(sample._replace(request=request), index, self.tokenizer))
         return outputs
 
-    async def _admit(self, requests: list[Request], ids: list[int]) -> list[RequestOutput]:
-        """Their room is held from the count on, so that a refused request uses up no sample."""
-        self.check_room(len(requests))
-        if self.failure:
-            raise EngineError(self.failure)
-        self._arriving += len(requests)
-        try:
-            is_quick = len(ids) <= LIGHT_OUTPUTS
-            return await offloaded(is_quick, self._new_outputs, requests, ids)
-        finally:
-            self._arriving -= len(requests)
+    def _as_sent(self, output: RequestOutput, is_aborted: bool) -> Request:
+        request = output.request
+        grammar = output.generation.grammar
+        if grammar is None or not (grammar.is_ebnf or is_aborted):
+            return request
+        compiled = "" if is_aborted else self._grammars.converted(grammar)
+        return replace(request, params=replace(request.params, grammar=compiled))
 
-    async def outputs(
-        self, requests: list[Request], mailbox: Mailbox
-    ) -> AsyncGenerator[RequestOutput, None]:
-        """Yield an output whenever it has grown, unless the mailbox has written its event.
+    async def _admit(self, samples: list[Sample], arrival: Arrival) -> Submission:
+        with self._holding(samples):
+            if arrival.earlier_controls or any(sample.generation.grammar for sample in samples):
+                work = asyncio.create_task(self._prepare(samples, arrival.earlier_controls))
+                await arrival.wait_for(work, [sample.rid for sample in samples])
+            if self.recorder:
+                await self.recorder.check()
+            self._check_running()
+            ids = list(itertools.islice(self._ids, len(samples)))
+            outputs = await offloaded(SAMPLE_COST * len(ids), self._new_outputs, samples, ids)
+            # An aborted request goes with its abort, so it ends as any other does, with no token.
+            aborted = {item.request.id for item in outputs if arrival.is_aborted(item.sample.rid)}
+            requests = [self._as_sent(item, item.request.id in aborted) for item in outputs]
+            for message in as_messages(requests):
+                ended = [request.id for request in message if request.id in aborted]
+                self._send(*message, *([Abort(ended)] if ended else []))
+            submission = Submission(outputs, self._abandon, self._recorded)
+            for output in outputs:
+                self._open[output.request.id] = _Open(output, submission)
+                if output.generation.grammar:
+                    self._grammars.hold(output.generation.grammar)
+            if self.recorder:
+                self.recorder.opened(outputs)
+        return submission
 
-        Closing the generator aborts those that are unfinished.
-        """
-        self.check_room(len(requests))
-        await self.check_grammars(requests)
+    async def _recorded(self, output: RequestOutput) -> None:
         if self.recorder:
-            await self.recorder.check()
-        ids = list(itertools.islice(self._ids, len(requests)))
-        outputs = await self._admit(requests, ids)
-        for message in as_messages([output.request for output in outputs]):
-            self._send(*message)
-        for output in outputs:
-            self._open[output.request.id] = _Open(output, mailbox)
-        if self.recorder:
-            self.recorder.opened(outputs)
-        unfinished = len(requests)
-        turn_end = time.perf_counter() + TURN_SECONDS
-        try:
-            while unfinished:
-                mailbox.flush()
-                if mailbox.error:
-                    raise mailbox.error
-                if mailbox.changed and time.perf_counter() > turn_end:
-                    await asyncio.sleep(0)
-                    turn_end = time.perf_counter() + TURN_SECONDS
-                elif mailbox.changed:
-                    _, output = mailbox.changed.popitem(last=False)
-                    unfinished -= output.finish_reason is not None
-                    mailbox.is_reading = True
-                    if self.recorder and output.finish_reason:
-                        await self.recorder.written(output)
-                    yield output
-                    mailbox.is_reading = False
-                elif self.failure:
-                    raise EngineError(self.failure)
-                else:
-                    mailbox.arrived.clear()
-                    await mailbox.arrived.wait()
-                    turn_end = time.perf_counter() + TURN_SECONDS
-        finally:
-            if left := [request_id for request_id in ids if request_id in self._open]:
-                for request_id in left:
-                    self._end(request_id)
-                self._send(Abort(left))
+            await self.recorder.written(output)
 
-    async def stream(
-        self,
-        requests: list[Request],
-        show: Callable[[RequestOutput], T],
-        progress: Progress,
-        shortcut: Shortcut | None = None,
-    ) -> AsyncGenerator[T, None]:
-        """Yield what `show` makes of each of `outputs`; on another thread, where that is much."""
-        async with aclosing(self.outputs(requests, Mailbox(progress, shortcut))) as outputs:
-            async for output in outputs:
-                if progress.take_if_light(output):
-                    yield show(output)
-                else:
-                    progress.take(output)
-                    yield await asyncio.to_thread(show, output.snapshot())
-
-    def events(self, parsed: Parsed) -> AsyncGenerator[dict[str, Any], None]:
-        """A /generate stream."""
-        events = GenerateEvents(self.args.incremental_streaming_output, parsed.is_list)
-        progress = Progress(is_cumulative=not events.is_incremental)
-        return self.stream(parsed.requests, events.event, progress)
-
-    async def complete(self, requests: list[Request]) -> list[RequestOutput]:
-        """The finished outputs, in the requests' order."""
-        async with aclosing(self.outputs(requests, Mailbox())) as outputs:
-            finished = [output async for output in outputs if output.finish_reason]
-        return sorted(finished, key=lambda output: output.index)
+    def _abandon(self, outputs: list[RequestOutput]) -> None:
+        if left := [output.request.id for output in outputs if output.request.id in self._open]:
+            for request_id in left:
+                self._end(request_id)
+            self._send(Abort(left))
 
     def abort(self, rid_prefix: str = "") -> None:
+        self._arrivals.abort(rid_prefix)
+        outputs = (opened.output for opened in self._open.values())
         self._send(
-            Abort(
-                [
-                    key
-                    for key, (output, _) in self._open.items()
-                    if output.request.output.rid.startswith(rid_prefix)
-                ]
-            )
+            Abort([item.request.id for item in outputs if item.sample.rid.startswith(rid_prefix)])
         )
 
+    def _aborts(self, name: str, arguments: Mapping[str, Any]) -> bool:
+        if name == "pause_generation":
+            return (arguments.get("mode") or self.args.default_pause_mode) == "abort"
+        return arguments.get("abort_all_requests") is True
+
     async def call(self, name: str, **arguments: Any) -> Any:
-        """Run one of the core's controls. Its refusal is a RequestError."""
+        """Run one of the engine's queries or controls. Its refusal is a RequestError."""
         call_id = next(self._ids)
-        self._send(Call(call_id, name, arguments))
+        aborts = self._aborts(name, arguments)
+        async with nullcontext() if name in QUERIES else self._arrivals.control(aborts):
+            self._send(Call(call_id, name, arguments))
         reply = asyncio.get_running_loop().create_future()
         # Of its arguments, a trainer's tensors must not be held.
         kept = {key: value for key, value in arguments.items() if isinstance(value, str)}

@@ -5,12 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..config.server_args import PauseMode
-from ..config.validation import Invalid, integer, text
-from ..generation.protocol import Body, listing
+from ..config.validation import Invalid, integer, number, text
+from ..generation.protocol import ALWAYS_OFF, Body, listing
 
 LONGEST_NAME = 4096
 MOST_TENSORS = 2**18
 MOST_RANKS = 2**16
+LONGEST_FLUSH_WAIT = 3600
 DEFAULT_GROUP = "weight_update_group"
 
 
@@ -92,3 +93,23 @@ class DistributedUpdateRequest(GroupRequest):
         if not len(self.names) == len(self.dtypes) == len(self.shapes):
             raise Invalid("must be as many as dtypes and shapes", "names")
         return self
+
+
+def _is_a_path(path: str) -> str:
+    if not path or not path.isprintable():
+        raise Invalid("must be a folder or a Hugging Face repository")
+    return path
+
+
+class UpdateWeightsRequest(Body):
+    always_off = [*ALWAYS_OFF, "is_async", "keep_pause", "recapture_cuda_graph", "token_step"]
+
+    model_path: Annotated[Name, AfterValidator(_is_a_path)]
+    load_format: Name | None = None
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+    flush_cache: bool = True  # it is flushed either way: old keys would spoil new answers
+
+
+class FlushQuery(Body):
+    timeout: Annotated[float, number(0, LONGEST_FLUSH_WAIT)] = 0.0

@@ -6,16 +6,20 @@ import os
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from ..config.server_args import ServerArgs
 from ..errors import EngineError, RequestError, StartupError
-from ..generation.protocol import OPTIONS, Body
+from ..generation.native_reply import GenerateRenderer, as_plain
+from ..generation.native_request import OPTIONS
+from ..generation.protocol import Body
 from ..logs import configure_logging
 from . import control_bodies as bodies
 from .client import Client
 from .info import server_info
 from .ipc import ThreadLink
+from .submission import Submission
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -68,12 +72,16 @@ class Engine:
     def _checked_call(self, name: str, kind: type[Body], **arguments: Any) -> None:
         self._call(name, **kind.read(arguments).model_dump())
 
-    async def _start(self, body: dict[str, Any]) -> Any:
-        parsed = await self._client.parse(body)
-        if parsed.stream:
-            return self._client.events(parsed)
-        results = [output.as_dict() for output in await self._client.complete(parsed.requests)]
-        return results if parsed.is_list else results[0]
+    async def _start(self, body: Result) -> Any:
+        renderer, submission = await self._client.submit(
+            body, partial(GenerateRenderer, self._client.builder)
+        )
+        if renderer.is_streamed:
+            events = _events(renderer, submission)
+            await anext(events)
+            return events
+        with submission:
+            return await submission.whole(renderer, as_plain)
 
     def generate(
         self,
@@ -290,6 +298,16 @@ def _body(
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
     return {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids, **options}
+
+
+async def _events(renderer: GenerateRenderer, submission: Submission) -> AsyncIterator[Result]:
+    """The first item is no event. Once it is taken, dropping the stream aborts its requests."""
+    with submission:
+        yield {}
+        async for batches in submission.stream(renderer, as_plain):
+            for batch in batches:
+                for event in batch:
+                    yield event
 
 
 async def _next(events: AsyncIterator[Result]) -> Result | None:

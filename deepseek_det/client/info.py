@@ -12,10 +12,10 @@ def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
         "model_path": load["model_path"],
         "load_format": load["load_format"],
         "weight_version": load["weight_version"],
-        "served_model_name": client.model_name,
+        "served_model_name": client.args.model_name,
         "tokenizer_path": client.args.tokenizer_path or client.args.model_path,
         "fingerprint": client.ready.fingerprint,
-        "preferred_sampling_params": client.parser.preferred or None,
+        "preferred_sampling_params": client.builder.preferred or None,
     }
 
 
@@ -47,9 +47,9 @@ async def server_info(client: Client) -> dict[str, Any]:
     return {
         **dict(client.ready.args),
         **_identity(client, load),
-        "random_seed": client.parser.random_seed,
+        "random_seed": client.builder.random_seed,
         "max_total_num_tokens": client.ready.max_total_tokens,
-        "max_req_input_len": client.parser.longest,
+        "max_req_input_len": client.builder.longest,
         "version": __version__,
         "fingerprint_parts": client.ready.fingerprint_parts,
         "internal_states": by_dp_rank(load),

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..engine.messages import Event
-from ..generation.batching import CHARACTERS_PER_ID
+from ..generation.limits import CHARACTERS_PER_ID
 from ..scheduler.request import Request
 
 TURN_SECONDS = 0.02
@@ -36,11 +36,6 @@ def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
         yield message
 
 
-# What a stream does with a delta: writes its event, holds that for the next write, or leaves its
-# tokens to a later event.
-Pace = Literal["write", "hold", "merge"]
-
-
 class _Step(NamedTuple):
     events: Iterator[Event]
     size: int
@@ -48,12 +43,13 @@ class _Step(NamedTuple):
 
 
 class EventQueue:
-    """Handles one step's events in a turn of the loop, so streams write them before the next's.
+    """Hands on the engine's events in short turns of the event loop, step by step.
 
-    `release` follows the last of the steps that were held or merged.
+    `handle` gets each event, and whether the loop is so far behind that streams should merge it
+    with the next. `release` wakes the readers, after each step or after several that had queued.
     """
 
-    def __init__(self, handle: Callable[[Event, Pace], None], release: Callable[[], None]) -> None:
+    def __init__(self, handle: Callable[[Event, bool], None], release: Callable[[], None]) -> None:
         self._handle = handle
         self._release = release
         self._steps: deque[_Step] = deque()
@@ -84,9 +80,8 @@ class EventQueue:
             asyncio.get_running_loop().call_soon(self._turn)
 
     def _advance(self, deadline: float) -> None:
-        pace: Pace = "merge" if self._merges else "hold" if self._run > 1 else "write"
         for event in self._steps[0].events:
-            self._handle(event, pace)
+            self._handle(event, self._merges)
             if time.perf_counter() > deadline:
                 return
         self._size -= self._steps.popleft().size

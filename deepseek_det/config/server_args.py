@@ -30,8 +30,10 @@ ToolCallParser = Literal[
     "qwen",
     "qwen25",
 ]
+ORIGIN = r"[A-Za-z][\w+.-]*://[^\s/*]+/?"
 PauseMode = Literal["drain", "abort", "retract", "in_place"]
 
+KEYS = ("api_key", "admin_api_key")
 ALIASES = {
     "model_path": ("--model",),
     "disable_cuda_graph": ("--disable-decode-cuda-graph",),
@@ -80,9 +82,9 @@ class ServerArgs(BaseModel):
     transcript_dir: str | None = _flag(None, "a folder in which the server records its answers")
     enable_return_routed_experts: bool = _flag(False, "let requests ask for each token's experts")
     routed_experts_layers: Literal["moe", "all"] = _flag(
-        "moe", "all: routed experts have zeros for each dense layer, as in SGLang"
+        "all", "all: routed experts have zeros for each dense layer; moe leaves those out"
     )
-    default_pause_mode: PauseMode = _flag("drain", "of a pause that names none; SGLang's is abort")
+    default_pause_mode: PauseMode = _flag("abort", "the mode of a pause that names none")
     enable_memory_saver: bool = _flag(False, "a release without tags frees the weights too")
 
     device: Device | None = _flag(None, "default: cuda if there is one")
@@ -145,6 +147,13 @@ class ServerArgs(BaseModel):
     api_key: str | None = Field(
         None, description="the Bearer token that every route but health then needs", repr=False
     )
+    admin_api_key: str | None = Field(
+        None,
+        description="the Bearer token that routes which change the server then need",
+        repr=False,
+    )
+    allowed_origins: str | None = _flag(None, "the web pages that may call, as http://a,https://b")
+    allowed_hosts: str | None = _flag(None, "more names for the server, such as a proxy's, as a,b")
     served_model_name: str | None = _flag(None, "the model's name in the API; default: its path")
     chat_template: str | None = _flag(None, "a Jinja file; default: the tokenizer's template")
     reasoning_parser: ReasoningParser | None = _flag(None, "split reasoning from a chat's answer")
@@ -174,11 +183,26 @@ class ServerArgs(BaseModel):
             super().__init__(model_path=model_path, **flags)
         except ValidationError as error:
             refusal = first_refusal(error)
-            given = "" if refusal.field == "api_key" else f" {shown(refusal.value)}"
+            given = "" if refusal.field in KEYS else f" {shown(refusal.value)}"
             raise StartupError(f"{option(refusal.field)}{given}: it {refusal.rule}") from None
 
     def replace(self, **flags: Any) -> Self:
         return type(self)(**dict(self) | flags)
+
+    def without_keys(self) -> Self:
+        """Return the flags that may be sent to other processes, and reported."""
+        return self.replace(**dict.fromkeys(KEYS))
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _are_origins(cls, origins: str | None) -> str | None:
+        if origins and not all(re.fullmatch(ORIGIN, item.strip()) for item in origins.split(",")):
+            raise Invalid("must list origins such as http://localhost:3000, with commas between")
+        return origins
 
     @field_validator("transcript_dir")
     @classmethod
@@ -211,7 +235,7 @@ class ServerArgs(BaseModel):
             raise Invalid("asks for a tree of drafts, and only chains are verified; use 1")
         return branches
 
-    @field_validator("api_key")
+    @field_validator(*KEYS)
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
         if key is not None and not re.fullmatch("[!-~]+", key):

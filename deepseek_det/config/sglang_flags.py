@@ -120,7 +120,6 @@ REFUSED = (
         "attention is sparse only as the model's config says, and in the type of --dtype",
     ),
     Rule("ssl-* enable-ssl-refresh enable-http2 http2-* grpc-*", "put a proxy in front for that"),
-    Rule("admin-api-key", "there is one key, --api-key"),
     Rule("tool-server", "the server runs no tools; the client sends function tools and runs them"),
     Rule("enable-response-store", "nothing is stored; send the whole conversation"),
     Rule("allow-auto-truncate", "a prompt that does not fit is refused, and never cut"),

@@ -8,12 +8,22 @@ import reprlib
 from collections.abc import Mapping
 from numbers import Integral
 from types import NoneType
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, Union, get_args
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    GetPydanticSchema,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import CoreSchema, core_schema
 
 Location = tuple[str | int, ...]
+
+_TAG = "type="  # marks a member of `one_of_types` in an error's location
 
 # For the types that need no annotation.
 _RULES = {
@@ -56,7 +66,7 @@ def _path_part(part: object) -> str:
 def first_refusal(error: ValidationError) -> Refusal:
     details = error.errors(include_url=False)[0]
     context = details.get("ctx", {})
-    location = details["loc"]
+    location = tuple(part for part in details["loc"] if not str(part).startswith(_TAG))
     value = details["input"]
     if isinstance(cause := context.get("error"), Invalid):
         for part in cause.inner:
@@ -144,6 +154,19 @@ def text(longest: int | None = None, empty: bool = True) -> GetPydanticSchema:
         json_schema_input_schema=described,
     )
     return _annotation(schema)
+
+
+def one_of_types(**kinds: type[BaseModel]) -> Any:
+    """Return the union of these models, chosen by an object's `type`. The first is the default."""
+
+    def tag(value: object) -> str:
+        kind = value.get("type") if isinstance(value, Mapping) else None
+        return f"{_TAG}{kind or next(iter(kinds))}"
+
+    members = tuple(Annotated[model, Tag(_TAG + kind)] for kind, model in kinds.items())
+    rule = f"must have one of the types {', '.join(kinds)}"
+    discriminator = Discriminator(tag, custom_error_type="rule", custom_error_message=rule)
+    return Annotated[Union[members], discriminator]  # noqa: UP007
 
 
 class Document(BaseModel):

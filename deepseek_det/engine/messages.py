@@ -109,8 +109,7 @@ def _fields(message: Command | Event) -> dict[str, Any]:
         own = {name: value for name, value in vars(message).items() if value or name == "id"}
         return own | {name: _packed(own[name]) for name in _LOGPROB_LISTS if name in own}
     if isinstance(message, Request):
-        sent = {name: value for name, value in vars(message).items() if name != "output"}
-        return sent | {"params": vars(message.params)}
+        return vars(message) | {"params": vars(message.params)}
     if isinstance(message, Ready):
         return vars(message) | {"args": dict(message.args)}
     return vars(message)

@@ -1,28 +1,25 @@
-"""From a request's schema, regex, grammar or tags to llguidance's form. The core compiles that.
+"""Writes a request's schema, regex or structural tag in llguidance's form, at linear cost.
 
-A route that parses its own requests awaits `Client.check_grammars` before it starts a stream.
+All that may take longer happens in `engine/grammar_trial.py`.
 """
 
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..config.validation import Invalid, text
+from ..config.validation import Invalid, first_refusal, text
 from ..errors import RequestError
 from ..tokenizer.tokenizer import Tokenizer
-from .protocol import Body, FieldNames, GenerateSampling
+from . import limits
+from .generation import Grammar
+from .protocol import Body, listing, refusal
 
 # Left unbounded, white space is where a weak model spends all its tokens.
 WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 JSON_OPTIONS = {"whitespace_pattern": WHITE_SPACE}
-
-
-class Grammar(NamedTuple):
-    source: str
-    field: str  # that gave it, in the user's words
 
 
 class _Structure(BaseModel):
@@ -35,8 +32,10 @@ class _Structure(BaseModel):
 
 class _StructuralTag(Body):
     type: Literal["structural_tag"] = "structural_tag"
-    structures: Annotated[list[_Structure], Field(min_length=1)]
-    triggers: Annotated[list[Annotated[str, text(empty=False)]], Field(min_length=1)]
+    structures: Annotated[list[_Structure], listing("structures", 1, limits.STRUCTURES)]
+    triggers: Annotated[
+        list[Annotated[str, text(empty=False)]], listing("triggers", 1, limits.STRUCTURES)
+    ]
 
 
 def _json(source: str) -> Any:
@@ -47,7 +46,7 @@ def _json(source: str) -> Any:
 
 
 def json_rule(schema: object) -> str:
-    """What matches the schema, for the right side of a rule in Lark."""
+    """Return the right side of a Lark rule that matches the schema."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
@@ -66,27 +65,18 @@ def _from_regex(source: str, tokenizer: Tokenizer) -> str:
     return LLMatcher.grammar_from_regex(source)
 
 
-def _from_ebnf(source: str, tokenizer: Tokenizer) -> str:
-    from llguidance import grammar_from
-
-    try:
-        return grammar_from("ebnf", source)
-    except ValueError as error:
-        raise Invalid(f"is not valid GBNF: {str(error)[:300]}") from None
-
-
 def _terms(literal: str, tokenizer: Tokenizer) -> list[str]:
-    """Text never matches an added token, so each is named by its id."""
+    """Write a literal in Lark. Text never matches an added token, so each is named by its id."""
     pieces = tokenizer.split_added(literal)
     return [json.dumps(piece) if isinstance(piece, str) else f"<[{piece}]>" for piece in pieces]
 
 
 def _from_tags(source: str, tokenizer: Tokenizer) -> str:
-    """Free text, in which a trigger must go on as one of the structures that begin with it."""
+    """Allow free text, in which a trigger must go on as a structure that begins with it."""
     values = _json(source)
     if not isinstance(values, dict) or "format" in values:
         raise Invalid("must be an object with structures and triggers")
-    tag = _StructuralTag.read(values, FieldNames("structural_tag."))
+    tag = _StructuralTag.model_validate(values)
     triggers = tuple(tag.triggers)
     if not all(structure.begin.startswith(triggers) for structure in tag.structures):
         raise Invalid("has a structure whose begin starts with no trigger")
@@ -110,33 +100,19 @@ def _from_tags(source: str, tokenizer: Tokenizer) -> str:
 _CONVERTERS: dict[str, Callable[[str, Tokenizer], str]] = {
     "json_schema": _from_schema,
     "regex": _from_regex,
-    "ebnf": _from_ebnf,
+    "ebnf": lambda source, tokenizer: source,
     "structural_tag": _from_tags,
 }
+GRAMMAR_FIELDS = tuple(_CONVERTERS)
 
 
 @lru_cache(maxsize=16)  # the prompts of a batch mostly share one
-def _converted(kind: str, source: str, tokenizer: Tokenizer) -> str:
-    return _CONVERTERS[kind](source, tokenizer)
-
-
-def read_grammar(
-    sampling: GenerateSampling, tokenizer: Tokenizer | None, names: FieldNames
-) -> Grammar:
-    """Empty if the request has none."""
-    given = {kind: source for kind in _CONVERTERS if (source := getattr(sampling, kind))}
-    if not given:
-        return Grammar("", "")
-    fields = [names.of(f"sampling_params.{kind}") for kind in given]
-    if len(given) > 1:
-        raise RequestError(f"give only one of {' and '.join(fields)}")
-    if tokenizer is None:
-        raise RequestError(f"{fields[0]} needs a tokenizer, and --skip-tokenizer-init is set")
-    if sampling.min_new_tokens:
-        rule = f"cannot go with {fields[0]}, which decides where the answer may end"
-        raise names.refuse("sampling_params.min_new_tokens", rule, sampling.min_new_tokens)
-    ((kind, source),) = given.items()
+def read_grammar(kind: str, source: str, field: str, tokenizer: Tokenizer) -> Grammar:
+    """`kind` is one of GRAMMAR_FIELDS, and `field` is its path in the body."""
     try:
-        return Grammar(_converted(kind, source, tokenizer), fields[0])
+        return Grammar(_CONVERTERS[kind](source, tokenizer), field, is_ebnf=kind == "ebnf")
     except Invalid as error:
-        raise RequestError(f"{fields[0]} {error}") from None
+        raise RequestError(f"{field} {error}") from None
+    except ValidationError as error:
+        first = first_refusal(error)
+        raise refusal(f"{field}.{first.field}", first.rule, first.value) from None

@@ -1,39 +1,54 @@
-"""Keeps work whose cost follows a request's size off the event loop.
+"""The one rule that keeps work whose cost follows a request's size off the event loop.
 
-A thread is not enough by itself: a long call into C holds the GIL, so such work is also cut up.
+Cost is counted in units of a few microseconds, such as one JSON value checked, one token parsed or
+one log-prob written. A long call into C holds the GIL even on a thread, so callers also cut it up.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+LOOP_COST = 1024  # the most that the event loop takes on at once
+IDS_PER_UNIT = 16  # token ids or bytes that are only copied
+CHARACTERS_PER_UNIT = 4  # of a text that is tokenized
+SAMPLE_COST = 16  # of making or showing one answer, however short
 
-def is_small(value: object, most: int, characters_per_value: int) -> bool:
-    """Whether JSON-like data has at most that many values. It looks at no more of them."""
-    room = most
+
+async def offloaded(cost: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Run costly work on a thread. Other work runs at once, and so never waits for a thread."""
+    return work(*arguments) if cost <= LOOP_COST else await asyncio.to_thread(work, *arguments)
+
+
+def size_of(value: object, most: int, characters_per_value: int = 1) -> int:
+    """Count the values in JSON-like data. The count stops soon after it passes `most`."""
+    size = 0
     level = [value]
     while level:
         inner: list[Any] = []
         for item in level:
-            kind = type(item)
-            if kind is int or kind is float or item is None:
-                continue
             if isinstance(item, str):
-                room -= len(item) // characters_per_value
+                size += len(item) // characters_per_value
             elif isinstance(item, (list, dict, tuple)):
-                room -= len(item)
-                if room >= 0:
+                size += len(item)
+                if size <= most:
                     inner += item.values() if isinstance(item, dict) else item
-            elif isinstance(item, Iterator):  # of unknown length
-                return False
-            if room < 0:
-                return False
+            if size > most:
+                return size
         level = inner
-    return True
+    return size
 
 
-async def offloaded(is_light: bool, work: Callable[..., T], *arguments: Any) -> T:
-    """Light work runs at once, so that it never queues behind heavy work for a thread."""
-    return work(*arguments) if is_light else await asyncio.to_thread(work, *arguments)
+def body_cost(body: Mapping[str, Any]) -> int:
+    """Estimate the cost of reading a body of any route, which has not been checked yet."""
+    cost = size_of(body, LOOP_COST, CHARACTERS_PER_UNIT)
+    for key in ("text", "input_ids", "prompt"):
+        prompts = body.get(key)
+        if isinstance(prompts, list | tuple) and prompts and not isinstance(prompts[0], int):
+            cost += LOOP_COST  # each prompt of a batch is checked with all of the other fields
+    for fields in (body, body.get("sampling_params")):
+        n = fields.get("n") if isinstance(fields, Mapping) else None
+        if n is not None:
+            cost += SAMPLE_COST * n if type(n) is int else LOOP_COST
+    return cost

@@ -17,11 +17,14 @@ from ..config.server_args import ServerArgs
 from ..errors import EngineError
 from ..sampling.params import SamplingParams
 from . import limits
+from .generation import Generation
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_SEED = 42
 SEED_BITS = 53  # every JSON reader keeps that many
+KEYED_PARAMS = """min_new_tokens stop_token_ids temperature top_k top_p min_p frequency_penalty
+    presence_penalty repetition_penalty logit_bias grammar grammar_start""".split()  # noqa: SIM905
 
 
 def choose_random_seed(args: ServerArgs) -> int:
@@ -32,8 +35,16 @@ def choose_random_seed(args: ServerArgs) -> int:
     return DEFAULT_SEED if repeats else secrets.randbits(SEED_BITS)
 
 
-def repeat_key(prompt: list[int], settings: object) -> str:
-    """Name a request by its prompt and by `settings`, the JSON data that shapes its answer."""
+def repeat_key(generation: Generation, prompt: list[int], params: SamplingParams) -> str:
+    """Return a name that is equal for requests that can take one another's answers."""
+    sampling = generation.sampling
+    settings = [
+        sampling.sampling_seed,
+        sampling.max_new_tokens,  # as it was asked, since a null follows the size of the KV pool
+        sorted(sampling.stop),
+        generation.cache_salt,
+        *(getattr(params, name) for name in KEYED_PARAMS),
+    ]
     digest = hashlib.sha256(array("i", prompt)).digest()
     return hashlib.sha256(digest + json.dumps(settings).encode()).hexdigest()[:32]
 

@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from .params import SamplingParams
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-KEPT = 256  # compiled grammars
 COMPILING_THREADS = 2
 MOST_MASK_THREADS = 8
 LONGEST_ERROR = 400
@@ -84,16 +82,19 @@ class Masks(NamedTuple):
 
 
 class Grammars:
-    """Compiles on threads of its own, so that no step waits."""
+    """Compiles grammars on threads of its own, so that no step waits.
+
+    It keeps each until the front end, which knows what its requests need, says to forget it.
+    """
 
     _tokenizer: "Future[LLTokenizer]"
     _executor: "LLExecutor"
 
-    def __init__(self, vocab_size: int, kept: int = KEPT) -> None:
+    def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._unfinished = np.full(-(-vocab_size // 32), -1, np.int32)  # any token but an end
         self._threads = ThreadPoolExecutor(COMPILING_THREADS)
-        self._cached = lru_cache(kept)(self._submit)
+        self._compiled: dict[str, Future[LLMatcher]] = {}
 
     def set_vocabulary(self, description: str) -> "Future[LLTokenizer]":
         """As `Tokenizer.describe` gives it. It must come before the first grammar."""
@@ -119,11 +120,12 @@ class Grammars:
             reason = _shortened(str(error))
             raise RequestError(f"llguidance cannot use this tokenizer: {reason}") from None
 
-    def compiled(self, grammar: str) -> "Future[LLMatcher]":
-        return self._cached(grammar)
-
-    def _submit(self, grammar: str) -> "Future[LLMatcher]":
-        return self._threads.submit(self._compile, grammar)
+    def compiled(self, grammar: str, forget: Sequence[str] = ()) -> "Future[LLMatcher]":
+        for unused in forget:
+            self._compiled.pop(unused, None)
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._threads.submit(self._compile, grammar)
+        return self._compiled[grammar]
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

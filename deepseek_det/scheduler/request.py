@@ -8,19 +8,6 @@ from ..sampling.params import SamplingParams, TokenLogprobs
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputOptions:
-    """How the front end shows an answer. The engine reads none of it."""
-
-    rid: str = ""
-    stop_strings: tuple[str, ...] = ()
-    keep_stop: bool = False
-    skip_special_tokens: bool = True
-    text_in_logprobs: bool = False
-    routed_experts_start: int = 0
-    grammar_field: str = ""  # for a refusal to name
-
-
 @dataclass(frozen=True)
 class Request:
     """One sample of one prompt, already validated."""
@@ -34,7 +21,6 @@ class Request:
     drafts: list[int] | None = None
     ends_with_drafts: bool = False  # the first token that is no draft is the last
     cache_salt: str = ""  # only requests with equal salts share cached prefixes
-    output: OutputOptions = OutputOptions()
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Puts the routes together, and gives every refusal one shape."""
 
+from functools import partial
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -7,10 +9,9 @@ from starlette.requests import ClientDisconnect
 from ..chat.chat import Chat
 from ..client.client import Client
 from ..version import __version__
-from . import controls, status, transcripts
+from . import apis, controls, openapi, status, transcripts
 from .native import routes as native
-from .openai import responses
-from .openai import routes as openai_routes
+from .openai import models
 from .replies import STATUSES, error_reply, status_of
 
 
@@ -28,9 +29,10 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     app = FastAPI(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
     for kind in (*STATUSES, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
+    app.openapi = partial(openapi.describe, app)  # type: ignore[method-assign]
+    apis.add_routes(app, client, chat)
     native.add_routes(app, client, chat)
-    openai_routes.add_routes(app, client, chat)
-    responses.add_routes(app, client, chat)
+    models.add_routes(app, client)
     status.add_routes(app, client)
     controls.add_routes(app, client)
     transcripts.add_routes(app, transcripts.TranscriptService(client, chat))

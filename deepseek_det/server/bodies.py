@@ -1,6 +1,9 @@
-"""Reading a request's JSON, within the limits on its size and shape."""
+"""Reads a request's JSON, within the limits on its size and shape.
 
-import codecs
+This uses Python's parser, whose hooks let other threads run. On bench_bystander's body of
+30 million ids, msgspec held the GIL for 3 s, and so stalled every stream.
+"""
+
 import json
 import re
 from typing import Any
@@ -10,10 +13,8 @@ from starlette.requests import Request
 
 from ..errors import RequestError
 from ..generation import limits
-from ..generation.offload import offloaded
+from ..generation.offload import IDS_PER_UNIT, LOOP_COST, offloaded
 
-LIGHT_BYTES = 2**14
-DECODED_BYTES = 2**20
 SHARED_INTEGERS = 2**18  # more than any vocabulary has
 
 # The next bracket, quote or literal, or a bounded run of numbers. Threads switch between matches.
@@ -74,27 +75,11 @@ def _parse_in_turns(source: str) -> Any:
     )
 
 
-def _decode(raw: bytearray) -> str:
-    encoding = json.detect_encoding(raw)
-    if len(raw) <= DECODED_BYTES:
-        return raw.decode(encoding, "surrogatepass")
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
-    source = ""
-    for start in range(0, len(raw), DECODED_BYTES):
-        end = start + DECODED_BYTES
-        try:
-            # CPython grows it in place, where `join` would fill all its pages under the GIL.
-            source += decoder.decode(raw[start:end], final=end >= len(raw))
-        except UnicodeDecodeError as error:
-            raise ValueError(f"it is not {encoding} near byte {start + error.start}") from None
-    return source
-
-
-def _parse(raw: bytearray) -> dict[str, Any]:
+def _parse(raw: bytearray, is_large: bool) -> dict[str, Any]:
     try:
-        source = _decode(raw)
+        source = raw.decode(json.detect_encoding(raw), "surrogatepass")
         _check_shape(source)
-        body = (json.loads if len(raw) <= LIGHT_BYTES else _parse_in_turns)(source)
+        body = _parse_in_turns(source) if is_large else json.loads(source)
     except RequestError:
         raise
     except ValueError as error:
@@ -116,4 +101,5 @@ async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
             raise too_large
     if optional and not raw:
         return {}
-    return await offloaded(len(raw) <= LIGHT_BYTES, _parse, raw)
+    cost = len(raw) // IDS_PER_UNIT
+    return await offloaded(cost, _parse, raw, cost > LOOP_COST)

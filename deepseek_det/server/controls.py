@@ -11,7 +11,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from starlette.exceptions import HTTPException
 
 from ..client import control_bodies as bodies
 from ..client.client import Client
@@ -19,7 +18,6 @@ from ..errors import RequestError
 from ..generation.protocol import Body
 from .bodies import read_body
 from .openapi import asking, taking
-from .protocol import FlushQuery, UpdateWeightsRequest
 from .replies import json_reply, while_connected
 
 NO_PICKLE = (
@@ -29,20 +27,12 @@ NO_PICKLE = (
 )
 
 
-async def _read(request: Request) -> dict[str, Any]:
-    if "origin" in request.headers:  # any page that a user opens may post to a server on loopback
-        raise HTTPException(
-            403, "this route is not for web pages, and the request has an Origin header"
-        )
-    return await read_body(request, optional=True)
-
-
 async def _flush_timeout(request: Request) -> float:
     seconds: Any = request.query_params.get("timeout", 0)
     with suppress(ValueError):
         seconds = float(seconds)
     body = await read_body(request, optional=True)
-    return FlushQuery.read({"timeout": seconds} | body).timeout
+    return bodies.FlushQuery.read({"timeout": seconds} | body).timeout
 
 
 async def _flush(client: Client, deadline: float) -> None:
@@ -62,7 +52,7 @@ def _weights_refused(error: RequestError) -> Response:
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
-    waiting = asking(FlushQuery)
+    waiting = asking(bodies.FlushQuery)
 
     @app.get("/flush_cache", openapi_extra=waiting)
     @app.post("/flush_cache", openapi_extra=waiting)
@@ -93,7 +83,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
         @app.post(f"/{name}", name=name, description=description, openapi_extra=taking(kind))
         async def control(request: Request) -> Response:
             try:
-                body = kind.read(await _read(request))
+                body = kind.read(await read_body(request, optional=True))
                 call = client.call(name, **body.model_dump(exclude={"flush_cache"}))
                 await while_connected(request.receive, call)
             except RequestError as error:
@@ -102,7 +92,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     add_for_weights(
         "update_weights_from_disk",
-        UpdateWeightsRequest,
+        bodies.UpdateWeightsRequest,
         "Replace the weights with those of another checkpoint of the same model.",
         "The weights were updated.",
         lambda body: {"num_paused_requests": 0},
@@ -143,7 +133,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.post("/pause_generation", openapi_extra=pausing)
     async def pause_generation(request: Request) -> Response:
         """Hold requests back until /continue_generation."""
-        mode = bodies.PauseRequest.read(await _read(request)).mode
+        mode = bodies.PauseRequest.read(await read_body(request, optional=True)).mode
         await while_connected(request.receive, client.call("pause_generation", mode=mode))
         return json_reply({"status": "ok", "message": "Generation is paused."})
 
@@ -154,7 +144,9 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
         @app.post(f"/{name}", name=name, description=description, openapi_extra=schema)
         async def control(request: Request) -> Response:
-            call = client.call(name, **kind.read(await _read(request)).model_dump())
+            call = client.call(
+                name, **kind.read(await read_body(request, optional=True)).model_dump()
+            )
             await (while_connected(request.receive, call) if withdrawable else call)
             return json_reply({"status": "ok"})
 

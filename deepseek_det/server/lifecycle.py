@@ -24,10 +24,8 @@ from ..transcripts.folder import RecordingFolder
 from ..transcripts.header import Headers
 from ..transcripts.recorder import Recorder
 from .app import make_app
-from .authentication import Authentication
+from .guard import Guard
 from .replies import error_reply
-from .transcripts import request_json
-from .wire import Connection
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +94,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
     await client.start()
     chat = Chat(client.tokenizer, client.ready.args, template)
     if folder:
-        recorder = Recorder(client, Headers(client, chat), folder, request_json)
+        recorder = Recorder(client, Headers(client, chat), folder)
         await recorder.start()
         client.recorder = recorder
     availability.open(make_app(client, chat))
@@ -166,8 +164,8 @@ async def serve(args: ServerArgs) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     configure_logging("info" if args.log_level == "debug" else "error", "uvicorn")
     config = uvicorn.Config(
-        Authentication(availability, args.api_key),
-        http=Connection,
+        Guard(availability, args, listener.getsockname()[0]),
+        http="h11",
         lifespan="off",
         ws="none",
         log_config=None,

@@ -58,7 +58,7 @@ class Metrics:
         def made(kind: Any, helps: dict[str, str], **options: Any) -> dict[str, Any]:
             options |= {"labelnames": ["model_name"], "registry": self._registry}
             return {
-                name: kind(f"sglang:{name}", helps[name], **options).labels(client.model_name)
+                name: kind(f"sglang:{name}", helps[name], **options).labels(client.args.model_name)
                 for name in helps
             }
 

@@ -1,84 +1,68 @@
-"""Describes the routes' pydantic models in /openapi.json.
-
-The routes read their bodies themselves.
-"""
+"""Describes the routes' bodies in /openapi.json. FastAPI never sees them."""
 
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 
 from ..generation import limits
-from ..generation.protocol import PER_PROMPT, GenerateRequest
+from ..generation.native_request import PER_PROMPT, GenerateRequest
+from ..generation.protocol import Json
 
-Schema = dict[str, Any]
+COMPONENT = "#/components/schemas/{model}"
 
 
-class _Error(BaseModel):
+class Error(BaseModel):
     message: str
     type: str
     code: int
 
 
-class _Refusal(BaseModel):
-    error: _Error
+class Refusal(BaseModel):
+    error: Error
 
 
-def _inlined(node: Any, definitions: Schema) -> Any:
-    """Without references. An optional field may also be null."""
-    if isinstance(node, list):
-        return [_inlined(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
-    schema = {key: _inlined(value, definitions) for key, value in node.items()}
-    properties = schema.get("properties", {})
-    for name in properties.keys() - set(schema.get("required", ())):
-        properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
-    return schema
+class taking(dict[str, Any]):
+    """The `openapi_extra` of a route whose body is any one of these models. `describe` fills it."""
+
+    def __init__(self, *models: type[BaseModel], required: bool = True) -> None:
+        super().__init__(requestBody={"required": required})
+        self.models = models
 
 
-def schema_of(model: type[BaseModel]) -> Schema:
-    schema = model.model_json_schema()
-    return _inlined(schema, schema.pop("$defs", {}))
-
-
-def _json(schema: Schema) -> Schema:
-    return {"application/json": {"schema": schema}}
-
-
-def _refusals() -> Schema:
-    refusal = {
-        "description": "Refused; the message says why",
-        "content": _json(schema_of(_Refusal)),
-    }
-    return {"4XX": refusal, "5XX": refusal}
-
-
-def _taking(schema: Schema, required: bool = True) -> Schema:
-    body = {"required": required, "content": _json(schema)}
-    return {"requestBody": body, "responses": _refusals()}
-
-
-def taking(*models: type[BaseModel], required: bool = True) -> Schema:
-    """The `openapi_extra` of a route whose body is any one of these."""
-    options = [schema_of(model) for model in models]
-    return _taking({"anyOf": options} if len(options) > 1 else options[0], required)
-
-
-def asking(query: type[BaseModel]) -> Schema:
-    """The same for a query string."""
+def asking(query: type[BaseModel]) -> Json:
+    """Return the `openapi_extra` of a route that reads this model from its query string."""
     fields = query.model_json_schema()["properties"]
-    parameters = [{"name": name, "in": "query", "schema": fields[name]} for name in fields]
-    return {"parameters": parameters, "responses": _refusals()}
+    return {
+        "parameters": [{"name": name, "in": "query", "schema": fields[name]} for name in fields]
+    }
 
 
-def generating() -> Schema:
-    """The same for /generate, which takes a batch too."""
-    schema = schema_of(GenerateRequest)
+def describe(app: FastAPI) -> Json:
+    if app.openapi_schema:
+        return app.openapi_schema
+    extras = [getattr(route, "openapi_extra", None) for route in app.routes]
+    bodies = [extra for extra in extras if isinstance(extra, taking)]
+    models: list[type[BaseModel]] = [Refusal, *(model for body in bodies for model in body.models)]
+    references, schema = models_json_schema(
+        [(model, "validation") for model in dict.fromkeys(models)], ref_template=COMPONENT
+    )
+
+    def content(*kinds: type[BaseModel]) -> Json:
+        options = [references[kind, "validation"] for kind in kinds]
+        return {"application/json": {"schema": {"anyOf": options} if options[1:] else options[0]}}
+
+    refusal = {"description": "Refused; the message says why", "content": content(Refusal)}
+    for body in bodies:
+        body["requestBody"]["content"] = content(*body.models)
+        body["responses"] = {"4XX": refusal, "5XX": refusal}
+    generate = schema["$defs"][GenerateRequest.__name__]
+    generate["examples"] = [{"text": "Paris is in", "sampling_params": {"max_new_tokens": 8}}]
     for name in PER_PROMPT:
-        one = schema["properties"][name]
-        several = {"type": "array", "items": one, "minItems": 1, "maxItems": limits.ANSWERS}
-        schema["properties"][name] = {"anyOf": [one, several]}
-    example = {"text": "The capital of France is", "sampling_params": {"max_new_tokens": 8}}
-    return _taking(schema | {"examples": [example]})
+        one = generate["properties"][name]
+        batch = {"type": "array", "items": one, "minItems": 1, "maxItems": limits.ANSWERS}
+        generate["properties"][name] = {"anyOf": [one, batch]}
+    spec = FastAPI.openapi(app)
+    spec.setdefault("components", {}).setdefault("schemas", {}).update(schema["$defs"])
+    return spec

@@ -1,30 +1,35 @@
 """JSON replies, errors and event streams. Work for a caller ends when the caller leaves."""
 
 import asyncio
-import itertools
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..client.client import QueueFull
-from ..client.streams import Shortcut
+from ..client.client import Client, QueueFull
+from ..client.submission import Submission
 from ..errors import EngineError, NotRecorded, RequestError
+from ..generation.offload import LOOP_COST, offloaded, size_of
+from ..generation.protocol import Json
+from ..generation.renderer import Renderer
 from ..generation.request_output import RequestOutput
-from .json_writer import JsonWriter, as_writes, fits_one_piece, to_json
-from .wire import Wire
+from .bodies import read_body
 
 T = TypeVar("T")
+
+# JSON allows these in a string, but some readers of a stream take them for the end of a line.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 
 class RequestFailed(EngineError):
     """The engine gave up on one request, and serves the others."""
 
 
-# A subclass before its base.
+# A subclass comes before its base.
 STATUSES = {
     QueueFull: 429,
     RequestError: 400,
@@ -43,37 +48,25 @@ def raise_if_failed(output: RequestOutput) -> None:
         raise RequestFailed(output.finish_reason["message"])
 
 
+def _as_list(items: Iterator[object]) -> msgspec.Raw:
+    """Write an iterator item by item, so that other threads run and no long list is built."""
+    return msgspec.Raw(b"[%b]" % b",".join(map(to_json, items)))
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_as_list)
+
+
+def to_json(value: object) -> bytes:
+    return _encoder.encode(value)
+
+
 def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
 
 
-async def _write(send: Send, data: bytes, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": data, "more_body": more})
-
-
-async def _write_all(send: Send, writes: list[bytes]) -> None:
-    for data in writes:
-        await _write(send, data)
-        await asyncio.sleep(0)  # `send` lets others run only when the socket is full
-
-
-class JsonReply(Response):
-    """For a value of any size. Make it on another thread if that may be large."""
-
-    media_type = "application/json"
-
-    def __init__(self, value: Any) -> None:
-        self._writes = as_writes(JsonWriter().pieces(value))
-        super().__init__(headers={"Content-Length": str(sum(map(len, self._writes)))})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await _write_all(send, self._writes[:-1])
-        await _write(send, self._writes[-1], more=False)
-
-
-def _error(status: int, message: str) -> dict[str, Any]:
+def _error(status: int, message: str) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
+    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
 
@@ -103,49 +96,54 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
-def frame(event: Any, opening: str = "data: ") -> str:
-    return f"{opening}{to_json(event)}\n\n"
+class EventStream(StreamingResponse):
+    """Sends a renderer's events as server-sent events. A caller that leaves aborts them."""
 
+    media_type = "text/event-stream"
 
-def shortcut(scope: Scope, frames: Callable[[RequestOutput], str]) -> Shortcut | None:
-    """For the generator of an `EventStream`, which runs only once the header has gone."""
-    wire = Wire.of(scope)
-    return Shortcut(frames, wire.is_clear, wire.write) if wire else None
+    def __init__(self, renderer: Renderer, submission: Submission) -> None:
+        super().__init__(self._writes(), headers={"Cache-Control": "no-cache"})
+        self._renderer = renderer
+        self._submission = submission
 
+    def _frames(self, events: list[Json]) -> bytes:
+        frames = b""
+        for event in events:
+            if self._renderer.names_events:
+                frames += b"event: %b\n" % event["type"].encode()
+            frames += b"data: %b\n\n" % to_json(event)
+        if not frames.isascii():
+            for line_break, escaped in _LINE_BREAKS.items():
+                frames = frames.replace(line_break, escaped)
+        return frames
 
-class EventStream(Response):
-    """Server-sent events.
-
-    The generator is closed as soon as the caller leaves, even while no event is due.
-    """
-
-    def __init__(self, events: AsyncGenerator[Any, None]) -> None:
-        super().__init__()
-        self._events = events
-        self.raw_headers = [
-            (b"cache-control", b"no-cache"),
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-        ]
-
-    def opening(self, event: Any) -> str:
-        return "data: "
-
-    async def _write_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        writer = JsonWriter(keeps_prompt_tables=True)
+    async def _writes(self) -> AsyncIterator[bytes]:
+        renderer = self._renderer
+        opening = renderer.opening()
+        yield await offloaded(size_of(opening, LOOP_COST, 64), self._frames, opening)
         try:
-            async with aclosing(self._events):
-                async for event in self._events:
-                    opening = self.opening(event)
-                    if fits_one_piece(event):
-                        await _write(send, frame(event, opening).encode())
-                    else:
-                        pieces = itertools.chain([opening], writer.pieces(event), ["\n\n"])
-                        await _write_all(send, await asyncio.to_thread(as_writes, pieces))
+            async for frames in self._submission.stream(renderer, self._frames):
+                yield b"".join(frames)
+            last = renderer.closing()
         except (RequestError, EngineError) as error:
-            await _write(send, frame(_error(status_of(error), str(error))).encode())
-        await _write(send, b"data: [DONE]\n\n", more=False)
+            self._submission.close()
+            last = renderer.failure(_error(status_of(error), str(error)))
+        yield self._frames(last) + b"data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect, OSError):
-            await while_connected(receive, self._write_events(send))
+        with self._submission, suppress(ClientDisconnect, OSError):
+            await while_connected(receive, self.stream_response(send))
+
+
+async def answer(request: Request, client: Client, read: Callable[[Json], Renderer]) -> Response:
+    """Serve a request of any API. `read` makes that API's renderer from the body."""
+
+    async def reply(body: Json) -> Response:
+        renderer, submission = await client.submit(body, read)
+        del body  # it may be large
+        if renderer.is_streamed:
+            return EventStream(renderer, submission)
+        with submission:
+            return await submission.whole(renderer, json_reply)
+
+    return await while_connected(request.receive, reply(await read_body(request)))

@@ -4,22 +4,32 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 
 from ..client import info
 from ..client.client import Client, QueueFull
 from ..errors import EngineError
-from ..generation.protocol import OWN_NAMES
-from ..scheduler.request import OutputOptions
+from ..generation.native_request import generate_samples
+from ..generation.protocol import Body, refusal
 from ..version import __version__
 from . import openapi
-from .protocol import LoadQuery, LoadsQuery
 from .replies import json_reply, raise_if_failed
 
 STUCK_SECONDS = 60  # a long prefill on a CPU, or a kernel's first compilation, takes tens of them
 PROBE_SECONDS = 20
 PROBE = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+
+
+class LoadQuery(Body):
+    audit: Literal["true", "false"] = "false"
+
+
+class LoadsQuery(Body):
+    include: Literal["core", "all"] = "all"  # there is only the core section
+    dp_rank: str | None = None  # default: all
+    format: Literal["json"] = "json"
 
 
 class _Pulse:
@@ -56,9 +66,9 @@ async def _probe(client: Client) -> None:
     if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
     if not load["running"]:
-        (probe,) = client.parser.parse(PROBE).requests
-        with suppress(QueueFull):  # without its origin, it is not recorded
-            raise_if_failed(*await client.complete([replace(probe, output=OutputOptions())]))
+        (probe,) = generate_samples(replace(client.builder, preferred={}), PROBE)
+        with suppress(QueueFull):
+            raise_if_failed(*await client.complete([probe._replace(is_recorded=False)]))
 
 
 def add_routes(app: FastAPI, client: Client) -> None:
@@ -108,7 +118,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
         wanted = LoadsQuery.read(dict(request.query_params)).dp_rank
         args = client.ready.args
         if wanted not in (None, *map(str, range(args.dp_size))):
-            raise OWN_NAMES.refuse("dp_rank", f"must be from 0 to {args.dp_size - 1}", wanted)
+            raise refusal("dp_rank", f"must be from 0 to {args.dp_size - 1}", wanted)
         capacity = client.ready.max_total_tokens
         entries = [
             {

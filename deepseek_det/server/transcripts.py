@@ -3,95 +3,53 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from pydantic import ValidationError
 
 from ..chat.chat import Chat
-from ..chat.parsers.answer import Answer
 from ..client.client import Client
 from ..config.validation import first_refusal
 from ..errors import EngineError, RequestError
-from ..generation.batching import is_light
-from ..generation.offload import offloaded
-from ..generation.origin import Origin
-from ..generation.protocol import OWN_NAMES, FieldNames
+from ..generation.builder import RequestBuilder
+from ..generation.generation import Sample
+from ..generation.offload import body_cost, offloaded
+from ..generation.recorded import request_json
+from ..generation.renderer import Renderer
 from ..generation.repeats import DEFAULT_SEED
-from ..generation.request_output import RequestOutput
-from ..scheduler.request import Request
+from ..generation.request_output import RequestOutput, Update
 from ..transcripts.answers import grammar_library, llguidance_version, stored_answer
 from ..transcripts.format import Json, Line, Stored, StoredAnswer, encode
 from ..transcripts.header import Headers
-from ..transcripts.replay import first_fault, replay_request, true_output
+from ..transcripts.replay import first_fault, replay_sample, true_output
 from ..transcripts.tasks import (
     CHAT,
-    COMPLETIONS,
     GENERATE,
-    RESPONSES,
     Answered,
     Described,
     Judged,
     Prepared,
     Task,
 )
+from .apis import APIS
 from .bodies import read_body
-from .openai.choices import ChatChoice
-from .openai.requests import chat_requests, completion_requests, tokenizer_of
-from .openai.responses_protocol import NAMES, ResponsesRequest
-from .protocol import ChatRequest, CompletionRequest
+from .openai.chat import ChatRenderer, ChatRequest
 from .replies import while_connected
 
 WINDOW = 4  # full batches are asked for ahead, so that one long answer leaves no engine idle
-# With any of these, the client gets log-probs besides those of the answer's own tokens, or others.
-LOGPROB_FIELDS = {
-    "logprob_start_len",
-    "top_logprobs_num",
-    "token_ids_logprob",
-    "logprob_temperature",
-}
 # How a reply is sent changes no answer.
 _DELIVERY = {"model", "rid", "stream", "stream_options", "stream_reasoning", "return_token_ids"}
-CHAT_FIELDS = ChatRequest.model_fields.keys() - _DELIVERY - {"cache_salt"}
+_CHAT_KEYS = {field.alias or name for name, field in ChatRequest.model_fields.items()}
+CHAT_FIELDS = _CHAT_KEYS - _DELIVERY - {"cache_salt"}
 
 
-class _Sample(NamedTuple):
-    request: Request
-    reader: Answer | None = None  # of a chat
-
-
-def _origin(request: Request) -> Origin:
-    assert isinstance(request.output, Origin)  # the parser gives every request one
-    return request.output
-
-
-def request_json(request: Request, samples: int = 1) -> Json:
-    """Return a chat, or a body for /generate, that asks for `samples` answers from this one on.
-
-    It spells out the noise, and the limit, which could otherwise follow the size of the KV pool.
-    """
-    params = request.params
-    origin = _origin(request)
-    body = origin.body
-    if origin.chat is None:
-        settings = body.sampling_params.model_dump(exclude_unset=True)
-        settings["max_new_tokens"] = params.max_new_tokens
-        settings["sampling_seed"] = params.seed
-    else:
-        names = CHAT_FIELDS - {"max_completion_tokens"}
-        settings = {name: value for name, value in origin.chat.items() if name in names}
-        settings["max_tokens"] = params.max_new_tokens
-        settings["seed"] = params.seed
-    settings["n"] = samples if samples > 1 else None
-    settings["sample_index"] = params.sample_index
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if origin.chat is not None:
-        return settings
-    prompt = {"input_ids": request.prompt} if body.text is None else {"text": body.text}
-    asked = LOGPROB_FIELDS if body.return_logprob else set()
-    scores = body.model_dump(include=asked, exclude_defaults=True)
-    return {**prompt, "sampling_params": settings, **scores}
+def _as_spelt(sample: Sample) -> Sample:
+    """Return the sample with the seed and the index that its body spells out, and its log-probs."""
+    asked = sample.generation.sampling.sampling_seed
+    seed = DEFAULT_SEED if asked is None else asked
+    params = replace(sample.request.params, seed=seed, return_logprob=True)
+    return sample._replace(request=replace(sample.request, params=params), repeat_key="")
 
 
 class TranscriptService:
@@ -126,88 +84,70 @@ class TranscriptService:
             llguidance=llguidance_version(),
         )
 
-    def _parse(self, route: str, body: Json) -> list[_Sample]:
-        """Return the samples of a body that has one prompt."""
-        if route == GENERATE:
-            requests = self._client.parser.parse(body | {"return_logprob": True}).requests
-            samples = list(map(_Sample, requests))
-        elif route == COMPLETIONS:
-            made = completion_requests(self._client, CompletionRequest.read(body))
-            samples = list(map(_Sample, made.requests))
-        else:
-            names: FieldNames = OWN_NAMES
-            if route == RESPONSES:
-                body = ResponsesRequest.read(body).as_chat()
-                names = NAMES
-            chat = chat_requests(
-                self._client, self._chat, ChatRequest.read(body, names), "", names, body
-            )
-            samples = list(map(_Sample, chat.requests, chat.answers))
-        parsed = _origin(samples[0].request).body
-        if parsed.stream:
+    def _read(self, builder: RequestBuilder, route: str, body: Json) -> Renderer:
+        """Read a body that has one prompt."""
+        body = body | {"return_logprob": True} if route == GENERATE else body
+        renderer = APIS[route].read(builder, self._chat, body)
+        if renderer.is_streamed:
             raise RequestError("stream is not supported in a transcript")
-        if len(samples) != parsed.sampling_params.n:
+        if len(renderer.samples) != renderer.samples[0].generation.sampling.n:
             raise RequestError("a row may have only one prompt")
-        return samples
+        return renderer
 
     async def _prepare(self, task: Task) -> Prepared:
-        samples = await offloaded(is_light(task.body), self._parse, task.route, task.body)
-        first = samples[0].request
+        read = partial(self._read, self._client.builder, task.route)
+        samples = (await offloaded(body_cost(task.body), read, task.body)).samples
+        first = samples[0]
         await self._client.check_grammars([first])
         line = Line(
             index=0,
             request=request_json(first, len(samples)),
-            prompt_ids=first.prompt,
-            llguidance=grammar_library(first),
+            prompt_ids=first.request.prompt,
+            llguidance=grammar_library(first.request),
             answers=[],
         )
-        return Prepared(line=line, samples=len(samples), repeat_key=_origin(first).repeat_key)
+        return Prepared(line=line, samples=len(samples), repeat_key=first.repeat_key)
 
-    def _exact(self, request: Json) -> list[_Sample]:
-        """Return the samples that a line's request spells out, whatever the server's flags."""
-        samples = self._parse(CHAT if "messages" in request else GENERATE, request)
-        asked = _origin(samples[0].request).body.sampling_params.sampling_seed
-        seed = DEFAULT_SEED if asked is None else asked
-        return [
-            _Sample(
-                replace(
-                    parsed,
-                    params=replace(parsed.params, seed=seed, return_logprob=True),
-                    output=replace(_origin(parsed), repeat_key=""),
-                ),
-                reader,
-            )
-            for parsed, reader in samples
-        ]
+    def _exact(self, request: Json) -> Renderer:
+        """Read a line's request as it is spelt, whatever the server's flags."""
+        builder = replace(self._client.builder, preferred={})
+        renderer = self._read(builder, CHAT if "messages" in request else GENERATE, request)
+        renderer.samples = list(map(_as_spelt, renderer.samples))
+        return renderer
 
-    async def _complete(self, requests: list[Request]) -> list[RequestOutput]:
+    async def _complete(self, samples: list[Sample]) -> list[RequestOutput]:
         outputs = []
-        for start in range(0, len(requests), self._room):
-            outputs += await self._client.complete(requests[start : start + self._room])
+        for start in range(0, len(samples), self._room):
+            outputs += await self._client.complete(samples[start : start + self._room])
         if any(output.last_delta.finish == "abort" for output in outputs):
             raise EngineError("the server aborted a request")  # it would pass for the model's end
         return outputs
 
-    def _stored(self, output: RequestOutput, reader: Answer | None) -> StoredAnswer:
+    def _stored(self, renderer: Renderer | None, index: int, output: RequestOutput) -> StoredAnswer:
         answer = stored_answer(output, has_text=self._client.tokenizer is not None)
-        if reader is None:
+        if not isinstance(renderer, ChatRenderer):
             return answer
-        choice = ChatChoice(tokenizer_of(self._client), reader, True)
-        return answer.replace(message=choice.message(output))
+        output.index = index  # the samples may have been sent in several portions
+        return answer.replace(message=renderer.message(Update(output)))
 
     async def _answer(self, task: Task) -> Answered:
-        samples = await offloaded(is_light(task.body), self._exact, task.body)
-        outputs = await self._complete([sample.request for sample in samples])
-        answers = map(self._stored, outputs, (sample.reader for sample in samples))
+        renderer = await offloaded(body_cost(task.body), self._exact, task.body)
+        outputs = await self._complete(renderer.samples)
+        answers = (self._stored(renderer, *numbered) for numbered in enumerate(outputs))
         return Answered(answers=await asyncio.to_thread(list, answers))
 
     def _fault(
-        self, is_recording: bool, sample: _Sample, claim: StoredAnswer, replayed: RequestOutput
+        self,
+        is_recording: bool,
+        renderer: Renderer,
+        index: int,
+        claim: StoredAnswer,
+        replayed: RequestOutput,
     ) -> str | None:
         # A server's clients may leave, or abort. What they got must begin the true answer.
         aborted_at = len(claim.output_ids) if is_recording and claim.is_aborted else None
-        output = true_output(self._client, sample.request, replayed, aborted_at)
-        truth = self._stored(output, None if is_recording else sample.reader)
+        output = true_output(self._client, renderer.samples[index], replayed, aborted_at)
+        truth = self._stored(None if is_recording else renderer, index, output)
         return first_fault(self._client, claim, truth)
 
     async def _judge(self, task: Task) -> Judged:
@@ -215,7 +155,8 @@ class TranscriptService:
         if line is None:
             raise RequestError("line is missing")
         claims = line.answers
-        samples = await asyncio.to_thread(self._exact, line.request)
+        renderer = await asyncio.to_thread(self._exact, line.request)
+        samples = renderer.samples
         if line.prompt_ids != samples[0].request.prompt:
             return Judged(line_fault="prompt_ids are not the tokens of the request's prompt")
         if len(claims) != len(samples):
@@ -223,11 +164,13 @@ class TranscriptService:
             return Judged(line_fault=fault)
         vocab_size = self._client.ready.vocab_size
         replays = (
-            replay_request(sample.request, claim, vocab_size)
+            replay_sample(sample, claim, vocab_size)
             for sample, claim in zip(samples, claims, strict=True)
         )
         outputs = await self._complete(await asyncio.to_thread(list, replays))
-        faults = map(partial(self._fault, task.is_recording), samples, claims, outputs)
+        faults = map(
+            partial(self._fault, task.is_recording, renderer), range(len(claims)), claims, outputs
+        )
         return Judged(faults=await asyncio.to_thread(list, faults))
 
 

@@ -33,12 +33,18 @@ class _StopFinder:
         """No later match starts before this character of the shown text."""
         return self._places[0]
 
-    def feed(self, piece: str, is_shown: bool) -> _Match | None:
+    def feed(self, piece: str, is_shown: bool, may_stop: bool) -> _Match | None:
+        """Return the earliest stop string that ends within the piece."""
         text = self._open + piece
         end = self._places[-1]
         new_places = range(end + 1, end + 1 + len(piece)) if is_shown else [end] * len(piece)
         places = [*self._places, *new_places]
-        if found := [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]:
+        starts = (
+            (text.find(stop, max(len(self._open) - len(stop) + 1, 0)), len(stop), stop)
+            for stop in self._stops
+            if may_stop and stop in text
+        )
+        if found := [item for item in starts if item[0] >= 0]:
             index, length, stop = min(found)
             return _Match(places[index], places[index + length], stop)
         start = 0
@@ -63,6 +69,7 @@ class Detokenizer:
         prompt: Sequence[int] = (),
         stops: Sequence[str] = (),
         keep_stop: bool = False,
+        min_tokens: int = 0,
     ) -> None:
         self._tokenizer = tokenizer
         self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
@@ -70,6 +77,7 @@ class Detokenizer:
             token not in self._hidden_ids and tokenizer.token_bytes(token) for token in prompt
         )
         self._keep_stop = keep_stop
+        self._held_off = min_tokens  # the tokens still to come in which no stop string may end
         # One reads the text as it is shown, and one with its special tokens spelled out.
         self._finders = [_StopFinder(stops), _StopFinder(stops)] if stops else []
         self._text = ""
@@ -84,9 +92,12 @@ class Detokenizer:
 
     def push(self, token: int) -> None:
         """Sets `matched` if the token completes a stop string; no token may follow that."""
+        self._held_off -= 1
+        may_stop = self._held_off < 0
         if token in self._hidden_ids:
             if self._finders:
-                self._stop_at([self._finders[1].feed(self._tokenizer.token_text(token), False)])
+                spelled = self._tokenizer.token_text(token)
+                self._stop_at([self._finders[1].feed(spelled, False, may_stop)])
             return
         data = self._unfinished + self._tokenizer.token_bytes(token, self._is_first)
         if self._is_first and self._tokenizer.token_bytes(token):
@@ -95,7 +106,7 @@ class Detokenizer:
         self._unfinished = data[used:]
         self._text += piece
         if self._finders:
-            self._stop_at([finder.feed(piece, True) for finder in self._finders])
+            self._stop_at([finder.feed(piece, True, may_stop) for finder in self._finders])
 
     def _stop_at(self, matches: list[_Match | None]) -> None:
         if match := min(filter(None, matches), default=None):

@@ -5,7 +5,7 @@ import logging
 import re
 import threading
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from .json_vocabulary import JsonVocabulary
@@ -92,19 +92,21 @@ class Tokenizer:
         ends = [len(text)] * len(self._vocabulary.suffix)
         return [0] * (len(ids) - len(starts) - len(ends)) + starts + ends
 
-    def split_added(self, text: str) -> list[str | int]:
-        """The text, with its id in the place of each added token that is written as `<...>`.
+    @cached_property
+    def _tags(self) -> re.Pattern[str]:
+        added = self._vocabulary.added
+        tags = [tag for tag in added if added[tag] in self.special_ids or tag[0] + tag[-1] == "<>"]
+        longest_first = map(re.escape, sorted(tags, key=len, reverse=True))
+        return re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
-        To llguidance those are not text.
+    def split_added(self, text: str) -> list[str | int]:
+        """Split a text at each token that llguidance does not count as text, and give its id.
+
+        Those are the special tokens, and the added ones that are written as `<...>`.
         """
         added = self._vocabulary.added
-        marks = [
-            mark
-            for mark in sorted(added, key=len, reverse=True)
-            if mark in text and (added[mark] in self.special_ids or mark[0] + mark[-1] == "<>")
-        ]
-        pieces = re.split(f"({'|'.join(map(re.escape, marks))})", text) if marks else [text]
-        return [added[piece] if piece in marks else piece for piece in pieces if piece]
+        pieces = enumerate(self._tags.split(text))
+        return [added[piece] if index % 2 else piece for index, piece in pieces if piece]
 
     def describe(self, eos_ids: list[int]) -> str:
         """For the core's grammars."""

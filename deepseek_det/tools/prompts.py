@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..generation.protocol import (
+from ..generation.native_request import (
     OPENAI_SPELLINGS,
     OPTIONS,
     SAMPLING_KEYS,

@@ -3,7 +3,8 @@
 from functools import cache
 from importlib import metadata
 
-from ..generation.request_output import RequestOutput
+from ..generation.native_reply import as_plain, logprob_tables
+from ..generation.request_output import RequestOutput, Update
 from ..scheduler.request import Request
 from .format import TABLES, Json, StoredAnswer, finite
 
@@ -22,7 +23,7 @@ def _tables(output: RequestOutput) -> Json:
     params = output.request.params
     if params.logprob_start < 0 and not params.top_logprobs and not params.chosen_token_ids:
         return {}
-    meta = output.as_dict()["meta_info"]
+    meta = as_plain(logprob_tables(Update(output)))
 
     def pairs(entries: list[list[object]] | None) -> object:
         return entries and [entry[:2] for entry in entries]

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import logging
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,12 +13,12 @@ from ..client.client import Client
 from ..client.weights_digest import ServedWeights
 from ..engine.messages import KeptLogprobs
 from ..errors import NotRecorded, StartupError
-from ..generation.origin import Origin
-from ..generation.request_output import RequestOutput
-from ..scheduler.request import OutputDelta, Request
+from ..generation.recorded import request_json
+from ..generation.request_output import RequestOutput, Update
+from ..scheduler.request import OutputDelta
 from .answers import grammar_library, stored_answer
 from .folder import RecordingFolder
-from .format import Json, Line, encode
+from .format import Line, encode
 from .header import Headers
 from .sharing import SharedFields
 
@@ -47,17 +46,10 @@ class _Pending:
 class Recorder:
     """Follows a `Client`'s answers. It does no work per token, and writes on its own thread."""
 
-    def __init__(
-        self,
-        client: Client,
-        headers: Headers,
-        folder: RecordingFolder,
-        request_json: Callable[[Request], Json],
-    ) -> None:
+    def __init__(self, client: Client, headers: Headers, folder: RecordingFolder) -> None:
         self._client = client
         self._headers = headers
         self._folder = folder
-        self._request_json = request_json
         self._pending: dict[int, _Pending] = {}  # by request id
         self._queue: deque[_Pending] = deque()
         # Streams whose lines could not be written. Their clients have had tokens, so they are kept.
@@ -93,8 +85,10 @@ class Recorder:
         """Follow the outputs of one call."""
         shared = SharedFields() if len(outputs) > 1 else None
         for output in outputs:
-            if isinstance(origin := output.request.output, Origin):
-                self._pending[output.request.id] = _Pending(output, origin.body.stream, shared)
+            if output.sample.is_recorded:
+                self._pending[output.request.id] = _Pending(
+                    output, output.generation.stream, shared
+                )
 
     def scored(self, kept: KeptLogprobs) -> None:
         """Take an answer's log-probs. They come just before its end, or after a stop string."""
@@ -199,7 +193,7 @@ class Recorder:
             )
         elif not request.params.return_logprob:
             answer = answer.replace(logprobs=None)
-        body = self._request_json(request)
+        body = request_json(output.sample)
         line = Line(
             index=index,
             request=body,
@@ -212,5 +206,5 @@ class Recorder:
             line = line.replace(prompt_ids=request.prompt)
         if pending.shared:
             line = pending.shared.shorten(line, self._folder.epoch)
-        values = len(request.prompt) + len(output.token_ids) + output.cost()
+        values = len(request.prompt) + len(output.token_ids) + Update(output).cost
         return encode(line, in_pieces=values > VALUES_AT_ONCE)

@@ -10,23 +10,24 @@ from os.path import commonprefix
 
 from ..client.client import Client
 from ..config.validation import shown
+from ..generation.generation import Sample
 from ..generation.request_output import RequestOutput
-from ..scheduler.request import FinishReason, OutputDelta, OutputOptions, Request
+from ..scheduler.request import FinishReason, OutputDelta
 from .format import TABLES, StoredAnswer, exact
 
 
-def replay_request(request: Request, claim: StoredAnswer, vocab_size: int) -> Request:
-    """Return the request with the claim as its drafts, up to the first id that is no token."""
+def replay_sample(sample: Sample, claim: StoredAnswer, vocab_size: int) -> Sample:
+    """Return the sample with the claim as its drafts, up to the first id that is no token."""
     drafts = list(itertools.takewhile(lambda token: 0 <= token < vocab_size, claim.output_ids))
-    return replace(
-        request, drafts=drafts, ends_with_drafts=True, incremental=False, output=OutputOptions()
-    )
+    request = replace(sample.request, drafts=drafts, ends_with_drafts=True, incremental=False)
+    return sample._replace(request=request, is_recorded=False)
 
 
 def true_output(
-    client: Client, request: Request, replayed: RequestOutput, aborted_at: int | None
+    client: Client, sample: Sample, replayed: RequestOutput, aborted_at: int | None
 ) -> RequestOutput:
     """End the draws by the request's own rules, and make their text as the server would."""
+    request = sample.request
     drawn = replayed.token_ids[:aborted_at]
     finish: FinishReason | None = replayed.last_delta.finish
     if aborted_at is not None:
@@ -40,7 +41,7 @@ def true_output(
         input_logprobs=replayed.input_logprobs,
         finish=finish,
     )
-    output = RequestOutput(request, 0, client.ready, client.tokenizer)
+    output = RequestOutput(sample, 0, client.tokenizer)
     output.apply(delta)
     return output
 

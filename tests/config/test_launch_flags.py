@@ -107,12 +107,12 @@ def test_flags_that_only_tune_leave_the_others_as_they_are():
 
 
 def test_all_refusals_come_at_once_and_show_no_key(capsys):
-    command = "--model m --admin-api-key secret --attention-backend flashmla --pp 2 --typo"
+    command = "--model m --ssl-keyfile-password secret --attention-backend flashmla --pp 2 --typo"
     with pytest.raises(SystemExit) as stop:
         launch_server.main(command.split())
     lines = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and len(lines) == 4 and "secret" not in str(lines)
-    assert "--api-key" in lines[0] and "triton" in lines[1] and "--tp-size" in lines[2]
+    assert "proxy" in lines[0] and "triton" in lines[1] and "--tp-size" in lines[2]
 
 
 def test_no_flag_has_two_rules():

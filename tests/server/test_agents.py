@@ -8,7 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tests.frontend.chats import TAGS, write_tokenizer
+from tests.chat.chats import TAGS, write_tokenizer
 from tests.helpers import running_server
 
 from .calls import DETERMINISTIC, POISON, Api
@@ -16,7 +16,7 @@ from .calls import DETERMINISTIC, POISON, Api
 openai = pytest.importorskip("openai")
 
 FLAGS = [DETERMINISTIC, "--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"]
-FLAGS += ["--page-size", "64"]
+FLAGS += ["--page-size", "64", "--preferred-sampling-params", '{"sampling_seed": 42}']
 TEMPLATE = (
     "{{ tools | map(attribute='function.name') | join(' ') if tools }}{% for m in messages %}"
     "[{{ m.role }}{{ m.tool_call_id }}]{{ m.reasoning_content }}{{ m.content or '' }}"
@@ -253,7 +253,11 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}
         ("responses", {"max_output_tokens": 5120}, ["input has", "max_output_tokens"]),
         ("responses", {"input": []}, ["input", "empty"]),
         ("responses", {"input": [IMAGE]}, ["input[0].content[0].type"]),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, ["input[0].type"]),
+        (
+            "responses",
+            {"input": [{"type": "item_reference", "id": "a"}]},
+            ["input[0]", "types message"],
+        ),
         ("responses", {"tools": [{"type": "web_search"}]}, ["tools[0].type"]),
         ("responses", {"include": ["message.output_text.logprobs"]}, ["include[0]"]),
     ],

@@ -128,7 +128,7 @@ def test_a_full_queue_refuses_at_once_and_recovers(strict):
 
 
 def test_nan_logits_fail_that_request_alone(strict):
-    sampling = {"logit_bias": {str(POISON): -1e3}}
+    sampling = {"logit_bias": {str(POISON): -1e3}, "sampling_seed": 1}
     alone = strict.generate([5, 6], sampling)
     failed, neighbour = strict.generate([[5, POISON], [5, 6]], sampling)
     assert (

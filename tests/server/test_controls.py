@@ -97,11 +97,6 @@ def test_a_pause_may_abort_what_runs(api):
     assert finish(running).json["meta_info"]["finish_reason"]["type"] == "abort"
 
 
-def test_a_web_page_cannot_use_the_controls(api):
-    assert api.call("/pause_generation", {}, headers={"Origin": "null"}).status == 403
-    assert not api.ok("/get_load")[0]["paused"]
-
-
 def test_an_update_whose_caller_leaves_while_it_waits_is_withdrawn(api, model):
     def pending():
         return api.ok("/get_load")[0]["pending_controls"]

@@ -11,9 +11,8 @@ from starlette.requests import Request
 
 from deepseek_det import RequestError
 from deepseek_det.generation import limits
-from deepseek_det.server import bodies, json_writer
 from deepseek_det.server.bodies import read_body
-from deepseek_det.server.json_writer import JsonWriter, as_writes, to_json
+from deepseek_det.server.replies import to_json
 
 TEXTS = st.text('[]{}"\\tn é🙂\n', max_size=12)
 NUMBERS = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
@@ -46,36 +45,23 @@ def other_than_numbers(value):
 
 @settings(max_examples=150)
 @given(VALUES)
-def test_pieces_add_up_to_the_json_of_the_whole(value):
-    with mock.patch.multiple(json_writer, PIECE_VALUES=2, CHARACTERS_PER_VALUE=2, WRITE_BYTES=7):
-        assert b"".join(as_writes(JsonWriter().pieces(value))).decode() == to_json(value)
-        assert "".join(JsonWriter().pieces(iter([value, value]))) == to_json([value, value])
-
-
-def test_an_iterator_within_a_small_value_is_written_as_a_list():
-    value = {"choices": [{"rows": iter([{"a": 1}, 2])}]}
-    assert "".join(JsonWriter().pieces(value)) == '{"choices":[{"rows":[{"a":1},2]}]}'
+def test_an_iterator_is_written_as_a_list(value):
+    written = to_json({"choices": iter([{"rows": iter([value, value])}]), "none": iter([])})
+    assert json.loads(written) == {"choices": [{"rows": [value, value]}], "none": []}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-le"])
-def test_a_body_may_be_cut_anywhere_to_be_decoded(encoding, monkeypatch):
-    monkeypatch.setattr(bodies, "DECODED_BYTES", 5)
+def test_a_body_may_be_in_any_of_jsons_encodings(encoding):
     body = {"text": "aé🙂" * 9}
     raw = json.dumps(body, ensure_ascii=False).encode(encoding)
     assert read(raw) == body
-    with pytest.raises(RequestError, match="not valid JSON: it is not utf-.* near byte"):
+    with pytest.raises(RequestError, match="not valid JSON: 'utf-.* can't decode byte"):
         read(raw + b"\xe9")
 
 
 def test_equal_ids_of_a_large_body_share_an_object():
     ids = read(json.dumps({"ids": [300, 301] * 10**4}).encode())["ids"]
     assert ids == [300, 301] * 10**4 and len(set(map(id, ids))) == 2
-
-
-def test_no_piece_of_a_large_value_is_large():
-    value = {"table": [[[-1.5, 7, None]] * 1024] * 20, "ids": [7] * 10**5, "text": "a" * 10**6}
-    pieces = list(JsonWriter().pieces(value))
-    assert json.loads("".join(pieces)) == value and max(map(len, pieces)) <= 2**18
 
 
 @settings(max_examples=100)

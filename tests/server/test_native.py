@@ -1,11 +1,13 @@
 import base64
+import json
+import re
 import subprocess
 import sys
 from array import array
 
 import pytest
 
-from deepseek_det.generation.protocol import KEYS, SAMPLING_KEYS
+from deepseek_det.generation.native_request import KEYS, SAMPLING_KEYS
 from tests.helpers import child_environment, random_prompt, scored_output, small_engine
 
 from .calls import ENDLESS, POISON, finish, lasting, wait_until
@@ -35,14 +37,15 @@ EVERY_REPORT = {
 
 
 def test_http_gives_the_bits_of_the_offline_engine(api, model):
-    with small_engine(model, enable_return_routed_experts=True) as engine:
+    label = api.ok("/model_info")["weight_version"]
+    with small_engine(model, enable_return_routed_experts=True, weight_version=label) as engine:
         expected = engine.generate(["Hello", "中文"], EVERY_SETTING, **EVERY_REPORT)
         assert api.ok("/model_info")["fingerprint"] == engine.fingerprint
     found = api.generate(["Hello", "中文"], EVERY_SETTING, **EVERY_REPORT)
     assert list(map(lasting, found)) == list(map(lasting, expected)) and len(found) == 4
     meta = found[0]["meta_info"]
     experts = array("i", base64.b64decode(meta["routed_experts"]))
-    assert len(experts) == 3 * (meta["prompt_tokens"] + meta["completion_tokens"] - 1)
+    assert len(experts) == 2 * 3 * (meta["prompt_tokens"] + meta["completion_tokens"] - 1)
 
 
 def test_a_stream_grows_to_the_unstreamed_answer(api):
@@ -65,7 +68,7 @@ def test_a_stream_grows_to_the_unstreamed_answer(api):
 
 def test_an_incremental_streams_events_add_up_to_the_unstreamed_answer(strict):
     sampling = {"max_new_tokens": 30, "n": 2, "temperature": 3, "logit_bias": {str(POISON): -1e3}}
-    body = {"text": "abc", "sampling_params": sampling, **EVERY_REPORT}
+    body = {"text": "abc", "sampling_params": sampling | {"sampling_seed": 1}, **EVERY_REPORT}
     body |= {"return_routed_experts": False, "top_logprobs_num": 400}  # so some go by a thread
     events = strict.call("/generate", body | {"stream": True}).events
     for index, whole in enumerate(strict.ok("/generate", body)):
@@ -216,14 +219,13 @@ def test_metrics_count_tokens_requests_and_aborts(api):
 
 
 def test_the_spec_describes_the_fields_that_the_parser_takes(api):
-    body = api.ok("/openapi.json")["paths"]["/generate"]["post"]["requestBody"]["content"][
-        "application/json"
-    ]["schema"]
-    assert set(body["properties"]) == KEYS
-    assert (
-        set(body["properties"]["sampling_params"]["anyOf"][0]["anyOf"][0]["properties"])
-        == SAMPLING_KEYS
-    )
+    spec = api.ok("/openapi.json")
+    schemas = spec["components"]["schemas"]
+    body = spec["paths"]["/generate"]["post"]["requestBody"]["content"]["application/json"]
+    assert body["schema"] == {"$ref": "#/components/schemas/GenerateRequest"}
+    assert set(schemas["GenerateRequest"]["properties"]) == KEYS
+    assert set(schemas["GenerateSampling"]["properties"]) == SAMPLING_KEYS
+    assert set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(spec))) <= schemas.keys()
 
 
 def test_the_http_process_does_without_torch(server):
@@ -238,7 +240,7 @@ def test_the_http_process_does_without_torch(server):
 
 def test_the_offline_engine_does_without_the_http_libraries():
     code = (
-        "import deepseek_det, sys; sys.exit(sorted({'fastapi', 'aiohttp', "
-        "'uvicorn'} & set(sys.modules)) or 0)"
+        "from deepseek_det import Engine; import sys; "
+        "sys.exit(sorted({'fastapi', 'starlette', 'uvicorn'} & set(sys.modules)) or 0)"
     )
     subprocess.run([sys.executable, "-c", code], env=child_environment(), check=True)

@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.helpers import scored_output
+from deepseek_det.chat.chat import Chat
+from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.generation.native_reply import as_plain
+from deepseek_det.generation.recorded import request_json
+from deepseek_det.generation.request_output import RequestOutput, Update
+from deepseek_det.scheduler.request import OutputDelta
+from deepseek_det.server.apis import APIS
+from deepseek_det.server.openai.completions import CompletionRenderer, CompletionRequest
+from tests.helpers import scored_output, small_engine
 
 from .calls import KEY, POISON, THINK_END
 
@@ -323,3 +331,64 @@ def test_the_chat_template_flag_replaces_the_models(strict):
 def test_add_generation_prompt_false_reaches_the_template(strict):
     body = {"messages": HELLO, "max_tokens": 0, "add_generation_prompt": False}
     assert strict.ok("/v1/chat/completions", body)["usage"]["prompt_tokens"] == len("hi.")
+
+
+BODIES = {
+    "/v1/completions": {"prompt": HELLO_TEXT, "max_tokens": 8},
+    "/v1/chat/completions": {"messages": HELLO, "max_tokens": 8},
+    "/v1/responses": {"input": "hi", "max_output_tokens": 8},
+}
+
+
+def first_answer(reply):
+    answer = reply.get("choices", [reply])[0]
+    text = [answer.get(key) for key in ("text", "message", "output")]
+    return answer["seed"], answer["sample_index"], text
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_repeat_without_a_seed_gets_a_new_sample_that_can_be_asked_for_again(strict, route):
+    body = BODIES[route] | {"temperature": 2, "logit_bias": {str(POISON): -1e3}}
+    strict.ok("/reset_sample_counts", {})
+    first, second = (first_answer(strict.ok(route, body)) for _ in range(2))
+    assert (first[1], second[1]) == (0, 1) and first[2] != second[2]
+    assert first_answer(strict.ok(route, body | {"seed": second[0], "sample_index": 1})) == second
+    strict.ok("/reset_sample_counts", {})
+    assert first_answer(strict.ok(route, body)) == first
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_an_adapter_is_refused_and_any_other_model_name_is_taken(api, route):
+    reply = api.call(route, BODIES[route] | {"model": "org/tiny:adapter"})
+    assert reply.status == 400 and "LoRA" in reply.message
+    assert api.ok(route, BODIES[route] | {"model": "any"})["model"] == "org/tiny"
+
+
+@pytest.mark.parametrize("route", [*BODIES, "/generate"])
+def test_a_cache_salt_reaches_the_engine(make_builder, route):
+    builder = make_builder()
+    chat = Chat(builder.tokenizer, ServerArgs("unused", sampling_defaults="openai"))
+    body = BODIES.get(route, {"text": "a"}) | {"cache_salt": "tenant"}
+    (sample,) = APIS[route].read(builder, chat, body).samples
+    assert sample.request.cache_salt == "tenant" and "tenant" not in str(request_json(sample))
+
+
+def test_each_prompt_of_a_reply_names_the_versions_that_answered_it(make_builder):
+    builder = make_builder()
+    renderer = CompletionRenderer(builder, None, {"prompt": ["a", "b"]})
+    outputs = [RequestOutput(s, i, builder.tokenizer) for i, s in enumerate(renderer.samples)]
+    outputs[1].apply(OutputDelta(0, [300], weight_version="old"))
+    for output, version in zip(outputs, ["old", "new"], strict=True):
+        output.apply(OutputDelta(0, [300], weight_version=version, finish="length"))
+    reply = as_plain(renderer.whole(list(map(Update, outputs))))
+    first, second = reply["choices"]
+    assert first["weight_version"] == "old" and reply["metadata"] == {"weight_version": None}
+    assert [span["version"] for span in second["weight_versions"]] == ["old", "new"]
+
+
+def test_without_the_flag_the_log_and_the_fingerprint_say_so(make_builder, model, caplog):
+    with small_engine(model, enable_deterministic_inference=False):
+        assert "NOT deterministic" in caplog.text
+    builder = make_builder(enable_deterministic_inference=False)
+    head = CompletionRequest.read({"prompt": "a"}).head(builder, "")
+    assert head["system_fingerprint"].startswith("nondeterministic-")

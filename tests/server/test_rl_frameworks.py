@@ -48,8 +48,8 @@ AREAL = {
 
 @pytest.fixture(scope="module")
 def rl_server(model):
-    flags = ["--default-pause-mode", "abort", "--enable-memory-saver"]
-    flags += ["--enable-return-routed-experts", "--routed-experts-layers", "all"]
+    flags = ["--enable-memory-saver", "--enable-return-routed-experts"]
+    flags += ["--preferred-sampling-params", '{"sampling_seed": 42}']  # to compare answers
     with running_server(model, DETERMINISTIC, *flags) as server:
         yield server
 
@@ -65,9 +65,11 @@ def api(rl_server, model):
 
 @pytest.fixture(scope="module")
 def newer(model, tmp_path_factory):
-    """Other weights, and the answer of an engine with the released layout of experts."""
+    """Other weights, and the answer of an engine that leaves out dense layers' experts."""
     folder = other_checkpoint(model, tmp_path_factory.mktemp("newer"))
-    with small_engine(folder, enable_return_routed_experts=True) as engine:
+    with small_engine(
+        folder, enable_return_routed_experts=True, routed_experts_layers="moe"
+    ) as engine:
         return tensors_of(folder), engine.generate(**SLIME)
 
 

@@ -40,10 +40,8 @@ def tool_lines(tools: list[dict[str, Any]]) -> str:
 
 
 def _invocation(notation: DsmlFormat, call: Any, path: str) -> str:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{path} must have a function with a name")
-    arguments = function.get("arguments")
+    function = call["function"]
+    arguments = function["arguments"]
     if not isinstance(arguments, dict | None):
         raise RequestError(f"{path}.function.arguments must be a JSON object")
     return notation.invocation(function["name"], arguments or {})
@@ -51,8 +49,6 @@ def _invocation(notation: DsmlFormat, call: Any, path: str) -> str:
 
 def answer_text(notation: DsmlFormat, turn: Turn, keeps_reasoning: bool, path: str) -> str:
     reasoning = turn.get("reasoning_content", "")
-    if not isinstance(reasoning, str):
-        raise RequestError(f"{path}.reasoning_content must be a string")
     calls = [
         _invocation(notation, call, f"{path}.tool_calls[{index}]")
         for index, call in enumerate(turn.get("tool_calls", ()))

@@ -3,20 +3,14 @@
 import hashlib
 import json
 from collections.abc import Collection
-from typing import NamedTuple
 
-from ...generation.request_output import RequestOutput
+from ...generation.request_output import Update
 from ...tokenizer.tokenizer import Tokenizer
-from .call_formats import Call
+from ..conversation import ToolCall
+from .answer_format import AnswerFormat
+from .call_formats import ParsedCall
 from .markers import MarkedText
-from .notation import Notation
-from .reader import Expected, Text
-
-
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str
+from .reader import Expected, TextPart
 
 
 def digest(*values: object) -> str:
@@ -24,48 +18,41 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
-class Answer:
+class AnswerParser:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        notation: Notation,
+        answer_format: AnswerFormat,
         expected: Expected,
         prompt_digest: str,
         earlier_ids: Collection[str],
     ) -> None:
-        self._reader = notation.reader(expected)
-        self.is_plain = self._reader is None  # all of its text is content
-        self._marked = MarkedText(tokenizer, notation.markers)
-        self._prompt_digest = prompt_digest
+        self._reader = answer_format.reader(expected)
+        self._marked = MarkedText(tokenizer, answer_format.markers)
+        self.prompt_digest = prompt_digest
         self._earlier_ids = earlier_ids
         self._own_ids: set[str] = set()
-        self._characters = 0
         self.reasoning_tokens = 0  # through the tag that ends the reasoning
 
     @property
     def calls(self) -> int:
         return len(self._own_ids)
 
-    def new_text(self, output: RequestOutput) -> str:
-        """In place of `read`, if it `is_plain`."""
-        new = output.text[self._characters :]
-        self._characters += len(new)
-        return new
-
-    def read(self, output: RequestOutput) -> list[Text | ToolCall]:
-        """What is new since the last call."""
-        if self._reader is None:
-            new = self.new_text(output)
-            return [Text("content", new)] if new else []
+    def read(self, update: Update) -> list[TextPart | ToolCall]:
+        """Return the parts that the answer's next update settles."""
+        if self._reader is None:  # all of the text is content
+            text = update.text
+            return [TextPart("content", text)] if text else []
+        output = update.output
         parts = self._reader.read(self._marked.read(output), output.finish_reason is not None)
         self.reasoning_tokens = self._marked.tokens_before(self._reader.reasoning_end)
         if self._reader.is_reasoning:
             self.reasoning_tokens = len(output.token_ids)
-        return [self._with_id(part) if isinstance(part, Call) else part for part in parts]
+        return [self._with_id(part) if isinstance(part, ParsedCall) else part for part in parts]
 
-    def _with_id(self, call: Call) -> ToolCall:
+    def _with_id(self, call: ParsedCall) -> ToolCall:
         if call.number is None:
-            name = f"call_{digest(self._prompt_digest, self.calls, call.name, call.arguments)}"
+            name = f"call_{digest(self.prompt_digest, self.calls, call.name, call.arguments)}"
         else:
             # Kimi's template prints the id where the model wrote it. Clients need it to be new.
             number = call.number

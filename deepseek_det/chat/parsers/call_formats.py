@@ -21,7 +21,7 @@ _SLOTS = {
 _PIECE = re.compile(f"({TAG.pattern}|{'|'.join(_SLOTS)})")
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object, as the model wrote it
     number: int | None = None  # Kimi counts a conversation's calls
@@ -76,7 +76,7 @@ class CallFormat:
     def is_numbered(self) -> bool:
         return NUMBER in self.body
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ParsedCall]) -> str:
         written = []
         for call in calls:
             slots = {NAME: call.name, NUMBER: str(call.number), ARGUMENTS: call.arguments}
@@ -84,7 +84,7 @@ class CallFormat:
             written.append(("" if self.open_is_optional else self.open) + body + self.close)
         return self.section_open + self.separator.join(written) + self.section_close
 
-    def read(self, body: str, markers: Markers) -> Call | None:
+    def read(self, body: str, markers: Markers) -> ParsedCall | None:
         """From what lies between `open` and `close`. The layout's white space is free."""
         words = [word for piece in pieces(self.body) for word in piece.split()]
         pattern = r"\s*".join(_SLOTS.get(word) or re.escape(markers.sign(word)) for word in words)
@@ -92,11 +92,11 @@ class CallFormat:
             arguments = markers.spelled(match["arguments"])
             if json_object(arguments) is not None:
                 number = int(match["number"]) if self.is_numbered else None
-                return Call(match["name"], arguments, number)
+                return ParsedCall(match["name"], arguments, number)
         return _read_object(markers.spelled(body)) if words[0].startswith("{") else None
 
 
-def _read_object(source: str) -> Call | None:
+def _read_object(source: str) -> ParsedCall | None:
     """A call that is one JSON object may have its keys in another order, or the other name."""
     members = json_object(source) or {}
     name = members.get("name")
@@ -108,7 +108,7 @@ def _read_object(source: str) -> Call | None:
         written.encode()
     except ValueError:  # a number too large for a float, or a lone surrogate
         return None
-    return Call(name, written)
+    return ParsedCall(name, written)
 
 
 _QWEN = CallFormat(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...config.validation import shown
 from ...errors import RequestError
-from .call_formats import ARGUMENTS, NAME, Call, CallFormat, is_json, json_object
+from .call_formats import ARGUMENTS, NAME, CallFormat, ParsedCall, is_json, json_object
 from .scanner import Waiting
 from .tagged import TaggedReader
 
@@ -42,7 +42,7 @@ class DsmlFormat(CallFormat):
     def section(self, invocations: Sequence[str]) -> str:
         return self.separator.join([self.section_open, *invocations, self.section_close])
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ParsedCall]) -> str:
         invocations = []
         for call in calls:
             arguments = json_object(call.arguments)
@@ -98,7 +98,7 @@ class DsmlReader(TaggedReader):
         is_closed = yield from self._accept(PARAMETER_END, taken)
         return f"{as_json(key)}: {value}" if is_closed and is_json(value) else None
 
-    def _invocation(self, close: str, taken: list[str]) -> Waiting[Call | None]:
+    def _invocation(self, close: str, taken: list[str]) -> Waiting[ParsedCall | None]:
         name = yield from self._before([NAME_END, close], taken)
         if not (yield from self._accept(NAME_END, taken)):
             return None
@@ -106,7 +106,7 @@ class DsmlReader(TaggedReader):
         while True:
             taken.append((yield from self._scanner.space()))
             if (yield from self._scanner.sees(self._markers.sign(close))):
-                return Call(name, "{" + ", ".join(members) + "}")
+                return ParsedCall(name, "{" + ", ".join(members) + "}")
             if not (yield from self._accept(PARAMETER, taken)):
                 return None
             if (member := (yield from self._member(taken))) is None:

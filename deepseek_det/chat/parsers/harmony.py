@@ -6,7 +6,7 @@ The prompt ends with `<|start|>assistant`, so an answer begins within its first 
 import re
 
 from ...tokenizer.template import Turn
-from .call_formats import Call, json_object
+from .call_formats import ParsedCall, json_object
 from .reader import Reader
 from .scanner import Waiting
 
@@ -85,6 +85,6 @@ class HarmonyReader(Reader):
     def _call(self, header: str, recipient: str, arguments: str) -> None:
         name = recipient.removeprefix(NAMESPACE)
         if name in self._expected.tools and json_object(arguments) is not None:
-            self._parts.append(Call(name, arguments.strip()))
+            self._parts.append(ParsedCall(name, arguments.strip()))
         else:
             self._content(header + MESSAGE + arguments)

@@ -61,7 +61,7 @@ class MarkedText:
         self._shift = 0  # how much longer the marked text is
 
     def _place_tokens(self, output: RequestOutput) -> None:
-        skips = output.request.output.skip_special_tokens
+        skips = output.generation.sampling.skip_special_tokens
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(self._tokenizer, skips, output.request.prompt)
         for token in output.token_ids[len(self._starts) :]:

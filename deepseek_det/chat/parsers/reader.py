@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .call_formats import Call
+from .call_formats import ParsedCall
 from .markers import Markers
 from .scanner import Scanner, Waiting
 
 
-class Text(NamedTuple):
+class TextPart(NamedTuple):
     kind: Literal["reasoning", "content"]
     text: str
 
@@ -33,12 +33,12 @@ class Reader:
         self._markers = markers
         self._expected = expected
         self._scanner = Scanner()
-        self._parts: list[Text | Call] = []
+        self._parts: list[TextPart | ParsedCall] = []
         self._parser = self._parse()
         self.reasoning_end = 0  # in characters, with the closing tag
         self.is_reasoning = False
 
-    def read(self, piece: str, final: bool) -> list[Text | Call]:
+    def read(self, piece: str, final: bool) -> list[TextPart | ParsedCall]:
         """The parts that this piece of the marked text settles."""
         self._scanner.feed(piece, final)
         next(self._parser, None)
@@ -51,7 +51,7 @@ class Reader:
 
     def _add(self, kind: Literal["reasoning", "content"], text: str) -> None:
         if text:
-            self._parts.append(Text(kind, self._markers.spelled(text)))
+            self._parts.append(TextPart(kind, self._markers.spelled(text)))
 
     def _content(self, text: str) -> None:
         self._add("content", text)

@@ -3,7 +3,7 @@
 import re
 
 from ..reasoning import CLOSE, OPEN, ThinkStyle
-from .call_formats import Call, CallFormat
+from .call_formats import CallFormat, ParsedCall
 from .markers import Markers
 from .reader import Expected, Reader
 from .scanner import Waiting
@@ -67,7 +67,7 @@ class TaggedReader(Reader):
             self._follows_text = True
         self._gap.append(text[len(kept) :])
 
-    def _called(self, call: Call, lead: str) -> None:
+    def _called(self, call: ParsedCall, lead: str) -> None:
         if self._follows_text:
             self._content("".join(self._gap).removesuffix(lead))
         self._gap.clear()

@@ -1,138 +1,131 @@
-"""SGLang's routes for generating and tokenizing."""
+"""SGLang's routes for aborting and tokenizing. Its /generate is in `apis.py`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
 
 from ...chat.chat import Chat
 from ...client.client import Client
-from ...client.streams import Progress
 from ...errors import RequestError
 from ...generation import limits
-from ...generation.batching import is_batch, is_light
-from ...generation.offload import offloaded
-from ...generation.parsing import Parser
-from ...generation.protocol import OWN_NAMES
-from ...generation.request_output import RequestOutput, are_light
-from ...tokenizer.tokenizer import Tokenizer
-from .. import openapi
+from ...generation.builder import RequestBuilder
+from ...generation.native_request import is_nested
+from ...generation.offload import body_cost, offloaded
+from ...generation.protocol import Body, DecodedIds, Json, Text, listing, refusal
 from ..bodies import read_body
-from ..protocol import (
-    AbortRequest,
-    DetokenizeBatch,
-    DetokenizeRequest,
-    TokenizeBatch,
-    TokenizeChat,
-    TokenizeRequest,
-)
-from ..replies import EventStream, JsonReply, raise_if_failed, shortcut, while_connected
-from .events import GenerateFrames
+from ..openai.chat_fields import ChatFields
+from ..openapi import taking
+from ..replies import json_reply
+
+_ENTRIES = listing("entries", most=limits.ANSWERS)
 
 
-def _tokenizer(parser: Parser) -> Tokenizer:
-    if parser.tokenizer is None:
-        raise RequestError("this route needs a tokenizer, and --skip-tokenizer-init is set")
-    return parser.tokenizer
+class AbortRequest(Body):
+    always_off = ["from_non_owner"]
+
+    rid: Text = ""
+    abort_all: bool = False
 
 
-def _tokenize(parser: Parser, chat: Chat, fields: dict[str, Any]) -> Response:
-    is_list = isinstance(fields.get("prompt"), list)
-    body: TokenizeRequest | TokenizeChat
+class TokenizeRequest(Body):
+    always_off = ["continue_final_message"]
+
+    model: Any = None
+    prompt: Text
+    add_special_tokens: bool = True
+
+
+class TokenizeBatch(TokenizeRequest):
+    prompt: Annotated[list[Text], _ENTRIES]  # type: ignore[assignment]
+
+
+class TokenizeChat(ChatFields):
+    always_off = ["add_special_tokens"]  # the template writes them
+
+    model: Any = None
+
+
+class DetokenizeRequest(Body):
+    model: Any = None
+    tokens: DecodedIds
+    skip_special_tokens: bool = True
+
+
+class DetokenizeBatch(DetokenizeRequest):
+    tokens: Annotated[list[DecodedIds], _ENTRIES]  # type: ignore[assignment]
+
+
+def _tokenize(builder: RequestBuilder, chat: Chat, fields: Json) -> Response:
     if fields.get("messages") and fields.get("prompt"):
         raise RequestError("give either prompt or messages")
-    if fields.get("messages"):
-        body = TokenizeChat.read(fields)
-    else:
-        body = (TokenizeBatch if is_list else TokenizeRequest).read(fields)
-    tokenizer = _tokenizer(parser)
-    add_special_tokens = isinstance(body, TokenizeRequest) and body.add_special_tokens
-    most = max(limits.TOKENIZED_IDS, parser.longest)
+    tokenizer = builder.tokenizer_for("this route")
+    most = max(limits.TOKENIZED_IDS, builder.longest)
     total = 0
 
-    def encode(path: str, text: str) -> list[int]:
+    def encode(field: str, text: str, add_special_tokens: bool) -> list[int]:
         nonlocal total
-        parser.check_text(OWN_NAMES, path, text)
+        builder.check_text(field, text)
         ids = None if tokenizer.exceeds(text, most) else tokenizer.encode(text, add_special_tokens)
         if ids is None or len(ids) > most:
-            raise OWN_NAMES.refuse(path, f"may have at most {most} tokens", text)
+            raise refusal(field, f"may have at most {most} tokens", text)
         total += len(ids)
         if total > limits.TOTAL_IDS:
             raise RequestError(f"prompt may have at most {limits.TOTAL_IDS} tokens in all")
         return ids
 
-    if isinstance(body, TokenizeBatch):
-        lists = [encode(f"prompt[{index}]", text) for index, text in enumerate(body.prompt)]
-        result: dict[str, Any] = {"tokens": lists, "count": [len(ids) for ids in lists]}
+    limit = {"max_model_len": builder.longest}
+    if fields.get("messages"):
+        prompt = chat.prompt(TokenizeChat.read(fields).conversation(), builder.longest_text)
+        ids = encode("messages", prompt.text, False)
+    elif isinstance(fields.get("prompt"), list):
+        batch = TokenizeBatch.read(fields)
+        texts = enumerate(batch.prompt)
+        lists = [encode(f"prompt[{i}]", text, batch.add_special_tokens) for i, text in texts]
+        return json_reply({"tokens": iter(lists), "count": list(map(len, lists)), **limit})
     else:
-        if isinstance(body, TokenizeChat):
-            ids = encode("messages", chat.prompt(body, parser.longest_text).text)
-        else:
-            ids = encode("prompt", body.prompt)
-        result = {"tokens": ids, "count": len(ids)}
-    return JsonReply(result | {"max_model_len": parser.longest})
+        body = TokenizeRequest.read(fields)
+        ids = encode("prompt", body.prompt, body.add_special_tokens)
+    return json_reply({"tokens": ids, "count": len(ids), **limit})
 
 
-def _detokenize(parser: Parser, fields: dict[str, Any]) -> Response:
-    is_list = is_batch("tokens", fields.get("tokens"))
-    body = (DetokenizeBatch if is_list else DetokenizeRequest).read(fields)
-    tokenizer = _tokenizer(parser)
+def _detokenize(builder: RequestBuilder, fields: Json) -> Response:
+    body = (DetokenizeBatch if is_nested(fields.get("tokens")) else DetokenizeRequest).read(fields)
+    tokenizer = builder.tokenizer_for("this route")
 
-    def decode(path: str, ids: list[int]) -> str:
-        parser.check_ids(OWN_NAMES, path, ids)
+    def decode(field: str, ids: list[int]) -> str:
+        builder.check_ids(field, ids)
         return tokenizer.decode(ids, body.skip_special_tokens)
 
     if isinstance(body, DetokenizeBatch):
         texts = [decode(f"tokens[{index}]", ids) for index, ids in enumerate(body.tokens)]
-        return JsonReply({"text": texts})
-    return JsonReply({"text": decode("tokens", body.tokens)})
-
-
-def _answer(outputs: list[RequestOutput], is_list: bool) -> Response:
-    if is_list:  # a failed one says so in its finish_reason, and spares the others
-        return JsonReply(output.as_dict() for output in outputs)
-    raise_if_failed(outputs[0])
-    return JsonReply(outputs[0].as_dict())
+        return json_reply({"text": iter(texts)})
+    return json_reply({"text": decode("tokens", body.tokens)})
 
 
 def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
-    generating = openapi.generating()
-    tokenizing = openapi.taking(TokenizeRequest, TokenizeBatch, TokenizeChat)
-    detokenizing = openapi.taking(DetokenizeRequest, DetokenizeBatch)
+    tokenizing = taking(TokenizeRequest, TokenizeBatch, TokenizeChat)
+    detokenizing = taking(DetokenizeRequest, DetokenizeBatch)
 
-    @app.put("/generate", openapi_extra=generating)
-    @app.post("/generate", openapi_extra=generating)
-    async def generate(request: Request) -> Response:
-        """Continue one prompt or a batch, given as text or as token ids."""
-        parsed = await client.parse(await read_body(request))
-        if parsed.stream:
-            client.check_room(len(parsed.requests))  # while a refusal can still have a status
-            frames = GenerateFrames(client.args.incremental_streaming_output, parsed.is_list)
-            progress = Progress(is_cumulative=not frames.is_incremental)
-            direct = shortcut(request.scope, frames.frame)
-            return EventStream(client.stream(parsed.requests, frames.event, progress, direct))
-        outputs = await while_connected(request.receive, client.complete(parsed.requests))
-        return await offloaded(are_light(outputs), _answer, outputs, parsed.is_list)
-
-    @app.post("/abort_request", openapi_extra=openapi.taking(AbortRequest))
+    @app.post("/abort_request", openapi_extra=taking(AbortRequest))
     async def abort_request(request: Request) -> Response:
         """End the requests whose ids start with `rid`, or all. Each answers with what it has."""
         fields = await read_body(request)
-        body = await offloaded(is_light(fields), AbortRequest.read, fields)
+        body = await offloaded(body_cost(fields), AbortRequest.read, fields)
         if not (body.abort_all or body.rid):
-            raise OWN_NAMES.refuse("rid", "must be given, unless abort_all is true", body.rid)
+            raise refusal("rid", "must be given, unless abort_all is true", body.rid)
         client.abort("" if body.abort_all else body.rid)
         return Response()
 
     @app.post("/v1/tokenize", openapi_extra=tokenizing)
     @app.post("/tokenize", openapi_extra=tokenizing)
     async def tokenize(request: Request) -> Response:
-        """The token ids of a text, of each of a list, or of a chat's prompt."""
+        """Return the token ids of a text, of each of a list, or of a chat's prompt."""
         fields = await read_body(request)
-        return await offloaded(is_light(fields), _tokenize, client.parser, chat, fields)
+        return await offloaded(body_cost(fields), _tokenize, client.builder, chat, fields)
 
     @app.post("/v1/detokenize", openapi_extra=detokenizing)
     @app.post("/detokenize", openapi_extra=detokenizing)
     async def detokenize(request: Request) -> Response:
-        """The text of a list of token ids, or of each of several."""
+        """Return the text of a list of token ids, or of each of several."""
         fields = await read_body(request)
-        return await offloaded(is_light(fields), _detokenize, client.parser, fields)
+        return await offloaded(body_cost(fields), _detokenize, client.builder, fields)

@@ -1,14 +1,11 @@
-"""One answer as the items of a response, and the events that build them.
-
-A whole reply is the last event of a stream, so the two cannot differ.
-"""
+"""Renders one answer as the items of a response, and as the events that build them."""
 
 from typing import Any
 
-from ...chat.parsers.answer import ToolCall, digest
-from ...chat.parsers.reader import Text
-
-Json = dict[str, Any]
+from ...chat.conversation import ToolCall
+from ...chat.parsers.answer import digest
+from ...chat.parsers.reader import TextPart
+from ...generation.protocol import Json
 
 _EVENTS = {"reasoning": "response.reasoning_text", "content": "response.output_text"}
 
@@ -20,8 +17,8 @@ def _part(kind: str, text: str) -> Json:
 
 
 class Items:
-    def __init__(self, prompt_digest: str, seed: int) -> None:
-        self._origin = digest(prompt_digest, seed)
+    def __init__(self, prompt_digest: str, seed: int, sample_index: int) -> None:
+        self._sample = digest(prompt_digest, seed, sample_index)
         self.done: list[Json] = []
         self._events: list[Json] = []
         # Of the text that is being written:
@@ -46,7 +43,7 @@ class Items:
         self._emit(kind, item_id=self._item["id"], content_index=0, **fields)
 
     def _begin(self, prefix: str, **fields: Any) -> None:
-        name = f"{prefix}_{digest(self._origin, len(self.done))}"
+        name = f"{prefix}_{digest(self._sample, len(self.done))}"
         self._item = {"id": name, "status": "in_progress", **fields}
         self._emit("response.output_item.added", item=self._item)
 
@@ -74,7 +71,7 @@ class Items:
         self._kind = ""
         self._pieces = []
 
-    def add(self, part: Text | ToolCall) -> None:
+    def add(self, part: TextPart | ToolCall) -> None:
         if isinstance(part, ToolCall):
             self._end_text()
             self._call(part)

@@ -1,0 +1,199 @@
+"""The body of /v1/responses, and the `Conversation` that it holds."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ...chat.conversation import Conversation, Message, ToolCall
+from ...chat.reasoning import Effort
+from ...chat.tools import Function, Schema, ToolName
+from ...config.validation import Invalid, check_text, integer, one_of_types
+from ...generation import limits
+from ...generation.protocol import ALWAYS_OFF, Body, Text, TokenCount, listing
+from .chat_fields import TOOL_LIST, FunctionName, OfFunction, mode_or, texts_of
+from .request import Format, OpenAIRequest
+
+
+class ItemPart(Body):
+    labels = ["annotations", "logprobs", "parsed"]  # of an answer that is sent back
+
+    type: Literal["input_text", "output_text", "reasoning_text", "text"]
+    text: Text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, values: Any) -> Any:
+        """The type is checked first, since another kind of part has other keys."""
+        if isinstance(values, Mapping) and not str(values.get("type", "text")).endswith("text"):
+            raise Invalid("must be input_text or output_text", "type")
+        return values
+
+
+_Texts = Annotated[list[str], texts_of(ItemPart)]
+
+
+class _Item(Body):
+    labels = ["type", "id", "status", "phase", "parsed_arguments", "summary"]
+
+
+class MessageItem(_Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Texts
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: _Texts = Field(default_factory=list)
+
+
+class CallItem(_Item):
+    type: Literal["function_call"]
+    call_id: Text
+    name: ToolName
+    arguments: Text
+
+
+class ResultItem(_Item):
+    type: Literal["function_call_output"]
+    call_id: Text
+    output: _Texts
+
+
+_AnyItem: Any = one_of_types(
+    message=MessageItem,
+    reasoning=ReasoningItem,
+    function_call=CallItem,
+    function_call_output=ResultItem,
+)
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": check_text(value)}] if isinstance(value, str) else value
+
+
+def _joined(answer: Message, item: _Item) -> Message | None:
+    """Add an item to the assistant's message, or return None if it starts another answer."""
+    if isinstance(item, CallItem):
+        answer.calls.append(ToolCall(item.call_id, item.name, item.arguments))
+        return answer
+    if isinstance(item, ReasoningItem):
+        is_empty = answer.reasoning is None and answer.texts is None and not answer.calls
+        return replace(answer, reasoning="".join(item.content)) if is_empty else None
+    # Text after a call belongs to the same answer, since the call has no result yet.
+    if isinstance(item, MessageItem) and (answer.texts is None or answer.calls):
+        return replace(answer, texts=["".join([*(answer.texts or ()), *item.content])])
+    return None
+
+
+def _messages(items: list[_Item]) -> list[Message]:
+    """The reasoning, text and calls of one answer are several items, but one message."""
+    messages: list[Message] = []
+    for item in items:
+        if isinstance(item, ResultItem):
+            messages.append(Message(role="tool", texts=item.output, call_id=item.call_id))
+        elif isinstance(item, MessageItem) and item.role != "assistant":
+            messages.append(Message(role=item.role, texts=item.content))
+        elif isinstance(item, ReasoningItem) and not item.content:
+            continue
+        elif (
+            messages and messages[-1].role == "assistant" and (last := _joined(messages[-1], item))
+        ):
+            messages[-1] = last
+        elif first := _joined(Message(role="assistant", texts=None), item):
+            messages.append(first)
+    return messages
+
+
+def _with_instructions(instructions: str, messages: list[Message]) -> list[Message]:
+    """Instructions join a first system message, since gpt-oss's template drops a second."""
+    if not instructions:
+        return messages
+    texts = [instructions]
+    if messages and messages[0].role in ("system", "developer"):
+        texts += messages[0].texts or ()
+        messages = messages[1:]
+    return [Message(role="system", texts=["\n\n".join(texts)]), *messages]
+
+
+class FunctionTool(Function, OfFunction):
+    always_off = ["defer_loading"]
+
+    type: Literal["function"]
+
+
+class FunctionChoice(FunctionName, OfFunction):
+    type: Literal["function"]
+
+
+class TextFormat(Format):
+    labels = ["description"]
+
+    name: Text = ""
+    schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool = True
+
+    @property
+    def given_schema(self) -> Schema | None:
+        return self.schema_
+
+
+class TextOptions(Body):
+    format: TextFormat = Field(default_factory=TextFormat)
+    verbosity: Literal["medium"] = "medium"
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
+    summary: Literal["auto"] | None = None  # the server's choice is the whole text, and no summary
+
+
+class ResponsesRequest(OpenAIRequest):
+    always_off = [*ALWAYS_OFF, "top_logprobs"]
+
+    max_new_tokens: TokenCount | None = Field(None, alias="max_output_tokens")
+    n: Annotated[int, integer(1, 1)] = 1
+    input: Annotated[
+        list[_AnyItem],
+        Field(fail_fast=True),
+        listing("items", 1, limits.MESSAGES),
+        BeforeValidator(_as_items, json_schema_input_type=Text | list[_AnyItem]),
+    ]
+    instructions: Text = ""
+    metadata: dict[Text, Text] = Field(default_factory=dict)
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True), TOOL_LIST] = Field(
+        default_factory=list
+    )
+    tool_choice: Annotated[Any, mode_or(FunctionChoice)] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    # This asks for reasoning that can be sent back, and the plain text can.
+    include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(fail_fast=True)] = Field(
+        default_factory=list
+    )
+    truncation: Literal["disabled"] = "disabled"
+    chat_template_kwargs: dict[Any, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def check_other_key(cls, key: Any, value: object) -> None:
+        if key in ("store", "previous_response_id", "conversation") and value:
+            raise Invalid("is not supported: nothing is stored, so send every item in input", key)
+        super().check_other_key(key, value)
+
+    def conversation(self) -> Conversation:
+        is_named = isinstance(self.tool_choice, FunctionChoice)
+        return Conversation(
+            messages=_with_instructions(self.instructions, _messages(self.input)),
+            tools=self.tools,
+            tool_mode="required" if is_named else self.tool_choice,
+            named_tool=self.tool_choice.name if is_named else None,
+            parallel_calls=self.parallel_tool_calls,
+            answer_schema=self.text.format.enforced,
+            effort=self.reasoning.effort,
+            template_variables=self.chat_template_kwargs,
+            messages_field="input",
+            schema_field="text.format",
+            effort_field="reasoning.effort",
+        )
