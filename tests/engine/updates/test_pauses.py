@@ -4,12 +4,15 @@ import pytest
 
 from deepseek_det import RequestError
 from deepseek_det.engine.messages import Call, Reply
+from deepseek_det.generation.generation import Generation, Sample
+from deepseek_det.generation.protocol import Sampling
 from deepseek_det.generation.request_output import RequestOutput
 from tests.engine.driver import Bench
 from tests.helpers import make_request, random_prompt, small_engine
 
 from .versions import state
 
+GENERATION = Generation(prompt=[], prompt_field="", sampling=Sampling(), rid="")
 SAMPLED = {"temperature": 1.0, "return_logprob": True}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
 
@@ -33,7 +36,7 @@ def interrupted(bench, versions, request, steps, calls, **flags):
             events += core.step([])
     while core.busy:
         events += core.step([])
-    output = RequestOutput(request, 0, bench.ready, None)
+    output = RequestOutput(Sample(request, GENERATION, ""), 0, None)
     for event in events:
         if isinstance(event, Reply):
             assert event.refusal is None
@@ -56,7 +59,7 @@ def test_each_token_is_that_of_the_version_which_the_answer_names(benches, versi
     calls = update_during(mode, versions[1])
     flags = {"disable_overlap_schedule": not overlap}
     output = interrupted(benches[0], versions, request, 3, calls, **flags)
-    meta = output.as_dict()["meta_info"]
+    meta = output.weight_versions()
     cut = 3 if overlap else 4
     assert meta["weight_version"] == "new"
     assert meta["weight_versions"] == [
@@ -78,7 +81,7 @@ def test_a_hold_without_an_update_changes_no_bit(benches, versions):
     ]
     output = interrupted(benches[0], versions, request, 3, calls)
     assert output.output_logprobs == benches[1].alone(request).outputs
-    assert "weight_versions" not in output.as_dict()["meta_info"]
+    assert "weight_versions" not in output.weight_versions()
 
 
 def test_a_prompt_that_was_half_scored_is_scored_again(benches, versions):
