@@ -178,14 +178,16 @@ def commands():
             yield from _flags(path.relative_to(ROOT), own)
 
 
-def _schema_fields(schema, path=""):
-    for choice in schema.get("anyOf", []):
-        yield from _schema_fields(choice, path)
+def _schema_fields(schemas, schema, path=""):
+    if "$ref" in schema:
+        schema = schemas[schema["$ref"].rpartition("/")[2]]
+    for choice in [*schema.get("anyOf", []), *schema.get("oneOf", [])]:
+        yield from _schema_fields(schemas, choice, path)
     if "items" in schema:
-        yield from _schema_fields(schema["items"], path)
+        yield from _schema_fields(schemas, schema["items"], path)
     for name, item in schema.get("properties", {}).items():
         yield path + name
-        yield from _schema_fields(item, f"{path}{name}.")
+        yield from _schema_fields(schemas, item, f"{path}{name}.")
 
 
 def _keys(value, path=""):
@@ -200,7 +202,8 @@ def _keys(value, path=""):
 
 
 def routes(api):
-    for path, methods in api.ok("/openapi.json")["paths"].items():
+    spec = api.ok("/openapi.json")
+    for path, methods in spec["paths"].items():
         for method, operation in methods.items():
             route = f"{method.upper()} {path}"
             yield f"route {route}"
@@ -208,7 +211,8 @@ def routes(api):
                 f"request {route} ?{item['name']}" for item in operation.get("parameters", [])
             )
             content = operation.get("requestBody", {}).get("content", {})
-            for name in _schema_fields(content.get("application/json", {}).get("schema", {})):
+            body = content.get("application/json", {}).get("schema", {})
+            for name in _schema_fields(spec["components"]["schemas"], body):
                 yield f"request {route} {name}"
 
 

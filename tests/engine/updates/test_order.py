@@ -128,7 +128,7 @@ def test_a_checkpoint_that_is_damaged_while_the_update_waits_is_refused(
     ],
 )
 def test_later_requests_wait_and_the_core_rests(stop, start, flag, versions, expected):
-    core = tight_core(versions[0].folder)
+    core = tight_core(versions[0].folder, default_pause_mode="drain")
     log = Log().step(
         core,
         *requests([0]),
