@@ -31,7 +31,7 @@ def _is_folder(path: str) -> bool:
 
 
 def model_folder(path: str, revision: str | None = None, weights: bool = False) -> Path:
-    """Returns `path` itself, or the cached download of the repository that it names."""
+    """Return `path` itself, or the cached download of the repository that it names."""
     if _is_folder(path):
         return Path(path).expanduser()
     if path.startswith((".", "/", "~")) or Path(path).exists():
@@ -55,7 +55,7 @@ def model_folder(path: str, revision: str | None = None, weights: bool = False) 
 
 
 def resolve_revision(path: str, revision: str | None = None) -> str | None:
-    """Returns the commit that a hub repository's branch or tag names now.
+    """Return the commit that a hub repository's branch or tag names now.
 
     A branch may move at any time, so everything that belongs together must be read at this commit.
     A folder has no commits, and leaves `revision` as it is.

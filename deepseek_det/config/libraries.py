@@ -13,7 +13,7 @@ class Tested(NamedTuple):
     releases: str
 
 
-# By the names that `Hardware.libraries` uses. pyproject.toml may allow more, but never fewer.
+# The keys are those of `Hardware.libraries`. pyproject.toml must allow all these releases.
 TESTED = {
     "torch": Tested("torch", ">=2.11,<2.15"),
     "transformers": Tested("transformers", ">=5.6,<5.28"),
@@ -24,7 +24,7 @@ TESTED = {
 
 
 def untested_libraries(names: Iterable[str]) -> list[str]:
-    """A notice for each of these that is installed in a release outside the tested ones."""
+    """Return a notice for each named library that is installed in an untested release."""
     notices = []
     for distribution, releases in (TESTED[name] for name in names if name in TESTED):
         try:

@@ -47,7 +47,7 @@ class Estimate(NamedTuple):
 def estimate(
     config: ModelConfig, layout: Layout, memory: int, flags: ServerArgs = DEFAULT_FLAGS
 ) -> Estimate:
-    """Sizes a rank as the server would on a Hopper GPU of `memory` bytes."""
+    """Size a rank as the server would on a Hopper GPU of `memory` bytes."""
     hardware = Hardware(HOPPER, memory, {"triton": ""})
     args, _ = resolve(flags.replace(tp_size=layout.tp, dp_size=layout.dp), config, hardware)
     size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 
-# Between rows: white space, the commas of a hand-edited list,
-# the BOMs of joined files, and DOS's end-of-file mark.
+# Between rows there may be white space, the commas of a hand-edited list, the BOMs of joined files,
+# and DOS's end-of-file mark.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 class CutShort(InputError):
-    """The last line has no end, and is not whole."""
+    """The file ends in the middle of its last line."""
 
 
 class Record(NamedTuple):

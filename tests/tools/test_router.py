@@ -129,7 +129,10 @@ def test_the_router_drops_and_refuses_what_the_docs_say(router_python, server):
 
     plain = BODIES[1]
     dropped = plain | {"logprob_temperature": 2.0, "return_routed_experts": True}
-    dropped["sampling_params"] = plain["sampling_params"] | {"logit_bias": {"300": 100}}
+    dropped["sampling_params"] = plain["sampling_params"] | {
+        "logit_bias": {"300": 100},
+        "sample_index": 3,
+    }
     with running_router(router_python, [server]) as router:
         assert output_sample(router.generate(dropped)[0]) == output_sample(
             Remote(server.url).generate(plain)[0]

@@ -1,8 +1,7 @@
 """The checker's modes.
 
-Each asks for one thing in several ways, and notes the answers that must be equal.
-
-The requests follow from the flags alone, so that two runs, or two replicas, are asked the same.
+Each asks for one thing in several ways, and notes the answers that must be equal. The
+requests follow from the flags alone, so that two replicas are asked the same.
 """
 
 import random
@@ -21,7 +20,7 @@ def _batch_sizes(probe: Probe) -> range:
 
 
 def _deal(count: int) -> Iterator[int]:
-    """Numbers below `count` in random order, each as often as the others."""
+    """Yield numbers below `count` in random order, each as often as the others."""
     rng = random.Random(0)
     while True:
         yield from rng.sample(range(count), count)
@@ -101,9 +100,7 @@ def mixed(probe: Probe) -> None:
 
 
 def radix_cache(probe: Probe) -> None:
-    """Continue an answer from the cache that its decoding left,
-    from part of that, and from nothing.
-    """
+    """Continue an answer from the cache that its decoding left, from a part, and from none."""
 
     def ask(prompt: list[int], flush: bool, **settings: int) -> Json:
         if flush and not probe.flush_cache():

@@ -1,4 +1,4 @@
-"""One server under test: how requests reach it, and every answer that it has given."""
+"""Sends requests to one server under test, and keeps every answer that it gives."""
 
 from argparse import Namespace
 from typing import Any
@@ -39,7 +39,7 @@ class Probe:
         self.is_ours = "fingerprint" in self.info  # SGLang reports none
         self.vocab_size: int = self.info.get("vocab_size") or _SMALLEST_VOCABULARY
         self.sampling: Json = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
-        # By request: the occasion, and the answer.
+        # Each request's answers, with the occasion on which each was given.
         self.samples: dict[str, list[tuple[str, ScoredTokens]]] = {}
         if self.is_ours:  # with an index, a seed repeats even under --independent-samples
             self.sampling["sample_index"] = 0
@@ -77,7 +77,7 @@ class Probe:
         return answers
 
     def note(self, request: str, occasion: str, sample: ScoredTokens) -> None:
-        """Every sample noted for one request must be the same."""
+        """Keep an answer, which must equal all others that are kept for this request."""
         self.samples.setdefault(request, []).append((occasion, sample))
 
     def note_batch(self, requests: list[str], answers: list[Json]) -> None:
@@ -88,9 +88,7 @@ class Probe:
             self.note(request, occasion, output_sample(answer))
 
     def tally(self, request: str) -> str:
-        """As in SGLang, this line counts different tokens only;
-        `differences` also looks at log-probs.
-        """
+        """Return SGLang's result line, which counts different tokens and ignores log-probs."""
         samples = [sample.token_ids for _, sample in self.samples.get(request, [])]
         return f"total samples: {len(samples)}, Unique samples: {len(set(samples))}"
 

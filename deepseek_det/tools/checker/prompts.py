@@ -44,7 +44,7 @@ _REMARKS = (
 
 
 def long_text(characters: int) -> str:
-    """The start of an endless logbook.
+    """Return the start of an endless logbook.
 
     The lists' lengths share no factor, so its entries hardly repeat.
     """
