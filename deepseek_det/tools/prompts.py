@@ -112,6 +112,8 @@ def _prompt_key(record: Record, row: Json, prompt_key: str | None) -> str:
     given = [key for key in keys if key in row]
     if not given and not prompt_key and "messages" in row:  # beside a prompt, they are a label
         return "messages"
+    # A space before a column's name is not forgiven: its cells probably begin with one too.
+    given = given or [key for key in row if key.rstrip().lower() in map(str.lower, keys)]
     if not given and prompt_key in record.value:
         raise record.error(f"{prompt_key} is empty")
     if len(given) != 1:
@@ -137,6 +139,7 @@ def _prompt(record: Record, prompt_key: str | None, defaults: Json, as_chat: boo
     sampling = labels.pop("sampling_params", {})
     if not isinstance(sampling, dict):
         raise record.error("sampling_params must be an object")
+    key = key.rstrip().lower() if key.rstrip().lower() in PROMPT_KEYS else key
     if key == "input_ids":
         if not isinstance(prompt, list) or any(isinstance(item, list) for item in prompt):
             raise record.error("input_ids must be one list of token ids")

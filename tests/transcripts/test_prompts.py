@@ -80,7 +80,7 @@ def test_every_kind_of_table_gives_the_same_prompts(tmp_path):
     write_rows(tmp_path / "set.jsonl", TABLE)
     text = 'question|answer\n"Zoë said ""1,\t2""\nand left"|3\n|\n007|\n\n'
     (tmp_path / "set.CSV").write_text(text.replace("|", ","), "utf-8-sig", newline="\r\n")
-    (tmp_path / "set.tsv").write_text(text.replace("|", "\t"), "utf-8")
+    (tmp_path / "set.tsv").write_text(text.replace("|", "\t").replace("question", "Question "))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(TABLE), tmp_path / "set.parquet")
     assert all(prompts(f"set.{kind}") == prompts("set.jsonl") for kind in ("CSV", "tsv", "parquet"))
     table = pyarrow.Table.from_pylist([{"question": CHAT["messages"]}])
@@ -93,6 +93,7 @@ def test_every_kind_of_table_gives_the_same_prompts(tmp_path):
     [
         ("csv", b"text\na\nb, c\n", "line 3: the row has 2 cells"),
         ("csv", b"text;id\na;1\n", "the row has \\['text;id'\\]"),
+        ("csv", b"id, text\n1, a\n", "the row has \\['id', ' text'\\]"),
         ("csv", b"text,text\na,b\n", "two columns are named 'text'"),
         ("csv", b'text\n"a\nb\n', "line 2: the quotes are not those of CSV"),
         ("csv", b"text,temperature\na,0\n", "'temperature' would have no effect"),
