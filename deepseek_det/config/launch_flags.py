@@ -1,9 +1,9 @@
 """Sorts a command line that was written for SGLang, so that one try shows all that must change."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from .server_args import add_arguments
 from .sglang_flags import IGNORED, REFUSED, Rule
@@ -19,7 +19,7 @@ class SortedFlags(NamedTuple):
 
 
 def _groups(argv: Sequence[str]) -> list[list[str]]:
-    """Each flag with the values that follow it."""
+    """Group each flag with the values that follow it."""
     groups: list[list[str]] = []
     for word in argv:
         is_flag = word == "-h" or (word.startswith("--") and " " not in word.partition("=")[0])
@@ -29,55 +29,44 @@ def _groups(argv: Sequence[str]) -> list[list[str]]:
     return groups
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise argparse.ArgumentError(None, message)
+
+
 def _rule_of(name: str) -> Rule | None:
-    """argparse takes any beginning of a name that is not ambiguous, and commands rely on it."""
-    whole = [rule for rule in RULES if name in rule.names.split()]
+    """Find a flag's rule. Commands rely on argparse taking any unambiguous beginning of a name."""
     matching = [
         rule for rule in RULES if any(fnmatchcase(name, item) for item in rule.names.split())
     ]
     begun = [rule for rule in RULES if any(item.startswith(name) for item in rule.names.split())]
-    return next(iter(whole or matching or (begun if len(begun) == 1 else [])), None)
-
-
-def _own_actions(flag: str, actions: Mapping[str, argparse.Action]) -> set[argparse.Action]:
-    if flag in actions:
-        return {actions[flag]}
-    return {actions[name] for name in actions if name.startswith(flag)}
-
-
-def _wrong_choice(own: set[argparse.Action], values: list[str]) -> str:
-    choices = next(iter(own)).choices if len(own) == 1 else None
-    if not choices or not values or values[0] in map(str, choices):
-        return ""
-    return f"it must be one of {', '.join(map(str, choices))}"
+    return next(iter(matching or (begun if len(begun) == 1 else [])), None)
 
 
 def sort_flags(argv: Sequence[str]) -> SortedFlags:
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
+    parser = _Parser(add_help=False)
+    parser.add_argument("-h", "--help", action="store_true")
+    add_arguments(parser, required=False)
     flags = SortedFlags([], [], [])
     for group in _groups(argv):
         flag, equals, attached = group[0].partition("=")
-        values = [attached, *group[1:]] if equals else group[1:]
-        if not flag.startswith("--"):
-            flags.argv.extend(group)
+        rule = next((rule for rule in RULES if flag[2:] in rule.names.split()), None)
+        try:
+            is_unknown = rule or group[0] in parser.parse_known_args(group)[1]
+        except argparse.ArgumentError as error:
+            flags.refused.append(str(error).removeprefix("argument "))
             continue
-        own = _own_actions(flag, parser._option_string_actions)
-        rule = _rule_of(flag[2:])
-        if own and rule and flag[2:] not in rule.names.split():
-            rule = None
-        # Only a choice is repeated: another value may be a key.
-        chosen = f"{flag} {shown(' '.join(values))}"
-        if rule and rule.usual and " ".join(values) not in rule.usual.split():
-            flags.refused.append(f"{chosen}: {rule.reason}")
-        elif own and (reason := _wrong_choice(own, values)):
-            flags.refused.append(f"{chosen}: {reason}")
-        elif own:
+        if not (is_unknown and flag.startswith("--")):
             flags.argv.extend(group)
-        elif rule is None:
+        elif (rule := rule or _rule_of(flag[2:])) is None:
             flags.refused.append(f"{flag}: this server has no such flag; see --help")
         elif rule.usual:
-            flags.ignored.append(f"{chosen}: it is always so")
+            # Only these values are repeated, since another may be a key.
+            value = " ".join([attached, *group[1:]] if equals else group[1:])
+            if value in rule.usual.split():
+                flags.ignored.append(f"{flag} {shown(value)}: it is always so")
+            else:
+                flags.refused.append(f"{flag} {shown(value)}: {rule.reason}")
         else:
             (flags.ignored if rule in IGNORED else flags.refused).append(f"{flag}: {rule.reason}")
     return flags

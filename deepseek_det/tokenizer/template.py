@@ -7,10 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import RequestError, StartupError
 
@@ -32,24 +31,21 @@ SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
 EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
 def _compiled(source: str) -> Encode:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    # A `generation` block only marks tokens for a trainer.
-    source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", source)
-    return environment.from_string(source).render
+    """Compile a template as transformers does, so that a trainer's prompts are the server's."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
+
+    # These are given here so that a request's variable of the same name is refused, not obeyed.
+    fixed = {"return_assistant_tokens_mask": False, "continue_final_message": False}
+
+    def encode(variables: Mapping[str, Any]) -> str:
+        others = {name: value for name, value in variables.items() if name != "messages"}
+        chats = [variables["messages"]]
+        (text,), _ = render_jinja_template(chats, chat_template=source, **fixed, **others)
+        return str(text)
+
+    render_jinja_template([], chat_template=source)  # which raises a syntax error now
+    return encode
 
 
 def _calling(content: str | None, arguments: object) -> list[Turn]:

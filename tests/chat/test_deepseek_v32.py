@@ -1,12 +1,8 @@
-"""DeepSeek-V3.2's built-in chat format, and what sets its calls apart from other families'.
-
-A folder DeepSeek-V3.2/encoding in PUBLISHED_CONFIGS, as in the checkpoint, is held to be right.
-"""
+"""DeepSeek-V3.2's built-in chat format, and what sets its calls apart from other families'."""
 
 import json
 import random
-import runpy
-from pathlib import Path
+from functools import partial
 
 import jsonschema
 import pytest
@@ -22,13 +18,12 @@ from deepseek_det.tokenizer.template import ChatTemplate
 from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from .chats import KINDS, QUESTION, TOOLS, conversation, write_tokenizer
-from .test_templates import FOLDERS
+from .encoder_prompts import VALUES, calling, differing_seeds
 from .test_tool_calls import BOTH, WRITTEN, allowed_answer, function, history, matcher_of
 
 CALLS = WRITTEN["deepseekv32"]
 BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
-VALUES = ["", " a\n", '"', "中文 🙂", "{x}", "<b></b>", "12", 12, -0.5, True, None, ["é", {"a": 1}]]
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +34,6 @@ def v32(route):
 
 def rendered(chat, messages, **fields):
     return chat.prompt(conversation(messages, **fields), 10**7).text
-
-
-def calling(*arguments):
-    calls = [call for item in arguments for call in function(arguments=item)]
-    return {"role": "assistant", "tool_calls": calls}
 
 
 def test_the_format_is_for_a_v32_without_a_template(checkpoint, tmp_path):
@@ -208,50 +198,5 @@ def test_a_schema_that_the_notation_cannot_enforce_is_refused(v32, parameters, m
         v32().made(tools=function(parameters=parameters, strict=True))
 
 
-@pytest.fixture(scope="module")
-def published():
-    folder = FOLDERS.get("DeepSeek-V3.2", Path()) / "encoding"
-    if not (folder / "encoding_dsv32.py").exists():
-        pytest.skip("PUBLISHED_CONFIGS has no DeepSeek-V3.2/encoding")
-    return folder
-
-
-def random_chat(draws):
-    def said(role):
-        return {"role": role, "content": str(draws.choice(VALUES))}
-
-    def answer(calls):
-        arguments = [
-            json.dumps({f"k{key}": draws.choice(VALUES) for key in range(draws.randrange(4))})
-            for _ in range(calls)
-        ]
-        return said("assistant") | calling(*arguments) | {"reasoning_content": "So.\n"}
-
-    messages = [said("system")]
-    for _ in range(draws.randint(1, 4)):
-        messages += [said(role) for role in draws.choice([[], [], ["user"], ["system"]])]
-        messages.append(said("user"))
-        for calls in draws.choices([1, 2, 3], k=draws.randrange(3)):
-            messages += [answer(calls), *(said("tool") for _ in range(calls))]
-        messages.append(answer(0))
-    return messages[:-1]
-
-
-def test_prompts_are_deepseeks(v32, published):
-    theirs = runpy.run_path(published / "encoding_dsv32.py")["encode_messages"]
-    for seed in range(3000):
-        draws = random.Random(seed)
-        system, *rest = random_chat(draws)
-        tools = TOOLS[: draws.randrange(3)]
-        mode = draws.choice(["chat", "thinking"])
-        messages = [system, *rest] if system["content"] or rest[0]["role"] == "system" else rest
-        ours = rendered(v32().chat, messages, tools=tools, thinking=mode == "thinking")
-        assert ours == theirs([system | {"tools": tools}, *rest], mode)
-
-
-def test_deepseeks_example(v32, published):
-    if not (published / "test_input.json").exists():
-        pytest.skip("PUBLISHED_CONFIGS has no example")
-    example = json.loads((published / "test_input.json").read_text())
-    ours = rendered(v32().chat, **example, thinking=True, add_generation_prompt=False)
-    assert ours == (published / "test_output.txt").read_text().strip()
+def test_prompts_are_those_of_the_checkpoints_encoder(v32):
+    assert differing_seeds("v32", partial(rendered, v32().chat)) == []

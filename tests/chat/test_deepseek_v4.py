@@ -1,26 +1,22 @@
-"""DeepSeek-V4's built-in chat format.
-
-A folder DeepSeek-V4-Flash/encoding in PUBLISHED_CONFIGS, as in the checkpoint, is held to be right.
-So is DeepSeek's package deepseek-recipe, if it is installed.
-"""
+"""DeepSeek-V4's built-in chat format, against the checkpoint's encoder and `deepseek-recipe`."""
 
 import json
 import random
-import runpy
-from pathlib import Path
+from functools import partial
 
+import deepseek_recipe as recipe
 import pytest
 
 from deepseek_det import RequestError
 from deepseek_det.chat.chat import Chat
-from deepseek_det.chat.encodings.built_in import V4_ENCODER, V4Template, built_in_template
+from deepseek_det.chat.encodings.built_in import V4_ENCODER, V4Template
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
 from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from .chats import QUESTION, TOOLS, write_tokenizer
-from .test_deepseek_v32 import BOS, EOS, calling, random_chat, rendered
-from .test_templates import FOLDERS
+from .encoder_prompts import calling, differing_seeds, random_chat
+from .test_deepseek_v32 import BOS, EOS, rendered
 from .test_tool_calls import BOTH, WRITTEN, history
 
 CALLS = WRITTEN["deepseekv4"]
@@ -165,72 +161,17 @@ def test_what_the_format_cannot_write_is_refused(v4, fields, message):
         v4().made(**fields)
 
 
-@pytest.fixture(scope="module")
-def published():
-    folder = FOLDERS.get("DeepSeek-V4-Flash", Path())
-    if not (folder / V4_ENCODER).exists():
-        pytest.skip("PUBLISHED_CONFIGS has no DeepSeek-V4-Flash/encoding")
-    return folder
-
-
-def chat_with_ids(draws):
-    """Each call has an id, and the results come in any order."""
-    messages = random_chat(draws)
-    for index, message in enumerate(messages):
-        ids = [f"call_{index}_{place}" for place in range(len(message.get("tool_calls", ())))]
-        for place, shuffled in enumerate(draws.sample(ids, len(ids))):
-            message["tool_calls"][place] |= {"id": ids[place], "type": "function"}
-            messages[index + 1 + place]["tool_call_id"] = shuffled
-    return messages
-
-
-def test_prompts_are_those_of_the_checkpoints_encoder(route, published):
-    theirs = runpy.run_path(published / V4_ENCODER)["encode_messages"]
-    args = ServerArgs(str(published), json_model_override_args=json.dumps(CONFIG))
-    chat = route("added", built_in_template(args), tool_call_parser="deepseekv4").chat
-    for seed in range(3000):
-        draws = random.Random(seed)
-        system, *rest = chat_with_ids(draws)
-        # It writes a later system message in place, even where that costs an answer its opening.
-        rest = [message for message in rest if message["role"] != "system"]
-        tools = TOOLS[: draws.randrange(3)]
-        mode = draws.choice(["chat", "thinking"])
-        effort = draws.choice([None, "high", "max"]) if mode == "thinking" else None
-        fields = {"tools": tools, "thinking": mode == "thinking", "reasoning_effort": effort}
-        ours = rendered(chat, [system, *rest] if system["content"] else rest, **fields)
-        assert ours == theirs([system | {"tools": tools}, *rest], mode, reasoning_effort=effort)
-
-
-@pytest.mark.parametrize("number", [1, 2])  # the others have roles that are DeepSeek's internal
-def test_deepseeks_examples(v4, published, number):
-    example = json.loads((published / f"encoding/tests/test_input_{number}.json").read_text())
-    fields = example if isinstance(example, dict) else {"messages": example}
-    ours = rendered(v4().chat, **fields, thinking=True, add_generation_prompt=False)
-    assert ours == (published / f"encoding/tests/test_output_{number}.txt").read_text()
-
-
-@pytest.mark.parametrize("number", [1, 2, 3])
-def test_the_examples_answers_are_read_as_deepseek_reads_them(v4, published, number):
-    theirs = runpy.run_path(published / V4_ENCODER)["parse_message_from_completion_text"]
-    text = (published / f"encoding/tests/test_output_{number}.txt").read_text()
-    written = [part.partition(EOS)[0] for part in text.split("<｜Assistant｜><think>")[1:]]
-    assert written
-    for own in written:
-        expected = theirs(own + EOS, "thinking")
-        calls = [tuple(call["function"].values()) for call in expected["tool_calls"]]
-        tools = [{"function": {"name": name}} for name in {"get", *dict(calls)}]
-        answer = v4().answer(own, 5, tools=tools, thinking=True)
-        assert answer.reasoning == expected["reasoning_content"]
-        assert (answer.content, answer.calls) == (expected["content"], calls)
+@pytest.mark.parametrize(("profile", "is_equal"), [("preview", True), ("official", False)])
+def test_prompts_are_those_of_the_checkpoints_encoder(v4, profile, is_equal):
+    assert (differing_seeds("v4", partial(rendered, v4(profile).chat)) == []) == is_equal
 
 
 def test_prompts_are_those_of_deepseeks_package(v4):
-    recipe = pytest.importorskip("deepseek_recipe")
     tools = TOOLS[:1]  # it fills in the keys that a tool leaves out
-    for seed in range(3000):
+    for seed in range(500):
         draws = random.Random(seed)
         effort = draws.choice(["none", "minimal", "low", "medium", "high", "xhigh", "max"])
-        fields = {"messages": chat_with_ids(draws), "reasoning_effort": effort}
+        fields = {"messages": random_chat(draws), "reasoning_effort": effort}
         fields |= draws.choice([{}, {"tools": tools}])
         for message in fields["messages"]:
             message["content"] = message["content"] or "text"

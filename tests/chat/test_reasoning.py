@@ -100,8 +100,6 @@ def test_effort_and_the_switch_reach_the_variable_that_the_template_reads(
     ],
 )
 def test_they_reach_the_published_templates(route, model, fields, variables):
-    if model not in SOURCES:
-        pytest.skip("PUBLISHED_CONFIGS has no template for it")
     chat = route("added", SOURCES[model])
     assert chat.prompt(**fields) == chat.prompt(chat_template_kwargs=variables) != chat.prompt()
 

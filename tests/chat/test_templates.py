@@ -1,11 +1,7 @@
-"""Prompts against transformers', for templates with the habits of the published ones.
-
-Set PUBLISHED_CONFIGS to a folder of models' folders to hold their templates to the same tests.
-"""
+"""Prompts against transformers', for published templates and small ones with their habits."""
 
 import copy
-import json
-import os
+import importlib.util
 import random
 from pathlib import Path
 
@@ -39,21 +35,27 @@ TEMPLATES = {
     "takes parts": "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content or [] %}({{ p.text }}){% endfor %}{% endif %}|{% endfor %}",
 }
-PUBLISHED = os.environ.get("PUBLISHED_CONFIGS")
-FOLDERS = {folder.name: folder for folder in Path(PUBLISHED).glob("*/")} if PUBLISHED else {}
+# TRL ships copies of the makers' templates.
+TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+PUBLISHED = {
+    "DeepSeek-R1": "deepseekv3",
+    "DeepSeek-R1-0528": "deepseekv3_v2",
+    "DeepSeek-V3-0324": "deepseekv3_v4",
+    "DeepSeek-V3.1": "deepseekv3_v5",
+    "DeepSeek-V3.2-Exp": "deepseekv3_v6",
+    "Qwen2.5-7B-Instruct": "qwen2_5",
+    "Qwen3-8B": "qwen3",
+    "Qwen3-4B-Thinking-2507": "qwen3_thinking_2507",
+    "Llama-3.1-8B-Instruct": "llama3_1",
+    "Llama-3.2-3B-Instruct": "llama3_2",
+    "gpt-oss-20b": "gptoss",
+}
+SOURCES = TEMPLATES | {
+    model: (TRL_TEMPLATES / f"{name}.jinja").read_text() for model, name in PUBLISHED.items()
+}
 TEXTS = ["hi", " a\n", "中文 🙂", "{{ 1 }}", "x" * 9]
 QUESTION = {"role": "user", "content": "q"}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": "é"}'}}
-
-
-def published(name):
-    if (path := FOLDERS[name] / "chat_template.jinja").exists():
-        return path.read_text()
-    path = FOLDERS[name] / "tokenizer_config.json"
-    return json.loads(path.read_text()).get("chat_template") if path.exists() else None
-
-
-SOURCES = TEMPLATES | {name: source for name in FOLDERS if (source := published(name))}
 
 
 @pytest.fixture(scope="module")

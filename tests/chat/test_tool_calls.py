@@ -41,13 +41,11 @@ WRITTEN["deepseekv4"] = WRITTEN["deepseekv32"].replace("function_calls", "tool_c
 ONE_CALL = ("llama3", "gpt-oss")
 LISTING = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
 GPT_OSS_AS_TEMPLATED = f" to=functions.get<|channel|>commentary json<|message|>{OSLO}"
-# By the folders of PUBLISHED_CONFIGS: the two parsers, and what the model writes before its calls.
+# By published template: the two parsers, and what the model writes before its calls.
 PUBLISHED = {
-    "DeepSeek-V3": ("deepseekv3", None, ["", "Wait."]),
+    "DeepSeek-V3-0324": ("deepseekv3", None, ["", "Wait."]),
     "DeepSeek-R1": ("deepseekv3", None, ["", "Wait."]),
     "DeepSeek-V3.1": ("deepseekv31", "deepseek-v3", ["", "Wait.\n\n"]),
-    "Kimi-K2-Instruct": ("kimi_k2", None, ["", "Wait."]),
-    "Kimi-K2-Thinking": ("kimi_k2", "kimi_k2", ["<think>So.</think>", "<think>So.</think>Wait."]),
     "Qwen2.5-7B-Instruct": ("qwen", None, ["", "Wait.\n"]),
     "Qwen3-8B": (
         "qwen",
@@ -91,8 +89,6 @@ def test_calls_are_read_whole_and_streamed(family, name, kind):
 
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_a_published_template_writes_a_parsed_answer_as_the_model_did(route, model):
-    if model not in SOURCES:
-        pytest.skip("PUBLISHED_CONFIGS has no template for it")
     name, reasoning, openings = PUBLISHED[model]
     chat = route("added", SOURCES[model], tool_call_parser=name, reasoning_parser=reasoning)
     # R1's template drops the opening of the thinking from its history.

@@ -2,7 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
 
 from ...config.validation import Invalid, shown
 from .dsml import MARK
@@ -110,6 +114,7 @@ def _own_strings(schema: dict[str, Any]) -> Strings | None:
 def plain_strings(root: dict[str, Any]) -> list[Strings]:
     """Those that a grammar can hold to the schema without quotes. Any other is written as JSON."""
     found = []
+    resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
     unseen: list[object] = [root]
     for _ in range(MOST_BRANCHES):
         schema = unseen.pop() if unseen else None
@@ -119,9 +124,8 @@ def plain_strings(root: dict[str, Any]) -> list[Strings]:
         if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
             unseen += schema["anyOf"]
         elif keywords == {"$ref"}:
-            section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
-            definitions = root.get(section)
-            unseen.append(definitions.get(name) if isinstance(definitions, dict) else None)
+            with suppress(Unresolvable, ValueError, TypeError):  # llguidance will name the fault
+                unseen.append(resolver.lookup(str(schema["$ref"])).contents)
         elif keywords <= _OF_PLAIN_STRINGS and (strings := _own_strings(schema)):
             found.append(strings)
     return found
