@@ -14,7 +14,7 @@ logger = logging.getLogger("deepseek_det.launch_server")  # its own name may be 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Returns after a clean stop. A failure exits with status 1, and refused flags with 2."""
+    """Serve until stopped. A failure exits with status 1, and refused flags with status 2."""
     flags = sort_flags(sys.argv[1:] if argv is None else argv)
     for refusal in flags.refused:
         print(f"error: {one_line(refusal)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""From messages to a prompt, by the model's template."""
+"""Makes a conversation's prompt with the model's template."""
 
 import datetime
 import logging
@@ -34,7 +34,7 @@ MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 def model_defaults(folder: Path) -> dict[str, Any]:
-    """The sampling settings that the model's makers recommend."""
+    """Return the sampling settings that the model's makers recommend."""
     config = read_json(path := folder / "generation_config.json", optional=True)
     defaults = {key: config[key] for key in MODEL_DEFAULTS if config.get(key) is not None}
     return sampling_defaults(defaults, f"{path}, which --sampling-defaults openai ignores")
@@ -61,7 +61,7 @@ def _ends_in_reasoning(text: str) -> bool | None:
 
 @dataclass(frozen=True)
 class _BoundTemplate:
-    """The template with one request's variables."""
+    """Renders the template with one request's variables."""
 
     template: ChatTemplate
     variables: Mapping[str, Any]
@@ -79,7 +79,7 @@ class _BoundTemplate:
         return ChatPrompt(text, _ends_in_reasoning(untagged))
 
     def _left_open(self, turns: list[Turn], content: str) -> str:
-        """As in transformers: it ends with the last message's text, before whatever closes that."""
+        """Render a prompt that ends with the last message's text, as transformers does."""
         mark = uuid.uuid4().hex
         last = turns[-1] | {"content": f"{content}{mark} "}
         text, found, rest = self._render([*turns[:-1], last], False).partition(mark)
@@ -90,9 +90,10 @@ class _BoundTemplate:
         return text if rest.startswith(" ") else text.rstrip()  # the template trims messages
 
     def continued(self, turns: list[Turn], content: str) -> ChatPrompt:
-        """Templates write a message as history, with its reasoning cut or closed.
+        """Render a prompt from which the model goes on with the last message.
 
-        So an answer with reasoning follows the generation prompt, as when the model wrote it.
+        Templates write a message as history, with its reasoning cut or closed. So an answer that
+        has reasoning is put after the generation prompt, as when the model wrote it.
         """
         if turns[-1]["role"] != "assistant" or len(turns) == 1:
             return ChatPrompt(self._left_open(turns, content), False)

@@ -40,19 +40,19 @@ QUERIES = ("load", "flush_cache", "set_vocabulary", "compile_grammar")
 
 
 class QueueFull(RequestError):
-    """The same request may succeed later."""
+    """The queue has no room for a request now. The same request may succeed later."""
 
 
 class Observer(Protocol):
     def receiving(self, output: RequestOutput, delta: OutputDelta) -> None:
-        """Called before the output takes the delta."""
+        """Take note of a delta, just before the output takes it."""
 
     def ended(self, output: RequestOutput) -> None:
-        """It finished, or its caller left."""
+        """Take note that an answer has finished, or that its caller has left."""
 
 
 class Recording(Protocol):
-    """Hears of events in the order in which the core sent them."""
+    """What the client tells a recorder, in the order in which the engine sent it."""
 
     def opened(self, outputs: list[RequestOutput]) -> None: ...
 
@@ -85,7 +85,10 @@ class _Asked(NamedTuple):
 
 
 class Client:
-    """Make it, `await start()`, and use it from that one event loop."""
+    """Sends requests and controls to the engine, and hands its events to their callers.
+
+    Await `start()` first, and then use the client from that one event loop.
+    """
 
     ready: Ready
     builder: RequestBuilder

@@ -1,4 +1,4 @@
-"""`Engine`: the server's behaviour as a Python object."""
+"""`Engine` offers the server's behaviour as a Python object."""
 
 import asyncio
 import atexit
@@ -26,9 +26,9 @@ Result = dict[str, Any]
 
 
 class Engine:
-    """Takes the server's flags in snake case.
+    """An engine in this process. The constructor takes the server's flags in snake case.
 
-    Safe to call from several threads, whose requests share batches.
+    Several threads may call it, and their requests share batches.
     """
 
     def __init__(self, model_path: str | os.PathLike[str], **flags: Any) -> None:
@@ -90,7 +90,7 @@ class Engine:
         input_ids: list[int] | list[list[int]] | None = None,
         **options: Any,
     ) -> Any:
-        """What /generate returns: a dict, a list of them, or with `stream=True` an iterator.
+        """Answer as /generate does: with a dict, a list of them, or an iterator if streamed.
 
         `options` are the other fields of /generate, such as `return_logprob`.
         """
@@ -104,7 +104,7 @@ class Engine:
         input_ids: list[int] | list[list[int]] | None = None,
         **options: Any,
     ) -> Any:
-        """`generate` for any event loop; a stream is an async iterator."""
+        """Do what `generate` does, from any event loop. A stream is an async iterator."""
         result = await asyncio.wrap_future(
             self._submit(self._start(_body(prompt, sampling_params, input_ids, options)))
         )
@@ -301,7 +301,7 @@ def _body(
 
 
 async def _events(renderer: GenerateRenderer, submission: Submission) -> AsyncIterator[Result]:
-    """The first item is no event. Once it is taken, dropping the stream aborts its requests."""
+    """Yield one empty item, then the events. After that item, dropping the stream aborts it."""
     with submission:
         yield {}
         async for batches in submission.stream(renderer, as_plain):

@@ -1,4 +1,4 @@
-"""What /model_info and /server_info say."""
+"""Builds the replies of /model_info and /server_info."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from .client import Client
 
 
 def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
-    """A weight update changes the path and the version."""
+    """Return what both routes say. A weight update changes the path and the version."""
     return {
         "model_path": load["model_path"],
         "load_format": load["load_format"],
@@ -20,7 +20,7 @@ def _identity(client: Client, load: dict[str, Any]) -> dict[str, Any]:
 
 
 def by_dp_rank(load: dict[str, Any]) -> list[dict[str, Any]]:
-    """The core's load, with each attention group's own counts in the place of their sums."""
+    """Return the load once for each attention group, with its own counts for the sums."""
     common = {name: value for name, value in load.items() if name != "dp_ranks"}
     return [common | counts for counts in load.get("dp_ranks", [{}])]
 

@@ -22,13 +22,13 @@ CLEAN_UP_SECONDS = 30  # for a core's thread after its failure, which may be tha
 
 class Link(Protocol):
     def send(self, commands: list[Command]) -> None:
-        """Never blocks."""
+        """Queue the commands for the core, without blocking."""
 
     def close(self) -> None: ...
 
 
 class ThreadLink:
-    """Commands arrive as they are, so a `Call` may carry tensors."""
+    """Runs the core in a thread. Commands are not encoded, so they may carry tensors."""
 
     def __init__(self, args: ServerArgs, deliver: Deliver) -> None:
         # `python -m` warns of a module that its package has imported.

@@ -1,4 +1,4 @@
-"""Traffic with the core, in portions small enough that no other caller notices one."""
+"""Cuts the traffic with the engine into portions, so that no caller holds up the others."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ TURN_SECONDS = 0.02
 # memory of the backlog, and the wait of every reply that is in it.
 EVENTS_BEHIND = 2**17
 SECONDS_BEHIND = 5.0
-STEPS_IN_A_WRITE = 16  # when that many wait; a write to a socket costs as much as its event
+STEPS_IN_A_WRITE = 16  # if that many have queued; a write costs more than making its event
 MESSAGE_IDS = 2**18  # the core takes no step while it decodes one message
 
 
@@ -26,7 +26,7 @@ def as_messages(requests: list[Request]) -> Iterator[list[Request]]:
         params = request.params
         message.append(request)
         ids += len(request.prompt) + len(params.stop_token_ids) + len(params.chosen_token_ids)
-        ids += 4 * (len(params.logit_bias) + len(vars(params)))  # which are slower to write
+        ids += 4 * (len(params.logit_bias) + len(vars(params)))  # these are slower to encode
         ids += len(params.grammar) // CHARACTERS_PER_ID
         if ids > MESSAGE_IDS:
             yield message

@@ -273,11 +273,11 @@ class ResolvedArgs(ServerArgs):
 
     @property
     def most_drafts(self) -> int:
-        """For one request in one step."""
+        """The most tokens that are drafted for one request in one step."""
         return self.speculative_num_steps or 0
 
     def for_dp_rank(self) -> Self:
-        """As in SGLang, these two limits are shared out among the attention groups."""
+        """Return one attention group's flags. As in SGLang, the groups share two limits."""
         chunk = self.chunked_prefill_size
         return self.replace(
             chunked_prefill_size=chunk // self.dp_size if chunk > 0 else chunk,

@@ -25,7 +25,7 @@ Location = tuple[str | int, ...]
 
 _TAG = "type="  # marks a member of `one_of_types` in an error's location
 
-# For the types that need no annotation.
+# These word pydantic's errors for plain types, which have no rule of their own.
 _RULES = {
     "bool_type": "must be true or false",
     "int_type": "must be an integer",
@@ -38,7 +38,7 @@ _RULES = {
 
 
 class Invalid(ValueError):
-    """Raised by a validator. `inner` leads from its value to the part that breaks the rule."""
+    """A validator's error. `inner` leads from its value to the part that breaks the rule."""
 
     def __init__(self, rule: str, *inner: str | int) -> None:
         super().__init__(rule)
@@ -52,7 +52,7 @@ class Refusal(NamedTuple):
 
     @property
     def field(self) -> str:
-        """As in `messages[0].role`."""
+        """The location as a path, such as `messages[0].role`."""
         return "".join(map(_path_part, self.location)).removeprefix(".")
 
 
@@ -79,7 +79,7 @@ def first_refusal(error: ValidationError) -> Refusal:
 
 
 def shown(value: object) -> str:
-    """Short, on one line and in ASCII, whatever a user sent."""
+    """Quote whatever a user sent, briefly, on one line and in ASCII."""
     try:
         return reprlib.repr(value).encode("ascii", "backslashreplace").decode()[:200]
     except ValueError:  # an integer with more digits than Python prints
@@ -98,7 +98,7 @@ def _worded(rule: str, schema: CoreSchema) -> GetPydanticSchema:
 
 
 def as_int(value: object) -> object:
-    """NumPy's integers as Python's."""
+    """Turn a NumPy integer into Python's, and leave any other value as it is."""
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
 
@@ -109,7 +109,7 @@ def _whole(value: object) -> object:
 
 
 def integer(least: int, most: int | None = None, exact: bool = False) -> GetPydanticSchema:
-    """Unless `exact`, 8.0 and NumPy's 8 count as 8."""
+    """Take an integer within the bounds. Unless `exact`, 8.0 and NumPy's 8 count as 8."""
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     schema: CoreSchema = core_schema.int_schema(strict=True, ge=least, le=most)
     if not exact:
@@ -118,7 +118,7 @@ def integer(least: int, most: int | None = None, exact: bool = False) -> GetPyda
 
 
 def number(least: float, most: float | None = None, above: bool = False) -> GetPydanticSchema:
-    """Finite. With `above`, `least` itself is out."""
+    """Take a finite number within the bounds. With `above`, `least` itself is refused."""
     bounds = f"above {least:g}" if above else f"of at least {least:g}"
     if most is not None:
         bounds += f" and at most {most:g}"
@@ -147,7 +147,7 @@ def check_text(value: object, longest: int | None = None, empty: bool = True) ->
 
 
 def text(longest: int | None = None, empty: bool = True) -> GetPydanticSchema:
-    """A string that UTF-8 can hold."""
+    """Take a string that UTF-8 can hold."""
     described = core_schema.str_schema(min_length=None if empty else 1, max_length=longest)
     schema = core_schema.no_info_plain_validator_function(
         lambda value: check_text(value, longest, empty),
@@ -178,7 +178,7 @@ class Document(BaseModel):
 
     @classmethod
     def check_other_key(cls, key: Any, value: object) -> None:
-        """Called for each key that is no field. By default it is ignored."""
+        """Check a key that is no field. By default, it is ignored."""
 
     @model_validator(mode="before")
     @classmethod

@@ -41,7 +41,7 @@ def refusal(field: str, rule: str, value: object) -> RequestError:
 
 
 def _is_set(value: object, is_always_off: bool) -> bool:
-    """Clients spell out unused fields: as null or empty, or with a null for each prompt."""
+    """Return whether a field asks for anything. Clients send unused ones as null or empty."""
     if isinstance(value, list):
         return any(item is not None and not (is_always_off and item is False) for item in value)
     if isinstance(value, str | dict) or (is_always_off and isinstance(value, int | float)):

@@ -38,7 +38,7 @@ class Constraint:
         self._read = 0
 
     def advance(self, output: np.ndarray) -> None:
-        """`output` continues that of the call before."""
+        """Read the tokens that have been added to `output` since the last call."""
         start = self._start
         while self.matcher is None:
             if output[max(self._read - len(start), 0) : self._read].tolist() == start:
@@ -97,7 +97,7 @@ class Grammars:
         self._compiled: dict[str, Future[LLMatcher]] = {}
 
     def set_vocabulary(self, description: str) -> "Future[LLTokenizer]":
-        """As `Tokenizer.describe` gives it. It must come before the first grammar."""
+        """Take the vocabulary from `Tokenizer.describe`. It must come before any grammar."""
         self._tokenizer = self._threads.submit(self._read_vocabulary, description)
         return self._tokenizer
 
@@ -144,7 +144,7 @@ class Grammars:
         return Constraint(self.compiled(params.grammar), params.grammar_start)
 
     def masks(self, runs: Sequence[ConstrainedRun], site_count: int) -> Masks:
-        """Where a grammar fails, the mask allows nothing, and its constraint has the error."""
+        """Return each draw's mask. If a grammar fails, its mask is empty and it has an error."""
         from llguidance.numpy import fill_next_token_bitmask_par
 
         sites = [site for run in runs for site in run.sites]

@@ -1,1 +1,1 @@
-"""HTTP routes. No tensors."""
+"""The HTTP server, with a folder for each API. It imports no torch."""

@@ -24,7 +24,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def make_app(client: Client, chat: Chat) -> FastAPI:
-    """`client` must have started."""
+    """Return the app of a client that has started."""
     # The pages at /docs and /redoc would load scripts from other hosts.
     app = FastAPI(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
     for kind in (*STATUSES, HTTPException, ClientDisconnect):

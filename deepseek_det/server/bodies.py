@@ -17,7 +17,7 @@ from ..generation.offload import IDS_PER_UNIT, LOOP_COST, offloaded
 
 SHARED_INTEGERS = 2**18  # more than any vocabulary has
 
-# The next bracket, quote or literal, or a bounded run of numbers. Threads switch between matches.
+# This finds the next bracket, quote or literal. A match is short, so that threads can switch.
 _MARK = re.compile(r'[^\[\]{}"tfn]{0,65536}+(.?)', re.DOTALL)
 _STRING_PART = re.compile(r'(?:[^"\\]{1,256}+|\\.){0,1024}+("?)', re.DOTALL)
 
@@ -31,7 +31,7 @@ def _string_end(source: str, position: int) -> int:
 
 
 def _check_shape(source: str) -> None:
-    """Before parsing: a body of empty lists would take 25 times its size in memory."""
+    """Check the limits before parsing, as a body of empty lists takes 25 times its size."""
     depth = 0
     values = 0
     position = 0
@@ -90,7 +90,7 @@ def _parse(raw: bytearray, is_large: bool) -> dict[str, Any]:
 
 
 async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
-    """The content type is not looked at, since `curl -d` sends a form's."""
+    """Read the body as JSON whatever its content type says, since `curl -d` sends a form's."""
     too_large = HTTPException(413, f"the body may have at most {limits.BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large

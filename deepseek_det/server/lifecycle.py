@@ -1,4 +1,4 @@
-"""The server from start to stop: listen, load, serve, drain."""
+"""Runs the server from start to stop: it listens, loads, serves and drains."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ from .replies import error_reply
 logger = logging.getLogger(__name__)
 
 BACKLOG = 4096
-# Longer than clients and the router keep an idle connection, so they never reuse a dead one.
+# Clients and the router drop an idle connection sooner than this, so none reuses a dead one.
 KEEP_ALIVE_SECONDS = 120
 LAST_WRITES_SECONDS = 5
 # Beside a busy thread, the loop waits this long for the GIL after each call to a socket.
@@ -39,7 +39,7 @@ SWITCH_SECONDS = 0.001
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """`serve` handles them."""
+        """Leave the signals to `serve`."""
         return nullcontext()
 
 
@@ -55,7 +55,7 @@ class _Availability:
         self._app = app
 
     def close(self, reason: str) -> None:
-        """Requests that are already in carry on."""
+        """Refuse new requests. Those that are already in carry on."""
         self._app = None
         self._why_closed = reason
 
@@ -77,7 +77,7 @@ def _listen(host: str, port: int) -> socket.socket:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else error
         raise StartupError(f"cannot listen on {host}:{port}: {reason}") from error
-    # Or a reply's body waits for its header's ACK.
+    # Without this, a reply's body would wait for the ACK of its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Each waiting request holds a descriptor, and the usual 1,024 are few.
     with suppress(ValueError, OSError):
@@ -88,7 +88,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _run_engine(client: Client, availability: _Availability, url: str) -> None:
-    """Ends only by raising, or by being cancelled."""
+    """Start the engine and open the routes. This ends only by raising or by being cancelled."""
     template = read_template_file(client.args.chat_template) if client.args.chat_template else None
     folder = RecordingFolder(client.args.transcript_dir) if client.args.transcript_dir else None
     await client.start()
@@ -107,7 +107,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
 
 
 async def _only_held_requests(client: Client) -> bool:
-    """No call can reach a stopping server to end a pause."""
+    """Return whether all requests wait for a pause, which no call can end any more."""
     try:
         load = await asyncio.wait_for(client.call("load"), 1)
     except (TimeoutError, EngineError):
@@ -136,7 +136,7 @@ async def _drain(
 async def _finish_writing(
     server: uvicorn.Server, http: asyncio.Task[None], signalled: asyncio.Event, deadline: float
 ) -> None:
-    """Readers have until the deadline or another signal, and then a moment for their errors."""
+    """Let readers finish until the deadline or another signal, and then send their errors."""
     server.should_exit = True
     await asyncio.wait(
         [http, asyncio.create_task(signalled.wait())],
@@ -150,8 +150,9 @@ async def _finish_writing(
 
 
 async def serve(args: ServerArgs) -> None:
-    """Until SIGTERM or SIGINT. Raises StartupError or EngineError,
-    after every waiting request has had its error.
+    """Serve until SIGTERM or SIGINT.
+
+    A StartupError or an EngineError is raised after every waiting request has had its error.
     """
     listener = _listen(args.host, args.port)
     url = (

@@ -44,7 +44,7 @@ HISTOGRAMS = {
 
 
 class Metrics:
-    """A `Client`'s observer. Each sample of each prompt counts as a request."""
+    """Observes a `Client`, and counts each sample of each prompt as a request."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -69,7 +69,7 @@ class Metrics:
         )
 
     def receiving(self, output: RequestOutput, delta: OutputDelta) -> None:
-        # Any other request reports only once, at its end.
+        # A request that is not incremental gets one delta, at its end.
         if output.request.incremental and delta.token_ids:
             name = (
                 "inter_token_latency_seconds" if output.token_ids else "time_to_first_token_seconds"
@@ -115,5 +115,5 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        """In Prometheus's text format."""
+        """Report the metrics in Prometheus's text format."""
         return Response(await observer.page(), media_type=CONTENT_TYPE_LATEST)

@@ -19,7 +19,7 @@ class Error(BaseModel):
     code: int
 
 
-class Refusal(BaseModel):
+class ErrorReply(BaseModel):
     error: Error
 
 
@@ -44,7 +44,10 @@ def describe(app: FastAPI) -> Json:
         return app.openapi_schema
     extras = [getattr(route, "openapi_extra", None) for route in app.routes]
     bodies = [extra for extra in extras if isinstance(extra, taking)]
-    models: list[type[BaseModel]] = [Refusal, *(model for body in bodies for model in body.models)]
+    models: list[type[BaseModel]] = [
+        ErrorReply,
+        *(model for body in bodies for model in body.models),
+    ]
     references, schema = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)], ref_template=COMPONENT
     )
@@ -53,7 +56,7 @@ def describe(app: FastAPI) -> Json:
         options = [references[kind, "validation"] for kind in kinds]
         return {"application/json": {"schema": {"anyOf": options} if options[1:] else options[0]}}
 
-    refusal = {"description": "Refused; the message says why", "content": content(Refusal)}
+    refusal = {"description": "Refused; the message says why", "content": content(ErrorReply)}
     for body in bodies:
         body["requestBody"]["content"] = content(*body.models)
         body["responses"] = {"4XX": refusal, "5XX": refusal}

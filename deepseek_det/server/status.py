@@ -33,8 +33,10 @@ class LoadsQuery(Body):
 
 
 class _Pulse:
-    """Tells whether the core still answers, without waiting for it:
-    a look judges the last look's call. A core that is loading weights does answer.
+    """Tells whether the engine still answers, without waiting for it.
+
+    Each check sends a query, or fails if the last one has gone unanswered for too long. An engine
+    that is loading weights does answer.
     """
 
     def __init__(self, client: Client) -> None:
@@ -57,9 +59,7 @@ class _Pulse:
 
 
 async def _probe(client: Client) -> None:
-    """The core answers calls between steps,
-    so a busy one has shown itself well without a place in its queue.
-    """
+    """Generate one token, unless requests are running: their steps show that the engine works."""
     if client.recorder:
         await client.recorder.check()
     load = await client.call("load")
@@ -76,9 +76,10 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/health")
     async def health() -> Response:
-        """200 at once, however long the queue;
-        503 while the engine starts, stops, is stuck or is dead;
-        507 while --transcript-dir takes no answers.
+        """Answer 200 at once, however long the queue.
+
+        The status is 503 while the engine starts, stops, is stuck or is dead, and 507 while
+        --transcript-dir takes no answers.
         """
         pulse.check()
         if client.recorder:
@@ -87,7 +88,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        """200 once the engine is seen to generate."""
+        """Answer 200 once the engine is seen to generate."""
         try:
             await asyncio.wait_for(_probe(client), PROBE_SECONDS)
         except (TimeoutError, EngineError) as error:
@@ -98,7 +99,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/get_load", openapi_extra=openapi.asking(LoadQuery))
     async def get_load(request: Request) -> Response:
-        """Requests and KV slots in use. With `audit`, an idle server also counts leaked slots."""
+        """Report the requests and KV slots in use. With `audit`, count leaked slots if idle."""
         audit = LoadQuery.read({"audit": request.query_params.get("audit")}).audit == "true"
         entries = [
             {
@@ -114,7 +115,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
 
     @app.get("/v1/loads", openapi_extra=openapi.asking(LoadsQuery))
     async def loads(request: Request) -> Response:
-        """The load, under the names of SGLang's later releases."""
+        """Report the load under the names of SGLang's later releases."""
         wanted = LoadsQuery.read(dict(request.query_params)).dp_rank
         args = client.ready.args
         if wanted not in (None, *map(str, range(args.dp_size))):
@@ -139,19 +140,17 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/weight_version")
     @app.get("/get_weight_version")
     async def weight_version() -> Response:
-        """The label of the current weights."""
+        """Report the label of the current weights."""
         return json_reply({"weight_version": (await client.call("load"))["weight_version"]})
 
     @app.get("/get_model_info")
     @app.get("/model_info")
     async def model_info() -> Response:
-        """The model, its current weights' version and the numerics fingerprint."""
+        """Report the model, its current weights' version and the numerics fingerprint."""
         return json_reply(await info.model_info(client))
 
     @app.get("/get_server_info")
     @app.get("/server_info")
     async def server_info() -> Response:
-        """Every flag as it was resolved, the limits that follow from them,
-        and the fingerprint's parts.
-        """
+        """Report every flag as it was resolved, the limits, and the fingerprint's parts."""
         return json_reply(await info.server_info(client))

@@ -1,1 +1,1 @@
-"""Text to token ids and back."""
+"""Turns text into token ids and back."""

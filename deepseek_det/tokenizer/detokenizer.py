@@ -1,4 +1,4 @@
-"""An answer's text as its tokens arrive, with stop strings.
+"""Builds an answer's text as its tokens arrive, and finds its stop strings.
 
 A text is its tokens' bytes read as UTF-8. docs/reference/api.md states the laws that follow.
 """
@@ -20,7 +20,7 @@ class _Match(NamedTuple):
 
 
 class _StopFinder:
-    """Watches a growing text, of which some characters are not shown."""
+    """Looks for stop strings in a growing text, of which some characters may not be shown."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
@@ -30,7 +30,7 @@ class _StopFinder:
 
     @property
     def safe(self) -> int:
-        """No later match starts before this character of the shown text."""
+        """The first character of the shown text at which a later match could start."""
         return self._places[0]
 
     def feed(self, piece: str, is_shown: bool, may_stop: bool) -> _Match | None:
@@ -60,7 +60,7 @@ class _StopFinder:
 
 
 class Detokenizer:
-    """Tokens are taken one at a time, so the result does not depend on how updates were grouped."""
+    """Takes tokens one at a time, so that the text does not depend on how they were grouped."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Detokenizer:
         return self._tokenizer.token_bytes(token, self._is_first)
 
     def push(self, token: int) -> None:
-        """Sets `matched` if the token completes a stop string; no token may follow that."""
+        """Add a token, and set `matched` if it completes a stop string. No token may follow that."""
         self._held_off -= 1
         may_stop = self._held_off < 0
         if token in self._hidden_ids:
@@ -124,7 +124,7 @@ class Detokenizer:
         return index
 
     def text(self, final: bool) -> str:
-        """Until the end, this leaves out half a character and the start of a stop string."""
+        """Return the text. Unless `final`, half a character or the start of a stop string waits."""
         if final or self.matched is not None:
             return self._text + self._unfinished.decode(errors="replace")
         return self._text[: self._safe] if self._finders else self._text

@@ -1,4 +1,4 @@
-"""`tokenizer.json`. It is read directly: transformers may pick a class that loses spaces."""
+"""Reads `tokenizer.json` directly, since transformers may pick a class that loses spaces."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """A visible Latin-1 byte stands for itself; the others take the letters from U+0100 on."""
+    """Map byte-level BPE's letters to bytes. Bytes that are not visible take U+0100 and on."""
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     visible = [ord(letter) for letter in letters if ord(letter) < 256]
     others = sorted(set(range(256)) - set(visible))

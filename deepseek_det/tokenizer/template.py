@@ -1,4 +1,4 @@
-"""A model's Jinja chat template, run in a sandbox, and the forms of message that it takes."""
+"""Runs a model's chat template, and finds out which forms of message it takes."""
 
 import datetime
 import json
@@ -55,9 +55,10 @@ def _calling(content: str | None, arguments: object) -> list[Turn]:
 
 
 class ChatTemplate:
-    """Templates disagree on the form of a message, and none declares its own.
+    """A Jinja template, or a built-in encoder that takes the same variables.
 
-    So each is tried once on made-up chats. No request's text has a say in the form.
+    Templates disagree on the form of a message, and none declares its own. So each is probed once
+    with made-up chats. No request's text has a say in the form.
     """
 
     def __init__(self, source: str | Encode) -> None:
@@ -82,7 +83,7 @@ class ChatTemplate:
             ) from None
 
     def _probe(self, messages: list[Turn], bos: str = "", **variables: Any) -> str:
-        """Empty if the template refuses. With variables, it has a generation prompt."""
+        """Render a made-up chat, or return "" if it is refused. Variables add a generation prompt."""
         tokens = {"bos_token": bos, "eos_token": ""}
         try:
             return self.render(messages, bool(variables), tokens | variables)
@@ -90,13 +91,13 @@ class ChatTemplate:
             return ""
 
     def opens_with(self, bos: str) -> bool:
-        """Whether `bos` starts a whole chat, and not each turn as ChatML's does."""
+        """Return whether `bos` starts a whole chat, and not each turn as it does in ChatML."""
         text = self._probe([_QUESTION, _ANSWER, _QUESTION], bos)
         return text.startswith(bos) and text.count(bos) == 1
 
     @cached_property
     def parses_arguments(self) -> bool:
-        """Whether a call's arguments must be an object: as OpenAI's text, they would be quoted."""
+        """Whether a call's arguments must be an object, since the template would quote a text."""
         source = json.dumps(_ARGUMENTS)
         contents = (None, "")
         if any(source in self._probe(_calling(content, source)) for content in contents):
@@ -105,7 +106,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_null_content(self) -> bool:
-        """Beside tool calls. Some templates need the null; others fail on it, or print it."""
+        """Whether content may be null beside calls. Some templates need that, and others fail."""
         arguments = _ARGUMENTS if self.parses_arguments else json.dumps(_ARGUMENTS)
         text = self._probe(_calling(None, arguments))
         return bool(text) and "None" not in text
@@ -123,7 +124,7 @@ class ChatTemplate:
                 {"role": "tool", "tool_call_id": _CALL_ID, "content": parts},
             ],
         }
-        # Between the two, a printed list would show the key.
+        # A template that only prints the list would show the key `type` between the two texts.
         laid_out = re.compile(r"first_part(?:(?!type).)*second_part", re.DOTALL)
         return {role for role, chat in chats.items() if laid_out.search(self._probe(chat))}
 
@@ -137,7 +138,7 @@ class ChatTemplate:
 
     @cached_property
     def shows_bare_tools(self) -> bool:
-        """Those without a description or parameters."""
+        """Whether the template lists a tool that has no description and no parameters."""
         return self._shows(_BARE_FUNCTION)
 
     @cached_property
@@ -182,7 +183,7 @@ def read_template_file(path: str) -> ChatTemplate:
 
 
 def own_template(folder: Path, config: Mapping[str, Any]) -> ChatTemplate | None:
-    """A broken one costs the model its chats, not the whole server."""
+    """Return the model's template. If it is broken, chats are refused, but the server starts."""
     path = folder / "chat_template.jinja"
     source = config.get("chat_template")
     if isinstance(source, list):

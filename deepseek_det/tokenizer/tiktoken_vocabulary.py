@@ -1,7 +1,4 @@
-"""Kimi's and Moonlight's `tiktoken.model`.
-
-What their tokenizer class adds to that file is spelled out here.
-"""
+"""Reads Kimi's and Moonlight's `tiktoken.model`, and adds what their tokenizer class adds to it."""
 
 import base64
 import re

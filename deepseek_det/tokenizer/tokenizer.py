@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""The tokenizer of a model's folder, over either kind of vocabulary file."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ class Tokenizer:
         return None if token is None else self._vocabulary.token_to_id(token)
 
     def _needs_bos(self, config: TokenizerConfig, folder: Path) -> bool:
-        """DeepSeek's files ask for BOS in the config, and their post-processor adds nothing."""
+        """Decide whether to add a BOS. DeepSeek's config asks for one that its file never adds."""
         if self.bos_id is None or self._vocabulary.prefix[:1] == (self.bos_id,):
             return False
         asked = config.values.get("add_bos_token")
@@ -75,7 +75,7 @@ class Tokenizer:
         return [*self._prefix(ids), *ids, *self._vocabulary.suffix] if add_special_tokens else ids
 
     def exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a text has far more tokens than that, at no more cost than a text that fits."""
+        """Return whether a text has far more tokens than that, at the cost of a text that fits."""
         if len(text) <= PIECE or len(text.encode()) <= tokens * USUAL_TOKEN_BYTES:
             return False
         count = 0
@@ -86,7 +86,7 @@ class Tokenizer:
         return False
 
     def offsets(self, text: str, ids: list[int]) -> list[int]:
-        """The character at which each of `ids`, which `encode` made of the text, starts."""
+        """Return the character at which each token starts. `ids` is what `encode` returned."""
         with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
             starts = self._vocabulary.offsets(text)
         ends = [len(text)] * len(self._vocabulary.suffix)
@@ -109,15 +109,15 @@ class Tokenizer:
         return [added[piece] if index % 2 else piece for index, piece in pieces if piece]
 
     def describe(self, eos_ids: list[int]) -> str:
-        """For the core's grammars."""
+        """Return the vocabulary as JSON, from which the engine compiles grammars."""
         return json.dumps(self._vocabulary.describe() | {"eos_ids": eos_ids})
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
-        """Ids beyond the tokenizer's last have no text."""
+        """Return the text of the ids. Ids beyond the tokenizer's last have no text."""
         return self._vocabulary.decode(ids, skip_special_tokens)
 
     def token_bytes(self, token: int, is_first: bool = False) -> bytes:
-        """What a token adds to a text. SentencePiece drops the space before the first word."""
+        """Return what a token adds to a text. SentencePiece drops the first word's space."""
         return self._token_bytes(token, is_first)
 
     def token_text(self, token: int) -> str:

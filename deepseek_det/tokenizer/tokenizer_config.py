@@ -1,4 +1,4 @@
-"""What the files beside `tokenizer.json` add to it, read as transformers reads them."""
+"""Reads what the files beside `tokenizer.json` add to it, as transformers does."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,7 +51,7 @@ class TokenizerConfig:
         return token.model_copy(update={"special": True}) if token.content else None
 
     def special_tokens(self) -> list[AddedToken]:
-        """The named ones, then the others."""
+        """Return the special tokens: first the named ones, then the others."""
         tokens = list(self.named.values())
         for key in ("extra_special_tokens", "additional_special_tokens"):
             listed: Any = self.values.get(key) or []
@@ -62,7 +62,7 @@ class TokenizerConfig:
         return tokens
 
     def numbered_tokens(self) -> dict[int, AddedToken]:
-        """The tokens that are listed with their ids, in order of id."""
+        """Return the tokens that are listed with their ids, in order of id."""
         if self._is_legacy:
             path = self._folder / "added_tokens.json"
             place = f"{path}: "

@@ -19,7 +19,7 @@ PROFILE_KEY = "dsv4_reasoning_effort_profile"  # SGLang's
 
 
 class V4Template(ChatTemplate):
-    reads_effort = True  # only while it thinks, which a probe would miss
+    reads_effort = True  # a probe would miss this, as it is read only with thinking on
 
     def __init__(self, effort_profile: str) -> None:
         super().__init__(partial(deepseek_v4.encode, effort_profile))
@@ -36,14 +36,14 @@ def _announce(model: str, calls: dsml.DsmlFormat, args: ServerArgs) -> None:
 
 
 def _encoder_path(folder: Path, tokenizer_folder: Path | None) -> Path:
-    """Like a template it goes with the tokenizer, which an update of the weights leaves alone."""
+    """Find V4's encoder. The tokenizer's folder comes first, as it does for a template."""
     if tokenizer_folder and (path := tokenizer_folder / V4_ENCODER).exists():
         return path
     return folder / V4_ENCODER
 
 
 def _effort_profile(encoder: Path, config: dict[str, Any]) -> str:
-    """Only the checkpoint's encoder tells V4's releases apart. It is searched, and never run."""
+    """Tell V4's releases apart by the text of the checkpoint's encoder, which is never run."""
     if (profile := config.get(PROFILE_KEY)) is not None:
         if profile not in tuple(deepseek_v4.EFFORT_PROFILES):
             known = " or ".join(deepseek_v4.EFFORT_PROFILES)

@@ -59,7 +59,7 @@ def answer_text(notation: DsmlFormat, turn: Turn, keeps_reasoning: bool, path: s
 
 
 def results_from(turns: list[Turn], start: int) -> list[Turn]:
-    """Those that follow one another from `start` on. They name no call, so none may be missing."""
+    """Return the run of tool results from `start` on. Each call must have one, as none is named."""
     stop = start
     while stop < len(turns) and turns[stop]["role"] == "tool":
         stop += 1

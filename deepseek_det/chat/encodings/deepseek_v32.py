@@ -64,7 +64,7 @@ def _listing(tools: list[dict[str, Any]] | None) -> str:
 
 
 def encode(variables: Mapping[str, Any]) -> str:
-    """Takes the variables of a Jinja template."""
+    """Return the prompt, given the variables that a Jinja template would get."""
     turns = variables["messages"]
     adds_prompt = variables["add_generation_prompt"]
     check_last(turns, adds_prompt)

@@ -73,7 +73,7 @@ Do not stop reasoning until you have independently verified the solution from mu
 are certain that no assumption remains unchecked and no error remains undiscovered.
 
 """
-# By release, the efforts that open the prompt with a text.
+# In each release, these efforts open the prompt with a text.
 EFFORT_PROFILES = {
     "preview": {"max": ABSOLUTE_MAXIMUM},
     "official": {
@@ -101,7 +101,7 @@ def _with_parts_joined(turn: Turn) -> Turn:
 
 
 def _in_call_order(results: list[Turn], calls: list[Any]) -> list[Turn]:
-    """As they came, unless each names a call."""
+    """Sort results into their calls' order. If one names no call, they stay as they came."""
     places = {
         call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)
     }
@@ -112,7 +112,7 @@ def _in_call_order(results: list[Turn], calls: list[Any]) -> list[Turn]:
 
 
 def _dialogue(turns: list[Turn], thinks_from: int) -> str:
-    """Results are the user's, and all that a user says between two answers is one turn."""
+    """Write all but the system messages. A user's texts and tool results in a row share a turn."""
     pieces = []
     is_users_turn = False
     index = 0
@@ -136,7 +136,7 @@ def _dialogue(turns: list[Turn], thinks_from: int) -> str:
 
 
 def encode(profile: str, variables: Mapping[str, Any]) -> str:
-    """Takes a name from `EFFORT_PROFILES`, and the variables of a Jinja template."""
+    """Return the prompt, given a name from `EFFORT_PROFILES` and a Jinja template's variables."""
     turns = list(map(_with_parts_joined, variables["messages"]))
     tools = variables["tools"]
     adds_prompt = variables["add_generation_prompt"]

@@ -1,4 +1,4 @@
-"""One chat answer, parsed as it grows."""
+"""Parses one chat answer as it grows, and gives its tool calls their ids."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from .reader import Expected, TextPart
 
 
 def digest(*values: object) -> str:
-    """For ids. A random one would enter the next turn's prompt, and change its answer."""
+    """Make an id. A random one would enter the next turn's prompt, and change its answer."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
@@ -54,7 +54,7 @@ class AnswerParser:
         if call.number is None:
             name = f"call_{digest(self.prompt_digest, self.calls, call.name, call.arguments)}"
         else:
-            # Kimi's template prints the id where the model wrote it. Clients need it to be new.
+            # Kimi writes its own ids, and its template prints them. Clients need each to be new.
             number = call.number
             name = f"functions.{call.name}:{number}"
             while name in self._own_ids or name in self._earlier_ids:

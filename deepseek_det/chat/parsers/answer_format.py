@@ -1,4 +1,4 @@
-"""The server's two parser flags, for one tokenizer."""
+"""How the model writes its reasoning and its calls, as the two parser flags say."""
 
 from ...errors import StartupError
 from ...tokenizer.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class AnswerFormat:
 
     @property
     def has_parallel_calls(self) -> bool:
-        """Llama's and gpt-oss's answers end with their first call."""
+        """Whether an answer may have several calls. Llama's and gpt-oss's end with the first."""
         return self.calls is not None and bool(self.calls.close)
 
     def starts_in_reasoning(self, by_prompt: bool | None) -> bool | None:
@@ -41,12 +41,12 @@ class AnswerFormat:
         return True if by_prompt is None and self.style.always_thinks else by_prompt
 
     def end_ids(self, expected: Expected) -> list[int]:
-        """gpt-oss's first generation_config.json left out the token that ends a call."""
+        """Return gpt-oss's token that ends a call, which its first generation config left out."""
         token = self.markers.ids.get(harmony.CALL)
         return [token] if expected.tools and token is not None else []
 
     def reader(self, expected: Expected) -> Reader | None:
-        """None if the whole answer is content."""
+        """Return a reader for one answer, or None if the whole answer is content."""
         if not (expected.tools or (self.reads_reasoning and expected.separate_reasoning)):
             return None
         if self.is_harmony:

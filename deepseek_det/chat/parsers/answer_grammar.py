@@ -1,6 +1,6 @@
-"""The grammar of a whole answer, in llguidance's Lark: its thinking, then its content or calls.
+"""Writes the grammar of a whole answer in Lark: its thinking, then its content or its calls.
 
-It allows only what the same answer_format's reader takes for that.
+The grammar allows only text that the same `AnswerFormat`'s reader parses as such.
 """
 
 from collections.abc import Mapping
@@ -92,7 +92,7 @@ def _tagged(
 
 
 def _start_ids(answer_format: AnswerFormat, in_reasoning: bool | None) -> list[int]:
-    """Thinking is left out of the grammar if it is sure to come, and ends with one token."""
+    """Return the token after which the grammar starts, if thinking must come and ends with one."""
     token = answer_format.markers.ids.get(CLOSE)
     return [token] if in_reasoning and token is not None else []
 

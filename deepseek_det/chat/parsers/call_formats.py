@@ -1,4 +1,4 @@
-"""How each family writes a tool call. The same layout is parsed, written and made a grammar."""
+"""How each family writes a tool call. One layout serves the parser, the prompt and the grammar."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class ParsedCall(NamedTuple):
 
 
 def pieces(layout: str) -> list[str]:
-    """Its tags, its slots and the texts between them."""
+    """Split a layout into its tags, its slots and the texts between them."""
     return [piece for piece in _PIECE.split(layout) if piece]
 
 
@@ -85,7 +85,7 @@ class CallFormat:
         return self.section_open + self.separator.join(written) + self.section_close
 
     def read(self, body: str, markers: Markers) -> ParsedCall | None:
-        """From what lies between `open` and `close`. The layout's white space is free."""
+        """Parse the text between `open` and `close`. White space may differ from the layout's."""
         words = [word for piece in pieces(self.body) for word in piece.split()]
         pattern = r"\s*".join(_SLOTS.get(word) or re.escape(markers.sign(word)) for word in words)
         if match := re.fullmatch(pattern, body.strip(), re.DOTALL):
@@ -97,7 +97,7 @@ class CallFormat:
 
 
 def _read_object(source: str) -> ParsedCall | None:
-    """A call that is one JSON object may have its keys in another order, or the other name."""
+    """Parse a call that is one JSON object: keys in any order, `arguments` or `parameters`."""
     members = json_object(source) or {}
     name = members.get("name")
     arguments = members.get("arguments", members.get("parameters"))

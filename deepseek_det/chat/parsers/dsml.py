@@ -1,4 +1,7 @@
-"""DeepSeek-V3.2's and V4's calls. Each argument is an element: a string as it is, or else JSON."""
+"""Reads and writes DSML, the form of DeepSeek-V3.2's and V4's calls.
+
+Each argument is an element, which holds a string as it is, and any other value as JSON.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -73,7 +76,10 @@ FORMATS = {calls.parser: calls for calls in (FORMAT, V4_FORMAT)}
 
 
 class DsmlReader(TaggedReader):
-    """Each method adds what it takes to `taken`, which is text unless it makes a call."""
+    """Reads DSML. Its methods add all text that they consume to `taken`.
+
+    That text is returned as content if it turns out to be no valid call.
+    """
 
     def _accept(self, word: str, taken: list[str]) -> Waiting[bool]:
         taken.append((yield from self._scanner.accept(self._markers.sign(word))))
@@ -86,7 +92,7 @@ class DsmlReader(TaggedReader):
         return self._markers.spelled("".join(pieces))
 
     def _member(self, taken: list[str]) -> Waiting[str | None]:
-        """The rest of a parameter, as a member of a JSON object."""
+        """Read the rest of a parameter element, and return it as a member of a JSON object."""
         key = yield from self._before([AS_STRING, AS_JSON, MARK], taken)
         if (yield from self._accept(AS_STRING, taken)):
             value = as_json((yield from self._before([PARAMETER_END], taken)))

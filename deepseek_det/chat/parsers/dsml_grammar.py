@@ -1,4 +1,4 @@
-"""The grammar of DSML's calls."""
+"""Writes the grammar of calls in DSML."""
 
 import json
 from collections.abc import Mapping
@@ -29,9 +29,9 @@ class DsmlGrammar:
         self.text = lark.terminal(f"TEXT & ~(TEXT {json.dumps(MARK)} TEXT)")  # without a tag
 
     def _lexemes(self, *parts: str | _Pattern) -> str:
-        """The lexer is greedy, so a text and the tag that ends it must be one terminal.
+        """Join the parts into one terminal, which is split only where the mark is a token.
 
-        Only a mark that is a special token divides them.
+        The lexer is greedy, so a text and the tag that ends it cannot be two terminals.
         """
         token = self._lark.ids.get(MARK)
         runs: list[list[str]] = [[]]

@@ -38,7 +38,7 @@ class Argument(NamedTuple):
 
 
 class Strings(NamedTuple):
-    """Strings that a schema allows."""
+    """A set of strings that a schema allows: any of some lengths, or a list of choices."""
 
     shortest: int = 0
     longest: int | None = None
@@ -71,7 +71,7 @@ def _check(parameters: dict[str, Any]) -> None:
 
 
 def arguments_of(parameters: dict[str, Any]) -> Iterator[Argument]:
-    """In the order in which they are to be written."""
+    """Yield a tool's arguments in the order in which they are to be written."""
     _check(parameters)
     others = parameters.get("additionalProperties", True)
     required = dict.fromkeys(parameters.get("required", []), others)
@@ -112,7 +112,7 @@ def _own_strings(schema: dict[str, Any]) -> Strings | None:
 
 
 def plain_strings(root: dict[str, Any]) -> list[Strings]:
-    """Those that a grammar can hold to the schema without quotes. Any other is written as JSON."""
+    """Return the strings of a schema that a grammar can enforce without JSON's quotes."""
     found = []
     resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
     unseen: list[object] = [root]

@@ -1,4 +1,4 @@
-"""gpt-oss's answers: messages, each with a header that names its channel and its recipient.
+"""Reads gpt-oss's answers, which are messages whose headers name a channel and a recipient.
 
 The prompt ends with `<|start|>assistant`, so an answer begins within its first header.
 """
@@ -25,7 +25,7 @@ EFFORTS = ("low", "medium", "high")
 
 
 def with_analysis(turn: Turn) -> Turn:
-    """The model needs the reasoning that led to a call, and the template takes it as content."""
+    """Move the reasoning that led to a call into the content, where the template looks for it."""
     reasoning = turn.get("reasoning_content")
     if "tool_calls" not in turn or "thinking" in turn or not isinstance(reasoning, str):
         return turn
@@ -57,13 +57,13 @@ class HarmonyReader(Reader):
         return False
 
     def _message(self) -> Waiting[bool]:
-        """Whether another may follow."""
+        """Read one message, and return whether another may follow."""
         scanner = self._scanner
         pieces: list[str] = []
         message = yield from scanner.until([self._markers.sign(MESSAGE)], pieces.append)
         header = self._markers.spelled("".join(pieces))
         if not message:
-            # A header that was cut short says nothing. Other text is the model's own.
+            # A header that was cut short is dropped. Any other text is content.
             if START not in header and CHANNEL not in header:
                 self._content(header)
             return False

@@ -46,7 +46,7 @@ class Lark:
         return " ".join(terms)
 
     def text_through(self, tag: str, text: str = "TEXT") -> str:
-        """No text matches a token that is a tag. A tag that is text must be looked for."""
+        """Match any text and then the tag. If the tag is no token, its first occurrence counts."""
         if tag in self.ids:
             return f"{text}? {self.literal(tag)}"
         return self.rule(f"{text}? {json.dumps(tag)}", "[lazy]")

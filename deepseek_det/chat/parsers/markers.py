@@ -1,8 +1,8 @@
-"""The tags of a notation, such as `<tool_call>`, and an answer's text with them in place.
+"""Finds tags such as `<tool_call>` in an answer.
 
-Where the tokenizer has an added token for a tag, only that token is the tag: an answer that
-spells it in ordinary tokens is quoting it. Parsers see such a token as a lone surrogate, which no
-text holds.
+Where the tokenizer has an added token for a tag, only that token is the tag: an answer that spells
+it in ordinary tokens is quoting it. A parser reads the marked text, in which each such token is
+replaced by its sign, a lone surrogate that no text holds.
 """
 
 import re
@@ -31,7 +31,7 @@ class Markers:
         self.signs_by_id = {token: self._signs[tag] for tag, token in self.ids.items()}
 
     def sign(self, tag: str) -> str:
-        """The tag as a parser sees it. In DSML's, only a part is a token."""
+        """Return a tag as it stands in the marked text. Of a DSML tag, only a part is a token."""
         for token, sign in self._signs.items():
             tag = tag.replace(token, sign)
         return tag
@@ -49,7 +49,7 @@ class _Place(NamedTuple):
 
 
 class MarkedText:
-    """An output's text, so that stop strings and skipped tokens act as on every route."""
+    """Puts the signs into an output's own text, so that stop strings act as on every route."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
         self._tokenizer = tokenizer
@@ -77,7 +77,7 @@ class MarkedText:
                 self._shift += 1 - width
 
     def read(self, output: RequestOutput) -> str:
-        """What is new since the last call."""
+        """Return the marked text that is new since the last call."""
         self._place_tokens(output)
         text = output.text
         pieces = []
@@ -93,5 +93,5 @@ class MarkedText:
         return "".join(pieces)
 
     def tokens_before(self, position: int) -> int:
-        """How many start before that character of the marked text."""
+        """Count the tokens that start before a character of the marked text."""
         return bisect_left(self._starts, position)

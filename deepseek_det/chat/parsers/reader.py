@@ -1,4 +1,4 @@
-"""What every parser takes and gives."""
+"""The base class of the readers, with what they are told and what they return."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class TextPart(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Expected:
-    """What the request and its prompt say of an answer. No message's text has a part in it."""
+    """What a reader is told of an answer. The text of the user's messages never changes it."""
 
     tools: Collection[str] = ()  # that may be called
     in_reasoning: bool | None = None  # at its start; None leaves that to the model
@@ -39,7 +39,7 @@ class Reader:
         self.is_reasoning = False
 
     def read(self, piece: str, final: bool) -> list[TextPart | ParsedCall]:
-        """The parts that this piece of the marked text settles."""
+        """Take the next piece of the marked text, and return the parts that it settles."""
         self._scanner.feed(piece, final)
         next(self._parser, None)
         parts = self._parts

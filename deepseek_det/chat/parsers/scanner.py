@@ -23,7 +23,7 @@ class Scanner:
 
     @property
     def position(self) -> int:
-        """The characters that have been taken."""
+        """The number of characters that have been taken."""
         return self._dropped + self._at
 
     def feed(self, piece: str, final: bool) -> None:
@@ -38,7 +38,7 @@ class Scanner:
         return taken
 
     def sees(self, word: str) -> Waiting[bool]:
-        """Whether the word comes next."""
+        """Return whether the word comes next."""
         while True:
             ahead = self._text[self._at : self._at + len(word)]
             if ahead == word or self._has_ended or not word.startswith(ahead):
@@ -46,7 +46,7 @@ class Scanner:
             yield
 
     def accept(self, word: str) -> Waiting[str]:
-        """Takes the word if it comes next."""
+        """Take and return the word if it comes next. Otherwise return an empty string."""
         is_next = yield from self.sees(word)
         return self._take(self._at + len(word)) if is_next else ""
 
@@ -60,9 +60,9 @@ class Scanner:
             yield
 
     def until(self, words: Sequence[str], sink: Callable[[str], None]) -> Waiting[str]:
-        """Gives `sink` the text before the first of the words, and returns that word untaken.
+        """Give `sink` the text before the first of the words, and return that word untaken.
 
-        Returns nothing at the end. No word may lie within another.
+        If the answer ends first, the result is empty. No word may lie within another.
         """
         pattern = re.compile("|".join(map(re.escape, words))) if words else None
         while True:

@@ -1,4 +1,4 @@
-"""Answers that put their reasoning in `<think>` tags, and their calls in a `CallFormat`."""
+"""Reads answers that put their reasoning in `<think>` tags, and their calls in a `CallFormat`."""
 
 import re
 
@@ -22,7 +22,7 @@ class TaggedReader(Reader):
         super().__init__(markers, expected)
         self._style = style
         self._format = calls if expected.tools else None
-        # White space waits, since that around a call belongs to the template.
+        # White space is held back, since it is dropped if it stands next to a call.
         self._gap: list[str] = []
         self._follows_text = False
         self._has_called = False
@@ -94,7 +94,7 @@ class TaggedReader(Reader):
             self._content("".join(self._gap))
 
     def _section(self, calls: CallFormat, unread: str) -> Waiting[None]:
-        """`unread` is the notation since the last call, which is text if no call follows."""
+        """Read a section of calls. `unread` is its markup so far, which is text if no call follows."""
         scanner = self._scanner
         has_calls = False
         while True:
@@ -109,7 +109,7 @@ class TaggedReader(Reader):
             self._text(unread + closing)
 
     def _body(self, close: str) -> Waiting[str]:
-        """Up to the closing tag. One within a JSON string is part of an argument."""
+        """Take the text up to the closing tag. A tag within a JSON string does not count."""
         body = []
         quotes = 0
         while True:

@@ -1,1 +1,1 @@
-"""SGLang's own API: /generate and the tokenizer's routes."""
+"""SGLang's own routes for aborting and tokenizing."""

@@ -21,7 +21,7 @@ class Items:
         self._sample = digest(prompt_digest, seed, sample_index)
         self.done: list[Json] = []
         self._events: list[Json] = []
-        # Of the text that is being written:
+        # These describe the text item that is being written.
         self._item: Json = {}
         self._kind = ""
         self._pieces: list[str] = []
@@ -91,7 +91,7 @@ class Items:
         self._end(status="completed", arguments=call.arguments)
 
     def finish(self, status: str) -> None:
-        """An answer with nothing in it is an empty message."""
+        """End the last item. An answer with nothing in it becomes an empty message."""
         if not (self.done or self._kind):
             self._begin_text("content")
         self._end_text(status)

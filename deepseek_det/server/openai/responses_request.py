@@ -83,7 +83,9 @@ def _joined(answer: Message, item: _Item) -> Message | None:
         return replace(answer, reasoning="".join(item.content)) if is_empty else None
     # Text after a call belongs to the same answer, since the call has no result yet.
     if isinstance(item, MessageItem) and (answer.texts is None or answer.calls):
-        return replace(answer, texts=["".join([*(answer.texts or ()), *item.content])])
+        texts = answer.texts or []
+        texts += item.content
+        return replace(answer, texts=texts)
     return None
 
 
@@ -103,7 +105,12 @@ def _messages(items: list[_Item]) -> list[Message]:
             messages[-1] = last
         elif first := _joined(Message(role="assistant", texts=None), item):
             messages.append(first)
-    return messages
+    return [
+        replace(message, texts=["".join(message.texts)])
+        if message.role == "assistant" and message.texts
+        else message
+        for message in messages
+    ]
 
 
 def _with_instructions(instructions: str, messages: list[Message]) -> list[Message]:
