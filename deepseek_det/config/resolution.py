@@ -16,31 +16,33 @@ from .model_config import (
 from .server_args import ResolvedArgs, ServerArgs, option
 
 GIB = 2**30
-MOST_FA3_CHOSEN = 2048  # keys of sparse attention, which must make one segment
+MOST_FA3_CHOSEN = 2048  # FA3 takes sparse attention's chosen keys as one segment
 DRAFT_PATH = "speculative_draft_model_path"
 WORKING_MEMORY = 8 * GIB  # for activations, logits and graphs
 CHUNK_SIZES = {160: 16384, 60: 8192, 35: 4096, 0: 2048}  # by the least GiB of GPU memory
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
+    """The value that an unset flag gets."""
+
     flag: str
     value: Any
     why: str
 
 
 def install_advice(backend: str) -> str:
-    """A backend's package, installed alone, may bring another torch or not fit this one."""
+    """Say how to install a backend. Its package alone may bring another torch, or not fit ours."""
     extra = "gpu" if backend == "triton" else backend
     return f"run pip install '.[{extra}]' in deepseek-det's checkout, for a set with its own torch"
 
 
 def keeps_fp8(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> bool:
-    """Whether FP8 weights stay so in memory."""
+    """Tell whether FP8 weights stay FP8 in memory, instead of being dequantized."""
     abilities = ABILITIES.get(hardware.capability or 0)
     return model.is_fp8 and bool(abilities and abilities.has_fp8) and args.dtype != "float32"
 
 
-def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     if hardware.capability is not None and hardware.capability < 80:
         raise StartupError(
             f"this GPU is SM{hardware.capability}, and SM80 or newer is needed; use --device cpu"
@@ -52,19 +54,19 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
             "use --device cpu"
         )
     if args.device is None:
-        yield Choice("device", "cuda" if hardware.capability else "cpu", "detected")
+        yield Decision("device", "cuda" if hardware.capability else "cpu", "detected")
     if args.dtype in ("half", "float"):
         dtype = "float16" if args.dtype == "half" else "float32"
-        yield Choice("dtype", dtype, f"another name for {args.dtype}")
+        yield Decision("dtype", dtype, f"another name for {args.dtype}")
     elif args.dtype == "auto" and model.dtype in ("bfloat16", "float16"):
-        yield Choice("dtype", model.dtype, "the checkpoint's")
+        yield Decision("dtype", model.dtype, "the checkpoint's")
     elif args.dtype == "auto" and model.quantization:
-        yield Choice("dtype", "bfloat16", "the checkpoint is quantized and names no 16-bit type")
+        yield Decision("dtype", "bfloat16", "the checkpoint is quantized and names no 16-bit type")
     elif args.dtype == "auto":
         dtype = "float16" if hardware.capability else "float32"
-        yield Choice("dtype", dtype, f"the checkpoint's is {model.dtype}")
+        yield Decision("dtype", dtype, f"the checkpoint's is {model.dtype}")
     if args.context_length is None:
-        yield Choice("context_length", min(model.max_positions, 2**24), "the model's")
+        yield Decision("context_length", min(model.max_positions, 2**24), "the model's")
     elif args.context_length > (most := max(model.max_positions, model.rope.reach)):
         raise StartupError(f"--context-length {args.context_length}: this model allows {int(most)}")
     if args.enable_return_routed_experts and not model.experts:
@@ -79,7 +81,7 @@ def _has_published_heads(shape: AttentionConfig) -> bool:
 
 
 def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hardware) -> str | None:
-    """Why the backend cannot serve, if it cannot."""
+    """Return the reason why a backend cannot serve, or None if it can."""
     shape = model.attention
     capability = hardware.capability
     if capability is None:
@@ -110,7 +112,7 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
     return None
 
 
-def _default_backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Choice:
+def _default_backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Decision:
     if hardware.capability is None:
         fastest = "torch_native"
     elif hardware.capability == 90:
@@ -120,21 +122,21 @@ def _default_backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -
     obstacle = _obstacle(fastest, args, model, hardware)
     if obstacle and fastest != "triton":
         why = f"not {fastest}, because {obstacle.partition('; use')[0]}"
-        return Choice("attention_backend", "triton", why)
-    return Choice("attention_backend", fastest, "the default on this device")
+        return Decision("attention_backend", "triton", why)
+    return Decision("attention_backend", fastest, "the default on this device")
 
 
-def _backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+def _backend(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     backend = args.attention_backend
     if backend is None:
-        choice = _default_backend(args, model, hardware)
-        backend = choice.value
-        yield choice
+        decision = _default_backend(args, model, hardware)
+        backend = decision.value
+        yield decision
     if obstacle := _obstacle(str(backend), args, model, hardware):
         raise StartupError(f"--attention-backend {backend}: {obstacle}")
 
 
-def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     groups = args.dp_size
     if args.attn_dp_size > 1 and not (args.enable_dp_attention and groups == args.attn_dp_size):
         if groups > 1:
@@ -143,8 +145,8 @@ def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> I
                 "whole replicas are servers of their own behind sglang-router"
             )
         groups = args.attn_dp_size
-        yield Choice("dp_size", groups, "from --attn-dp-size")
-        yield Choice("enable_dp_attention", True, "from --attn-dp-size")
+        yield Decision("dp_size", groups, "from --attn-dp-size")
+        yield Decision("enable_dp_attention", True, "from --attn-dp-size")
     for flag in ("chunked_prefill_size", "max_running_requests"):
         if 0 < (getattr(args, flag) or 0) < groups:
             raise StartupError(
@@ -153,26 +155,28 @@ def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> I
             )
 
 
-def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     memory = hardware.memory / GIB
     on_gpu = hardware.capability is not None
     if args.chunked_prefill_size is None:
         size = next(size for least, size in CHUNK_SIZES.items() if memory * on_gpu >= least)
-        yield Choice("chunked_prefill_size", size, f"for {memory:.0f} GiB of {args.device} memory")
+        yield Decision(
+            "chunked_prefill_size", size, f"for {memory:.0f} GiB of {args.device} memory"
+        )
     if args.max_running_requests is None:
         usual = 1024 if on_gpu else 64
         if isinstance(model.attention, CompressedAttentionConfig):
-            usual = min(usual, 256)  # each has room for its window and its unfinished groups
+            usual = min(usual, 256)  # each request reserves memory for its sliding window
         requests = min(max(usual, usual // 4 * args.dp_size), 2**14)
-        yield Choice("max_running_requests", requests, "the default on this device")
+        yield Decision("max_running_requests", requests, "the default on this device")
     if args.mem_fraction_static is None:
         fraction = round(max(1 - WORKING_MEMORY / hardware.memory, 0.8), 3) if on_gpu else 0.8
-        yield Choice("mem_fraction_static", fraction, "the rest is working memory")
+        yield Decision("mem_fraction_static", fraction, "the rest is working memory")
     if not on_gpu and args.max_total_tokens is None:
         slots = max(65536, args.context_length or 0)
-        yield Choice("max_total_tokens", slots, "a CPU shares its memory with other programs")
+        yield Decision("max_total_tokens", slots, "a CPU shares its memory with other programs")
     if not on_gpu and not args.disable_cuda_graph:
-        yield Choice("disable_cuda_graph", True, "there is no GPU")
+        yield Decision("disable_cuda_graph", True, "there is no GPU")
 
 
 def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
@@ -192,7 +196,7 @@ def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
         )
 
 
-def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Choice]:
+def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     if args.speculative_algorithm is None:
         for flag in (DRAFT_PATH, "speculative_num_steps", "speculative_num_draft_tokens"):
             if getattr(args, flag) is not None:
@@ -203,20 +207,22 @@ def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> It
     tokens = args.speculative_num_draft_tokens
     if steps is None:
         steps = tokens - 1 if tokens else 11 if args.speculative_algorithm == "NGRAM" else 3
-        yield Choice("speculative_num_steps", steps, "the most drafts in a step")
+        yield Decision("speculative_num_steps", steps, "the most drafts in a step")
     if tokens != steps + 1:
-        yield Choice("speculative_num_draft_tokens", steps + 1, "a chain has a draft for each step")
+        yield Decision(
+            "speculative_num_draft_tokens", steps + 1, "a chain has a draft for each step"
+        )
 
 
 def resolve(
     args: ServerArgs, model: ModelConfig, hardware: Hardware
 ) -> tuple[ResolvedArgs, list[str]]:
-    """The complete flags, and a line for each choice made."""
+    """Return the complete flags, and a line for the log about each decision."""
     reasons = []
     for rule in (_basics, _backend, _dp_attention, _sizes, _speculation):
-        for choice in list(rule(args, model, hardware)):
-            args = args.replace(**{choice.flag: choice.value})
-            reasons.append(f"{option(choice.flag)} {choice.value}: {choice.why}")
+        for decision in list(rule(args, model, hardware)):
+            args = args.replace(**{decision.flag: decision.value})
+            reasons.append(f"{option(decision.flag)} {decision.value}: {decision.why}")
     if model.attention.indexer:
         reasons.append("AttnForwardMethod: MLA, as attention is sparse")
     elif model.attention.is_latent and args.enable_deterministic_inference:

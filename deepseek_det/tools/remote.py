@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -66,15 +65,12 @@ class Remote:
         self._admin_key = admin_api_key or api_key
         self._options: Json = {
             "timeout": timeout,
+            "verify": httpx.create_ssl_context(),  # made once, since that is slow
             "trust_env": urlsplit(url).hostname not in _LOOPBACK,  # a proxy's loopback is not ours
             # With no idle connections, there is nothing to close and none can go stale.
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
         }
         self._http = httpx.Client(**self._options)
-
-    @cached_property
-    def _async_http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(**self._options)
 
     def _request(self, route: str, content: bytes | None, key: str | None) -> httpx.Request:
         headers = {"Content-Type": "application/json"}
@@ -122,7 +118,9 @@ class Remote:
 
     async def post_async(self, route: str, content: bytes) -> Any:
         with self._explained(route):
-            reply = await self._async_http.send(self._request(route, content, self._key))
+            # httpx's pool is slow with hundreds of connections, so each request has its own.
+            async with httpx.AsyncClient(**self._options) as http:
+                reply = await http.send(self._request(route, content, self._key))
             return self._parse(route, reply.raise_for_status().content)
 
     def info(self, name: str) -> Json:

@@ -3,7 +3,9 @@ compiled for each supported chip.
 """
 
 import functools
+import importlib
 import itertools
+import pkgutil
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from deepseek_det.config.model_config import (
     LatentAttentionConfig,
 )
 from deepseek_det.layers.ops import pick_ops
+from deepseek_det_kernels import hopper
 from deepseek_det_kernels.attention import merge
 from deepseek_det_kernels.attention.gather import gather_latents
 from deepseek_det_kernels.attention.plan import Spans
@@ -35,7 +38,7 @@ from deepseek_det_kernels.formats import (
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import has_hopper_kernels, recorded
 from deepseek_det_kernels.transfer import Uploader
-from deepseek_det_kernels.weight_formats import Fp8Weight
+from deepseek_det_kernels.weight_formats import Fp4Weight, Fp8Weight
 
 from .compiling import FLOAT_ATOMIC, HOPPER, compile_launches, each_chip
 from .test_attention import key_dim
@@ -63,6 +66,8 @@ def products(chip):
         groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)
         OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, SWIGLU)
         OPS.linear(empty(rows, 2048), empty(102400, 2048), out_dtype=torch.float32)
+    fp4 = Fp4Weight(*(empty(66, 4096, 64, *run, dtype=torch.uint8) for run in ([16], [])))
+    OPS.expert_linear(empty(1, 2048), fp4, OPS.group(empty(1, 6, dtype=torch.int32), 66))
     OPS.linear(empty(9, 2048, dtype=torch.float32), empty(512, 2048, dtype=torch.float32))
 
 
@@ -178,6 +183,19 @@ def test_kernels_fit_shared_memory_and_have_no_float_atomics(family, chip):
     # Only Hopper's two 16-bit instructions are known to round alike.
     assert len(instructions["fp8"]) <= 1
     assert len(instructions["16 bits"]) <= 1 or chip.is_hopper
+
+
+def test_every_gluon_kernel_is_among_those_compiled_for_hopper():
+    """Under another Triton they are left out in silence, so this skips, which CI does not allow."""
+    with recorded(HOPPER) as launches:
+        if not has_hopper_kernels(META):
+            pytest.skip("the Gluon kernels need Triton 3.6")
+        products(HOPPER)
+        attention(HOPPER)
+    modules = pkgutil.iter_modules(hopper.__path__, f"{hopper.__name__}.")
+    names = {name for module in modules for name in vars(importlib.import_module(module.name))}
+    defined = {name for name in names if name.startswith("_") and name.endswith("_kernel")}
+    assert defined == {launch.kernel.__name__ for launch in launches if launch.kernel.is_gluon()}
 
 
 @pytest.mark.parametrize("hidden, width", [(2048, 1408), (2048, 768), (5120, 1536), (1000, 192)])

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -194,6 +195,21 @@ def test_two_servers_share_a_folder_and_a_stop_records_the_streams_that_it_cuts(
     lines[-1]["answers"][0]["output_ids"][-1] ^= 1
     assert command("verify", write_rows(own, lines), *url)[0] == 1
     own.unlink()
+
+
+@pytest.mark.slow
+def test_a_stream_is_recorded_when_the_engine_dies(checkpoint, tmp_path):
+    with running_server(checkpoint("v3"), *DETERMINISTIC, "--transcript-dir", tmp_path) as server:
+        connection = Api(server).begin(GENERATE, ENDLESS | {"stream": True, "return_logprob": True})
+        with closing(connection), connection.getresponse() as response:
+            first = json.loads(response.readline()[5:])
+            for child in psutil.Process(server.process.pid).children():
+                child.kill()
+            response.read()
+        assert server.process.wait() == 1
+    ((answer,),) = (line.answers for line in read_transcript(tmp_path).lines)
+    assert answer.is_aborted and len(answer.logprobs) == len(answer.output_ids)
+    assert answer.logprobs[0] == first["meta_info"]["output_token_logprobs"][0][0]
 
 
 def test_a_stream_that_is_left_is_recorded_as_far_as_it_went(api, command, url, newest):
