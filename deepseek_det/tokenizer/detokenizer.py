@@ -91,7 +91,7 @@ class Detokenizer:
         return self._tokenizer.token_bytes(token, self._is_first)
 
     def push(self, token: int) -> None:
-        """Add a token, and set `matched` if it completes a stop string. No token may follow that."""
+        """Add a token, and set `matched` if it completes a stop string. That ends the text."""
         self._held_off -= 1
         may_stop = self._held_off < 0
         if token in self._hidden_ids:

@@ -83,7 +83,7 @@ class ChatTemplate:
             ) from None
 
     def _probe(self, messages: list[Turn], bos: str = "", **variables: Any) -> str:
-        """Render a made-up chat, or return "" if it is refused. Variables add a generation prompt."""
+        """Render a made-up chat, or "" if it is refused. Variables add a generation prompt."""
         tokens = {"bos_token": bos, "eos_token": ""}
         try:
             return self.render(messages, bool(variables), tokens | variables)

@@ -8,6 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
+from deepseek_det.server.openai.responses_request import ResponsesRequest
 from tests.chat.chats import TAGS, write_tokenizer
 from tests.helpers import running_server
 
@@ -285,3 +286,22 @@ def test_tokenize_takes_a_prompt_or_messages(api):
 def test_the_server_reports_its_parser_and_the_flag_that_it_ignores(api):
     assert api.ok("/model_info")["tool_call_parser"] == "qwen"
     assert api.server.log.count("Ignoring --page-size: ") == 1
+
+
+def test_an_answers_items_make_one_message():
+    def said(text):
+        return {"role": "assistant", "content": text}
+
+    thought = {"type": "reasoning", "content": "so"}
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "r"}
+    items = [QUESTION, thought, said("a"), call, said("b"), result, said("c"), said("d"), thought]
+    messages = ResponsesRequest.read({"input": items}).conversation().messages
+    assert [(item.role, item.reasoning, item.texts, len(item.calls)) for item in messages] == [
+        ("user", None, ["Go."], 0),
+        ("assistant", "so", ["ab"], 1),
+        ("tool", None, ["r"], 0),
+        ("assistant", None, ["c"], 0),
+        ("assistant", None, ["d"], 0),
+        ("assistant", "so", None, 0),
+    ]

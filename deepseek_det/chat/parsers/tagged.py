@@ -94,7 +94,7 @@ class TaggedReader(Reader):
             self._content("".join(self._gap))
 
     def _section(self, calls: CallFormat, unread: str) -> Waiting[None]:
-        """Read a section of calls. `unread` is its markup so far, which is text if no call follows."""
+        """Read a section of calls. `unread` is its markup, which is text if no call follows."""
         scanner = self._scanner
         has_calls = False
         while True:

@@ -1,7 +1,6 @@
 """The body of /v1/responses, and the `Conversation` that it holds."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -73,44 +72,53 @@ def _as_items(value: object) -> object:
     return [{"role": "user", "content": check_text(value)}] if isinstance(value, str) else value
 
 
-def _joined(answer: Message, item: _Item) -> Message | None:
-    """Add an item to the assistant's message, or return None if it starts another answer."""
-    if isinstance(item, CallItem):
-        answer.calls.append(ToolCall(item.call_id, item.name, item.arguments))
-        return answer
-    if isinstance(item, ReasoningItem):
-        is_empty = answer.reasoning is None and answer.texts is None and not answer.calls
-        return replace(answer, reasoning="".join(item.content)) if is_empty else None
-    # Text after a call belongs to the same answer, since the call has no result yet.
-    if isinstance(item, MessageItem) and (answer.texts is None or answer.calls):
-        texts = answer.texts or []
-        texts += item.content
-        return replace(answer, texts=texts)
-    return None
+def _is_the_assistants(item: _Item) -> bool:
+    return (
+        item.role == "assistant"
+        if isinstance(item, MessageItem)
+        else not isinstance(item, ResultItem)
+    )
+
+
+def _continues(answer: list[_Item], item: _Item) -> bool:
+    """Return whether one of the assistant's items belongs to the answer before it."""
+    if isinstance(item, MessageItem):
+        # Text after a call belongs to the same answer, since the call has no result yet.
+        follows_call = any(isinstance(earlier, CallItem) for earlier in answer)
+        return follows_call or isinstance(answer[-1], ReasoningItem)
+    return isinstance(item, CallItem)
+
+
+def _as_message(items: list[_Item]) -> Message:
+    first = items[0]
+    if isinstance(first, ResultItem):
+        return Message(role="tool", texts=first.output, call_id=first.call_id)
+    if isinstance(first, MessageItem) and first.role != "assistant":
+        return Message(role=first.role, texts=first.content)
+    texts = ["".join(item.content) for item in items if isinstance(item, MessageItem)]
+    calls = [item for item in items if isinstance(item, CallItem)]
+    return Message(
+        role="assistant",
+        texts=["".join(texts)] if texts else None,
+        reasoning="".join(first.content) if isinstance(first, ReasoningItem) else None,
+        calls=[ToolCall(call.call_id, call.name, call.arguments) for call in calls],
+    )
 
 
 def _messages(items: list[_Item]) -> list[Message]:
-    """The reasoning, text and calls of one answer are several items, but one message."""
-    messages: list[Message] = []
+    """Group the items into messages. An answer's reasoning, text and calls make one message."""
+    groups: list[list[_Item]] = []
     for item in items:
-        if isinstance(item, ResultItem):
-            messages.append(Message(role="tool", texts=item.output, call_id=item.call_id))
-        elif isinstance(item, MessageItem) and item.role != "assistant":
-            messages.append(Message(role=item.role, texts=item.content))
-        elif isinstance(item, ReasoningItem) and not item.content:
+        if isinstance(item, ReasoningItem) and not item.content:
             continue
-        elif (
-            messages and messages[-1].role == "assistant" and (last := _joined(messages[-1], item))
-        ):
-            messages[-1] = last
-        elif first := _joined(Message(role="assistant", texts=None), item):
-            messages.append(first)
-    return [
-        replace(message, texts=["".join(message.texts)])
-        if message.role == "assistant" and message.texts
-        else message
-        for message in messages
-    ]
+        is_answering = (
+            bool(groups) and _is_the_assistants(groups[-1][0]) and _is_the_assistants(item)
+        )
+        if is_answering and _continues(groups[-1], item):
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    return list(map(_as_message, groups))
 
 
 def _with_instructions(instructions: str, messages: list[Message]) -> list[Message]:
