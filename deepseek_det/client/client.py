@@ -312,9 +312,7 @@ class Client:
     def _new_outputs(self, samples: list[Sample], ids: list[int]) -> list[RequestOutput]:
         outputs = []
         for index, sample in enumerate(samples):
-            params = sample.request.params
-            if sample.repeat_key:
-                params = self.sample_counts.next_sample(sample.repeat_key, params)
+            params = self.sample_counts.params_of(sample)
             request = replace(sample.request, id=ids[index], params=params)
             outputs.append(RequestOutput(sample._replace(request=request), index, self.tokenizer))
         return outputs

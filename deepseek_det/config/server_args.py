@@ -89,7 +89,7 @@ class ServerArgs(BaseModel):
 
     device: Device | None = _flag(None, "default: cuda if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
-        "auto", "of weights, activations and the KV cache"
+        "auto", "of unquantized weights, activations and, but for DeepSeek-V4, the KV cache"
     )
     context_length: Annotated[int | None, _count(2, 2**24)] = _flag(None, "default: the model's")
     attention_backend: BackendName | None = _flag(None, "default: by model, mode and GPU")

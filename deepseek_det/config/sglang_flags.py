@@ -70,7 +70,7 @@ LAYOUTS = "a layout is made of --tp-size, --dp-size with --enable-dp-attention, 
 ONE_DISPATCH = "tokens reach their experts in one way; set --ep-size to --tp-size instead"
 
 REFUSED = (
-    Rule("kv-cache-dtype", "the KV cache has the type of --dtype", usual="auto"),
+    Rule("kv-cache-dtype", "the model and --dtype fix the KV cache's format", usual="auto"),
     Rule(
         "quantization quantiz* modelopt-* torchao-config rl-quant-profile *-kv-cache-*dtype",
         "weights run as the checkpoint stores them; leave it out for an FP8 or MXFP4 checkpoint",

@@ -17,7 +17,7 @@ from ..config.server_args import ServerArgs
 from ..errors import EngineError
 from ..sampling.params import SamplingParams
 from . import limits
-from .generation import Generation
+from .generation import Generation, Sample
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +66,7 @@ class SampleCounts:
         self._database.execute("PRAGMA journal_mode = MEMORY")
         self._database.execute("CREATE TABLE counts (key PRIMARY KEY, count) WITHOUT ROWID")
         self._has_advised = False
+        self._has_advised_seeded = False
 
     def reset(self) -> None:
         with self._lock:
@@ -84,6 +85,22 @@ class SampleCounts:
         except sqlite3.Error as error:
             raise EngineError(f"the samples cannot be counted in $TMPDIR: {error}") from None
         return count
+
+    def params_of(self, sample: Sample) -> SamplingParams:
+        """Return the parameters with which a sample is to be sent. Call it once for each."""
+        params = sample.request.params
+        if sample.repeat_key:
+            return self.next_sample(sample.repeat_key, params)
+        is_first = sample.generation.sampling.sample_index is None and not params.sample_index
+        if is_first and params.temperature and not self._has_advised_seeded:
+            key = repeat_key(sample.generation, sample.request.prompt, params)
+            if self._take(key):
+                self._has_advised_seeded = True
+                logger.info(
+                    "A sampled request was repeated with its seed, so it gets the same answer. "
+                    "If a harness does this for pass@k, use --independent-samples"
+                )
+        return params
 
     def next_sample(self, key: str, params: SamplingParams) -> SamplingParams:
         """Return the parameters with the first sample that this key has not had yet."""

@@ -139,3 +139,13 @@ def test_a_count_never_wraps_and_is_never_forgotten(monkeypatch):
     taken += [counts.next_sample("key", params) for _ in range(7)]
     assert len({(item.seed, item.sample_index) for item in taken}) == 14
     assert max(item.sample_index for item in taken) == 2
+
+
+def test_the_first_repeat_with_a_seed_names_the_flag_for_harnesses(make_builder, caplog):
+    caplog.set_level("INFO", logger=SampleCounts.__module__)
+    counts = SampleCounts()
+    body = {"text": "a", "sampling_params": {"sampling_seed": 7, "n": 2}}
+    for expected in (0, 1, 1):
+        samples = generate_samples(make_builder(), body)
+        assert list(map(counts.params_of, samples)) == [item.request.params for item in samples]
+        assert caplog.text.count("--independent-samples") == expected
