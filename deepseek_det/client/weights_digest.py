@@ -23,7 +23,7 @@ from ..config.files import model_folder, read_json
 logger = logging.getLogger(__name__)
 
 DUMMY = "dummy"  # random weights follow from the fingerprint
-UNKNOWN = "unknown"  # no file holds them
+UNKNOWN = "unknown"  # stands for the digest of weights that no file holds
 READ_BYTES = 2**23
 THREADS = 8
 

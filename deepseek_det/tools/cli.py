@@ -12,8 +12,8 @@ from ..version import __version__
 
 
 class Command(NamedTuple):
-    # It has `add_arguments(parser)` and `main(options)`. Some import torch, which takes seconds,
-    # so only the chosen one is imported.
+    # The module has `add_arguments(parser)` and `main(options)`. Some modules import torch, which
+    # takes seconds, so only the chosen one is imported.
     module: str
     summary: str
 

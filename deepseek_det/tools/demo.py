@@ -25,34 +25,18 @@ FLAG = "--enable-deterministic-inference"
 QUESTION = "Richard Feynman was"
 SAMPLING = {"temperature": 1.0, "top_k": 40, "sampling_seed": 42, "ignore_eos": True}
 CROWD = 12
-_SMALL = (
-    "--max-total-tokens",
-    "4096",
-    "--max-running-requests",
-    "16",
-    "--chunked-prefill-size",
-    "512",
-)
+_SMALL = "--max-total-tokens 4096 --max-running-requests 16 --chunked-prefill-size 512"
 
 
 @contextmanager
 def _served(folder: Path, flags: list[str]) -> Iterator[Remote]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "deepseek_det.launch_server",
-        "--model-path",
-        str(folder),
-        "--port",
-        str(port),
-    ]
+    command = [sys.executable, "-m", "deepseek_det", "serve", str(folder), "--port", str(port)]
+    command += [*_SMALL.split(), *flags]
     remote = Remote(f"http://127.0.0.1:{port}")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        server = subprocess.Popen(
-            [*command, *_SMALL, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             while server.poll() is None:
                 with suppress(RemoteError):
@@ -89,24 +73,15 @@ def _alone_and_in_a_crowd(remote: Remote, tokens: int) -> tuple[ScoredTokens, Sc
 
 def _show(alone: ScoredTokens, crowded: ScoredTokens, readable: bool) -> None:
     for label, sample in (("alone", alone), (f"among {CROWD}", crowded)):
-        shown = (
-            repr(sample.text) if readable else " ".join(map(str, sample.token_ids[:16])) + " ..."
-        )
-        print(f"    {label + ':':10}{shown}")
+        ids = " ".join(map(str, sample.token_ids[:16]))
+        print(f"    {label + ':':10}{repr(sample.text) if readable else ids + ' ...'}")
     if alone == crowded:
-        print(
-            f"    IDENTICAL: all {len(alone.bits)} tokens, and every bit of their log-probs",
-            flush=True,
-        )
+        print(f"    IDENTICAL: all {len(alone.bits)} tokens, and every bit of their log-probs")
         return
-    shared = alone.first_changed_token(crowded)
-    pairs = list(zip(alone.bits, crowded.bits, strict=False))[:shared]
+    shared = list(zip(alone.bits, crowded.bits, strict=False))[: alone.first_changed_token(crowded)]
+    moved = sum(ours != theirs for ours, theirs in shared)
     print(f"    DIFFERENT: {alone.difference(crowded)}")
-    print(
-        f"    {sum(a != b for a, b in pairs)} of the {len(pairs)} tokens that they share "
-        "differ in log-prob",
-        flush=True,
-    )
+    print(f"    {moved} of the {len(shared)} tokens that they share differ in log-prob")
 
 
 def _compare(folder: Path, options: argparse.Namespace, readable: bool) -> bool:
@@ -147,18 +122,14 @@ def main(options: argparse.Namespace) -> int:
         kept = _compare(model_folder(options.model_path, weights=True), options, readable=True)
 
         config = CONFIGS[options.random_model]
-        print(
-            f"\nA small {config['architectures'][0]} with random weights; "
-            "its answers are shown as ids",
-            flush=True,
-        )
+        name = config["architectures"][0]
+        print(f"\nA small {name} with random weights; its answers are shown as ids")
         with tempfile.TemporaryDirectory() as folder:
             kept &= _compare(write_checkpoint(Path(folder), config), options, readable=False)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(
-        "\nWith the flag, the crowd changed nothing."
-        if kept
-        else "\nFAILED: an answer changed despite the flag."
-    )
-    return 0 if kept else 1
+    if not kept:
+        print("\nFAILED: an answer changed despite the flag.")
+        return 1
+    print("\nWith the flag, the crowd changed nothing.")
+    return 0

@@ -161,11 +161,8 @@ class Remote:
             reply = self._parse("/generate", data)
             answers = reply if isinstance(reply, list) else [reply]
         for answer in answers or [{}]:
-            finish = (
-                answer.get("meta_info", {}).get("finish_reason")
-                if isinstance(answer, dict)
-                else None
-            )
+            meta = answer.get("meta_info", {}) if isinstance(answer, dict) else {}
+            finish = meta.get("finish_reason")
             if not finish or finish.get("type") == "abort":
                 raise RemoteError(
                     f"{self.url}/generate did not finish an answer: {finish or str(answer)[:200]}"

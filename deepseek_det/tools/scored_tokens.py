@@ -9,7 +9,7 @@ from ..transcripts.format import exact
 
 @dataclass(frozen=True)
 class ScoredTokens:
-    """Two are equal if their token ids and the bits of their log-probs are."""
+    """A run of tokens. Two runs are equal if their ids and their log-probs' bits are."""
 
     token_ids: tuple[int, ...]
     bits: tuple[str, ...]

@@ -17,6 +17,11 @@ logger = logging.getLogger(__name__)
 PROBE_BYTES = 2**16
 
 
+def _for_appending(path: str, flags: int) -> int:
+    """Open so that a file which is emptied just before a write gets no hole, and looks changed."""
+    return private(path, flags | os.O_APPEND)
+
+
 class RecordingFolder:
     """Appends whole lines to a file that this object created, and never to any other.
 
@@ -61,7 +66,7 @@ class RecordingFolder:
         last = max([self._number, *(int(name[1]) for name in names if name)])
         for number in itertools.count(last + 1):  # other servers may share the folder
             with suppress(FileExistsError):
-                file = FileIO(self._folder / f"{number:06}.jsonl", "x", opener=private)
+                file = FileIO(self._folder / f"{number:06}.jsonl", "x", opener=_for_appending)
                 break
         self._number = number
         return file
@@ -88,16 +93,18 @@ class RecordingFolder:
         logger.info("Recording answers in %s", file.name)
 
     def _write(self, data: bytes, keep: bool = True) -> None:
+        """Append and sync the data. If that fails, or without `keep`, it is cut off again."""
         assert self._file is not None
         try:
             rest = memoryview(data)
             while rest:
                 rest = rest[self._file.write(rest) :]
             os.fsync(self._file.fileno())
-            self._size += len(data) * keep
+            self._size += len(data) if keep else 0
         finally:
-            if self._file.tell() != self._size:
-                self._file.truncate(self._file.seek(self._size))
+            if self._file.tell() > self._size:
+                self._file.truncate(self._size)
+                self._file.seek(self._size)
 
     def append(self, header: Header, lines: Sequence[Callable[[int], bytes]]) -> None:
         """Store all lines under this header, or none. Each line is made from its index."""

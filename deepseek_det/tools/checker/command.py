@@ -1,6 +1,7 @@
 """Check that a running server gives the same bits, however it is asked.
 
-Exits with 0 if it does, 1 if something differs, and 2 if the check could not be made.
+Exits with 0 if it does, 1 if something differs or two replicas would hand out the same samples,
+and 2 if the check could not be made.
 """
 
 import argparse
@@ -15,15 +16,12 @@ from .modes import MODES
 from .probe import Probe
 from .replicas import replica_differences, shared_samples
 
+PREFIX_LENGTHS = [1, 511, 2048, 4097]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "urls",
-        nargs="*",
-        metavar="URL",
-        help="instead of --host and --port; several are also compared as replicas",
-    )
+    add("urls", nargs="*", metavar="URL", help="servers; several are also compared as replicas")
     add("--host", default="localhost")
     add("--port", type=positive, default=30000)
     add("--test-mode", choices=MODES, default="single")
@@ -34,24 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=positive, default=100)
     add("--frequency-penalty", type=float, default=0.0)
     add("--presence-penalty", type=float, default=0.0)
-    add(
-        "--prefix-lengths",
-        type=positive,
-        nargs="+",
-        default=[1, 511, 2048, 4097],
-        help="in characters",
-    )
-    add(
-        "--return-logprob",
-        action="store_true",
-        help="accepted and unused: log-probs are always compared",
-    )
+    add("--prefix-lengths", type=positive, nargs="+", default=PREFIX_LENGTHS, help="in characters")
+    add("--return-logprob", action="store_true", help="unused: log-probs are always compared")
     add("--stream", action="store_true")
-    add(
-        "--separate-requests",
-        action="store_true",
-        help="send a batch as simultaneous requests, as a router needs",
-    )
+    add("--separate-requests", action="store_true", help="send one prompt a request, for a router")
     add("--api-key")
     add("--admin-api-key", help="for /flush_cache; default: the API key")
     add("--timeout", type=positive, default=3600, help="seconds to wait for a reply")
@@ -92,19 +76,14 @@ def main(args: argparse.Namespace) -> int:
     probes = [Probe(url, args) for url in urls]
     passed = True
     for probe in probes:
-        print(
-            f"Checking {probe.remote.url}, fingerprint "
-            f"{one_line(str(probe.info.get('fingerprint', 'not reported')))}",
-            flush=True,
-        )
+        fingerprint = probe.info.get("fingerprint", "not reported")
+        print(one_line(f"Checking {probe.remote.url}, fingerprint {fingerprint}"), flush=True)
         passed &= _check_one(probe)
     first, *others = probes
     for other in others:
         differences = replica_differences(first, other)
-        print(
-            f"Replica {other.remote.url} {'DIFFERS from' if differences else 'agrees with'} "
-            f"{first.remote.url}"
-        )
+        verdict = "DIFFERS from" if differences else "agrees with"
+        print(f"Replica {other.remote.url} {verdict} {first.remote.url}")
         for line in differences:
             print(f"  {one_line(line)}")
         passed &= not differences

@@ -19,6 +19,10 @@ def _batch_sizes(probe: Probe) -> range:
     return range(probe.args.n_start, probe.args.n_start + probe.args.n_trials)
 
 
+def _has_penalties(probe: Probe) -> bool:
+    return bool(probe.args.frequency_penalty or probe.args.presence_penalty)
+
+
 def _deal(count: int) -> Iterator[int]:
     """Yield numbers below `count` in random order, each as often as the others."""
     rng = random.Random(0)
@@ -27,13 +31,10 @@ def _deal(count: int) -> Iterator[int]:
 
 
 def _print_logprob_verdict(probe: Probe) -> None:
-    if probe.comparisons:
-        differ = probe.differences()
-        print(
-            "Some logprobs differ across batch sizes!"
-            if differ
-            else "Logprobs are identical across all batch sizes!"
-        )
+    if probe.differences():
+        print("Some logprobs differ across batch sizes!")
+    elif probe.comparisons:
+        print("Logprobs are identical across all batch sizes!")
 
 
 def single(probe: Probe) -> None:
@@ -44,10 +45,8 @@ def single(probe: Probe) -> None:
         firsts.append(output_sample(answers[0]))
         shown = "".join(letter if letter.isprintable() else " " for letter in firsts[-1].text)
         print(f"Trial {size} with batch size {size}: {shown}", flush=True)
-    print(
-        f"Total samples: {len(firsts)}, Unique samples: "
-        f"{len({sample.token_ids for sample in firsts})}"
-    )
+    unique = len({sample.token_ids for sample in firsts})
+    print(f"Total samples: {len(firsts)}, Unique samples: {unique}")
     _print_logprob_verdict(probe)
 
 
@@ -58,9 +57,8 @@ def prefix(probe: Probe) -> None:
     for size in _batch_sizes(probe):
         picks = list(islice(deck, size))
         probe.flush_cache()
-        probe.note_batch(
-            [names[pick] for pick in picks], probe.ask([long_text(lengths[pick]) for pick in picks])
-        )
+        answers = probe.ask([long_text(lengths[pick]) for pick in picks])
+        probe.note_batch([names[pick] for pick in picks], answers)
         counts = " ".join(
             f"# prefix length {length}: {picks.count(index)},"
             for index, length in enumerate(lengths)
@@ -124,28 +122,22 @@ def radix_cache(probe: Probe) -> None:
             f"log-prob {logprob}"
         )
     # Penalties count output tokens only.
-    if not probe.args.frequency_penalty and not probe.args.presence_penalty:
+    if not _has_penalties(probe):
         last = ScoredTokens(decoded.token_ids[-1:], decoded.bits[-1:])
         found = last.difference(output_sample(answers["cached"])) or "the same"
         print(f"Decode, then cached prefill (p_vs_d judges this): {found}")
     if not answers["cached"]["meta_info"].get("cached_tokens"):
         raise RemoteError("no token was reused, so the radix cache was not tested; is it disabled?")
-    failed = probe.differences()
-    print(
-        "TEST FAILED - The radix cache changes the answer!"
-        if failed
-        else "TEST PASSED - Radix cache is consistent!"
-    )
+    if probe.differences():
+        print("TEST FAILED - The radix cache changes the answer!")
+    else:
+        print("TEST PASSED - Radix cache is consistent!")
 
 
 def p_vs_d(probe: Probe) -> None:
     """Generate, then score each prompt and its output in one prefill."""
     options: Json = {"logprob_start_len": 0}
-    if (
-        probe.args.temperature not in (0, 1)
-        or probe.args.frequency_penalty
-        or probe.args.presence_penalty
-    ):
+    if probe.args.temperature not in (0, 1) or _has_penalties(probe):
         if not probe.is_ours:  # SGLang would ignore the field, and seem to differ
             raise RemoteError("on this server, p_vs_d needs --temperature 0 or 1 and no penalties")
         options["logprob_temperature"] = 1.0
@@ -155,19 +147,14 @@ def p_vs_d(probe: Probe) -> None:
         slices = (long_text(rng.randint(1, longest)) for _ in range(size))
         prompts: list[Prompt] = list(islice([SHORT, "Count from one to twenty: ", *slices], size))
         probe.flush_cache()
+        metas = [answer["meta_info"] for answer in probe.ask(prompts, **options)]
         decoded = [
-            ScoredTokens.of(
-                answer["meta_info"]["input_token_logprobs"]
-                + answer["meta_info"]["output_token_logprobs"]
-            )
-            for answer in probe.ask(prompts, **options)
+            ScoredTokens.of(meta["input_token_logprobs"] + meta["output_token_logprobs"])
+            for meta in metas
         ]
         probe.flush_cache()
-        scored = probe.ask(
-            [list(sample.token_ids) for sample in decoded],
-            [{"max_new_tokens": 1}] * size,
-            **options,
-        )
+        prompts = [list(sample.token_ids) for sample in decoded]
+        scored = probe.ask(prompts, [{"max_new_tokens": 1}] * size, **options)
         print(f"Testing Trial {size} with batch size {size}")
         for index, (first, answer) in enumerate(zip(decoded, scored, strict=True)):
             second = ScoredTokens.of(answer["meta_info"]["input_token_logprobs"])
@@ -175,12 +162,8 @@ def p_vs_d(probe: Probe) -> None:
             probe.note(f"sequence {index} of trial {size}", "prefilled", second)
             tokens = "Token match" if first.token_ids == second.token_ids else "Token mismatch"
             found = first.difference(second)
-            logprobs = (
-                f"Logprobs mismatch: {found}"
-                if found
-                else f"Logprobs match: {len(first.bits)} tokens"
-            )
-            print(f"  Sequence {index}: {tokens}. {logprobs}", flush=True)
+            logprobs = f"mismatch: {found}" if found else f"match: {len(first.bits)} tokens"
+            print(f"  Sequence {index}: {tokens}. Logprobs {logprobs}", flush=True)
 
 
 MODES: dict[str, Callable[[Probe], None]] = {

@@ -25,7 +25,7 @@ class Branch(NamedTuple):
 @dataclass(kw_only=True)
 class Difference:
     title: str
-    prompt: str  # its end
+    prompt: str  # only its last characters
     notes: list[str] = field(default_factory=list)
     shared: str = ""  # the end of the text that both answers begin with
     branches: list[Branch] = field(default_factory=list)  # A's and B's, if the tokens differ

@@ -45,6 +45,6 @@ th, td { text-align: left; vertical-align: top; padding: 0.1rem 1rem 0.1rem 0; }
 
 
 def as_page(comparison: Comparison) -> str:
-    """Characters that cannot be seen are spelled out, since the difference may be one of them."""
+    """Render the page. Invisible characters are spelled out, since one may be the difference."""
     environment = jinja2.Environment(autoescape=True, finalize=lambda text: one_line(str(text)))
     return environment.from_string(_PAGE).render(comparison._asdict())
