@@ -14,6 +14,7 @@ from pathlib import Path
 from deepseek_det import StartupError
 from deepseek_det.client.client import Client
 from deepseek_det.config.server_args import add_arguments, from_namespace
+from deepseek_det.engine.calls import FlushCache
 from deepseek_det.tools.answerers import local_answerer
 from deepseek_det.tools.arguments import positive
 from deepseek_det.tools.prompts import read_prompts
@@ -38,11 +39,11 @@ async def measure(
         prompts = Path(folder, "prompts.jsonl")
         transcript = Path(folder, "transcript.jsonl")
         prompts.write_bytes(b"".join(map(encode, rows)))
-        await client.call("flush_cache")
+        await client.call(FlushCache())
         start = time.perf_counter()
         await run(answerer, read_prompts(prompts, defaults=sampling), transcript)
         generating = time.perf_counter() - start
-        await client.call("flush_cache")
+        await client.call(FlushCache())
         start = time.perf_counter()
         verdict = await verify(answerer, read_transcript(transcript))
         verifying = time.perf_counter() - start

@@ -5,13 +5,14 @@ import itertools
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..config.files import model_folder
-from ..config.server_args import ServerArgs
+from ..config.server_args import PauseMode, ServerArgs
+from ..engine.calls import AnyControl, AnyQuery, Control, GetLoad, PauseGeneration, UpdateFromDisk
 from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
 from ..generation.builder import RequestBuilder
@@ -35,8 +36,6 @@ logger = logging.getLogger(__name__)
 R = TypeVar("R", bound=Renderer)
 
 START_CALL = 0  # `Ready` answers it
-# These calls are sent at once. Any other is a control, and keeps its place among the requests.
-QUERIES = ("load", "flush_cache", "set_vocabulary", "compile_grammar")
 
 
 class QueueFull(RequestError):
@@ -78,12 +77,6 @@ class _Open(NamedTuple):
     submission: Submission
 
 
-class _Asked(NamedTuple):
-    name: str
-    arguments: Mapping[str, Any]
-    reply: asyncio.Future[Any]
-
-
 class Client:
     """Sends requests and controls to the engine, and hands its events to their callers.
 
@@ -111,7 +104,7 @@ class Client:
         self._to_wake: set[Submission] = set()
         self._arrivals = Arrivals()
         self._arriving = 0  # requests that have their room, and are not open yet
-        self._calls: dict[int, _Asked] = {}
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
         self.sample_counts = SampleCounts()
         self._closing = threading.Event()
 
@@ -124,10 +117,10 @@ class Client:
                 loop.call_soon_threadsafe(queue.put, events)
 
         started = loop.create_future()
-        self._calls[START_CALL] = _Asked("start", {}, started)
+        self._calls[START_CALL] = started
         self._link = self._make_link(self.args, deliver)
         try:
-            self.ready = await started
+            await started
             args = self.ready.args
             self.weights = ServedWeights(
                 args.model_path, args.load_format, args.revision, 0, self._closing
@@ -178,36 +171,19 @@ class Client:
         elif isinstance(event, Failed):
             self._fail(event.reason)
         elif isinstance(event, Ready):
-            self._settle(Reply(START_CALL, event))
+            self.ready = event
+            self._settle(Reply(START_CALL))
         else:
             self._settle(event)
 
     def _settle(self, reply: Reply) -> None:
-        call = self._calls.pop(reply.id, None)
-        if call and reply.refusal is None:
-            self._follow(call, reply.result)
-        if call is None or call.reply.done():
-            return
-        if reply.refusal is None:
-            call.reply.set_result(reply.result)
-        else:
-            call.reply.set_exception(RequestError(reply.refusal))
-
-    def _follow(self, call: _Asked, result: Any) -> None:
-        """Keep up with a control that has taken effect, even if its caller has left."""
-        if call.name.startswith("update_weights_from_"):
-            path = self.weights.model_path
-            revision = self.weights.revision
-            form = "tensor"
-            if call.name == "update_weights_from_disk":
-                revision = result
-                form = call.arguments.get("load_format") or "auto"
-                path = self.args.model_path if form == "dummy" else call.arguments["model_path"]
-            self.weights = ServedWeights(
-                path, form, revision, self.weights.updates + 1, self._closing
-            )
+        if reply.weights and reply.weights.updates != self.weights.updates:
+            self.weights = ServedWeights(*reply.weights, self._closing)
             if self.recorder:
                 self.recorder.weights_changed()
+        waiter = self._calls.pop(reply.id, None)
+        if waiter and not waiter.done():  # or its caller has left
+            waiter.set_result(reply)
 
     def _apply(self, delta: OutputDelta, merges: bool) -> None:
         opened = self._open.get(delta.id)
@@ -239,9 +215,9 @@ class Client:
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
-        for call in self._calls.values():
-            if not call.reply.done():
-                call.reply.set_exception(EngineError(self.failure))
+        for waiter in self._calls.values():
+            if not waiter.done():
+                waiter.set_exception(EngineError(self.failure))
         if self.recorder:
             self.recorder.engine_stopped()
         for _, submission in self._open.values():
@@ -367,27 +343,30 @@ class Client:
             Abort([item.request.id for item in outputs if item.sample.rid.startswith(rid_prefix)])
         )
 
-    def _aborts(self, name: str, arguments: Mapping[str, Any]) -> bool:
-        if name == "pause_generation":
-            return (arguments.get("mode") or self.args.default_pause_mode) == "abort"
-        return arguments.get("abort_all_requests") is True
-
-    async def call(self, name: str, **arguments: Any) -> Any:
-        """Run one of the engine's queries or controls. Its refusal is a RequestError."""
+    async def call(self, asked: AnyQuery | AnyControl) -> Reply:
+        """Send a query or a control to the engine. Its refusal is a RequestError."""
         call_id = next(self._ids)
-        aborts = self._aborts(name, arguments)
-        async with nullcontext() if name in QUERIES else self._arrivals.control(aborts):
-            self._send(Call(call_id, name, arguments))
-        reply = asyncio.get_running_loop().create_future()
-        # Of its arguments, a trainer's tensors must not be held.
-        kept = {key: value for key, value in arguments.items() if isinstance(value, str)}
-        self._calls[call_id] = _Asked(name, kept, reply)
+        if isinstance(asked, Control):
+            async with self._arrivals.control(asked.abort_all_requests):
+                self._send(Call(call_id, asked))
+        else:
+            self._send(Call(call_id, asked))
+        waiter = asyncio.get_running_loop().create_future()
+        self._calls[call_id] = waiter
         try:
-            result = await reply
+            reply = await waiter
         except asyncio.CancelledError:  # its caller left, so it is withdrawn if it still waits
             with suppress(EngineError):
                 self._send(Abort([call_id]))
             raise
-        if self.recorder and name == "update_weights_from_disk":
+        if reply.refusal is not None:
+            raise RequestError(reply.refusal)
+        if self.recorder and isinstance(asked, UpdateFromDisk):
             await self.weights.digest()  # before the caller removes the files
-        return result
+        return reply
+
+    async def load(self, audit: bool = False) -> dict[str, Any]:
+        return (await self.call(GetLoad(audit))).load or {}
+
+    async def pause(self, mode: PauseMode | None) -> None:
+        await self.call(PauseGeneration.in_mode(mode or self.args.default_pause_mode))

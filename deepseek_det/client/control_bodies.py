@@ -51,6 +51,7 @@ _Dtype = Annotated[
 ]
 _Shape = Annotated[list[Annotated[int, integer(1, 2**31)]], listing("sizes", most=8)]
 _Tag = Literal["kv_cache", "weights", "cuda_graph"]
+_AlwaysFlushed = Annotated[bool, Field(exclude=True)]  # as old keys would spoil new answers
 
 
 class PauseRequest(Body):
@@ -85,8 +86,7 @@ class DistributedUpdateRequest(GroupRequest):
     weight_version: Name | None = None
     abort_all_requests: bool = False
     partial: bool = False
-    # It is flushed either way: old keys would spoil new answers.
-    flush_cache: bool = Field(True, exclude=True)
+    flush_cache: _AlwaysFlushed = True
 
     @model_validator(mode="after")
     def _has_an_entry_per_name(self) -> Self:
@@ -108,7 +108,13 @@ class UpdateWeightsRequest(Body):
     load_format: Name | None = None
     weight_version: Name | None = None
     abort_all_requests: bool = False
-    flush_cache: bool = True  # it is flushed either way: old keys would spoil new answers
+    flush_cache: _AlwaysFlushed = True
+
+
+class TensorUpdateOptions(Body):
+    weight_version: Name | None = None
+    abort_all_requests: bool = False
+    partial: bool = False
 
 
 class FlushQuery(Body):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from ..config.server_args import ServerArgs
+from ..engine import calls
 from ..errors import EngineError, RequestError, StartupError
 from ..generation.native_reply import GenerateRenderer, as_plain
 from ..generation.native_request import OPTIONS
@@ -66,11 +67,13 @@ class Engine:
         finally:
             future.cancel()  # after Ctrl-C, this aborts the requests
 
-    def _call(self, name: str, **arguments: Any) -> None:
-        self._run(self._client.call(name, **arguments))
+    def _call(self, asked: calls.AnyQuery | calls.AnyControl) -> None:
+        self._run(self._client.call(asked))
 
-    def _checked_call(self, name: str, kind: type[Body], **arguments: Any) -> None:
-        self._call(name, **kind.read(arguments).model_dump())
+    def _checked_call(
+        self, record: type[calls.AnyControl], kind: type[Body], **fields: Any
+    ) -> None:
+        self._call(record(**kind.read(fields).model_dump()))
 
     async def _start(self, body: Result) -> Any:
         renderer, submission = await self._client.submit(
@@ -125,7 +128,7 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Forget every cached prefix. Raises RequestError while requests are running."""
-        self._call("flush_cache")
+        self._call(calls.FlushCache())
 
     def reset_sample_counts(self) -> None:
         """Start the samples of requests without a seed from the first again, as a restart does."""
@@ -152,7 +155,8 @@ class Engine:
             "abort_all_requests": abort_all_requests,
             "partial": partial,
         }
-        self._call("update_weights_from_tensor", named_tensors=pairs, **options)
+        checked = bodies.TensorUpdateOptions.read(options).model_dump()
+        self._call(calls.UpdateFromTensors(pairs, **checked))
 
     def update_weights_from_disk(
         self,
@@ -168,7 +172,8 @@ class Engine:
         # The other ranks have not followed this process's changes of directory.
         if os.path.isdir(path):
             path = os.path.abspath(path)
-        self._call("update_weights_from_disk", model_path=path, load_format=load_format, **options)
+        fields = {"model_path": path, "load_format": load_format, **options}
+        self._checked_call(calls.UpdateFromDisk, bodies.UpdateWeightsRequest, **fields)
 
     def init_weights_update_group(
         self,
@@ -181,7 +186,7 @@ class Engine:
     ) -> None:
         """Join the torch.distributed group whose rank 0, a trainer, will broadcast weights."""
         self._checked_call(
-            "init_weights_update_group",
+            calls.JoinGroup,
             bodies.JoinGroupRequest,
             master_address=master_address,
             master_port=master_port,
@@ -208,7 +213,7 @@ class Engine:
         Requests wait until the whole model has come. With `partial`, the rest keeps its values.
         """
         self._checked_call(
-            "update_weights_from_distributed",
+            calls.UpdateFromGroup,
             bodies.DistributedUpdateRequest,
             names=names,
             dtypes=dtypes,
@@ -221,8 +226,7 @@ class Engine:
         )
 
     def destroy_weights_update_group(self, group_name: str = bodies.DEFAULT_GROUP) -> None:
-        name = "destroy_weights_update_group"
-        self._checked_call(name, bodies.GroupRequest, group_name=group_name)
+        self._checked_call(calls.LeaveGroup, bodies.GroupRequest, group_name=group_name)
 
     def abort_request(self, rid: str = "", abort_all: bool = False) -> None:
         """End the requests whose ids start with `rid`, or all. Each returns with what it has."""
@@ -240,28 +244,28 @@ class Engine:
         The earlier ones finish first (`drain`), end at once (`abort`), or wait too (`retract`,
         `in_place`). The default is the flag `default_pause_mode`.
         """
-        self._checked_call("pause_generation", bodies.PauseRequest, mode=mode)
+        self._run(self._client.pause(bodies.PauseRequest.read({"mode": mode}).mode))
 
     def continue_generation(self) -> None:
         """End a pause.
 
         Raises RequestError, and stays paused, if the buckets sent so far are not the whole model.
         """
-        self._call("continue_generation")
+        self._call(calls.ContinueGeneration())
 
     def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Free the KV pool and the CUDA graphs, once the earlier requests have finished.
 
         Later ones wait. With the tag `weights`, those move to the host.
         """
-        self._checked_call("release_memory_occupation", bodies.MemoryRequest, tags=tags)
+        self._checked_call(calls.ReleaseMemory, bodies.MemoryRequest, tags=tags)
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Take back the memory that `tags` names, or all of it.
 
         Raises RequestError, and may be called again, if too little is free.
         """
-        self._checked_call("resume_memory_occupation", bodies.MemoryRequest, tags=tags)
+        self._checked_call(calls.ResumeMemory, bodies.MemoryRequest, tags=tags)
 
     def get_server_info(self) -> Result:
         return self._run(server_info(self._client))

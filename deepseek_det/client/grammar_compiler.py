@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..distributed.processes import spawn
+from ..engine.calls import CompileGrammar, SetVocabulary
 from ..errors import RequestError
 from ..generation import limits
 from ..generation.builder import RequestBuilder
@@ -157,7 +158,7 @@ class GrammarCompiler:
         if tokenizer is None or not self._builder.eos_ids:
             raise RequestError("this model has no token that ends an answer")
         description = await asyncio.to_thread(tokenizer.describe, self._builder.eos_ids)
-        await self._call("set_vocabulary", description=description)
+        await self._call(SetVocabulary(description))
         return description
 
     async def _compile(self, grammar: Grammar, entry: _Entry) -> None:
@@ -170,6 +171,6 @@ class GrammarCompiler:
             self._in_engine[entry.converted] += 1
             forget = list(self._to_forget - {entry.converted})
             self._to_forget.clear()
-            await self._call("compile_grammar", grammar=entry.converted, forget=forget)
+            await self._call(CompileGrammar(entry.converted, forget))
         finally:
             self._idle.put_nowait(trial)

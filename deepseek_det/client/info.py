@@ -29,7 +29,7 @@ async def model_info(client: Client) -> dict[str, Any]:
     weights = client.weights
     digest = await weights.digest_if_quick()
     return {
-        **_identity(client, await client.call("load")),
+        **_identity(client, await client.load()),
         "weights_digest": digest if weights is client.weights else None,
         "model_type": client.ready.model_type,
         "architectures": [client.ready.architecture],
@@ -43,7 +43,7 @@ async def model_info(client: Client) -> dict[str, Any]:
 
 
 async def server_info(client: Client) -> dict[str, Any]:
-    load = await client.call("load")
+    load = await client.load()
     return {
         **dict(client.ready.args),
         **_identity(client, load),

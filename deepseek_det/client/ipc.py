@@ -12,7 +12,7 @@ from typing import Protocol
 
 from ..config.server_args import ServerArgs
 from ..distributed.processes import spawn
-from ..engine.messages import Command, Event, Failed, Shutdown, decode, encode
+from ..engine.messages import Command, Event, Failed, Shutdown, framed, read_frames
 
 Deliver = Callable[[list[Event]], None]  # called from another thread
 
@@ -60,12 +60,6 @@ class ThreadLink:
         self._thread.join(CLEAN_UP_SECONDS)
 
 
-def _encode_in_turns(commands: list[Command]) -> bytes:
-    """The line of `encode`, which would hold the GIL for all of them at once."""
-    items = [encode([command])[1:-2] for command in commands]
-    return b"[%b]\n" % b",".join(items)
-
-
 class ProcessLink:
     """Keeps HTTP and tokenizing from competing with the core for the interpreter."""
 
@@ -83,12 +77,12 @@ class ProcessLink:
     def _write(self) -> None:
         with suppress(OSError):  # the reader reports the engine's death
             for commands in iter(self._outbox.get, None):
-                self._socket.sendall(_encode_in_turns(commands))
+                self._socket.sendall(framed(commands))
 
     def _read(self, deliver: Deliver) -> None:
-        with suppress(OSError, ValueError), self._socket, self._socket.makefile("rb") as lines:
-            for line in lines:
-                deliver(decode(line))
+        with suppress(OSError, ValueError), self._socket, self._socket.makefile("rb") as stream:
+            for events in read_frames(stream):
+                deliver(events)
         status = self._process.wait()
         reason = f"the engine process ended with status {status}"
         if status == -signal.SIGKILL:

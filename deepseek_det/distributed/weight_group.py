@@ -20,7 +20,7 @@ NCCL_FAULTS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 CLEAN_UP_ONLY = "2"
 
 
-class Seat(NamedTuple):
+class Membership(NamedTuple):
     """One member's place in a group."""
 
     group_name: str
@@ -50,14 +50,14 @@ def _surviving_faults() -> Iterator[None]:
             os.environ[NCCL_FAULTS] = before
 
 
-def _open_nccl(store: dist.Store, seat: Seat) -> Any:
+def _open_nccl(store: dist.Store, member: Membership) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = TRANSFER
     with _surviving_faults():
-        return dist.ProcessGroupNCCL(store, seat.rank, seat.world_size, options)
+        return dist.ProcessGroupNCCL(store, member.rank, member.world_size, options)
 
 
-def _open_gloo(store: dist.Store, seat: Seat, own_address: str) -> Any:
+def _open_gloo(store: dist.Store, member: Membership, own_address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
@@ -65,34 +65,34 @@ def _open_gloo(store: dist.Store, seat: Seat, own_address: str) -> Any:
     else:
         options._devices = [gloo.create_device(hostname=own_address)]
     options._timeout = JOIN
-    group = gloo(store, seat.rank, seat.world_size, options)
+    group = gloo(store, member.rank, member.world_size, options)
     group._set_default_timeout(TRANSFER)
     return group
 
 
 class WeightGroup:
     def __init__(
-        self, store: dist.Store, seat: Seat, own_address: str, device: torch.device
+        self, store: dist.Store, member: Membership, own_address: str, device: torch.device
     ) -> None:
         """NCCL uses `device`. Gloo uses the host, and returns once every member has come."""
         self._store = store  # it outlives `close`, for the members who have yet to leave
-        self._is_nccl = seat.backend == "nccl"
+        self._is_nccl = member.backend == "nccl"
         self.device = device if self._is_nccl else torch.device("cpu")
         # The keys under which a trainer that used torch's own helpers looks for its peers.
-        for prefix in (seat.group_name, f"{seat.group_name}/", f"{self.device.type}/"):
+        for prefix in (member.group_name, f"{member.group_name}/", f"{self.device.type}/"):
             store = dist.PrefixStore(prefix, store)
         if self._is_nccl:
-            self._backend = _open_nccl(store, seat)
+            self._backend = _open_nccl(store, member)
         else:
-            self._backend = _open_gloo(store, seat, own_address)
+            self._backend = _open_gloo(store, member, own_address)
 
     @classmethod
-    def join(cls, host: str, port: int, seat: Seat, device: torch.device) -> "WeightGroup":
+    def join(cls, host: str, port: int, member: Membership, device: torch.device) -> "WeightGroup":
         """As a receiver. The trainer's store listens at `host` and `port`."""
         _, own_address = address_towards(host, port)
-        store = dist.TCPStore(host, port, seat.world_size, is_master=False, timeout=JOIN)
+        store = dist.TCPStore(host, port, member.world_size, is_master=False, timeout=JOIN)
         store.set_timeout(TRANSFER)
-        return cls(store, seat, own_address, device)
+        return cls(store, member, own_address, device)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Rank 0's values, one tensor at a time. Each must be contiguous, and on `device`."""

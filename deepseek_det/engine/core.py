@@ -16,30 +16,24 @@ from ..runner.model_runner import ModelRunner
 from ..scheduler.request import OutputDelta, Request
 from ..scheduler.request_table import RequestTable
 from ..scheduler.scheduler import Scheduler
-from .controls import Control, Controls
-from .dp_ranks import DpRanks
+from . import calls
+from .control.busy_responder import BusyResponder, Receive, Send
+from .control.controls import Controls, Work
+from .control.weight_updates import WeightUpdater
+from .dp_ranks import AttentionGroups, DpAttentionGroups
 from .kept_logprobs import LogprobKeeper
 from .messages import Abort, Call, Command, DraftLength, Event, Reply, Shutdown, encode_for_ranks
 from .pipeline import Pipeline
-from .stand_in import Receive, Send, StandIn
-from .weight_updates import WeightUpdater
-
-QUERIES = ("flush_cache", "load", "set_vocabulary")  # calls that are answered at once
-COMPILE = "compile_grammar"  # answered from another thread. All other calls name a control.
 
 
-class _PendingControl(NamedTuple):
+class _WaitingControl(NamedTuple):
     call_id: int
-    name: str
-    control: Control
-
-
-def _names(queue: Iterable[Request | _PendingControl]) -> list[str]:
-    return [item.name for item in queue if isinstance(item, _PendingControl)]
+    control: calls.Control
+    work: Work
 
 
 class Core:
-    """Every rank runs one, on the same commands. Nothing else may decide a step: no clock.
+    """Every rank runs a core, on the same commands. Nothing else, not a clock, may decide a step.
 
     With DP attention each keeps only its own group's requests, and controls act on all at once.
     """
@@ -55,21 +49,20 @@ class Core:
         self.scheduler = Scheduler(cache, table, args.chunked_prefill_size)
         self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
-        self._queue: deque[Request | _PendingControl] = deque()  # a waiting control, and all after
-        pending = partial(_names, self._queue)
-        self._controls = Controls(args, self.pipeline, self.weights, pending, self._report)
-        self._events: list[Event] = []
-        self._stand_in: StandIn | None = None
-        self._keeper = LogprobKeeper() if args.transcript_dir else None
-        self.dp_ranks = None
+        self.groups = AttentionGroups(self.pipeline)
         if self.parallel.requests.size > 1:
-            self.dp_ranks = DpRanks(args, self.parallel, self.pipeline)
+            self.groups = DpAttentionGroups(self.pipeline, args, self.parallel)
+        self._queue: deque[Request | _WaitingControl] = deque()  # a waiting control, and all after
+        self._controls = Controls(args, self.pipeline, self.weights, self._report)
+        self._events: list[Event] = []
+        self._responder: BusyResponder | None = None
+        self._keeper = LogprobKeeper() if args.transcript_dir else None
 
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
         if self.parallel.world.rank == 0:  # the others' commands come by a collective
-            self._stand_in = StandIn(receive, send)
-            receive = self._stand_in.receive
+            self._responder = BusyResponder(receive, send)
+            receive = self._responder.receive
         while True:
             self.pipeline.linger()
             commands = receive(not self.busy)
@@ -88,17 +81,14 @@ class Core:
     @property
     def busy(self) -> bool:
         """Whether a step without commands would do anything."""
-        working = self.dp_ranks.were_working if self.dp_ranks else self.pipeline.working
-        return working or bool(self._queue)
+        return self.groups.were_working or bool(self._queue)
 
     @torch.no_grad()
     def step(self, commands: list[Command]) -> list[Event]:
         if self.parallel.world.rank == 0:
             commands = self._lead(commands)
-        if self.dp_ranks:
-            commands = self.dp_ranks.own(commands)
         self._advance_queue()
-        for command in commands:
+        for command in self.groups.own(commands):
             # Whether a control may begin is asked of all ranks, so never for one group's request.
             is_held_back = bool(self._queue) and isinstance(command, Request)
             self._handle(command)
@@ -106,46 +96,32 @@ class Core:
                 self._advance_queue()
         if fault := self._controls.fault():
             self._report(self.pipeline.finish_all("error", fault))
-        if self.parallel.world.size == 1:
+        with self.parallel.watched():
             self._report(self.pipeline.step())
-        else:
-            self._step_together()
+            self.groups.end_step()
+            self._collect()
+        self.parallel.check()  # a gather that was cut short leaves wrong numbers
         return self._take_events()
 
     def _lead(self, commands: list[Command]) -> list[Command]:
         """Add what rank 0 decides for all, and tell the others."""
-        if speculator := self.pipeline.speculator:
-            if self.dp_ranks:
-                length = self.dp_ranks.draft_length
-            else:
-                length = speculator.budget.choose(len(self.scheduler.running))
-            if length != speculator.length:
-                commands = [*commands, DraftLength(length)]
-        if self.dp_ranks:
-            commands = self.dp_ranks.assign(commands)
+        speculator = self.pipeline.speculator
+        if speculator and (length := self.groups.draft_length()) != speculator.length:
+            commands = [*commands, DraftLength(length)]
+        commands = self.groups.assign(commands)
         if self.parallel.world.size > 1:
             with self.parallel.watched():
                 self.parallel.broadcast_bytes(encode_for_ranks(commands))
         return commands
 
-    def _step_together(self) -> None:
-        with self.parallel.watched():
-            self._report(self.pipeline.step())
-            if self.dp_ranks:
-                self.pipeline.join_other_ranks()
-            self._collect()
-        self.parallel.check()  # a gather that was cut short leaves wrong numbers
-
     def _collect(self) -> None:
         """Bring all output so far to rank 0, so that no later reply overtakes it."""
-        if self.dp_ranks:
-            self._events = self.dp_ranks.collect(self._events)
+        self._events = self.groups.collect(self._events)
 
     def _take_events(self) -> list[Event]:
         events = self._events
         self._events = []
-        if self.dp_ranks:
-            self.dp_ranks.note_endings(events)
+        self.groups.note_endings(events)
         return events
 
     def _report(self, deltas: Iterable[OutputDelta]) -> None:
@@ -156,82 +132,92 @@ class Core:
             self._events.append(delta)
 
     def _handle(self, command: Command) -> None:
-        if isinstance(command, Request):
-            self._queue.append(self._keeper.admit(command) if self._keeper else command)
-        elif isinstance(command, DraftLength) and self.pipeline.speculator:
-            self.pipeline.speculator.length = command.length
-        elif isinstance(command, Abort):
-            self._abort(command.ids)
-        elif isinstance(command, Call) and command.name in QUERIES:
-            try:
-                result = getattr(self, command.name)(**command.arguments)
-                self._events.append(Reply(command.id, result))
-            except RequestError as error:
-                self._events.append(Reply(command.id, refusal=str(error)))
-        elif isinstance(command, Call) and command.name == COMPILE:
-            compiled = self.pipeline.grammars.compiled(**command.arguments)
-            compiled.add_done_callback(partial(self._report_compiled, command.id))
-        elif isinstance(command, Call):
-            self._accept(command)
+        match command:
+            case Request():
+                self._queue.append(self._keeper.admit(command) if self._keeper else command)
+            case DraftLength(length) if self.pipeline.speculator:
+                self.pipeline.speculator.length = length
+            case Abort(ids):
+                self._abort(ids)
+            case Call(call_id, asked):
+                try:
+                    self._take_call(call_id, asked)
+                except RequestError as error:
+                    self._events.append(Reply(call_id, refusal=str(error)))
+
+    def _take_call(self, call_id: int, asked: calls.AnyQuery | calls.AnyControl) -> None:
+        reply = Reply(call_id)
+        match asked:
+            case calls.GetLoad(audit):
+                reply.load = self.load(audit)
+            case calls.FlushCache():
+                self.flush_cache()
+            case calls.SetVocabulary(description):
+                self.pipeline.grammars.set_vocabulary(description)
+            case calls.CompileGrammar(grammar, forget):
+                compiled = self.pipeline.grammars.compiled(grammar, forget)
+                compiled.add_done_callback(partial(self._report_compiled, call_id))
+                return
+            case _:
+                with self._occupied(asked):
+                    work = self._controls.accept(asked, self._waiting_controls())
+                if work:
+                    self._enqueue(_WaitingControl(call_id, asked, work))
+                    return
+        self._events.append(reply)
 
     def _report_compiled(self, call_id: int, compiled: Future[Any]) -> None:
+        """This is called from the compiler's thread."""
         error = compiled.exception()
-        if self._stand_in:
-            self._stand_in.send([Reply(call_id, refusal=str(error) if error else None)])
+        if self._responder:
+            self._responder.send([Reply(call_id, refusal=str(error) if error else None)])
 
-    def _occupied(self, *arriving: str) -> AbstractContextManager[None]:
-        """Around a control's checks and its work, either of which may take minutes."""
+    def _waiting_controls(self) -> list[calls.Control]:
+        return [item.control for item in self._queue if isinstance(item, _WaitingControl)]
+
+    def _occupied(self, *arriving: calls.Control) -> AbstractContextManager[None]:
+        """Keep the load answered around a control's checks or work, which may take minutes."""
         self._collect()
         load = self.load()
-        if self._stand_in is None:
+        if self._responder is None:
             return nullcontext()
         if events := self._take_events():
-            self._stand_in.send(events)
-        load["pending_controls"] += arriving
-        return self._stand_in.answering(load)
+            self._responder.send(events)
+        load["pending_controls"] += [control.name() for control in arriving]
+        return self._responder.answering(load)
 
-    def _accept(self, call: Call) -> None:
-        try:
-            with self._occupied(call.name):
-                control = getattr(self._controls, call.name)(**call.arguments)
-        except RequestError as error:
-            self._events.append(Reply(call.id, refusal=str(error)))
-            return
-        if control is None:  # it had nothing to wait for
-            self._events.append(Reply(call.id))
-            return
-        if control.aborts:  # now, or it would wait behind a control that waits for those requests
+    def _enqueue(self, waiting: _WaitingControl) -> None:
+        # The abort cannot wait its turn, as an earlier control may be waiting for those requests.
+        if waiting.control.abort_all_requests:
             self._report(self.pipeline.finish_all("abort"))
             self._abort([item.id for item in self._queue if isinstance(item, Request)])
-        self._queue.append(_PendingControl(call.id, call.name, control))
+        self._queue.append(waiting)
 
     def _advance_queue(self) -> None:
         while self._queue:
             first = self._queue[0]
             if isinstance(first, Request):
                 self.scheduler.add(first, self.pipeline.grammars.constraint(first.params))
-            elif first.control.drains and self._is_any_working():
+            elif first.work.drains and self.groups.are_working():
                 return
             else:
                 self._apply(first)
             self._queue.popleft()
 
-    def _is_any_working(self) -> bool:
-        return self.dp_ranks.are_working() if self.dp_ranks else self.pipeline.working
-
-    def _apply(self, pending: _PendingControl) -> None:
-        reply = Reply(pending.call_id)
+    def _apply(self, waiting: _WaitingControl) -> None:
+        reply = Reply(waiting.call_id)
         try:
             with self._occupied():
-                reply.result = pending.control.work()
+                waiting.work.run()
         except RequestError as error:
             reply.refusal = str(error)
+        reply.weights = self.weights.origin
         self._collect()
         self._events.append(reply)
         self.scheduler.admitting = self._controls.admitting
 
     def _abort(self, ids: list[int]) -> None:
-        """A control that still waits is withdrawn by its call's id."""
+        """End these requests. A control that still waits is withdrawn by its call's id."""
         for sequence in filter(None, map(self.scheduler.find, ids)):
             self._report([self.scheduler.finish(sequence, "abort")])
         aborted = set(ids)
@@ -239,31 +225,25 @@ class Core:
             item = self._queue.popleft()
             if isinstance(item, Request) and item.id in aborted:
                 self._report([OutputDelta(item.id, finish="abort")])
-            elif isinstance(item, _PendingControl) and item.call_id in aborted:
-                self._events.append(Reply(item.call_id, refusal=f"{item.name} was withdrawn"))
+            elif isinstance(item, _WaitingControl) and item.call_id in aborted:
+                refusal = f"{item.control.name()} was withdrawn"
+                self._events.append(Reply(item.call_id, refusal=refusal))
             else:
                 self._queue.append(item)
 
-    def set_vocabulary(self, description: str) -> None:
-        self.pipeline.grammars.set_vocabulary(description)
-
     def flush_cache(self) -> None:
-        running = len(self.scheduler.running)
-        waiting = len(self.scheduler.waiting)
-        if self.dp_ranks:
-            counts = self.parallel.exchange_integers([running, waiting])
-            running, waiting = map(sum, zip(*counts[:: self.parallel.shard.size], strict=True))
-        if running or (waiting and self.scheduler.admitting):
+        scheduler = self.scheduler
+        running, waiting = self.groups.totals(len(scheduler.running), len(scheduler.waiting))
+        if running or (waiting and scheduler.admitting):
             raise RequestError(
                 f"the cache was not flushed: {running} requests are running "
                 f"and {waiting} are waiting"
             )
-        self.scheduler.cache.flush()
-        if self.dp_ranks:
-            self.dp_ranks.balancer.forget_prefixes()
+        scheduler.cache.flush()
+        self.groups.forget_prefixes()
 
     def load(self, audit: bool = False) -> dict[str, Any]:
-        """With `audit`, and only when idle, also count leaked slots. That reads the whole pool."""
+        """The state that /get_load shows. `audit` is as in `GetLoad`."""
         scheduler = self.scheduler
         cache = scheduler.cache
         held_back = sum(isinstance(item, Request) for item in self._queue)
@@ -277,9 +257,9 @@ class Core:
             "load_format": self.weights.origin.load_format,
             "weight_version": self.weights.version,
             "missing_tensors": len(self.weights.missing),
-            "pending_controls": _names(self._queue),
+            "pending_controls": [control.name() for control in self._waiting_controls()],
             "paused": self._controls.paused,
             "memory_released": self.pipeline.runner is None,
-            "released_tags": sorted(self._controls.lender.lent),
+            "released_tags": sorted(self._controls.memory.released),
         }
-        return self.dp_ranks.total_load(load) if self.dp_ranks else load
+        return self.groups.total_load(load)

@@ -22,10 +22,58 @@ class _Status(NamedTuple):
     draft_length: int = 0  # that the rank's own budget would choose
 
 
-class DpRanks:
-    def __init__(self, args: ResolvedArgs, parallel: Parallel, pipeline: Pipeline) -> None:
-        self._parallel = parallel
+class AttentionGroups:
+    """Without DP attention there is one group, which has every request."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+
+    @property
+    def were_working(self) -> bool:
+        """Whether any group had work at the last `collect`."""
+        return self._pipeline.working
+
+    def are_working(self) -> bool:
+        return self._pipeline.working
+
+    def draft_length(self) -> int:
+        speculator = self._pipeline.speculator
+        return speculator.budget.choose(len(self._pipeline.scheduler.running)) if speculator else 0
+
+    def assign(self, commands: list[Command]) -> list[Command]:
+        """Give each request a group. Only rank 0 calls this, before it broadcasts the commands."""
+        return commands
+
+    def own(self, commands: list[Command]) -> list[Command]:
+        """The commands, without the other groups' requests."""
+        return commands
+
+    def end_step(self) -> None:
+        """Help with the other groups' tokens, until their step has ended too."""
+
+    def collect(self, events: list[Event]) -> list[Event]:
+        """Rank 0 gets its own events, and then the other groups' output."""
+        return events
+
+    def note_endings(self, events: list[Event]) -> None:
+        """Hear of the events that leave rank 0."""
+
+    def forget_prefixes(self) -> None:
+        """Hear that the caches were flushed."""
+
+    def totals(self, *counts: int) -> list[int]:
+        """Each count, summed over the groups."""
+        return list(counts)
+
+    def total_load(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The groups' summed load, with each one's own counts under `dp_ranks`."""
+        return own
+
+
+class DpAttentionGroups(AttentionGroups):
+    def __init__(self, pipeline: Pipeline, args: ResolvedArgs, parallel: Parallel) -> None:
+        super().__init__(pipeline)
+        self._parallel = parallel
         cached_tokens = 0 if args.disable_radix_cache else pipeline.scheduler.cache.capacity
         self.balancer = Balancer(parallel.requests.size, cached_tokens, args.max_running_requests)
         self._statuses = [_Status()]  # as of the last `collect`
@@ -34,21 +82,28 @@ class DpRanks:
     def were_working(self) -> bool:
         return any(status.is_working for status in self._statuses)
 
-    @property
-    def draft_length(self) -> int:
-        """One for all, as a step lasts as long as its slowest rank. The busiest chooses."""
-        return max(self._statuses, key=lambda status: status.running).draft_length
-
     def are_working(self) -> bool:
         return any(self._parallel.exchange(self._pipeline.working))
 
+    def draft_length(self) -> int:
+        """A step lasts as long as its slowest rank, so the busiest chooses one length for all."""
+        return max(self._statuses, key=lambda status: status.running).draft_length
+
+    def end_step(self) -> None:
+        self._pipeline.join_other_ranks()
+
+    def forget_prefixes(self) -> None:
+        self.balancer.forget_prefixes()
+
+    def totals(self, *counts: int) -> list[int]:
+        by_group = self._parallel.exchange_integers(list(counts))[:: self._parallel.shard.size]
+        return [sum(column) for column in zip(*by_group, strict=True)]
+
     def assign(self, commands: list[Command]) -> list[Command]:
-        """On rank 0 alone, before the commands are broadcast."""
         ranks = [self.balancer.assign(item) for item in commands if isinstance(item, Request)]
         return [Assignment(ranks), *commands] if ranks else commands
 
     def own(self, commands: list[Command]) -> list[Command]:
-        """Without the other groups' requests."""
         if not (commands and isinstance(commands[0], Assignment)):
             return commands
         ranks = iter(commands[0].dp_ranks)
@@ -62,11 +117,9 @@ class DpRanks:
     def _status(self, output_bytes: int) -> _Status:
         pipeline = self._pipeline
         running = len(pipeline.scheduler.running)
-        length = pipeline.speculator.budget.choose(running) if pipeline.speculator else 0
-        return _Status(output_bytes, int(pipeline.working), running, length)
+        return _Status(output_bytes, int(pipeline.working), running, super().draft_length())
 
     def collect(self, events: list[Event]) -> list[Event]:
-        """Rank 0 gets its own events, then the other groups' output. The others get nothing."""
         parallel = self._parallel
         reports = parallel.world.rank > 0 and parallel.shard.rank == 0
         output = [event for event in events if not isinstance(event, Reply)] if reports else []
@@ -74,19 +127,17 @@ class DpRanks:
         found = parallel.exchange_integers(list(self._status(len(data))))
         self._statuses = [_Status(*values) for values in found]
         sizes = [status.output_bytes for status in self._statuses]
-        lines = parallel.collect_bytes(data, sizes) if any(sizes) else []
+        parts = parallel.collect_bytes(data, sizes) if any(sizes) else []
         if parallel.world.rank:
             return []
-        return events + [event for line in lines if line for event in decode(line)]
+        return events + [event for part in parts for event in decode(part)]
 
     def note_endings(self, events: list[Event]) -> None:
-        """Of the events that leave rank 0."""
         for event in events:
             if isinstance(event, OutputDelta) and event.finish:
                 self.balancer.finish(event.id)
 
     def total_load(self, own: dict[str, Any]) -> dict[str, Any]:
-        """The sums, with each group's own counts under `dp_ranks`."""
         parallel = self._parallel
         loads = parallel.exchange({name: own[name] for name in SUMMED})[:: parallel.shard.size]
         totals = {}

@@ -1,15 +1,18 @@
 """What the front end and the core say to each other, and its form between processes."""
 
-import base64
+import io
 import json
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, msgpack
 
 from ..config.server_args import ResolvedArgs
-from ..sampling.params import SamplingParams, TokenLogprobs
+from ..sampling.params import TokenLogprobs
 from ..scheduler.request import OutputDelta, Request
+from .calls import AnyControl, AnyQuery, UpdateFromTensors
 
 
 @dataclass
@@ -21,16 +24,15 @@ class Abort:
 
 @dataclass
 class Call:
-    """Ask the core to run one of its controls; a `Reply` with the same id follows."""
+    """A query or a control. A `Reply` with the same id follows."""
 
     id: int
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    asked: AnyQuery | AnyControl
 
 
 @dataclass
 class DraftLength:
-    """From rank 0, whose clock decides it."""
+    """The next steps' draft length, which rank 0 decides by its clock."""
 
     length: int
 
@@ -47,16 +49,27 @@ class Shutdown:
     pass
 
 
+class WeightsOrigin(NamedTuple):
+    """Where the served weights came from."""
+
+    model_path: str
+    load_format: str
+    revision: str | None  # the commit, of a hub model
+    updates: int = 0  # how many calls have written to them
+
+
 @dataclass
 class Reply:
     id: int
-    result: Any = None
     refusal: str | None = None
+    load: dict[str, Any] | None = None  # in reply to `GetLoad`
+    # Where the weights come from, after a control's work, even if that was refused.
+    weights: WeightsOrigin | None = None
 
 
 @dataclass
 class KeptLogprobs:
-    """With --transcript-dir, those of all a request's output tokens, just before its last delta."""
+    """With --transcript-dir, the log-probs of a whole answer come just before its last delta."""
 
     id: int
     packed: str  # base64 of little-endian float32
@@ -85,70 +98,70 @@ class Failed:
 
 Command = Request | Abort | Call | DraftLength | Assignment | Shutdown
 Event = OutputDelta | KeptLogprobs | Reply | Ready | Failed
-_KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Event.__args__)}
+
+LARGE_BYTES = 2**20
+_LENGTH_BYTES = 8
 
 
-_LOGPROB_LISTS = ("input_logprobs", "output_logprobs")
+def _encode_flags(args: ResolvedArgs) -> str:
+    return json.dumps(dict(args))
 
 
-def _packed(entries: list[TokenLogprobs]) -> list[Any]:
-    """By column, with the floats as bytes. Their digits would take longer than all the rest."""
-    logprobs, token_ids, top, chosen = zip(*entries, strict=True)
-    tables = [top, chosen] if top[0] or chosen[0] else None
-    return [base64.b64encode(array("d", logprobs)).decode(), token_ids, tables]
+def _decode_flags(kind: type, text: str) -> ResolvedArgs:
+    return ResolvedArgs(**json.loads(text))
 
 
-def _unpacked(logprobs: str, token_ids: list[int], tables: list[Any] | None) -> list[TokenLogprobs]:
-    top, chosen = tables or [[[]] * len(token_ids)] * 2
-    floats = array("d", base64.b64decode(logprobs))
-    return list(map(TokenLogprobs._make, zip(floats, token_ids, top, chosen, strict=True)))
-
-
-def _fields(message: Command | Event) -> dict[str, Any]:
-    if isinstance(message, OutputDelta):  # one for each token of a stream, so only what is set
-        own = {name: value for name, value in vars(message).items() if value or name == "id"}
-        return own | {name: _packed(own[name]) for name in _LOGPROB_LISTS if name in own}
-    if isinstance(message, Request):
-        return vars(message) | {"params": vars(message.params)}
-    if isinstance(message, Ready):
-        return vars(message) | {"args": dict(message.args)}
-    return vars(message)
-
-
-def _message(kind: type, fields: dict[str, Any]) -> Any:
-    if kind is Request:
-        fields["params"] = SamplingParams(**fields["params"])
-    elif kind is Ready:
-        fields["args"] = ResolvedArgs(**fields["args"])
-    elif kind is OutputDelta:
-        fields |= {name: _unpacked(*fields[name]) for name in _LOGPROB_LISTS if name in fields}
-    return kind(**fields)
+_KINDS = (*Command.__args__, *Event.__args__)
+_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+_ENCODER = msgpack.Encoder(enc_hook=_encode_flags)
+_DECODERS = [msgpack.Decoder(kind, dec_hook=_decode_flags) for kind in _KINDS]
+_MESSAGES = msgpack.Decoder(list[tuple[int, Raw]])
+_LOGPROBS = msgpack.Decoder(TokenLogprobs)
 
 
 def encode(messages: Sequence[Command | Event]) -> bytes:
-    """One line. Python's JSON keeps every bit of a float."""
-    items = [(type(message).__name__, _fields(message)) for message in messages]
-    return json.dumps(items, separators=(",", ":")).encode() + b"\n"
+    """MessagePack keeps every bit of a float. Other threads may run between two messages."""
+    items = [(_NUMBERS[type(message)], Raw(_ENCODER.encode(message))) for message in messages]
+    return msgpack.encode(items)
 
 
-def decode(line: bytes) -> list[Any]:
-    # With a function of Python's in it, a long parse lets other threads run.
-    items = json.loads(line or b"[]", parse_float=lambda digits: float(digits))
-    return [_message(_KINDS[kind], fields) for kind, fields in items]
+def _decode_large_delta(data: Raw) -> OutputDelta:
+    """One call would hold the GIL, and so stall every stream, for all of a million log-probs."""
+    fields = msgpack.decode(data, type=dict[str, Raw])
+    lists: dict[str, Any] = {
+        name: [_LOGPROBS.decode(item) for item in msgpack.decode(fields.pop(name), type=list[Raw])]
+        for name in ("input_logprobs", "output_logprobs")
+    }
+    return OutputDelta(**{name: msgpack.decode(value) for name, value in fields.items()}, **lists)
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return isinstance(value, str | int | float)
+def decode(data: bytes) -> list[Any]:
+    return [
+        _decode_large_delta(item)
+        if len(item) > LARGE_BYTES and _KINDS[number] is OutputDelta
+        else _DECODERS[number].decode(item)
+        for number, item in (_MESSAGES.decode(data) if data else ())
+    ]
 
 
-def _without_tensors(call: Call) -> Call:
-    plain = {name: value if _is_plain(value) else None for name, value in call.arguments.items()}
-    return replace(call, arguments=plain)
+def framed(messages: Sequence[Command | Event]) -> bytes:
+    """The messages as they go into a socket: their length, and then their bytes."""
+    data = encode(messages)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
+
+
+def read_frames(stream: io.BufferedIOBase) -> Iterator[list[Any]]:
+    """Raises ValueError if the stream ends within a frame."""
+    while length := int.from_bytes(stream.read(_LENGTH_BYTES)):
+        yield decode(stream.read(length))
+
+
+def _without_tensors(command: Command) -> Command:
+    if isinstance(command, Call) and isinstance(command.asked, UpdateFromTensors):
+        return replace(command, asked=msgspec.structs.replace(command.asked, named_tensors=None))
+    return command
 
 
 def encode_for_ranks(commands: list[Command]) -> bytes:
-    """A call's tensors stay on rank 0 until they have been checked."""
-    plain = [_without_tensors(item) if isinstance(item, Call) else item for item in commands]
-    return encode(plain) if plain else b""
+    """A trainer's tensors stay on rank 0 until they have been checked."""
+    return encode([_without_tensors(command) for command in commands]) if commands else b""

@@ -37,8 +37,8 @@ from ..runner.memory import pool_capacity
 from ..runner.warmup import capture_graphs, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
 from ..weights.table import WeightTable
+from .control.memory_saver import is_out_of_memory
 from .core import Core
-from .lending import is_out_of_memory
 from .messages import Ready
 
 logger = logging.getLogger(__name__)

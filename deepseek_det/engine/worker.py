@@ -1,6 +1,4 @@
-"""Runs a core from start to stop, in a thread or,
-as `python -m deepseek_det.engine.worker FD`, in a process.
-"""
+"""Runs a core, in a thread or as the process `python -m deepseek_det.engine.worker FD`."""
 
 import json
 import logging
@@ -16,7 +14,7 @@ from ..config.server_args import ServerArgs
 from ..distributed.processes import calm_collector, ignore_signals
 from ..errors import EngineError, StartupError
 from ..logs import configure_logging
-from .messages import Command, Event, Failed, Shutdown, decode, encode
+from .messages import Command, Event, Failed, Shutdown, framed, read_frames
 
 logger = logging.getLogger("deepseek_det.engine.worker")
 
@@ -52,14 +50,16 @@ def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) 
         logger.exception("The engine failed")
         failure = f"the engine failed: {type(error).__name__}: {error}"
     if failure is not None:
-        send([Failed(failure)])
+        send(
+            [Failed(failure.encode(errors="backslashreplace").decode())]
+        )  # a path may be any bytes
     if core:
         core.close(failure)
     return failure is None
 
 
 def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) -> bool:
-    """True after a `Shutdown`.
+    """Serve, and return True after a `Shutdown`.
 
     Any other ending is sent as `Failed`. Either way the model's memory is then free.
     """
@@ -74,16 +74,16 @@ def main() -> None:
     """The socket carries a line of flags, then messages. Its end means that the parent is gone."""
     ignore_signals()
     connection = socket.socket(fileno=int(sys.argv[1]))
-    lines = connection.makefile("rb")
-    args = ServerArgs(**json.loads(lines.readline()))
+    stream = connection.makefile("rb")
+    args = ServerArgs(**json.loads(stream.readline()))
     configure_logging(args.log_level)
     inbox: Inbox = queue.SimpleQueue()
     outbox: queue.SimpleQueue[list[Event] | None] = queue.SimpleQueue()
 
     def read() -> None:
-        with suppress(OSError, ValueError):  # the parent died in mid-line
-            for line in lines:
-                inbox.put(decode(line))
+        with suppress(OSError, ValueError):  # the parent died within a frame
+            for commands in read_frames(stream):
+                inbox.put(commands)
         inbox.put([Shutdown()])
 
     def write() -> None:
@@ -91,7 +91,7 @@ def main() -> None:
             for number, events in enumerate(iter(outbox.get, None)):
                 if number == 0:  # start-up is over
                     calm_collector()
-                connection.sendall(encode(events))
+                connection.sendall(framed(events))
 
     writer = threading.Thread(target=write)
     writer.start()

@@ -14,6 +14,7 @@ from fastapi.responses import PlainTextResponse
 
 from ..client import control_bodies as bodies
 from ..client.client import Client
+from ..engine import calls
 from ..errors import RequestError
 from ..generation.protocol import Body
 from .bodies import read_body
@@ -38,7 +39,8 @@ async def _flush_timeout(request: Request) -> float:
 async def _flush(client: Client, deadline: float) -> None:
     while True:
         try:
-            return await client.call("flush_cache")
+            await client.call(calls.FlushCache())
+            return
         except RequestError:
             if time.monotonic() >= deadline:
                 raise
@@ -72,51 +74,52 @@ def add_routes(app: FastAPI, client: Client) -> None:
         return json_reply({"status": "ok"})
 
     def add_for_weights(
-        name: str,
+        record: type[calls.AnyControl],
         kind: type[Body],
         description: str,
         done: str,
         more: Callable[[Any], dict[str, Any]] = lambda body: {},
     ) -> None:
         """These say `success`, even in a refusal."""
+        name = record.name()
 
         @app.post(f"/{name}", name=name, description=description, openapi_extra=taking(kind))
         async def control(request: Request) -> Response:
             try:
                 body = kind.read(await read_body(request, optional=True))
-                call = client.call(name, **body.model_dump(exclude={"flush_cache"}))
+                call = client.call(record(**body.model_dump()))
                 await while_connected(request.receive, call)
             except RequestError as error:
                 return _weights_refused(error)
             return json_reply({"success": True, "message": done, **more(body)})
 
     add_for_weights(
-        "update_weights_from_disk",
+        calls.UpdateFromDisk,
         bodies.UpdateWeightsRequest,
         "Replace the weights with those of another checkpoint of the same model.",
         "The weights were updated.",
         lambda body: {"num_paused_requests": 0},
     )
     add_for_weights(
-        "init_weights_update_group",
+        calls.JoinGroup,
         bodies.JoinGroupRequest,
         "Join the torch.distributed group in which a trainer will broadcast weights.",
         "The group was joined.",
     )
     add_for_weights(
-        "update_weights_from_distributed",
+        calls.UpdateFromGroup,
         bodies.DistributedUpdateRequest,
         "Replace the named tensors with those that the group's rank 0 broadcasts.",
         "The weights were updated.",
     )
     add_for_weights(
-        "destroy_weights_update_group",
+        calls.LeaveGroup,
         bodies.GroupRequest,
         "Leave a trainer's group.",
         "The group was left.",
     )
     add_for_weights(
-        "update_weight_version",
+        calls.SetWeightVersion,
         bodies.WeightVersionRequest,
         "Give the current weights another label.",
         "The weight version was updated.",
@@ -134,27 +137,30 @@ def add_routes(app: FastAPI, client: Client) -> None:
     async def pause_generation(request: Request) -> Response:
         """Hold requests back until /continue_generation."""
         mode = bodies.PauseRequest.read(await read_body(request, optional=True)).mode
-        await while_connected(request.receive, client.call("pause_generation", mode=mode))
+        await while_connected(request.receive, client.pause(mode))
         return json_reply({"status": "ok", "message": "Generation is paused."})
 
     def add_plain(
-        name: str, kind: type[Body], description: str, withdrawable: bool = False
+        record: type[calls.AnyControl],
+        kind: type[Body],
+        description: str,
+        withdrawable: bool = False,
     ) -> None:
+        name = record.name()
         schema = taking(kind, required=False)
 
         @app.post(f"/{name}", name=name, description=description, openapi_extra=schema)
         async def control(request: Request) -> Response:
-            call = client.call(
-                name, **kind.read(await read_body(request, optional=True)).model_dump()
-            )
+            body = kind.read(await read_body(request, optional=True))
+            call = client.call(record(**body.model_dump()))
             await (while_connected(request.receive, call) if withdrawable else call)
             return json_reply({"status": "ok"})
 
-    add_plain("continue_generation", Body, "Undo /pause_generation.")
+    add_plain(calls.ContinueGeneration, Body, "Undo /pause_generation.")
     add_plain(
-        "release_memory_occupation",
+        calls.ReleaseMemory,
         bodies.MemoryRequest,
         "Free the KV pool, the weights or both, so that a trainer can use their memory.",
         withdrawable=True,
     )
-    add_plain("resume_memory_occupation", bodies.MemoryRequest, "Undo /release_memory_occupation.")
+    add_plain(calls.ResumeMemory, bodies.MemoryRequest, "Undo /release_memory_occupation.")

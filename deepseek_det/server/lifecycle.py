@@ -109,7 +109,7 @@ async def _run_engine(client: Client, availability: _Availability, url: str) -> 
 async def _only_held_requests(client: Client) -> bool:
     """Return whether all requests wait for a pause, which no call can end any more."""
     try:
-        load = await asyncio.wait_for(client.call("load"), 1)
+        load = await asyncio.wait_for(client.load(), 1)
     except (TimeoutError, EngineError):
         return False
     return (load["paused"] or load["memory_released"]) and not load["running"]

@@ -99,7 +99,7 @@ class Metrics:
             series["e2e_request_latency_seconds"].observe(output.last_heard - output.started)
 
     async def page(self) -> bytes:
-        load = await self._client.call("load")
+        load = await self._client.load()
         self._series["num_running_reqs"].set(load["running"])
         self._series["num_queue_reqs"].set(load["waiting"])
         self._series["num_used_tokens"].set(load["used_tokens"])

@@ -46,7 +46,7 @@ class _Pulse:
 
     async def _ask(self) -> None:
         with suppress(EngineError):
-            await self._client.call("load")
+            await self._client.load()
 
     def check(self) -> None:
         if self._client.failure:
@@ -62,7 +62,7 @@ async def _probe(client: Client) -> None:
     """Generate one token, unless requests are running: their steps show that the engine works."""
     if client.recorder:
         await client.recorder.check()
-    load = await client.call("load")
+    load = await client.load()
     if load["paused"] or load["memory_released"]:
         raise EngineError("generation is paused, or the memory is released")
     if not load["running"]:
@@ -109,7 +109,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
                 "num_tokens": load["used_tokens"],
                 **load,
             }
-            for rank, load in enumerate(info.by_dp_rank(await client.call("load", audit=audit)))
+            for rank, load in enumerate(info.by_dp_rank(await client.load(audit=audit)))
         ]
         return json_reply(entries)
 
@@ -132,7 +132,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
                 "gen_throughput": load["throughput"],
                 "max_running_requests": args.max_running_requests // args.dp_size,
             }
-            for rank, load in enumerate(info.by_dp_rank(await client.call("load")))
+            for rank, load in enumerate(info.by_dp_rank(await client.load()))
             if wanted in (None, str(rank))
         ]
         return json_reply({"version": __version__, "loads": entries})
@@ -141,7 +141,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/get_weight_version")
     async def weight_version() -> Response:
         """Report the label of the current weights."""
-        return json_reply({"weight_version": (await client.call("load"))["weight_version"]})
+        return json_reply({"weight_version": (await client.load())["weight_version"]})
 
     @app.get("/get_model_info")
     @app.get("/model_info")

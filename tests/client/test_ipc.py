@@ -1,11 +1,25 @@
 """The link to a core's thread."""
 
+import io
 import threading
+
+import pytest
 
 from deepseek_det.client import ipc
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.engine import worker
-from deepseek_det.engine.messages import Failed
+from deepseek_det.engine.messages import LARGE_BYTES, Failed, framed, read_frames
+from deepseek_det.sampling.params import TokenLogprobs
+from deepseek_det.scheduler.request import OutputDelta
+
+
+@pytest.mark.parametrize("count", [1, LARGE_BYTES // 20])
+def test_a_delta_of_any_size_keeps_every_bit_of_its_log_probs(count):
+    entry = TokenLogprobs(-0.0, 7, [(-1 / 3, 7), (float("-inf"), 2)], [])
+    sent = [OutputDelta(3, [7], [entry], [entry] * count, weight_version="\n", finish="stop")]
+    assert repr(list(read_frames(io.BytesIO(framed(sent) * 2)))) == repr([sent, sent])
+    with pytest.raises(ValueError, match="truncated"):
+        list(read_frames(io.BytesIO(framed(sent)[:-1])))
 
 
 def test_closing_gives_up_on_a_thread_once_the_watchdog_has(monkeypatch):

@@ -11,6 +11,7 @@ import torch
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.distributed.group import Group
 from deepseek_det.distributed.rendezvous import Rendezvous
+from deepseek_det.engine.calls import GetLoad
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Call, Shutdown, decode, encode
 from deepseek_det.engine.startup import load_model, make_plan
@@ -80,7 +81,7 @@ class Leader:
         return self.cores[0].busy
 
     def load(self, audit=False):
-        return self.step([Call(0, "load", {"audit": audit})])[0].result
+        return self.step([Call(0, GetLoad(audit))])[0].load
 
 
 class Cluster(Ranks):
@@ -103,7 +104,7 @@ class Cluster(Ranks):
             capture_graphs(runner)
             core = Core(args, runner, slots)
             if self.vocabulary:
-                core.set_vocabulary(self.vocabulary)
+                core.pipeline.grammars.set_vocabulary(self.vocabulary)
             prepare(core)
             return core
 

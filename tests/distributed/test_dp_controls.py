@@ -7,8 +7,9 @@ import pytest
 
 from deepseek_det import EngineError
 from deepseek_det.distributed.layout import Layout
-from deepseek_det.engine.messages import Call, Reply
-from tests.engine.driver import Bench, run
+from deepseek_det.engine.calls import FlushCache
+from deepseek_det.engine.messages import Call
+from tests.engine.driver import Bench, call, run
 from tests.engine.updates.versions import other_checkpoint, tensors_of
 from tests.helpers import make_request, random_prompt
 
@@ -47,7 +48,7 @@ def test_a_request_goes_to_its_prefix_and_the_load_counts_every_group(cluster):
         leader.step([request(5, 41, new_tokens=9), request(6, 41, new_tokens=9)])
         load = leader.load()
         assert load["running"] == 2 and [own["running"] for own in load["dp_ranks"]] == [0, 2]
-        (reply,) = leader.step([Call(7, "flush_cache")])
+        (reply,) = leader.step([Call(7, FlushCache())])
         assert "2 requests are running" in reply.refusal
         until_idle(leader)
 
@@ -56,9 +57,9 @@ def test_a_pause_reports_every_groups_tokens_before_it_answers(cluster):
     with cluster.serving() as leader:
         for commands in ([request(1, new_tokens=9), request(2, 6, new_tokens=9)], [], []):
             leader.step(commands)
-        events = leader.step([Call(3, "pause_generation", {"mode": "retract"})])
-        assert [event.id for event in events] == [1, 2, 3] and events[-1] == Reply(3)
-        events = until_idle(leader, Call(4, "continue_generation"))
+        events = leader.step([call(3, "pause_generation", {"mode": "retract"})])
+        assert [event.id for event in events] == [1, 2, 3] and events[-1].refusal is None
+        events = until_idle(leader, call(4, "continue_generation"))
         assert [event.finish for event in events[1:]] == ["length"] * 2
 
 
@@ -70,21 +71,24 @@ def test_an_update_waits_for_every_group_and_reaches_every_expert(cluster, old, 
     tensors = list(tensors_of(new).items())
     with cluster.serving() as leader:
         lacking = [pair for pair in tensors if "experts.11.up_proj" not in pair[0]]
-        (reply,) = leader.step([Call(5, "update_weights_from_tensor", {"named_tensors": lacking})])
+        (reply,) = leader.step([call(5, "update_weights_from_tensor", {"named_tensors": lacking})])
         assert "lacks model.layers.1.mlp.experts.11.up_proj.weight" in reply.refusal
 
-        update = Call(6, "update_weights_from_tensor", {"named_tensors": tensors})
+        update = call(6, "update_weights_from_tensor", {"named_tensors": tensors})
         events = until_idle(leader, *requests[:2], update, *requests[2:])
-        assert [event.id for event in events] == [1, 2, 6, 3, 4] and events.pop(2) == Reply(6)
+        assert [event.id for event in events] == [1, 2, 6, 3, 4] and events.pop(
+            2
+        ).weights.updates == 1
         expected = [before[1], before[2], after[3], after[4]]
         assert [event.output_logprobs for event in events] == [own.outputs for own in expected]
 
         calls = [
-            Call(7, "release_memory_occupation", {"tags": ["weights", "kv_cache"]}),
-            Call(8, "resume_memory_occupation"),
-            Call(9, "update_weights_from_disk", {"model_path": str(old)}),
+            call(7, "release_memory_occupation", {"tags": ["weights", "kv_cache"]}),
+            call(8, "resume_memory_occupation"),
+            call(9, "update_weights_from_disk", {"model_path": str(old)}),
         ]
-        assert until_idle(leader, *calls) == [Reply(7), Reply(8), Reply(9)]
+        replies = until_idle(leader, *calls)
+        assert [(reply.id, reply.refusal) for reply in replies] == [(7, None), (8, None), (9, None)]
         assert run(leader, requests) == before
 
 

@@ -71,8 +71,8 @@ def check_schedule(cluster, seed, requests, alone, **flags):
     arrivals = [draw.randrange(10) for _ in order]
     aborts = {order[0].id: arrivals[0] + draw.randrange(4)}
     with cluster.serving(prepare=prepare, **settings | flags) as leader:
-        if (dp_ranks := leader.cores[0].dp_ranks) and seed % 3 < 2:
-            favouring(dp_ranks.balancer, draw, cluster.args.dp_size)
+        if cluster.args.dp_size > 1 and seed % 3 < 2:
+            favouring(leader.cores[0].groups.balancer, draw, cluster.args.dp_size)
         outcomes = run(leader, order, arrivals, aborts)
     seen = Counter()
     for number, outcome in outcomes.items():

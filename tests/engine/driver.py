@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.engine import calls
 from deepseek_det.engine.core import Core
-from deepseek_det.engine.messages import Abort
+from deepseek_det.engine.messages import Abort, Call
 from deepseek_det.engine.startup import start_core
 from deepseek_det.runner.model_runner import ModelRunner
 from deepseek_det.runner.warmup import capture_graphs
@@ -29,6 +30,14 @@ class Outcome:
     proposed: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
     error: str = ""
+
+
+def call(call_id, name, arguments=None):
+    """A call of the control with this route's name. A pause drains unless it has a mode."""
+    if name == "pause_generation":
+        return Call(call_id, calls.PauseGeneration.in_mode((arguments or {}).get("mode", "drain")))
+    (record,) = [kind for kind in calls.AnyControl.__args__ if kind.name() == name]
+    return Call(call_id, record(**arguments or {}))
 
 
 class Bench:
@@ -64,7 +73,7 @@ class Bench:
                 buffer[1:] = torch.nan if buffer.is_floating_point() else 0x7F
         core = Core(args, runner, pool)
         if self.vocabulary:
-            core.set_vocabulary(self.vocabulary)
+            core.pipeline.grammars.set_vocabulary(self.vocabulary)
         return core
 
     def alone(self, request):

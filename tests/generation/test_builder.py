@@ -1,5 +1,7 @@
 import contextlib
+import json
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -325,4 +327,5 @@ def test_any_json_is_refused_or_makes_requests_that_can_be_sent(
     with contextlib.suppress(RequestError):
         requests = generate_samples(make_builder(), prompt | {"sampling_params": sampling} | fields)
         line = encode([sample.request for sample in requests])
-        assert encode(decode(line)) == line and b"NaN" not in line and b"Infinity" not in line
+        assert decode(line) == [sample.request for sample in requests]
+        json.dumps([asdict(sample.request) for sample in requests], allow_nan=False)

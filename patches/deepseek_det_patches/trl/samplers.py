@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from deepseek_det import Engine
-from deepseek_det.distributed.weight_group import TRANSFER, Seat, WeightGroup, address_towards
+from deepseek_det.distributed.weight_group import TRANSFER, Membership, WeightGroup, address_towards
 from deepseek_det.errors import EngineError, RemoteError
 from deepseek_det.tools.remote import Json, Remote, base_url
 
@@ -107,7 +107,7 @@ class RemoteSampler(Remote):
         server = urlsplit(self.url)
         family, host = address_towards(str(server.hostname), server.port or 80)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        seat = Seat(self._group_name, backend, 0, 1 + self.server_info()["tp_size"])
+        member = Membership(self._group_name, backend, 0, 1 + self.server_info()["tp_size"])
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((host, 0), family=family)
         port = listener.getsockname()[1]
@@ -124,10 +124,10 @@ class RemoteSampler(Remote):
             master_address=host,
             master_port=port,
             rank_offset=1,
-            world_size=seat.world_size,
+            world_size=member.world_size,
             backend=backend,
         ):
-            return WeightGroup(store, seat, host, device)
+            return WeightGroup(store, member, host, device)
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         self._post("/pause_generation", mode="drain")

@@ -8,6 +8,7 @@ import torch
 
 from deepseek_det import RequestError
 from deepseek_det.distributed import weight_group
+from deepseek_det.engine.calls import SetWeightVersion
 from tests.helpers import free_port, small_engine
 
 from .broadcaster import Broadcaster, beside, described
@@ -100,7 +101,7 @@ def test_a_trainer_can_end_an_update_that_leaves_tensors_out(engine, versions, e
     if ending == "continue":
         engine.continue_generation()
     if ending == "label":
-        engine._call("update_weight_version", new_version="new")
+        engine._call(SetWeightVersion("new"))
     assert_serves(engine, expected, "new")
     trainer.close()
 

@@ -8,7 +8,7 @@ import torch
 
 from deepseek_det import RequestError
 from deepseek_det.cache.pool import KvPool
-from deepseek_det.engine import lending
+from deepseek_det.engine.control import memory_saver
 from deepseek_det.models.model import Model
 from deepseek_det.weights import offload
 from tests.helpers import small_engine
@@ -52,7 +52,7 @@ def test_a_resume_that_finds_no_memory_can_be_tried_again(engine, versions, monk
 
     engine.release_memory_occupation()
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="too little memory"):
-        patch.setattr(lending, "make_runner", full)
+        patch.setattr(memory_saver, "make_runner", full)
         engine.resume_memory_occupation()
     assert state(engine)["memory_released"]
     engine.resume_memory_occupation()

@@ -10,8 +10,10 @@ from dataclasses import replace
 import pytest
 
 from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.engine.calls import GetLoad
 from deepseek_det.engine.messages import Abort, Call, Reply
 from deepseek_det.engine.startup import start_core
+from tests.engine.driver import call
 from tests.helpers import make_request, random_prompt
 
 CALL = 1000
@@ -40,7 +42,7 @@ def requests(ids):
 
 
 def update(folder, **arguments):
-    return Call(
+    return call(
         CALL,
         "update_weights_from_disk",
         {"model_path": str(folder), "weight_version": "new", **arguments},
@@ -132,20 +134,20 @@ def test_later_requests_wait_and_the_core_rests(stop, start, flag, versions, exp
     log = Log().step(
         core,
         *requests([0]),
-        Call(CALL, stop),
+        call(CALL, stop),
         *requests([1, 2, 3]),
         Abort([2]),
-        Call(CALL + 1, "load"),
+        Call(CALL + 1, GetLoad()),
     )
-    assert CALL not in log.replies and log.replies[CALL + 1].result["waiting"] == 3
-    log.run(core).run(core, Call(CALL + 2, stop), Abort([3]))
+    assert CALL not in log.replies and log.replies[CALL + 1].load["waiting"] == 3
+    log.run(core).run(core, call(CALL + 2, stop), Abort([3]))
     assert {number: event.finish for number, event in log.last.items()} == {
         0: "length",
         2: "abort",
         3: "abort",
     }
     assert core.load()[flag] and core.load()["waiting"] == 1
-    log.run(core, Call(CALL + 3, start), Call(CALL + 4, start))
+    log.run(core, call(CALL + 3, start), call(CALL + 4, start))
     assert [reply.refusal for reply in log.replies.values()] == [None] * 5
     assert (log.scores[0], log.scores[1], core.load()[flag]) == (
         expected[0][0],

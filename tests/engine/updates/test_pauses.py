@@ -3,11 +3,11 @@
 import pytest
 
 from deepseek_det import RequestError
-from deepseek_det.engine.messages import Call, Reply
+from deepseek_det.engine.messages import Reply
 from deepseek_det.generation.generation import Generation, Sample
 from deepseek_det.generation.protocol import Sampling
 from deepseek_det.generation.request_output import RequestOutput
-from tests.engine.driver import Bench
+from tests.engine.driver import Bench, call
 from tests.helpers import make_request, random_prompt, small_engine
 
 from .versions import state
@@ -27,11 +27,11 @@ def interrupted(bench, versions, request, steps, calls, **flags):
     """The request's answer, when the calls come after so many steps."""
     core = bench.core(**flags)
     old = {"model_path": str(versions[0].folder), "weight_version": "old"}
-    events = core.step([Call(1, "update_weights_from_disk", old), request])
+    events = core.step([call(1, "update_weights_from_disk", old), request])
     for _ in range(steps):
         events += core.step([])
     for name, arguments in calls:
-        events += core.step([Call(1, name, arguments)])
+        events += core.step([call(1, name, arguments)])
         while core.busy and name != "continue_generation":
             events += core.step([])
     while core.busy:

@@ -13,11 +13,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from deepseek_det.engine import lending, weight_updates
-from deepseek_det.engine.messages import Call, Reply
+from deepseek_det.engine.control import memory_saver, weight_updates
+from deepseek_det.engine.messages import Reply
 from deepseek_det.weights.loader import is_loaded, load_weights
 from deepseek_det.weights.tensor_source import TensorSource
-from tests.engine.driver import Bench
+from tests.engine.driver import Bench, call
 from tests.helpers import make_request, random_prompt
 
 from .broadcaster import described
@@ -90,7 +90,7 @@ class Script:
 
     def call(self, name, refused=False, **arguments):
         self.plain.refused[len(self.commands)] = refused
-        self.commands.append(Call(len(self.commands), name, arguments))
+        self.commands.append(call(len(self.commands), name, arguments))
 
     def send(self, which, names, **arguments):
         pairs = [(name, self.world.tensors[which][name]) for name in names]
@@ -265,7 +265,7 @@ def world(checkpoint, tmp_path_factory):
 
 
 def inject_faults(monkeypatch, core, plain):
-    runner = lending.make_runner
+    runner = memory_saver.make_runner
 
     def load_or_fail(table, source, names, progress):
         fails = UNCOPYABLE in getattr(source, "files", ())
@@ -284,7 +284,7 @@ def inject_faults(monkeypatch, core, plain):
 
     core._controls.groups._groups[GROUP] = SimpleNamespace(device="cpu", broadcast=deliver)
     monkeypatch.setattr(weight_updates, "load_weights", load_or_fail)
-    monkeypatch.setattr(lending, "make_runner", allocate_or_fail)
+    monkeypatch.setattr(memory_saver, "make_runner", allocate_or_fail)
 
 
 @pytest.mark.parametrize(

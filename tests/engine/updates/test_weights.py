@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from deepseek_det import RequestError
-from deepseek_det.engine import weight_updates
+from deepseek_det.engine.control import weight_updates
 from tests.helpers import small_engine
 
 from .versions import Version, answers, ask, assert_serves, other_checkpoint, state, tensors_of
@@ -157,7 +157,8 @@ def test_a_refused_checkpoint_leaves_the_old_weights_serving(engine, versions, t
     file = folder / "model.safetensors"
     tensors = versions[1].tensors
     refused(tmp_path / "absent", "is not a folder")
-    refused("/" + "x" * 5000, "cannot be read")
+    refused("/" + "x" * 1000, "cannot be read")
+    refused("/" + "x" * 5000, "at most 4096 characters")
     refused(folder, "load_format 'pt'", "pt")
     file.write_bytes(file.read_bytes()[:-1])
     refused(folder, "truncated or damaged")

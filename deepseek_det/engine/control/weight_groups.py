@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..distributed.parallel import Parallel
-from ..distributed.weight_group import Seat, WeightGroup
-from ..errors import RequestError
+from ...distributed.parallel import Parallel
+from ...distributed.weight_group import Membership, WeightGroup
+from ...errors import RequestError
+from ..calls import JoinGroup
 
 
 def _cause(error: Exception) -> str:
@@ -21,27 +22,30 @@ class WeightGroups:
     def __contains__(self, name: str) -> bool:
         return name in self._groups
 
-    def join(self, host: str, port: int, first: Seat) -> None:
-        """The ranks take consecutive seats. A group of the same name is replaced."""
-        shard = self._parallel.world
-        if first.rank + shard.size > first.world_size:
+    def join(self, asked: JoinGroup) -> None:
+        """This engine's ranks take consecutive ones. A group of the same name is replaced."""
+        world = self._parallel.world
+        if asked.rank_offset + world.size > asked.world_size:
             raise RequestError(
-                f"world_size {first.world_size} has no room for this engine's {shard.size} ranks "
-                f"from rank_offset {first.rank}"
+                f"world_size {asked.world_size} has no room for this engine's {world.size} ranks "
+                f"from rank_offset {asked.rank_offset}"
             )
-        if first.backend == "nccl" and self._device.type != "cuda":
+        if asked.backend == "nccl" and self._device.type != "cuda":
             raise RequestError("backend nccl needs an engine on a GPU; use gloo")
-        seat = first._replace(rank=first.rank + shard.rank)
+        host = asked.master_address
+        port = asked.master_port
+        rank = asked.rank_offset + world.rank
+        member = Membership(asked.group_name, asked.backend, rank, asked.world_size)
         with self._parallel.unanimous():
             try:
-                group = WeightGroup.join(host, port, seat, self._device)
+                group = WeightGroup.join(host, port, member, self._device)
             except (OSError, RuntimeError, UnicodeError) as error:
                 raise RequestError(
                     f"the group at {host}:{port} cannot be joined: {_cause(error)}"
                 ) from None
-        if seat.group_name in self._groups:
-            self.leave(seat.group_name)
-        self._groups[seat.group_name] = group
+        if member.group_name in self._groups:
+            self.leave(member.group_name)
+        self._groups[member.group_name] = group
 
     def _find(self, name: str) -> WeightGroup:
         if name not in self._groups:

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
-from ..config.files import model_folder, resolve_revision
-from ..config.server_args import LoadFormat, ServerArgs
-from ..errors import RequestError
-from ..models.families import checkpoint_source, family_of, random_source, read_config
-from ..models.model import Model
-from ..weights.loader import check_weights, is_loaded, load_weights
-from ..weights.names import EMBEDDING, HEAD, SCALES
-from ..weights.sources import Source
-from ..weights.tensor_source import UNTIED, TensorSource, published_tensors
+from ...config.files import model_folder, resolve_revision
+from ...config.server_args import LoadFormat, ServerArgs
+from ...errors import RequestError
+from ...models.families import checkpoint_source, family_of, random_source, read_config
+from ...models.model import Model
+from ...weights.loader import check_weights, is_loaded, load_weights
+from ...weights.names import EMBEDDING, HEAD, SCALES
+from ...weights.sources import Source
+from ...weights.tensor_source import UNTIED, TensorSource, published_tensors
+from ..messages import WeightsOrigin
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +29,13 @@ class Portion(NamedTuple):
     names: list[str]
 
 
-class Origin(NamedTuple):
-    """Where weights came from, as the server reports it."""
-
-    model_path: str
-    load_format: str
-    revision: str | None  # the commit, if the model is on the hub
-
-
 @dataclass(frozen=True)
 class Checked:
     """Weights that fit the model, and have not been copied yet."""
 
     names: list[str]
     portions: Callable[[list[str]], Iterable[Portion]]  # every rank must read these to their end
-    origin: Origin
+    origin: WeightsOrigin | None  # None for tensors
     is_lone_head: bool = False  # the tied embedding came under the head's name only
 
 
@@ -69,7 +62,7 @@ class WeightUpdater:
         self.args = args
         self.parallel = model.parallel
         self.version = args.weight_version
-        self.origin = Origin(args.model_path, args.load_format, args.revision)
+        self.origin = WeightsOrigin(args.model_path, args.load_format, args.revision)
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self.failure: str | None = None  # why the update under way will not be completed
@@ -78,12 +71,10 @@ class WeightUpdater:
         self._next_version: str | None = None
         self._head_came = False  # in the update under way, before its tied embedding
 
-    def from_disk(self, path: Any, load_format: Any) -> Checked:
+    def from_disk(self, path: str, load_format: str | None) -> Checked:
         model = self.model
         revision = None
         with self.parallel.unanimous():
-            if not isinstance(path, str) or not path:
-                raise RequestError("model_path must name a folder or a repository")
             if load_format not in (None, *get_args(LoadFormat)):
                 raise RequestError(
                     f"load_format {load_format!r}: choose from {', '.join(get_args(LoadFormat))}"
@@ -102,9 +93,9 @@ class WeightUpdater:
                 if name not in model.weights.optional or not source.problem(name, first.piece.shape)
             ]
             check_weights(model.weights, source, names)
-        origin = Origin(path, load_format or "auto", revision)
+        origin = WeightsOrigin(path, load_format or "auto", revision)
         if load_format == "dummy":  # these follow from the config that the server started with
-            origin = Origin(self.args.model_path, "dummy", self.args.revision)
+            origin = WeightsOrigin(self.args.model_path, "dummy", self.args.revision)
         return Checked(names, lambda wanted: [Portion(source, wanted)], origin)
 
     def _open(self, path: str, revision: str | None) -> Source:
@@ -207,6 +198,10 @@ class WeightUpdater:
             if not (partial or is_drafter_only):
                 self.missing = self.model.weights.required
         self.missing.update(names)
+        updates = self.origin.updates + 1
+        self.origin = self.origin._replace(
+            load_format="tensor", updates=updates
+        )  # until it is whole
         self._write(checked.portions(names))
         self.missing.difference_update(names)
         if EMBEDDING in names:
@@ -216,14 +211,13 @@ class WeightUpdater:
         if version is not None:
             self._next_version = version
         if not self.missing:
-            self.origin = checked.origin
+            self.origin = (checked.origin or self.origin)._replace(updates=updates)
             self._finish(changes_answers)
 
     def end_as_partial(self) -> None:
         """Let the tensors that the update under way still lacks keep their values."""
         if self.missing and not self.failure:
             self.missing = set()
-            self.origin = self.origin._replace(load_format="tensor")
             self._finish(changes_answers=True)
 
     def relabel(self, version: str) -> None:

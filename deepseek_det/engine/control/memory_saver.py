@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import torch
 
-from ..config.server_args import ResolvedArgs
-from ..errors import RequestError
-from ..models.model import Model
-from ..runner.lockstep import make_runner
-from ..runner.memory import return_memory
-from ..runner.model_runner import ModelRunner
-from ..runner.warmup import capture_graphs
-from ..weights.offload import HostCopy
-from .pipeline import Pipeline
+from ...config.server_args import ResolvedArgs
+from ...errors import RequestError
+from ...models.model import Model
+from ...runner.lockstep import make_runner
+from ...runner.memory import return_memory
+from ...runner.model_runner import ModelRunner
+from ...runner.warmup import capture_graphs
+from ...weights.offload import HostCopy
+from ..pipeline import Pipeline
 
 POOL = "kv_cache"
 WEIGHTS = "weights"
@@ -41,8 +41,8 @@ def _too_little_for(what: str) -> str:
     return f"too little memory is free for {what}; free some and resume again"
 
 
-class Lender:
-    """There is a runner only while nothing is lent: its graphs hold the weights' addresses."""
+class MemorySaver:
+    """A runner exists only while nothing is released, as its graphs hold the weights' addresses."""
 
     def __init__(self, args: ResolvedArgs, pipeline: Pipeline, model: Model) -> None:
         self._args = args
@@ -50,18 +50,18 @@ class Lender:
         self._model = model
         self._parallel = model.parallel
         self._host_copy: HostCopy | None = None
-        self.lent: set[str] = set()
+        self.released: set[str] = set()
 
-    def release(self, tags: list[str] | None) -> None:
-        parts = {PART_OF_TAG[tag] for tag in tags or ()}
+    def release(self, tags: list[str]) -> None:
+        parts = {PART_OF_TAG[tag] for tag in tags}
         if not parts:
             parts = {POOL, WEIGHTS} if self._args.enable_memory_saver else {POOL}
-        if WEIGHTS in parts - self.lent:
+        if WEIGHTS in parts - self.released:
             refusal = "the host has too little memory to keep the weights"
             with self._parallel.unanimous(), _refusing_without_memory(refusal):
                 host_copy = HostCopy(self._model.weights)
             self._host_copy = host_copy
-        self.lent |= parts
+        self.released |= parts
         self._pipeline.scheduler.cache.flush()
         self._pipeline.runner = None
         self._free()
@@ -72,8 +72,8 @@ class Lender:
             self._host_copy.free()
         return_memory()
 
-    def resume(self, tags: list[str] | None) -> None:
-        parts = self.lent & {PART_OF_TAG[tag] for tag in tags or PART_OF_TAG}
+    def resume(self, tags: list[str]) -> None:
+        parts = self.released & {PART_OF_TAG[tag] for tag in tags or PART_OF_TAG}
         if not parts:
             return
         return_memory()
@@ -91,11 +91,11 @@ class Lender:
             refusal = _too_little_for("the weights")
             with self._parallel.unanimous(), _refusing_without_memory(refusal):
                 self._host_copy.restore()
-        if parts == self.lent:
+        if parts == self.released:
             self._pipeline.runner = self._new_runner()
         if WEIGHTS in parts:
             self._host_copy = None
-        self.lent -= parts
+        self.released -= parts
 
     def _new_runner(self) -> ModelRunner:
         with self._parallel.unanimous(), _refusing_without_memory(_too_little_for("the KV pool")):

@@ -1,0 +1,1 @@
+"""Pauses, weight updates and released memory: all that changes what the core serves with."""
