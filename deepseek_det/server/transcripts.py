@@ -20,7 +20,7 @@ from ..generation.renderer import Renderer
 from ..generation.repeats import DEFAULT_SEED
 from ..generation.request_output import RequestOutput, Update
 from ..transcripts.answers import grammar_library, llguidance_version, stored_answer
-from ..transcripts.format import Json, Line, Stored, StoredAnswer, encode
+from ..transcripts.format import Json, Line, StoredAnswer, StoredObject, encode
 from ..transcripts.header import Headers
 from ..transcripts.replay import first_fault, replay_sample, true_output
 from ..transcripts.tasks import (
@@ -59,7 +59,7 @@ class TranscriptService:
         self._headers = Headers(client, chat)
         self._room = client.ready.args.max_running_requests + client.args.max_queued_requests
 
-    async def ask(self, task: Task) -> Stored:
+    async def ask(self, task: Task) -> StoredObject:
         if not self._client.args.enable_deterministic_inference:
             raise RequestError("transcripts need a server with --enable-deterministic-inference")
         actions = {

@@ -15,7 +15,7 @@ from ..config.server_args import ServerArgs, add_arguments, option
 from ..errors import RemoteError, RequestError, StartupError
 from ..logs import configure_logging
 from ..server.transcripts import TranscriptService
-from ..transcripts.format import Json, Stored, encode
+from ..transcripts.format import Json, StoredObject, encode
 from ..transcripts.tasks import Answerer, Described, Task
 from ..version import __version__
 from .remote import Remote, base_url
@@ -46,7 +46,7 @@ def given_flags(options: argparse.Namespace) -> Json:
     return flags
 
 
-async def _describe(ask: Callable[[Task], Awaitable[Stored | Json]]) -> Stored | Json:
+async def _describe(ask: Callable[[Task], Awaitable[StoredObject | Json]]) -> StoredObject | Json:
     notice = partial(print, "Hashing the weights", file=sys.stderr)
     slow = asyncio.get_running_loop().call_later(1, notice)
     try:

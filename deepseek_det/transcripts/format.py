@@ -33,7 +33,7 @@ TABLES = (
 )
 
 
-class Stored(BaseModel):
+class StoredObject(BaseModel):
     """A JSON object that keeps unknown keys, so that `verify` can say that it has not read them."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="allow", defer_build=True)
@@ -50,7 +50,7 @@ class Stored(BaseModel):
         return self.model_copy(update=changes)
 
 
-class Header(Stored):
+class Header(StoredObject):
     """The first line names all that the answers depend on, besides their requests."""
 
     format: Literal["deepseek-det-transcript"]
@@ -104,7 +104,7 @@ class Header(Stored):
         return found
 
 
-class StoredAnswer(Stored):
+class StoredAnswer(StoredObject):
     text: str | None = None  # None without a tokenizer
     output_ids: list[int]
     # JSON has no infinity, so that is None. A recording lacks the list if the engine stopped first.
@@ -133,7 +133,7 @@ class StoredAnswer(Stored):
         return self.replace(logprobs=logprobs, packed_logprobs=None)
 
 
-class Line(Stored):
+class Line(StoredObject):
     """One request and its answers."""
 
     index: int
@@ -178,7 +178,7 @@ def exact(logprob: float | None) -> str:
     return "none" if logprob is None else float(logprob).hex()
 
 
-_encoder = json.JSONEncoder(separators=(",", ":"), default=Stored.as_json)
+_encoder = json.JSONEncoder(separators=(",", ":"), default=StoredObject.as_json)
 
 
 def encode(value: object, in_pieces: bool = False) -> bytes:

@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from ..config.validation import first_refusal
 from ..errors import InputError
-from .format import FORMAT, PROMPT_KEYS, VERSION, Header, Line, Stored
+from .format import FORMAT, PROMPT_KEYS, VERSION, Header, Line, StoredObject
 from .jsonl import CutShort, Record, read_records
 from .sharing import restore_shared
 
-Kind = TypeVar("Kind", bound=Stored)
+Kind = TypeVar("Kind", bound=StoredObject)
 
 
 class Transcript(NamedTuple):

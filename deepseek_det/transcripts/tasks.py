@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from ..errors import RequestError
-from .format import Header, Json, Line, Stored, StoredAnswer
+from .format import Header, Json, Line, StoredAnswer, StoredObject
 from .jsonl import Record
 
-Result = TypeVar("Result", bound=Stored)
+Result = TypeVar("Result", bound=StoredObject)
 
 Route = Literal["/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses"]
 GENERATE: Route = "/generate"
@@ -19,7 +19,7 @@ COMPLETIONS: Route = "/v1/completions"
 RESPONSES: Route = "/v1/responses"
 
 
-class Task(Stored):
+class Task(StoredObject):
     """One question. Each action has a result of its own, below."""
 
     action: Literal["describe", "prepare", "answer", "judge"]
@@ -30,23 +30,23 @@ class Task(Stored):
     is_recording: bool = False  # whether that line is from a server's recording
 
 
-class Described(Stored):
+class Described(StoredObject):
     header: Header
     window: int  # how many samples to ask for at a time
     llguidance: str
 
 
-class Prepared(Stored):
+class Prepared(StoredObject):
     line: Line  # without answers
     samples: int
     repeat_key: str  # empty if a repeat of the request gets the same answer
 
 
-class Answered(Stored):
+class Answered(StoredObject):
     answers: list[StoredAnswer]
 
 
-class Judged(Stored):
+class Judged(StoredObject):
     line_fault: str | None = None
     faults: list[str | None] = []  # one for each answer, if the line has no fault of its own
 
@@ -61,7 +61,7 @@ class Question(NamedTuple):
 class Answerer:
     """A model that answers tasks."""
 
-    ask: Callable[[Task], Awaitable[Stored | Json]]
+    ask: Callable[[Task], Awaitable[StoredObject | Json]]
     described: Described
 
     async def _ask(self, question: Question, kind: type[Result]) -> Result:

@@ -13,7 +13,7 @@ from ...logs import one_line
 from ..arguments import positive
 from ..remote import base_url
 from .modes import MODES
-from .probe import Probe
+from .probe import ServerProbe
 from .replicas import replica_differences, shared_samples
 
 PREFIX_LENGTHS = [1, 511, 2048, 4097]
@@ -56,7 +56,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
             )
 
 
-def _check_one(probe: Probe) -> bool:
+def _check_one(probe: ServerProbe) -> bool:
     MODES[probe.args.test_mode](probe)
     if differences := probe.differences():
         print(f"FAILED: {len(differences)} of {probe.comparisons} comparisons differ.")
@@ -73,7 +73,7 @@ def _check_one(probe: Probe) -> bool:
 def main(args: argparse.Namespace) -> int:
     _check_arguments(args)
     urls = [base_url(url) for url in args.urls] or [base_url(args.host, args.port)]
-    probes = [Probe(url, args) for url in urls]
+    probes = [ServerProbe(url, args) for url in urls]
     passed = True
     for probe in probes:
         fingerprint = probe.info.get("fingerprint", "not reported")

@@ -11,15 +11,15 @@ from itertools import islice
 from ...errors import RemoteError
 from ..remote import Json
 from ..scored_tokens import ScoredTokens
-from .probe import Probe, Prompt, output_sample
+from .probe import Prompt, ServerProbe, output_sample
 from .prompts import SETTINGS, SHORT, long_text
 
 
-def _batch_sizes(probe: Probe) -> range:
+def _batch_sizes(probe: ServerProbe) -> range:
     return range(probe.args.n_start, probe.args.n_start + probe.args.n_trials)
 
 
-def _has_penalties(probe: Probe) -> bool:
+def _has_penalties(probe: ServerProbe) -> bool:
     return bool(probe.args.frequency_penalty or probe.args.presence_penalty)
 
 
@@ -30,14 +30,14 @@ def _deal(count: int) -> Iterator[int]:
         yield from rng.sample(range(count), count)
 
 
-def _print_logprob_verdict(probe: Probe) -> None:
+def _print_logprob_verdict(probe: ServerProbe) -> None:
     if probe.differences():
         print("Some logprobs differ across batch sizes!")
     elif probe.comparisons:
         print("Logprobs are identical across all batch sizes!")
 
 
-def single(probe: Probe) -> None:
+def single(probe: ServerProbe) -> None:
     firsts = []
     for size in _batch_sizes(probe):
         answers = probe.ask([SHORT] * size)
@@ -50,7 +50,7 @@ def single(probe: Probe) -> None:
     _print_logprob_verdict(probe)
 
 
-def prefix(probe: Probe) -> None:
+def prefix(probe: ServerProbe) -> None:
     lengths = probe.args.prefix_lengths
     names = [f"Prompt {index} with prefix length {length}" for index, length in enumerate(lengths)]
     deck = _deal(len(lengths))
@@ -69,7 +69,7 @@ def prefix(probe: Probe) -> None:
     _print_logprob_verdict(probe)
 
 
-def mixed(probe: Probe) -> None:
+def mixed(probe: ServerProbe) -> None:
     lengths = probe.args.prefix_lengths
     # With a seed, min_p fails an assertion that brings SGLang's scheduler down.
     kinds = {name: own for name, own in SETTINGS.items() if probe.is_ours or "min_p" not in own}
@@ -97,7 +97,7 @@ def mixed(probe: Probe) -> None:
     _print_logprob_verdict(probe)
 
 
-def radix_cache(probe: Probe) -> None:
+def radix_cache(probe: ServerProbe) -> None:
     """Continue an answer from the cache that its decoding left, from a part, and from none."""
 
     def ask(prompt: list[int], flush: bool, **settings: int) -> Json:
@@ -134,7 +134,7 @@ def radix_cache(probe: Probe) -> None:
         print("TEST PASSED - Radix cache is consistent!")
 
 
-def p_vs_d(probe: Probe) -> None:
+def p_vs_d(probe: ServerProbe) -> None:
     """Generate, then score each prompt and its output in one prefill."""
     options: Json = {"logprob_start_len": 0}
     if probe.args.temperature not in (0, 1) or _has_penalties(probe):
@@ -166,6 +166,6 @@ def p_vs_d(probe: Probe) -> None:
             print(f"  Sequence {index}: {tokens}. Logprobs {logprobs}", flush=True)
 
 
-MODES: dict[str, Callable[[Probe], None]] = {
+MODES: dict[str, Callable[[ServerProbe], None]] = {
     mode.__name__: mode for mode in (single, prefix, radix_cache, p_vs_d, mixed)
 }

@@ -31,7 +31,7 @@ def output_sample(answer: Json) -> ScoredTokens:
     )
 
 
-class Probe:
+class ServerProbe:
     def __init__(self, url: str, args: Namespace) -> None:
         self.args = args
         self.remote = Remote(url, args.api_key, args.admin_api_key, args.timeout)

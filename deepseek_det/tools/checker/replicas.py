@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from .probe import Probe
+from .probe import ServerProbe
 
 
-def _fingerprint_difference(first: Probe, other: Probe) -> str | None:
+def _fingerprint_difference(first: ServerProbe, other: ServerProbe) -> str | None:
     if first.info.get("fingerprint") == other.info.get("fingerprint"):
         return None
     ours, theirs = (probe.info.get("fingerprint_parts", {}) for probe in (first, other))
@@ -20,7 +20,7 @@ def _fingerprint_difference(first: Probe, other: Probe) -> str | None:
     return f"{found} ({'; '.join(parts)})" if parts else found
 
 
-def _weight_differences(first: Probe, other: Probe) -> Iterator[str]:
+def _weight_differences(first: ServerProbe, other: ServerProbe) -> Iterator[str]:
     ours, theirs = (probe.info.get("weight_version") for probe in (first, other))
     if ours != theirs:
         yield f"the weight version is {ours!r}, then {theirs!r}"
@@ -29,7 +29,7 @@ def _weight_differences(first: Probe, other: Probe) -> Iterator[str]:
         yield f"the weights' digest is {ours}, then {theirs}"
 
 
-def replica_differences(first: Probe, other: Probe) -> list[str]:
+def replica_differences(first: ServerProbe, other: ServerProbe) -> list[str]:
     """List how `other` differs: in its fingerprint, its weights, and the first such answer."""
     found = [_fingerprint_difference(first, other), *_weight_differences(first, other)]
     for request, ((_, ours), *_) in first.samples.items():
@@ -39,7 +39,7 @@ def replica_differences(first: Probe, other: Probe) -> list[str]:
     return [line for line in found if line]
 
 
-def _sample_seed(probe: Probe) -> int | None:
+def _sample_seed(probe: ServerProbe) -> int | None:
     """Return the seed from which a server makes new samples, or None if it makes none."""
     preferred = probe.info.get("preferred_sampling_params")
     has_default_seed = isinstance(preferred, dict) and preferred.get("sampling_seed") is not None
@@ -48,7 +48,7 @@ def _sample_seed(probe: Probe) -> int | None:
     return probe.info.get("random_seed")
 
 
-def shared_samples(probes: list[Probe]) -> Iterator[str]:
+def shared_samples(probes: list[ServerProbe]) -> Iterator[str]:
     """Name the replicas that would hand out the same samples, since each counts for itself."""
     owners: dict[int, str] = {}
     for probe in probes:
