@@ -11,6 +11,8 @@ import secrets
 import sqlite3
 import threading
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..config.server_args import ServerArgs
@@ -68,22 +70,27 @@ class SampleCounts:
         self._has_advised = False
         self._has_advised_seeded = False
 
-    def reset(self) -> None:
-        with self._lock:
-            self._database.execute("DELETE FROM counts")
-
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
-    def _take(self, key: str) -> int:
+    @contextmanager
+    def _locked(self) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock:
-                found = self._database.execute("SELECT count FROM counts WHERE key = ?", [key])
-                (count,) = found.fetchone() or (0,)
-                self._database.execute("REPLACE INTO counts VALUES (?, ?)", [key, count + 1])
-        except sqlite3.Error as error:
-            raise EngineError(f"the samples cannot be counted in $TMPDIR: {error}") from None
+                yield self._database
+        except sqlite3.Error as error:  # $TMPDIR is full, or the engine was shut down
+            raise EngineError(f"the samples cannot be counted: {error}") from None
+
+    def reset(self) -> None:
+        with self._locked() as database:
+            database.execute("DELETE FROM counts")
+
+    def _take(self, key: str) -> int:
+        with self._locked() as database:
+            found = database.execute("SELECT count FROM counts WHERE key = ?", [key]).fetchone()
+            count = found[0] if found else 0
+            database.execute("REPLACE INTO counts VALUES (?, ?)", [key, count + 1])
         return count
 
     def params_of(self, sample: Sample) -> SamplingParams:

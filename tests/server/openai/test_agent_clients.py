@@ -14,7 +14,7 @@ import pytest
 
 from tests.helpers import running_server
 
-from .calls import DETERMINISTIC
+from ..calls import DETERMINISTIC
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from deepseek_det.server.openai.responses_request import ResponsesRequest
 from tests.chat.chats import TAGS, write_tokenizer
 from tests.helpers import running_server
 
-from .calls import DETERMINISTIC, POISON, Api
+from ..calls import DETERMINISTIC, POISON, Api
 
 openai = pytest.importorskip("openai")
 

@@ -12,7 +12,7 @@ from deepseek_det.server.apis import APIS
 from deepseek_det.server.openai.completions import CompletionRenderer, CompletionRequest
 from tests.helpers import scored_output, small_engine
 
-from .calls import KEY, POISON, THINK_END
+from ..calls import KEY, POISON, THINK_END
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # its word for /v1/completions
