@@ -50,7 +50,7 @@ class Observer(Protocol):
         """Take note that an answer has finished, or that its caller has left."""
 
 
-class Recording(Protocol):
+class AnswerRecorder(Protocol):
     """What the client tells a recorder, in the order in which the engine sent it."""
 
     def opened(self, outputs: list[RequestOutput]) -> None: ...
@@ -94,7 +94,7 @@ class Client:
         self._preferred = sampling_defaults(preferred, "--preferred-sampling-params")
         self._make_link = make_link
         self.observer: Observer | None = None
-        self.recorder: Recording | None = None
+        self.recorder: AnswerRecorder | None = None
         self.tokenizer: Tokenizer | None = None
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
