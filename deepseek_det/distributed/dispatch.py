@@ -1,30 +1,29 @@
-"""Takes tokens to the ranks that hold their experts, and brings each pick's output home.
+"""Sends tokens to the ranks that hold their experts, and brings the results back.
 
-Nothing is added on the way, so the sum over a token's picks keeps its usual order.
+No rank adds another's partial sum, so the sum over a token's picks keeps its usual order.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .layout import ExpertShard, Layout
+from deepseek_det_kernels.weight_formats import Rows
 
-Gather = Callable[[Tensor], Tensor]  # joins the columns of the ranks that share an expert
+from .layout import ExpertShard, Layout
+from .packing import Collectives, Encode, gather_encoded
+
+Gather = Callable[[Tensor, Encode], Rows]  # joins the columns of the ranks that share an expert
 # Takes rows [tokens, hidden] and their picks [tokens, picks] among this rank's experts, and returns
 # this rank's columns of a row for each pick. In a CUDA graph, an id one past the last expert marks
 # another rank's pick, whose row may be left unwritten.
-Experts = Callable[[Tensor, Tensor, Gather], Tensor]
+Experts = Callable[[Rows, Tensor, Gather], Tensor]
+# Takes rows, their picks and the picks' weights, and returns this rank's columns of each row's sum.
+Mix = Callable[[Rows, Tensor, Tensor, Gather], Tensor]
 
 MOST_REHEARSED = 512  # tokens of a rank, in a graph whose kernels are compiled ahead
-
-
-class Collectives(Protocol):
-    def stacked(self, x: Tensor) -> Tensor: ...
-
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
+PADDING = -1  # the pick of a row that only fills a collective up
 
 
 def _shares(columns: int, ranks: int) -> list[range]:
@@ -33,12 +32,12 @@ def _shares(columns: int, ranks: int) -> list[range]:
 
 
 def _within(own: range, other: range) -> slice:
-    """The columns that both have, counted from the start of `own`."""
+    """Return the columns that both ranges have, counted from the start of `own`."""
     return slice(max(other.start - own.start, 0), max(other.stop - own.start, 0))
 
 
 class Dispatcher:
-    """The ranks of an attention group have the same tokens, and each carries its own columns."""
+    """One rank's end of the exchange. Each rank of an attention group sends its own columns."""
 
     def __init__(
         self, layout: Layout, rank: int, shard: ExpertShard, world: Collectives, gather: Gather
@@ -49,18 +48,53 @@ class Dispatcher:
         self._shard = shard
         self._world = world
         self._gather = gather
-        # Of the coming forward pass. Every rank must have set the same.
+        self.holds_all_experts = shard.experts.size == 1  # some columns of each
+        # These describe the coming forward pass, and must be the same on every rank.
         self.most_tokens = 0  # that any attention group has
         self.is_graphed = False  # then all have equally many, and no shape may follow the routing
+        self.is_rehearsal = False  # then kernels are only compiled, and nothing is sent
 
-    def run(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
-        """[tokens, picks, this rank's columns], for picks `ids` among the layer's `count`."""
+    def pool(self, x: Tensor, ids: Tensor, weights: Tensor, mix: Mix, encode: Encode) -> Tensor:
+        """Run the experts on all groups' tokens, and return this rank's columns of its own sums.
+
+        It needs `holds_all_experts`. A rank then has all of a token's picks, so it sums them before
+        it sends them back.
+        """
+        tokens, picks = ids.shape
+        groups = self._home.size
+        has_fixed_shapes = self.is_graphed or self.is_rehearsal
+        if not has_fixed_shapes and tokens < self.most_tokens:
+            spare = (0, 0, 0, self.most_tokens - tokens)
+            x = F.pad(x, spare)
+            ids = F.pad(ids, spare, value=PADDING)
+            weights = F.pad(weights, spare)
+        rows, (ids, weights) = self._from_all_groups(x, encode, ids, weights)
+        counts = [tokens] * groups
+        if not has_fixed_shapes:  # the host waits here, as a last layer may leave tokens out
+            is_real = ids[:, 0] != PADDING
+            counts = is_real.view(groups, -1).sum(1).tolist()
+            if sum(counts) < len(ids):
+                real = is_real.nonzero()[:, 0]
+                rows = rows[real]
+                ids = ids[real]
+                weights = weights[real]
+        sums = mix(rows, ids[:, :picks], weights[:, :picks], self._gather)
+        return self._home_again(sums, counts, [tokens])
+
+    def run(self, x: Tensor, ids: Tensor, count: int, experts: Experts, encode: Encode) -> Tensor:
+        """Run each pick of `ids`, among a layer's `count` routed experts, where its expert is.
+
+        Returns [tokens, picks, this rank's columns].
+        """
         own = self._shard.experts.of(count, "routed experts")
-        send = self._send_all if self.is_graphed else self._send_needed
-        return send(x, ids, own, experts).unflatten(0, ids.shape)
+        if self.is_rehearsal:
+            return self._rehearse(x, ids, experts)
+        if self.is_graphed:
+            return self._send_all(x, ids, own, experts, encode).unflatten(0, ids.shape)
+        return self._send_needed(x, ids, own, experts).unflatten(0, ids.shape)
 
-    def rehearse(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-        """Launch the experts at the sizes that `run` would, on unwritten rows. Nothing is sent."""
+    def _rehearse(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+        """Launch the experts at the sizes that `run` would, on unwritten rows."""
         tokens, picks = ids.shape
         shapes = [(tokens, 1), (tokens * picks * self._home.size // self._shard.experts.size, 1)]
         if tokens <= MOST_REHEARSED:
@@ -70,29 +104,38 @@ class Dispatcher:
                 experts(x.new_empty(rows, x.shape[1]), ids.new_zeros(rows, own_picks), self._gather)
         return x.new_empty(tokens, picks, x.shape[1] // self._attention.size)
 
+    def _from_all_groups(
+        self, x: Tensor, encode: Encode, *routes: Tensor
+    ) -> tuple[Rows, list[Tensor]]:
+        """Gather every group's rows and routes. A route's columns come once from each member."""
+        own = self._own_columns(x)
+        return gather_encoded(self._world, own, encode, self._attention.size, routes)
+
     def _own_columns(self, x: Tensor) -> Tensor:
         return x.chunk(self._attention.size, 1)[self._attention.rank]
 
     def _all_ids(self, ids: Tensor) -> Tensor:
-        """[attention groups, tokens, picks]"""
+        """Gather every group's picks, as [attention groups, tokens, picks]."""
         if self._home.size == 1:
             return ids[None]
         return self._world.stacked(ids)[:: self._attention.size]
 
-    def _send_all(self, x: Tensor, ids: Tensor, own: range, experts: Experts) -> Tensor:
+    def _send_all(
+        self, x: Tensor, ids: Tensor, own: range, experts: Experts, encode: Encode
+    ) -> Tensor:
         """Every row goes to every rank, and each sends back room for all of its picks."""
-        hidden = x.shape[1]
         groups = self._home.size
-        own_ids = self._all_ids(ids).flatten(0, 1) - own.start
-        own_ids = own_ids.masked_fill((own_ids < 0) | (own_ids >= len(own)), len(own))
+        rows: Rows = x
+        all_ids = ids
         if groups > 1:
-            parts = self._world.stacked(self._own_columns(x)).unflatten(0, (groups, -1))
-            x = parts.transpose(1, 2).reshape(-1, hidden)
+            rows, (all_ids,) = self._from_all_groups(x, encode, ids)
+        own_ids = all_ids[:, : ids.shape[1]] - own.start
+        own_ids = own_ids.masked_fill((own_ids < 0) | (own_ids >= len(own)), len(own))
         picks = ids.numel()
-        if len(x) == 1:  # the kernels take a lone token's picks unsorted, as if all were theirs
-            x = x.repeat(2, 1)
+        if len(rows) == 1:  # the kernels take a lone token's picks unsorted, as if all were theirs
+            rows = x.repeat(2, 1)
             own_ids = F.pad(own_ids, (0, 0, 0, 1), value=len(own))
-        outputs = experts(x, own_ids, self._gather)[: groups * picks]
+        outputs = experts(rows, own_ids, self._gather)[: groups * picks]
         returned = self._home_again(outputs, [picks] * groups, [picks] * self._shard.experts.size)
         owners = ids.flatten() // len(own)
         return returned.index_select(0, owners * picks + torch.arange(picks, device=x.device))
@@ -104,7 +147,7 @@ class Dispatcher:
         home = self._home.rank
         here, owner_count, _ = self._shard.experts
         spare = self.most_tokens - tokens if self._home.size > 1 else 0
-        all_ids = self._all_ids(F.pad(ids, (0, 0, 0, spare), value=-1))
+        all_ids = self._all_ids(F.pad(ids, (0, 0, 0, spare), value=PADDING))
         owners = all_ids // len(own)
         # [attention groups, tokens, picks, expert groups]
         is_picked = owners[..., None] == torch.arange(owner_count, device=x.device)

@@ -4,10 +4,9 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .channel import Channel
-from .dispatch import Dispatcher, Experts
 from .layout import Layout, Shard
-from .parallel import Parallel
 from .rendezvous import STOPPED, Rendezvous
+from .sharded import Sharded
 from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -34,7 +32,7 @@ def _as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-class Group(Parallel):
+class Group(Sharded):
     """Commands go by Gloo. Tensors go by NCCL between GPUs, and by Gloo between CPUs."""
 
     def __init__(
@@ -47,12 +45,9 @@ class Group(Parallel):
         rank = rendezvous.rank
         layout = Layout.of(args)
         self.world = Shard(rank, layout.tp)
-        self.shard = layout.attention(rank)
-        self.requests = layout.requests(rank)
         self._rendezvous = rendezvous
         self._device = device
         self._channels: dict[int, Channel] = {}  # for tensors, by their number of ranks
-        self._is_rehearsal = False
         self._watchdog = Watchdog(self.world, args.watchdog_timeout)
         rendezvous.assemble()
         rendezvous.watch(self._watchdog, when_broken or self._abort)
@@ -64,13 +59,9 @@ class Group(Parallel):
         self.neighbours = places.count(place)
         if on_gpu:
             self._configure_nccl(shares_cards=len(set(places)) < len(places))
-        self._all = self._open(self.world)
+        super().__init__(layout, rank, self._open)
+        self._all = self._channels[layout.tp]
         self._watchdog.channels.append(self._all)
-        self._attention = self._open(self.shard) if self.shard.size > 1 or layout.tp == 1 else None
-        if experts := layout.experts(rank):
-            channel = self._open(experts.columns) if experts.columns.size > 1 else None
-            gather = partial(self._gather, channel)
-            self.dispatcher = Dispatcher(layout, rank, experts, self._all, gather)
 
     def _configure_nccl(self, shares_cards: bool) -> None:
         # NCCL reads these once for the whole process,
@@ -88,8 +79,6 @@ class Group(Parallel):
 
     def _open(self, member: Shard) -> Channel:
         """To the neighbours with whom this rank makes `member.size`. All ranks call it together."""
-        if member.size in self._channels:
-            return self._channels[member.size]
         rendezvous = self._rendezvous
         name = f"tensors/{member.size}/{self.world.rank // member.size}"
         backend: Any
@@ -130,31 +119,6 @@ class Group(Parallel):
 
     def set_alarm(self, alarm: Callable[[str], None]) -> None:
         self._watchdog.alarm = alarm
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        self._is_rehearsal = True
-        try:
-            yield
-        finally:
-            self._is_rehearsal = False
-
-    def _gather(self, channel: Channel | None, x: Tensor) -> Tensor:
-        if channel is None:
-            return x
-        if self._is_rehearsal:
-            return x.new_empty(len(x), channel.size * x.shape[1])
-        return channel.stacked(x).transpose(0, 1).flatten(1)
-
-    def gather(self, x: Tensor) -> Tensor:
-        return self._gather(self._attention, x)
-
-    def dispatch(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
-        if self.dispatcher is None:
-            return super().dispatch(x, ids, count, experts)
-        if self._is_rehearsal:
-            return self.dispatcher.rehearse(x, ids, experts)
-        return self.dispatcher.run(x, ids, count, experts)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         if self.world.rank == 0:

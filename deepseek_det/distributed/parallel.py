@@ -1,4 +1,7 @@
-"""The ranks' layout and their collectives. `group.py` answers for several ranks; this, for one."""
+"""A rank's place among the others, and the collectives that layers and the engine call.
+
+`Parallel` is a lone rank, `Sharded` splits the layers, and `group.py` connects the processes.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -7,9 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from deepseek_det_kernels.weight_formats import Rows
+
 from ..errors import RequestError, StartupError
-from .dispatch import Dispatcher, Experts
+from .dispatch import Dispatcher
 from .layout import Shard
+from .packing import Encode
 
 logger = logging.getLogger(__name__)
 
@@ -17,22 +23,19 @@ logger = logging.getLogger(__name__)
 class Parallel:
     """Every rank makes the same calls in the same order. Only bytes cross ranks, never a sum."""
 
-    world = Shard()  # among all ranks
-    shard = Shard()  # in its attention group, whose ranks have the same tokens
+    world = Shard()  # its place among all ranks
+    shard = Shard()  # its place in its attention group, whose ranks have the same tokens
     requests = Shard()  # which attention group that is
-    dispatcher: Dispatcher | None = None  # if tokens travel to their experts
-    neighbours = 1  # the ranks that draw on this one's memory, itself included
+    dispatcher: Dispatcher  # only where tokens travel to their experts
+    neighbours = 1  # the ranks that share this one's memory, itself included
 
     def gather(self, x: Tensor) -> Tensor:
         """Join the attention group's columns of [tokens, columns], in rank order."""
         return x
 
-    def dispatch(self, x: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
-        """Run each pick of `ids`, among a layer's `count` routed experts, where that expert is.
-
-        Returns [tokens, picks, this rank's columns].
-        """
-        return experts(x, ids, self.gather).unflatten(0, ids.shape)
+    def gather_input(self, x: Tensor, encode: Encode) -> Rows:
+        """Gather the input of a product, perhaps in the smaller form that `encode` gives."""
+        return x
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0's tensor. The others pass one of its shape and type, perhaps a meta tensor."""

@@ -15,7 +15,7 @@ from .step import AttnForwardMethod, Step
 
 
 def _project_output(step: Step, out: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    all_heads = step.parallel.gather(out.flatten(1))
+    all_heads = step.parallel.gather_input(out.flatten(1), step.ops.encoder(weight))
     return step.parallel.gather(step.ops.linear(all_heads, weight, bias))
 
 

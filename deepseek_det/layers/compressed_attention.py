@@ -147,7 +147,8 @@ class CompressedAttention:
         if out.shape[1] < depth:  # several ranks share a group
             out = gather(out)[:, self.groups.start * depth : self.groups.stop * depth]
         low_rank = step.ops.head_product(out.unflatten(1, (-1, depth)), self.group_output.mT)
-        return gather(step.ops.linear(gather(low_rank.flatten(1)), self.output))
+        all_groups = step.parallel.gather_input(low_rank.flatten(1), step.ops.encoder(self.output))
+        return gather(step.ops.linear(all_groups, self.output))
 
     def store(self, step: Step, x: Tensor) -> tuple[Tensor, CompressedLayer]:
         """Keep the keys, and pool the groups that end in this step. Returns the queries' latent."""

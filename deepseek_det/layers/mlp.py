@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import SWIGLU, Activation, HashRouting, Mixture, Routing
-from deepseek_det_kernels.weight_formats import Weight
+from deepseek_det_kernels.weight_formats import Rows, Weight
 
 from ..distributed.dispatch import Gather
 from .ops import Ops
@@ -32,18 +32,24 @@ class DenseMlp(GatedWeights):
     def own_columns(self, step: Step, x: Tensor) -> Tensor:
         ops = step.ops
         inner = ops.activate(ops.linear(x, self.gate_up, self.gate_up_bias), self.activation)
-        return ops.linear(step.parallel.gather(inner), self.down, self.down_bias)
+        whole = step.parallel.gather_input(inner, ops.encoder(self.down))
+        return ops.linear(whole, self.down, self.down_bias)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         return step.parallel.gather(self.own_columns(step, x))
 
 
 class ExpertStack(GatedWeights):
-    def outputs(self, ops: Ops, x: Tensor, ids: Tensor, gather: Gather) -> Tensor:
+    def outputs(self, ops: Ops, x: Rows, ids: Tensor, gather: Gather) -> Tensor:
         """This rank's columns of a row for each pick."""
         groups = ops.group(ids, self.down.shape[0])
         inner = ops.expert_linear(x, self.gate_up, groups, self.activation, self.gate_up_bias)
-        return ops.expert_linear(gather(inner), self.down, groups, None, self.down_bias)
+        whole = gather(inner, ops.encoder(self.down))
+        return ops.expert_linear(whole, self.down, groups, None, self.down_bias)
+
+    def mixed(self, ops: Ops, x: Rows, ids: Tensor, weights: Tensor, gather: Gather) -> Tensor:
+        """This rank's columns of each token's weighted sum over its picks."""
+        return ops.combine(self.outputs(ops, x, ids, gather), weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,19 +67,20 @@ class ExpertMlp:
     choice_bias: Tensor | None = None  # moves the choice of experts, and not their weights
     hash_table: Tensor | None = None  # each token id's experts, which the router only weighs
     shared: DenseMlp | None = None
-    # If tokens travel, `experts` has only this rank's routed ones, and the parts stay at home.
-    is_dispatched: bool = False
+    is_dispatched: bool = False  # whether tokens travel to the experts' ranks
+    # With expert parallelism `experts` has only this rank's routed ones, and these stay at home.
     shared_parts: ExpertStack | None = None
 
     def _outputs(self, step: Step, x: Tensor, ids: Tensor) -> Tensor:
         """This rank's columns of [tokens * picks, hidden]."""
-        gather = step.parallel.gather
+        gather = step.parallel.gather_input
         if not self.is_dispatched:
             return self.experts.outputs(step.ops, x, ids, gather)
         count = len(self.router)
         top_k = self.routing.top_k
         routed = partial(self.experts.outputs, step.ops)
-        outputs = step.parallel.dispatch(x, ids[:, :top_k], count, routed)
+        encode = step.ops.encoder(self.experts.gate_up)
+        outputs = step.parallel.dispatcher.run(x, ids[:, :top_k], count, routed, encode)
         if self.shared_parts:
             parts = ids[:, top_k:] - count
             shared = self.shared_parts.outputs(step.ops, x, parts, gather)
@@ -87,9 +94,13 @@ class ExpertMlp:
         hashed = None if self.hash_table is None else HashRouting(self.hash_table, step.token_ids)
         weights, ids = ops.route(logits, self.choice_bias, self.routing, hashed)
         step.note_experts(ids[:, : self.routing.top_k])
-        outputs = self._outputs(step, x, ids)
         shared = self.shared.own_columns(step, x) if self.shared else None
-        if ops.takes_mixtures and step.parallel.shard.size == 1:
-            return Mixture(outputs, weights, shared)
-        total = ops.combine(outputs, weights)
+        if self.is_dispatched and step.parallel.dispatcher.holds_all_experts:
+            mix = partial(self.experts.mixed, ops)
+            encode = ops.encoder(self.experts.gate_up)
+            total = step.parallel.dispatcher.pool(x, ids, weights, mix, encode)
+        elif ops.takes_mixtures and step.parallel.shard.size == 1:
+            return Mixture(self._outputs(step, x, ids), weights, shared)
+        else:
+            total = ops.combine(self._outputs(step, x, ids), weights)
         return step.parallel.gather(total if shared is None else total + shared)

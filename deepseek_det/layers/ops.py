@@ -23,6 +23,7 @@ from deepseek_det_kernels.formats import (
     Normalizer,
     StepTokens,
 )
+from deepseek_det_kernels.weight_formats import Rows, Weight
 
 from . import signatures
 
@@ -35,6 +36,7 @@ class Ops:
     linear: signatures.Linear
     head_product: Callable[[Tensor, Tensor], Tensor]
     activate: signatures.Activate
+    quantize_for: Callable[[Weight, Tensor], Rows] = lambda weight, x: x
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     add_rms_norm: signatures.AddRmsNorm
@@ -65,6 +67,10 @@ class Ops:
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
+
+    def encoder(self, weight: Weight) -> Callable[[Tensor], Rows]:
+        """The function that converts an input of `weight` before ranks send it to each other."""
+        return partial(self.quantize_for, weight)
 
 
 def products_by(
@@ -130,7 +136,7 @@ def _triton_ops() -> Ops:
     from deepseek_det_kernels.attention import index_rounding, indexer, rope
     from deepseek_det_kernels.compressed import attention, compressor, queries
     from deepseek_det_kernels.compressed.indexer import choose_entries
-    from deepseek_det_kernels.gemm import linear, matmul
+    from deepseek_det_kernels.gemm import linear, matmul, quantize
     from deepseek_det_kernels.moe import experts, grouping, router
     from deepseek_det_kernels.sampling import contexts, gumbel, rejection, softmax
 
@@ -139,6 +145,7 @@ def _triton_ops() -> Ops:
         linear=linear.linear,
         head_product=linear.head_product,
         activate=activation.activate,
+        quantize_for=quantize.quantize_for,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,

@@ -33,7 +33,7 @@ class Matmul(Protocol):
 class Linear(Protocol):
     def __call__(
         self,
-        x: Tensor,
+        x: Any,  # a tensor, or what the same set's `quantize_for` returns
         weight: Any,
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
@@ -80,7 +80,7 @@ class Route(Protocol):
 class ExpertLinear(Protocol):
     def __call__(
         self,
-        x: Tensor,
+        x: Any,  # as for `Linear`
         weight: Any,
         groups: Groups,
         activation: Activation | None = None,

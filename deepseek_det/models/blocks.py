@@ -135,9 +135,10 @@ def _expert_mlp(experts: ExpertsConfig, hidden: int, table: WeightTable, prefix:
     own, columns = routed_share(table, count)
     shared_width = experts.routing.shared * width
     every = [pieces(columns, f"experts.{index}", width, 0) for index in range(count)]
+    holds_all = len(own) == count  # and then the shared parts too, in the same stack
     for start in range(0, shared_width, width):
-        every.append(pieces(table.shard, "shared_experts", shared_width, start))
-    is_dispatched = table.expert_shard is not None
+        shard = columns if holds_all else table.shard
+        every.append(pieces(shard, "shared_experts", shared_width, start))
     parts = range(count, len(every))
     leave_out_others(table, every, [index for index in range(count) if index not in own])
     bias = Piece(f"{prefix}.gate.e_score_correction_bias", (count,))
@@ -145,9 +146,9 @@ def _expert_mlp(experts: ExpertsConfig, hidden: int, table: WeightTable, prefix:
         router=table.tensor(Piece(f"{prefix}.gate.weight", (count, hidden))),
         choice_bias=table.tensor(bias, dtype=torch.float32) if experts.choice_bias else None,
         routing=experts.routing,
-        experts=expert_stack(table, every, own if is_dispatched else range(len(every))),
-        is_dispatched=is_dispatched,
-        shared_parts=expert_stack(table, every, parts) if is_dispatched and parts else None,
+        experts=expert_stack(table, every, range(len(every)) if holds_all else own),
+        is_dispatched=table.expert_shard is not None,
+        shared_parts=expert_stack(table, every, parts) if parts and not holds_all else None,
     )
 
 

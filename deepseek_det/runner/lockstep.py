@@ -13,7 +13,6 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import History
 
 from ..config.server_args import ResolvedArgs
-from ..distributed.dispatch import Dispatcher
 from ..models.model import Model
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
 from .model_runner import ModelRunner, padding
@@ -37,7 +36,7 @@ class LockstepRunner(ModelRunner):
         self, model: Model, args: ResolvedArgs, slots: int, served: History | None = None
     ) -> None:
         super().__init__(model, args, slots, served)
-        self._dispatcher = cast(Dispatcher, model.parallel.dispatcher)
+        self._dispatcher = model.parallel.dispatcher
         self._role = MTP if model.decoder.mtp_input else SERVED
         self._keys = self.graphs.keys(self.backend) if self.graphs else []
         self._has_agreed = False  # on any pass of this step

@@ -80,6 +80,36 @@ class Fp4Weight(Mxfp4Weight):
 Weight = Tensor | Quantized
 
 
+@dataclass(frozen=True)
+class Fp8Rows:
+    """Activations that are already quantized for an `Fp8Weight`. The FP8 products accept them."""
+
+    values: Tensor  # [tokens, width]
+    scales: Tensor  # [tokens, runs]
+    dtype: torch.dtype  # of the activations before, and so of the product
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Tensor) -> "Fp8Rows":
+        values = self.values.view(torch.uint8)[rows].view(self.values.dtype)
+        return replace(self, values=values, scales=self.scales[rows])
+
+    def new_empty(self, *shape: int) -> Tensor:
+        return self.values.new_empty(shape, dtype=self.dtype)
+
+
+Rows = Tensor | Fp8Rows
+
+
 def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
     return (weight,) if isinstance(weight, Tensor) else (weight.values, weight.scales)
 

@@ -134,7 +134,7 @@ def test_a_rank_holds_only_its_shard(name):
         )
         build_decoder(parse_config(CONFIGS[name]), table)
         return {
-            name: sum(target.shape.numel() for _, target in items)
+            name: sum(item.target.shape.numel() for item in items)
             for name, items in table.placements.items()
         }
 

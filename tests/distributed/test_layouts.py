@@ -16,6 +16,7 @@ from tests.speculation.drafters import script_drafts
 
 from .cluster import Cluster
 from .cpu_graphs import mimic_graphs
+from .fp8_ops import mimic_fp8
 
 SHORT = {"context_length": 64}  # so that few graphs are captured
 MOST_TOKENS = 12
@@ -125,7 +126,10 @@ def slow(*values):
         slow("v3", Layout(4, dp=2, ep=4)),
         slow("v3", Layout(4, dp=4, ep=4)),
         slow("v3", Layout(4, dp=4, ep=2)),
+        ("v3", Layout(2, dp=2)),
         slow("v3", Layout(4, dp=2)),
+        slow("v4", Layout(4, dp=2)),
+        slow("gpt-oss", Layout(2, dp=2)),
         slow("v3", Layout(2, ep=2)),
         slow("v2-lite", Layout(4, ep=2)),
         slow("v3-fp8", Layout(4, dp=2, ep=2)),
@@ -149,6 +153,7 @@ def test_random_schedules_give_one_ranks_bits(checkpoint, name, layout):
         ("EAGLE", Layout(2, dp=2, ep=2)),
         slow("EAGLE", Layout(4, dp=2, ep=4)),
         slow("EAGLE", Layout(2, ep=2)),
+        slow("EAGLE", Layout(4, dp=2)),
         slow("STANDALONE", Layout(4, dp=2, ep=2)),
         slow(None, Layout(4, dp=4, ep=4)),
     ],
@@ -165,6 +170,23 @@ def test_they_do_in_graphs_and_with_a_draft_model(checkpoint, monkeypatch, algor
 def test_v4_does_in_graphs(checkpoint, monkeypatch):
     folder = checkpoint("v4-fp4", num_nextn_predict_layers=1)
     check_layout(folder, Layout(2, dp=2, ep=2), monkeypatch, speculative_algorithm="EAGLE")
+
+
+@pytest.mark.parametrize(
+    ("layout", "products"),
+    [
+        slow(Layout(2), {"dense", "down"}),
+        (Layout(2, dp=2), {"gate_up", "down"}),
+        slow(Layout(4, dp=2, ep=2), {"dense", "gate_up", "down"}),
+    ],
+    ids=["tp2", "tp2-dp2", "tp4-dp2-ep2"],
+)
+def test_they_do_when_activations_travel_in_fp8(checkpoint, monkeypatch, layout, products):
+    widths = {"hidden_size": 256, "moe_intermediate_size": 256, "v_head_dim": 64}
+    folder = checkpoint("v3-fp8", num_hidden_layers=2, **widths)
+    arrived = mimic_fp8(monkeypatch)
+    check_layout(folder, layout, monkeypatch, schedules=1)
+    assert arrived.keys() == products
 
 
 def test_normal_mode_fails_that_test(checkpoint):

@@ -24,7 +24,11 @@ from .workload import PROMPTS, ask, bits, unsharded
 psutil = pytest.importorskip("psutil")
 
 ENDLESS = {"input_ids": PROMPTS[0], "sampling_params": {"max_new_tokens": 5000, "ignore_eos": True}}
-SHORT = {"input_ids": PROMPTS[0], "sampling_params": {"max_new_tokens": 4}, "return_logprob": True}
+SHORT = {
+    "input_ids": PROMPTS[0],
+    "sampling_params": {"max_new_tokens": 4, "sampling_seed": 7},
+    "return_logprob": True,
+}
 
 
 def worker_ranks(pid=None):

@@ -1,11 +1,13 @@
 """FP8 has no CPU mirror: a CPU dequantizes the weights."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
-from deepseek_det_kernels.gemm.quantize import quantize
+from deepseek_det_kernels.gemm.quantize import quantize, quantize_for
 from deepseek_det_kernels.moe import grouping
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.weight_formats import Fp8Weight
@@ -64,6 +66,20 @@ def test_a_row_has_the_same_bits_across_the_tile_tables_edges(block_rows):
     whole = fp8_linear(x, weight)
     for rows in EDGES:
         assert_same_bits(fp8_linear(x[-rows:], weight), whole[-rows:])
+
+
+@pytest.mark.parametrize("rows", [2, 40, 3000])
+def test_columns_that_ranks_quantized_apart_give_the_same_bits(rows):
+    stack = random_weight(2, 512, 1024, power_of_two_scales=True)
+    weight = replace(stack, values=stack.values[1], scales=stack.scales[1])
+    x = torch.randn(rows, 1024, device="cuda").bfloat16()
+    parts = [quantize_for(weight, part) for part in x.chunk(4, 1)]
+    values = torch.cat([part.values.view(torch.uint8) for part in parts], 1)
+    scales = torch.cat([part.scales for part in parts], 1)
+    joined = replace(parts[0], values=values.view(torch.float8_e4m3fn), scales=scales)
+    groups = grouping.group(torch.tensor([[1, 0]] * rows, dtype=torch.int32, device="cuda"), 2)
+    assert_same_bits(fp8_linear(joined, weight), fp8_linear(x, weight))
+    assert_same_bits(expert_linear(joined, stack, groups), expert_linear(x, stack, groups))
 
 
 def test_experts_have_the_same_bits_as_dense_layers_at_every_size():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_inputs
-from ..weight_formats import FP8_BLOCK, Fp8Weight
+from ..weight_formats import FP8_BLOCK, Fp8Weight, Rows
 from .matmul import tile_indices
 from .quantize import RUN, quantize
 from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
@@ -123,7 +123,7 @@ def _fp8_linear_kernel(
 
 
 def fp8_linear(
-    x: Tensor, weight: Fp8Weight, bias: Tensor | None = None, *, tile: Tile | None = None
+    x: Rows, weight: Fp8Weight, bias: Tensor | None = None, *, tile: Tile | None = None
 ) -> Tensor:
     height = len(x)
     width, depth = weight.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..launch import ceil_div, launch
 from ..primitives import await_briefly
-from ..weight_formats import FP8_BLOCK, FP8_MAX
+from ..weight_formats import FP8_BLOCK, FP8_MAX, Fp8Rows, Fp8Weight, Rows, Weight
 
 RUN = tl.constexpr(FP8_BLOCK)
 LARGEST = tl.constexpr(FP8_MAX)
@@ -44,8 +44,10 @@ def _quantize_kernel(
     tl.store(scales_ptr + row * tl.cdiv(width, RUN) + runs, scales, mask=runs * RUN < width)
 
 
-def quantize(x: Tensor, power_of_two_scales: bool = False) -> tuple[Tensor, Tensor]:
+def quantize(x: Rows, power_of_two_scales: bool = False) -> tuple[Tensor, Tensor]:
     """x [tokens, width] as e4m3 values, and their scales [tokens, ceil(width / 128)]."""
+    if isinstance(x, Fp8Rows):
+        return x.values, x.scales
     tokens, width = x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
     values = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
@@ -63,3 +65,10 @@ def quantize(x: Tensor, power_of_two_scales: bool = False) -> tuple[Tensor, Tens
         power_of_two_scales,
     )
     return values, scales
+
+
+def quantize_for(weight: Weight, x: Tensor) -> Rows:
+    """Quantize some columns of a product's input as the product would, if they are whole runs."""
+    if not isinstance(weight, Fp8Weight) or x.shape[1] % FP8_BLOCK:
+        return x
+    return Fp8Rows(*quantize(x, weight.power_of_two_scales), x.dtype)

@@ -23,7 +23,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
-from ..weight_formats import FP8_BLOCK, Fp8Weight
+from ..weight_formats import FP8_BLOCK, Fp8Weight, Rows
 
 ALWAYS_ROWS = 16  # up to so many it is quicker even if programs must share processors
 COLUMNS = gl.constexpr(64)
@@ -125,14 +125,14 @@ def _tiles_of(matrix: Tensor, rows: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [rows, FP8_BLOCK], layout)
 
 
-def _tile_rows(x: Tensor, weight: Fp8Weight) -> int | None:
+def _tile_rows(x: Rows, weight: Fp8Weight) -> int | None:
     if len(x) <= ALWAYS_ROWS:
         return power_of_two(len(x), 8)
     room = chip_of(x.device).processors // ceil_div(weight.shape[0], COLUMNS.value)
     return next((rows for rows in (16, 32) if len(x) <= rows * room), None)
 
 
-def suits_few_fp8_rows(x: Tensor, weight: Fp8Weight) -> bool:
+def suits_few_fp8_rows(x: Rows, weight: Fp8Weight) -> bool:
     return (
         0 not in (len(x), weight.shape[0])
         and _tile_rows(x, weight) is not None

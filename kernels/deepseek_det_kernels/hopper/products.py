@@ -6,7 +6,7 @@ each multiply 64 of the rows at their own pace: one scales or stores while the o
 Reduction order: that of `gemm/matmul.py` or `gemm/fp8.py`, and the same bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -359,7 +359,7 @@ def _tiles_of(matrix: Tensor) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [TILE_ROWS, STEP_BYTES // size], layout)
 
 
-def can_multiply(x: Tensor, weight: Weight, gate: bool = False) -> bool:
+def can_multiply(x: Any, weight: Weight, gate: bool = False) -> bool:
     """Whether the shapes suit `specialized_product`."""
     values = tensors_of(weight)[0]
     *stack, rows, depth = weight.shape
@@ -371,7 +371,7 @@ def can_multiply(x: Tensor, weight: Weight, gate: bool = False) -> bool:
     return (
         fits
         and x.dtype in (torch.bfloat16, torch.float16)
-        and 0 < x.numel() < 2**31
+        and 0 < x.shape.numel() < 2**31
         and depth * values.element_size() % STEP_BYTES == 0
         and values.is_contiguous()
         and values.data_ptr() % 16 == 0
@@ -379,7 +379,7 @@ def can_multiply(x: Tensor, weight: Weight, gate: bool = False) -> bool:
 
 
 def specialized_product(
-    x: Tensor,
+    x: Any,
     weight: Weight,
     out: Tensor,
     blocks: Blocks | None = None,

@@ -205,7 +205,7 @@ def expert_linear(
     """Apply each pick's expert to x, which has a row per token or per pick. Returns a row per pick.
 
     `weight` is [experts, rows, depth], and `bias` [experts, rows]. With an activation the rows are
-    gate and up, and the result is half as wide.
+    gate and up, and the result is half as wide. For an FP8 weight, x may be `Fp8Rows`.
     """
     experts, rows, depth = weight.shape
     picks = groups.ids.numel()

@@ -1,0 +1,66 @@
+"""Gathers several tensors in one collective, and quantizes a product's input before it is sent."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.weight_formats import Rows
+
+# Converts activations to the form that the next product reads, which may have half the bytes.
+Encode = Callable[[Tensor], Rows]
+
+FEWEST_ENCODED = 32  # rows. For fewer, the launches that pack them cost more than the bytes save.
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Collectives(Protocol):
+    """The tensor collectives of one set of ranks."""
+
+    size: int
+
+    def stacked(self, x: Tensor) -> Tensor: ...
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor: ...
+
+
+def _as_words(parts: Sequence[Tensor]) -> list[Tensor]:
+    """View the matrices in the widest type that suits all. Torch copies wide elements faster."""
+    parts = [part.contiguous() for part in parts]
+    row_bytes = [part.shape[1] * part.itemsize for part in parts]
+    size = math.gcd(max(WORDS), *row_bytes, *(x.storage_offset() * x.itemsize for x in parts))
+    return [
+        part.as_strided([part.numel()], [1]).view(WORDS[size]).view(len(part), width // size)
+        for part, width in zip(parts, row_bytes, strict=True)
+    ]
+
+
+def all_gather(channel: Collectives, parts: Sequence[Tensor], members: int) -> list[Tensor]:
+    """Gather each of the matrices [tokens, columns] as [groups * tokens, members * columns].
+
+    The channel's ranks form groups of `members` neighbours, which hold columns of the same tokens.
+    """
+    words = _as_words(parts)
+    stacked = channel.stacked(words[0] if len(words) == 1 else torch.cat(words, 1))
+    by_token = stacked.unflatten(0, (-1, members)).transpose(1, 2)
+    pieces = by_token.split([part.shape[1] for part in words], 3)
+    tokens = len(by_token) * len(parts[0])
+    return [
+        piece.contiguous().view(-1).view(part.dtype).view(tokens, members * part.shape[1])
+        for piece, part in zip(pieces, parts, strict=True)
+    ]
+
+
+def gather_encoded(
+    channel: Collectives, x: Tensor, encode: Encode, members: int, beside: Sequence[Tensor] = ()
+) -> tuple[Rows, list[Tensor]]:
+    """Gather x in its encoded form, and the matrices `beside` it, as `all_gather` does."""
+    rows = encode(x) if len(x) >= FEWEST_ENCODED else x
+    if isinstance(rows, Tensor):
+        joined, *others = all_gather(channel, [rows, *beside], members)
+        return joined, others
+    values, scales, *others = all_gather(channel, [rows.values, rows.scales, *beside], members)
+    return replace(rows, values=values, scales=scales), others
