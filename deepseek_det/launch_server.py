@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .config.launch_flags import sort_flags
 from .config.server_args import parse_args
+from .distributed.nccl_settings import confine_if_local
 from .errors import EngineError, StartupError
 from .logs import configure_logging, one_line
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         configure_logging(args.log_level)
         for note in flags.ignored:
             logger.info("Ignoring %s", note)
+        confine_if_local(args)
         if args.node_rank > 0:
             from .distributed.processes import run_worker_node
 

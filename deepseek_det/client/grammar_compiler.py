@@ -39,7 +39,7 @@ class _Trial:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     self._process = spawn(
-                        "grammar_trial",
+                        "engine.grammar_trial",
                         str(vocab_size),
                         str(limits.GRAMMAR_SECONDS),
                         environment={"OPENBLAS_NUM_THREADS": "1"},

@@ -67,7 +67,10 @@ class ProcessLink:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = spawn(
-                "worker", str(theirs.fileno()), stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                "engine.worker",
+                str(theirs.fileno()),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
             )
         self._socket.sendall(json.dumps(dict(args)).encode() + b"\n")
         self._outbox: queue.SimpleQueue[list[Command] | None] = queue.SimpleQueue()

@@ -1,11 +1,9 @@
-"""Several ranks, joined by torch.distributed. Only bytes cross between them, never a sum."""
+"""Several ranks in processes of their own. Only bytes cross between them, never a sum."""
 
 import json
-import logging
-import os
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -13,27 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .channel import Channel
+from ..errors import EngineError
+from . import nccl_settings
+from .connections.channel import Channel
+from .connections.rendezvous import STOPPED, Rendezvous
+from .connections.watchdog import Watchdog
 from .layout import Layout, Shard
-from .rendezvous import STOPPED, Rendezvous
 from .sharded import Sharded
-from .watchdog import Watchdog
-
-logger = logging.getLogger(__name__)
+from .trials import Trial, trials
 
 # A lost rank is the rendezvous's to notice.
 # This only has to outlast the slowest rank's download and load.
 PATIENCE = timedelta(hours=12)
 
 
-def _as_tensor(data: bytes) -> Tensor:
-    if not data:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
 class Group(Sharded):
-    """Commands go by Gloo. Tensors go by NCCL between GPUs, and by Gloo between CPUs."""
+    """Tensors go by NCCL between GPUs and by Gloo between CPUs. The hosts agree through Gloo."""
 
     def __init__(
         self,
@@ -42,43 +35,34 @@ class Group(Sharded):
         when_broken: Callable[[], None] | None = None,
     ) -> None:
         args = rendezvous.args
-        rank = rendezvous.rank
         layout = Layout.of(args)
-        self.world = Shard(rank, layout.tp)
+        self.world = Shard(rendezvous.rank, layout.tp)
         self._rendezvous = rendezvous
         self._device = device
         self._channels: dict[int, Channel] = {}  # for tensors, by their number of ranks
-        self._watchdog = Watchdog(self.world, args.watchdog_timeout)
+        self._watchdog = Watchdog(args.watchdog_timeout)
         rendezvous.assemble()
         rendezvous.watch(self._watchdog, when_broken or self._abort)
-        self._host = Channel(rendezvous, rendezvous.gloo("steps", PATIENCE, self.world))
-        self._watchdog.channels.append(self._host)
+        self._links = rendezvous.links("messages")
+        host_group = rendezvous.gloo("steps", PATIENCE, self.world)
+        self._host = Channel(rendezvous, host_group, self._count_call)
         on_gpu = device.type == "cuda"
         place = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else args.node_rank
         places = self.exchange(place)
         self.neighbours = places.count(place)
         if on_gpu:
-            self._configure_nccl(shares_cards=len(set(places)) < len(places))
-        super().__init__(layout, rank, self._open)
-        self._all = self._channels[layout.tp]
-        self._watchdog.channels.append(self._all)
+            shares_cards = len(set(places)) < len(places)
+            nccl_settings.configure_rank(args, rendezvous.rank, shares_cards)
+        super().__init__(layout, rendezvous.rank, self._open)
 
-    def _configure_nccl(self, shares_cards: bool) -> None:
-        # NCCL reads these once for the whole process,
-        # so they are not ours to set beside a distributed trainer.
-        is_alone = "WORLD_SIZE" not in os.environ and not dist.is_initialized()
-        if self._rendezvous.args.nnodes == 1 and is_alone:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        if not shares_cards:
-            return
-        logger.warning("Ranks share a GPU, so NCCL joins them by sockets; this only checks bits")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        # NCCL refuses two ranks on one card, unless it takes them for two hosts.
-        if self.world.rank:
-            os.environ["NCCL_HOSTID"] = f"deepseek-det-rank-{self.world.rank}"
+    def _count_call(self) -> None:
+        self._watchdog.calls += 1
 
     def _open(self, member: Shard) -> Channel:
-        """To the neighbours with whom this rank makes `member.size`. All ranks call it together."""
+        """Open the channel to the neighbours with whom this rank makes `member.size`.
+
+        All ranks call this together.
+        """
         rendezvous = self._rendezvous
         name = f"tensors/{member.size}/{self.world.rank // member.size}"
         backend: Any
@@ -89,7 +73,9 @@ class Group(Sharded):
             backend = dist.ProcessGroupNCCL(store, member.rank, member.size, options)
         else:
             backend = rendezvous.gloo(name, PATIENCE, member)
-        channel = Channel(rendezvous, backend)
+        # Groups of fewer than all ranks may make different numbers of calls.
+        on_call = self._count_call if member.size == self.world.size else self.note_progress
+        channel = Channel(rendezvous, backend, on_call)
         self._channels[member.size] = channel
         if channel.is_nccl:
             # The first collective makes the communicator, through the store, which has little
@@ -115,7 +101,13 @@ class Group(Sharded):
         self._rendezvous.check()
 
     def watched(self) -> AbstractContextManager[None]:
-        return self._watchdog.timing()
+        return self._watchdog.watched()
+
+    def excused(self) -> AbstractContextManager[None]:
+        return self._watchdog.excused()
+
+    def note_progress(self) -> None:
+        self._watchdog.progress += 1
 
     def set_alarm(self, alarm: Callable[[str], None]) -> None:
         self._watchdog.alarm = alarm
@@ -125,8 +117,14 @@ class Group(Sharded):
             out = tensor.to(self._device).contiguous()
         else:
             out = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
-        self._all.broadcast(out)
+        self._channels[self.world.size].broadcast(out)
         return out
+
+    def trials(self, size: int) -> Iterator[Trial]:
+        for ranks, channel in self._channels.items():
+            # NCCL sets memory aside for each peer of an all-to-all, so it is tried only where used.
+            all_to_all = self.dispatches and ranks == self.world.size
+            yield from trials(channel, self.world.rank % ranks, size, self._device, all_to_all)
 
     def exchange_integers(self, values: list[int]) -> list[list[int]]:
         return self._host.stacked(torch.tensor(values)).tolist()
@@ -134,23 +132,36 @@ class Group(Sharded):
     def exchange(self, value: Any) -> list[Any]:
         text = json.dumps(value).encode()
         (longest,) = max(self.exchange_integers([len(text)]))
-        rows = self._host.stacked(_as_tensor(text.ljust(longest))).numpy()
+        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        rows = self._host.stacked(padded).numpy()
         return [json.loads(row.tobytes()) for row in rows]
 
-    def broadcast_bytes(self, data: bytes = b"") -> bytes:
-        size = torch.tensor([len(data)])
-        self._host.broadcast(size)
-        if not size:
-            return b""
-        buffer = _as_tensor(data or bytes(int(size)))
-        self._host.broadcast(buffer)
-        return buffer.numpy().tobytes()
+    @contextmanager
+    def _messaging(self) -> Iterator[None]:
+        self.check()
+        self._count_call()
+        try:
+            yield
+        except OSError as error:
+            symptom = f"the other ranks cannot be reached: {error}"
+            raise EngineError(self._rendezvous.cause(symptom)) from None
 
-    def collect_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        nothing = [0] * self.world.size
-        received = nothing if self.world.rank else sizes
-        joined = self._host.all_to_all(_as_tensor(data), [len(data), *nothing[1:]], received)
-        return [part.numpy().tobytes() for part in joined.split(received)]
+    def broadcast_bytes(self, data: bytes = b"") -> bytes:
+        with self._messaging():
+            if self.world.rank:
+                return self._links[0].receive(self.check)
+            for link in self._links.values():
+                link.send(data, self.check)
+            return data
+
+    def collect_bytes(self, data: bytes) -> list[bytes]:
+        with self._messaging():
+            if self.world.rank == 0:
+                firsts = range(self.shard.size, self.world.size, self.shard.size)
+                return [data, *(self._links[rank].receive(self.check) for rank in firsts)]
+            if self.shard.rank == 0:
+                self._links[0].send(data, self.check)
+            return []
 
     def close(self, failure: str | None = None) -> None:
         self._rendezvous.dismiss(failure or STOPPED)

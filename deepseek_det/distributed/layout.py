@@ -9,10 +9,10 @@ from ..errors import StartupError
 class Shard(NamedTuple):
     rank: int = 0
     size: int = 1
-    flags: str = "--tp-size"  # that set the size, for a refusal to name
+    flags: str = "--tp-size"  # the flags that set the size, which a refusal names
 
     def of(self, count: int, what: str, unit: int = 1, start: int = 0) -> range:
-        """This rank's share of `count` things, each `unit` rows long."""
+        """Return this rank's share of `count` things, each `unit` rows long."""
         if count % self.size:
             raise StartupError(
                 f"{self.flags} {self.size} does not divide the model's {count} {what}"
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
         return flags
 
     def _place(self, rank: int, groups: int, flag: str) -> tuple[Shard, Shard]:
-        """Which group the rank is in, and which member of it."""
+        """Return which group the rank is in, and which member of it."""
         if self.tp % groups:
             raise StartupError(f"{flag} {groups} does not divide --tp-size {self.tp}")
         members = self.tp // groups
@@ -59,15 +59,15 @@ class Layout(NamedTuple):
         return Shard(rank // members, groups, flag), Shard(rank % members, members, flags)
 
     def requests(self, rank: int) -> Shard:
-        """The rank's attention group. Its number is SGLang's DP rank."""
+        """Return the rank's attention group. Its number is SGLang's DP rank."""
         return self._place(rank, self.dp, "--dp-size")[0]
 
     def attention(self, rank: int) -> Shard:
-        """The rank's place in its attention group."""
+        """Return the rank's place in its attention group."""
         return self._place(rank, self.dp, "--dp-size")[1]
 
     def experts(self, rank: int) -> ExpertShard | None:
-        """None if the experts are split like the rest, so that no token travels."""
+        """Return the rank's share of the experts, or None if no token has to travel to them."""
         if self.dp == self.ep == 1:
             return None
         return ExpertShard(*self._place(rank, self.ep, "--ep-size"))

@@ -4,9 +4,9 @@
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -17,6 +17,9 @@ from .dispatch import Dispatcher
 from .layout import Shard
 from .packing import Encode
 
+if TYPE_CHECKING:  # a lone rank needs no torch.distributed
+    from .trials import Trial
+
 logger = logging.getLogger(__name__)
 
 
@@ -26,7 +29,8 @@ class Parallel:
     world = Shard()  # its place among all ranks
     shard = Shard()  # its place in its attention group, whose ranks have the same tokens
     requests = Shard()  # which attention group that is
-    dispatcher: Dispatcher  # only where tokens travel to their experts
+    dispatches = False  # whether tokens travel to their experts
+    dispatcher: Dispatcher  # only if they do
     neighbours = 1  # the ranks that share this one's memory, itself included
 
     def gather(self, x: Tensor) -> Tensor:
@@ -38,35 +42,46 @@ class Parallel:
         return x
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's tensor. The others pass one of its shape and type, perhaps a meta tensor."""
+        """Return rank 0's tensor. The others pass one of its shape and type, perhaps a meta one."""
         return tensor
 
     def broadcast_bytes(self, data: bytes = b"") -> bytes:
-        """Rank 0's bytes."""
+        """Return rank 0's bytes. Rank 0 does not wait for the others."""
         return data
 
+    def collect_bytes(self, data: bytes) -> list[bytes]:
+        """Return to rank 0 the bytes of each attention group's first rank. Only rank 0 waits."""
+        return [data]
+
     def exchange(self, value: Any) -> list[Any]:
-        """Each rank's value, in rank order. It must survive JSON."""
+        """Return each rank's value, in rank order. The value must survive JSON."""
         return [value]
 
     def exchange_integers(self, values: list[int]) -> list[list[int]]:
-        """As `exchange`, in one collective. All ranks give equally many."""
+        """Return each rank's integers, in one collective. All ranks give equally many."""
         return [values]
 
-    def collect_bytes(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        """On rank 0, each rank's bytes. All know their sizes."""
-        return [data]
+    def trials(self, size: int) -> Iterable["Trial"]:
+        """Return each kind of collective that this layout uses, on about `size` known bytes."""
+        return ()
 
     def rehearsal(self) -> AbstractContextManager[None]:
         """In the block, the layers' collectives send nothing, and return unwritten tensors."""
         return nullcontext()
 
     def watched(self) -> AbstractContextManager[None]:
-        """If the block outlasts --watchdog-timeout, every rank stops."""
+        """If the block makes no progress for --watchdog-timeout, every rank stops."""
         return nullcontext()
 
+    def excused(self) -> AbstractContextManager[None]:
+        """The watchdog leaves this block alone, as what it waits for has its own time limit."""
+        return nullcontext()
+
+    def note_progress(self) -> None:
+        """Tell the watchdog that long work without collectives has got further."""
+
     def set_alarm(self, alarm: Callable[[str], None]) -> None:
-        """Hear why they stop then, from another thread: this one may be the one that hangs."""
+        """Have the watchdog's thread pass its verdict to `alarm`, since this thread may hang."""
 
     def barrier(self) -> None:
         self.exchange(None)
@@ -75,7 +90,7 @@ class Parallel:
         """Raise EngineError if a rank has been lost."""
 
     def close(self, failure: str | None = None) -> None:
-        """On rank 0, stop the others."""
+        """On rank 0, stop the other ranks."""
 
     @contextmanager
     def unanimous(self) -> Iterator[None]:

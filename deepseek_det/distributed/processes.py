@@ -22,29 +22,30 @@ logger = logging.getLogger(__name__)
 
 BYSTANDER = 3  # a worker rank's status when it stopped only because another rank had failed
 STOP_SECONDS = 3
+WORKER_RANK = "engine.worker_rank"
 YOUNG_OBJECTS = 100_000  # between collections: more than a step makes and frees again
 
 
 def spawn(
     module: str, *arguments: str, environment: dict[str, str] | None = None, **options: Any
 ) -> subprocess.Popen:
-    """Run a module of `engine`, with the imports that this process would find."""
+    """Run a module of this package, with the imports that this process would find."""
     path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-m", f"deepseek_det.engine.{module}", *arguments]
+    command = [sys.executable, "-P", "-m", f"deepseek_det.{module}", *arguments]
     return subprocess.Popen(command, env={**(environment or {}), **os.environ, **path}, **options)
 
 
 def ignore_signals() -> None:
-    """They are sent to the whole process group.
+    """Ignore SIGINT and SIGTERM, which may be sent to the whole process group.
 
-    The parent drains its requests, then stops its children.
+    The parent drains its requests first, and then stops its children.
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
 
 def calm_collector() -> None:
-    """After start-up.
+    """Make garbage collections rare, once start-up is over.
 
     Python's defaults promote a large step's objects, and then keep walking the whole queue.
     """
@@ -58,13 +59,13 @@ class WorkerRanks:
     Each leaves when its standard input ends, so none outlives this process.
     """
 
-    def __init__(self, args: ServerArgs, ranks: Iterable[int]) -> None:
+    def __init__(self, args: ServerArgs, ranks: Iterable[int], module: str = WORKER_RANK) -> None:
         threads = {
             "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) * args.nnodes // args.tp_size, 1))
         }
         self._processes = {
             rank: spawn(
-                "worker_rank",
+                module,
                 str(rank),
                 json.dumps(dict(args)),
                 environment=threads,
@@ -83,7 +84,7 @@ class WorkerRanks:
         return None
 
     def stop(self) -> None:
-        """Give them a moment to leave by themselves."""
+        """Give the ranks a moment to leave by themselves, and then kill them."""
         deadline = time.monotonic() + STOP_SECONDS
         for process in self._processes.values():
             try:

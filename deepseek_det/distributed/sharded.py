@@ -42,7 +42,7 @@ class Sharded(Parallel):
         self.shard = layout.attention(rank)
         self.requests = layout.requests(rank)
         experts = layout.experts(rank)
-        self._dispatches = experts is not None
+        self.dispatches = experts is not None
         self._by_size: dict[int, _Silenceable] = {}
         for member in (self.world, self.shard, experts.columns if experts else self.world):
             if member.size not in self._by_size and (member.size > 1 or layout.tp == 1):
@@ -61,7 +61,7 @@ class Sharded(Parallel):
     def _set_rehearsal(self, is_rehearsal: bool) -> None:
         for channel in self._by_size.values():
             channel.is_silent = is_rehearsal
-        if self._dispatches:
+        if self.dispatches:
             self.dispatcher.is_rehearsal = is_rehearsal
 
     @contextmanager

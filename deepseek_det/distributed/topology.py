@@ -1,4 +1,4 @@
-"""Which rank runs where, and which sizes a model allows: pure rules."""
+"""Which machine and GPU each rank runs on, and where the ranks meet."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ from ..config.server_args import ServerArgs
 from ..errors import StartupError
 
 LOOPBACK = "127.0.0.1"
-# Every other flag is rank 0's.
+# A machine keeps its own values of these flags, and takes all others from rank 0.
 OWN_FLAGS = ("model_path", "node_rank", "dist_init_addr", "base_gpu_id")
 
 
 def meeting_place(args: ServerArgs) -> tuple[str, int]:
-    """Port 0 is any free one."""
+    """Return the host and port of rank 0's store. Port 0 stands for any free one."""
     if args.dist_init_addr is None:
         if args.nnodes > 1:
             raise StartupError(
@@ -27,7 +27,7 @@ def meeting_place(args: ServerArgs) -> tuple[str, int]:
 
 
 def local_ranks(args: ServerArgs) -> range:
-    """The ranks of this machine."""
+    """Return the ranks that run on this machine."""
     if args.tp_size % args.nnodes:
         raise StartupError(f"--nnodes {args.nnodes} does not divide --tp-size {args.tp_size}")
     if args.node_rank >= args.nnodes:
@@ -37,7 +37,7 @@ def local_ranks(args: ServerArgs) -> range:
 
 
 def gpu_of(args: ServerArgs, rank: int, gpus: int) -> int:
-    """A GPU for each rank, from --base-gpu-id on. If there is only one, they share it."""
+    """Give each rank a GPU, from --base-gpu-id on. If there is only one, the ranks share it."""
     ranks = local_ranks(args)
     usable = gpus - args.base_gpu_id
     if usable < 1:
@@ -53,7 +53,7 @@ def gpu_of(args: ServerArgs, rank: int, gpus: int) -> int:
 
 
 def check_alike(parts_by_rank: list[dict[str, Any]]) -> None:
-    """Ranks whose fingerprints differ would mix two kinds of arithmetic in one answer."""
+    """Refuse ranks whose fingerprints differ, which would mix two kinds of arithmetic."""
     for rank, parts in enumerate(parts_by_rank):
         for name, expected in parts_by_rank[0].items():
             if (found := parts.get(name)) != expected:

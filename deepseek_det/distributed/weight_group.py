@@ -3,6 +3,7 @@
 It stands apart from torch's default group, and carries nothing but tensors' bytes.
 """
 
+import ipaddress
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from . import nccl_settings
 
 JOIN = timedelta(minutes=2)
 TRANSFER = timedelta(minutes=10)
@@ -30,16 +33,23 @@ class Membership(NamedTuple):
 
 
 def address_towards(host: str, port: int) -> tuple[socket.AddressFamily, str]:
-    """This machine's address on the network that leads to `host`."""
+    """Return this machine's address on the network that leads to `host`."""
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # picks a route, and sends nothing
         return family, probe.getsockname()[0]
 
 
+def _is_own(host: str, port: int) -> bool:
+    """Tell whether `host` is this machine."""
+    _, own_address = address_towards(host, port)
+    addresses = {found[-1][0] for found in socket.getaddrinfo(host, port)}
+    return ipaddress.ip_address(own_address).is_loopback or own_address in addresses
+
+
 @contextmanager
 def _surviving_faults() -> Iterator[None]:
-    """By default, NCCL's watchdog ends the whole process when a peer is lost."""
+    """Keep torch from ending the whole process when an NCCL group made here loses a peer."""
     before = os.environ.get(NCCL_FAULTS)
     os.environ[NCCL_FAULTS] = CLEAN_UP_ONLY
     try:
@@ -88,21 +98,26 @@ class WeightGroup:
 
     @classmethod
     def join(cls, host: str, port: int, member: Membership, device: torch.device) -> "WeightGroup":
-        """As a receiver. The trainer's store listens at `host` and `port`."""
+        """Join as a receiver. The trainer's store listens at `host` and `port`."""
         _, own_address = address_towards(host, port)
+        if member.backend == "nccl" and nccl_settings.is_confined() and not _is_own(host, port):
+            raise OSError(
+                f"it is on another machine, and {nccl_settings.INTERFACE} is lo, as it is by "
+                "default while --host is loopback; start with another --host, or set it"
+            )
         store = dist.TCPStore(host, port, member.world_size, is_master=False, timeout=JOIN)
         store.set_timeout(TRANSFER)
         return cls(store, member, own_address, device)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Rank 0's values, one tensor at a time. Each must be contiguous, and on `device`."""
+        """Fill the tensors with rank 0's values. Each must be contiguous, and on `device`."""
         # Not every backend knows FP8.
         plain = [x.view(torch.uint8) if x.element_size() == 1 else x for x in tensors]
         for work in [self._backend.broadcast([x]) for x in plain]:
             work.wait(TRANSFER)  # with a limit, NCCL too makes the host wait, and raises
 
     def close(self) -> None:
-        """It does not wait for the other members, who may be gone."""
+        """Leave without waiting for the other members, who may be gone."""
         if self._is_nccl:
             self._backend.abort()
         self._backend = None

@@ -23,7 +23,7 @@ def _prefix_hashes(prompt: list[int], salt: str) -> list[int]:
 
 class Balancer:
     def __init__(self, ranks: int, cached_tokens: int, running_requests: int) -> None:
-        """A rank can cache and run so many."""
+        """`cached_tokens` and `running_requests` are what one rank has room for."""
         self._most_blocks = cached_tokens // BLOCK
         self._most_ahead = min(MOST_AHEAD, running_requests)
         # By rank, least recently used first.

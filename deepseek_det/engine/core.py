@@ -60,7 +60,7 @@ class Core:
 
     def run(self, receive: Receive, send: Send) -> None:
         """Serve until a `Shutdown`."""
-        if self.parallel.world.rank == 0:  # the others' commands come by a collective
+        if self.parallel.world.rank == 0:  # the others' commands come from this rank
             self._responder = BusyResponder(receive, send)
             receive = self._responder.receive
         while True:
@@ -85,18 +85,12 @@ class Core:
 
     @torch.no_grad()
     def step(self, commands: list[Command]) -> list[Event]:
-        if self.parallel.world.rank == 0:
-            commands = self._lead(commands)
-        self._advance_queue()
-        for command in self.groups.own(commands):
-            # Whether a control may begin is asked of all ranks, so never for one group's request.
-            is_held_back = bool(self._queue) and isinstance(command, Request)
-            self._handle(command)
-            if not is_held_back:
-                self._advance_queue()
-        if fault := self._controls.fault():
-            self._report(self.pipeline.finish_all("error", fault))
         with self.parallel.watched():
+            if self.parallel.world.rank == 0:
+                commands = self._lead(commands)
+            self._take_commands(commands)
+            if fault := self._controls.fault():
+                self._report(self.pipeline.finish_all("error", fault))
             self._report(self.pipeline.step())
             self.groups.end_step()
             self._collect()
@@ -110,9 +104,17 @@ class Core:
             commands = [*commands, DraftLength(length)]
         commands = self.groups.assign(commands)
         if self.parallel.world.size > 1:
-            with self.parallel.watched():
-                self.parallel.broadcast_bytes(encode_for_ranks(commands))
+            self.parallel.broadcast_bytes(encode_for_ranks(commands))
         return commands
+
+    def _take_commands(self, commands: list[Command]) -> None:
+        self._advance_queue()
+        for command in self.groups.own(commands):
+            # Whether a control may begin is asked of all ranks, so never for one group's request.
+            is_held_back = bool(self._queue) and isinstance(command, Request)
+            self._handle(command)
+            if not is_held_back:
+                self._advance_queue()
 
     def _collect(self) -> None:
         """Bring all output so far to rank 0, so that no later reply overtakes it."""
@@ -167,7 +169,7 @@ class Core:
         self._events.append(reply)
 
     def _report_compiled(self, call_id: int, compiled: Future[Any]) -> None:
-        """This is called from the compiler's thread."""
+        """Reply that a grammar is compiled. The compiler's thread calls this."""
         error = compiled.exception()
         if self._responder:
             self._responder.send([Reply(call_id, refusal=str(error) if error else None)])
@@ -176,7 +178,7 @@ class Core:
         return [item.control for item in self._queue if isinstance(item, _WaitingControl)]
 
     def _occupied(self, *arriving: calls.Control) -> AbstractContextManager[None]:
-        """Keep the load answered around a control's checks or work, which may take minutes."""
+        """Go on answering `GetLoad` during a control's checks or work, which may take minutes."""
         self._collect()
         load = self.load()
         if self._responder is None:
@@ -243,7 +245,7 @@ class Core:
         self.groups.forget_prefixes()
 
     def load(self, audit: bool = False) -> dict[str, Any]:
-        """The state that /get_load shows. `audit` is as in `GetLoad`."""
+        """Return the state that /get_load shows. `audit` is as in `GetLoad`."""
         scheduler = self.scheduler
         cache = scheduler.cache
         held_back = sum(isinstance(item, Request) for item in self._queue)

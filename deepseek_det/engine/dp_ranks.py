@@ -5,6 +5,8 @@ Rank 0 hands out the requests and collects the output. All ranks make these call
 
 from typing import Any, NamedTuple
 
+from msgspec import msgpack
+
 from ..config.server_args import ResolvedArgs
 from ..distributed.parallel import Parallel
 from ..scheduler.request import OutputDelta, Request
@@ -16,10 +18,15 @@ SUMMED = ("running", "waiting", "used_tokens", "throughput", "leaked_slots")  # 
 
 
 class _Status(NamedTuple):
-    output_bytes: int = 0
-    is_working: int = False
+    """What an attention group tells rank 0 at the end of a step."""
+
+    is_working: bool = False
     running: int = 0
-    draft_length: int = 0  # that the rank's own budget would choose
+    draft_length: int = 0  # that the group's own budget would choose
+    output: bytes = b""  # its encoded events
+
+
+_STATUS = msgpack.Decoder(_Status)
 
 
 class AttentionGroups:
@@ -30,7 +37,7 @@ class AttentionGroups:
 
     @property
     def were_working(self) -> bool:
-        """Whether any group had work at the last `collect`."""
+        """Whether any group had work at the last `collect`. Only rank 0 knows."""
         return self._pipeline.working
 
     def are_working(self) -> bool:
@@ -45,28 +52,28 @@ class AttentionGroups:
         return commands
 
     def own(self, commands: list[Command]) -> list[Command]:
-        """The commands, without the other groups' requests."""
+        """Return the commands without the other groups' requests."""
         return commands
 
     def end_step(self) -> None:
-        """Help with the other groups' tokens, until their step has ended too."""
+        """Run this rank's experts for the other groups, until their step has ended too."""
 
     def collect(self, events: list[Event]) -> list[Event]:
         """Rank 0 gets its own events, and then the other groups' output."""
         return events
 
     def note_endings(self, events: list[Event]) -> None:
-        """Hear of the events that leave rank 0."""
+        """Tell the balancer which of the requests have ended."""
 
     def forget_prefixes(self) -> None:
-        """Hear that the caches were flushed."""
+        """Tell the balancer that the caches were flushed."""
 
     def totals(self, *counts: int) -> list[int]:
-        """Each count, summed over the groups."""
+        """Sum each count over the groups."""
         return list(counts)
 
     def total_load(self, own: dict[str, Any]) -> dict[str, Any]:
-        """The groups' summed load, with each one's own counts under `dp_ranks`."""
+        """Sum the groups' loads, and list each one's own counts under `dp_ranks`."""
         return own
 
 
@@ -76,7 +83,7 @@ class DpAttentionGroups(AttentionGroups):
         self._parallel = parallel
         cached_tokens = 0 if args.disable_radix_cache else pipeline.scheduler.cache.capacity
         self.balancer = Balancer(parallel.requests.size, cached_tokens, args.max_running_requests)
-        self._statuses = [_Status()]  # as of the last `collect`
+        self._statuses = [_Status()]  # as of the last `collect`; only rank 0 has them
 
     @property
     def were_working(self) -> bool:
@@ -114,23 +121,21 @@ class DpAttentionGroups(AttentionGroups):
             if not isinstance(item, Request) or next(ranks) == own_rank
         ]
 
-    def _status(self, output_bytes: int) -> _Status:
-        pipeline = self._pipeline
-        running = len(pipeline.scheduler.running)
-        return _Status(output_bytes, int(pipeline.working), running, super().draft_length())
-
     def collect(self, events: list[Event]) -> list[Event]:
         parallel = self._parallel
+        pipeline = self._pipeline
         reports = parallel.world.rank > 0 and parallel.shard.rank == 0
         output = [event for event in events if not isinstance(event, Reply)] if reports else []
-        data = encode(output) if output else b""
-        found = parallel.exchange_integers(list(self._status(len(data))))
-        self._statuses = [_Status(*values) for values in found]
-        sizes = [status.output_bytes for status in self._statuses]
-        parts = parallel.collect_bytes(data, sizes) if any(sizes) else []
+        own = _Status(
+            is_working=pipeline.working,
+            running=len(pipeline.scheduler.running),
+            draft_length=super().draft_length(),
+            output=encode(output) if output else b"",
+        )
+        self._statuses = list(map(_STATUS.decode, parallel.collect_bytes(msgpack.encode(own))))
         if parallel.world.rank:
             return []
-        return events + [event for part in parts for event in decode(part)]
+        return events + [event for status in self._statuses for event in decode(status.output)]
 
     def note_endings(self, events: list[Event]) -> None:
         for event in events:

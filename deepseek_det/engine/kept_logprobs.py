@@ -23,7 +23,7 @@ class LogprobKeeper:
         return replace(request, params=replace(request.params, return_logprob=True))
 
     def take(self, delta: OutputDelta) -> list[KeptLogprobs]:
-        """Leaves in the delta what its request asked for. The result is sent before the delta."""
+        """Keep the delta's log-probs, and drop those not asked for. Returns events to go first."""
         kept = self._kept[delta.id]
         kept.logprobs += [entry.logprob for entry in delta.output_logprobs]
         if not kept.are_asked_for:

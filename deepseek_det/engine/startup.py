@@ -34,7 +34,7 @@ from ..models.model import Model
 from ..models.sizing import check_layout
 from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
-from ..runner.warmup import capture_graphs, check_machine, probe_length
+from ..runner.warmup import capture_graphs, check_collectives, check_machine, probe_length
 from ..weights.loader import check_weights, load_weights
 from ..weights.table import WeightTable
 from .control.memory_saver import is_out_of_memory
@@ -178,6 +178,7 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
     config = plan.config
     parts = fingerprint_parts(args, config, plan.hardware)
     check_alike(parallel.exchange(parts))
+    check_collectives(parallel)
     try:
         model = load_model(plan, parallel)
         logger.info("Weights loaded after %.1f s", time.perf_counter() - plan.started)
@@ -186,6 +187,8 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         capacity = pool_capacity(model, args, plan.hardware.memory)
         runner = make_runner(model, args, capacity)
         capture_graphs(runner)
+        if runner.graphs:
+            check_collectives(parallel, runner.graphs.capture_whole)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -230,8 +233,8 @@ def start_core(args: ServerArgs) -> tuple[Core, Ready]:
     check_layout(plan.config, layout, args.nnodes, plan.args.enable_dp_attention)
     if not torch.distributed.is_available():
         raise StartupError(f"--tp-size {args.tp_size}: this build of torch lacks torch.distributed")
+    from ..distributed.connections.rendezvous import Rendezvous
     from ..distributed.group import Group
-    from ..distributed.rendezvous import Rendezvous
 
     rendezvous = Rendezvous.host(plan.args)
     try:

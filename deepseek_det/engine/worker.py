@@ -50,9 +50,8 @@ def _serve(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]) 
         logger.exception("The engine failed")
         failure = f"the engine failed: {type(error).__name__}: {error}"
     if failure is not None:
-        send(
-            [Failed(failure.encode(errors="backslashreplace").decode())]
-        )  # a path may be any bytes
+        # The failure may name a path, which need not be valid UTF-8.
+        send([Failed(failure.encode(errors="backslashreplace").decode())])
     if core:
         core.close(failure)
     return failure is None

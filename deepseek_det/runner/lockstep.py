@@ -49,7 +49,7 @@ class LockstepRunner(ModelRunner):
         return super().run_model(batch, previous)
 
     def agree(self, spans: Spans) -> GraphKey | None:
-        """Passes that go before this one are joined first."""
+        """Agree on this pass's graph, after joining any other ranks' passes that come first."""
         key = super().agree(spans)
         if self.model.parallel.requests.size == 1:  # every rank has this very batch
             return key
@@ -77,7 +77,7 @@ class LockstepRunner(ModelRunner):
         return [offer for offer in offers if offer.model == first]
 
     def _common_graph(self, offers: list[Offer]) -> GraphKey | None:
-        """Batches that differ in size or in shape share the largest one's piecewise graph."""
+        """Choose one graph for all. Unlike batches share the largest one's piecewise graph."""
         self._dispatcher.most_tokens = max(offer.tokens for offer in offers)
         if any(offer.graph == EAGER for offer in offers):
             return None

@@ -1,7 +1,8 @@
 """Before serving: compile every kernel, check the promise on this machine, and capture graphs."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
 
 from ..config.server_args import ResolvedArgs
+from ..distributed.parallel import Parallel
 from ..errors import StartupError
 from ..layers.decoder import Mlp
 from ..layers.mlp import DenseMlp
@@ -21,6 +23,12 @@ from .forward_batch import PIECEWISE
 from .lockstep import make_runner
 from .model_runner import ModelRunner, padding
 
+if TYPE_CHECKING:
+    from ..distributed.trials import Trial
+
+Capture = Callable[[Callable[[], None]], torch.cuda.CUDAGraph]
+
+TRIAL_BYTES = (24, 2**16, 2**21)  # NCCL picks its protocol by the size
 CPU_PROBE = 20  # more than one tile of rows
 SHORTEST_GPU_PROBE = 2200  # several key segments
 DECODES = 300  # a probe of this size runs as a batch of decodes
@@ -143,6 +151,39 @@ def check_machine(model: Model, args: ResolvedArgs) -> None:
                 f"the self-check failed: with the {args.attention_backend} backend on this "
                 f"{args.device} device, a step of {probe.size} tokens gives other bits than one "
                 f"of {length}{advice}"
+            )
+
+
+def _delivers(trial: "Trial", capture: Capture | None) -> bool:
+    given = trial.given(0)
+    found = trial.expected(0)
+
+    def run() -> None:
+        found.copy_(trial.send(given.clone()))  # in a graph, both buffers are the graphs' memory
+
+    replay = capture(run).replay if capture else run
+    is_right = True
+    for turn in (1, 2):
+        given.copy_(trial.given(turn))
+        replay()
+        is_right &= torch.equal(found, trial.expected(turn))
+    return is_right
+
+
+def check_collectives(parallel: Parallel, capture: Capture | None = None) -> None:
+    """Refuse to start if a collective delivers wrong bytes. With `capture`, in a CUDA graph."""
+    wrong = [
+        f"the {trial.kind} of {trial.size} bytes among {trial.ranks} ranks"
+        for size in TRIAL_BYTES
+        for trial in parallel.trials(size)
+        if not _delivers(trial, capture)
+    ]
+    for rank, failed in enumerate(parallel.exchange(wrong)):
+        if failed:
+            where = "in a CUDA graph" if capture else "outside a CUDA graph"
+            raise StartupError(
+                f"the self-check failed: {where}, {failed[0]} gave rank {rank} wrong bytes; "
+                "`deepseek-det selftest` writes a report on this machine's links"
             )
 
 

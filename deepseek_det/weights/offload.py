@@ -1,5 +1,7 @@
 """Moves a table's weights to the host and back. The layers' views stay valid; addresses change."""
 
+from collections.abc import Callable
+
 import torch
 from torch import UntypedStorage
 
@@ -14,11 +16,13 @@ def _storages(table: WeightTable) -> list[UntypedStorage]:
 class HostCopy:
     """A copy of the weights. Between `free` and `restore`, nothing may touch the originals."""
 
-    def __init__(self, table: WeightTable) -> None:
-        self._copies = [
-            (storage, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage))
-            for storage in _storages(table)
-        ]
+    def __init__(self, table: WeightTable, note_progress: Callable[[], None]) -> None:
+        self._note_progress = note_progress
+        self._copies = []
+        for storage in _storages(table):
+            copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            self._copies.append((storage, copy))
+            note_progress()
 
     def free(self) -> None:
         for storage, _ in self._copies:
@@ -28,3 +32,4 @@ class HostCopy:
         for storage, copy in self._copies:
             storage.resize_(copy.nbytes())
             storage.copy_(copy)
+            self._note_progress()

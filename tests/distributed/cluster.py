@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.distributed.connections.rendezvous import Rendezvous
 from deepseek_det.distributed.group import Group
-from deepseek_det.distributed.rendezvous import Rendezvous
 from deepseek_det.engine.calls import GetLoad
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Call, Shutdown, decode, encode

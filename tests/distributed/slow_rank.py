@@ -12,14 +12,14 @@ from datetime import timedelta
 import torch
 
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.distributed import rendezvous
+from deepseek_det.distributed.connections import rendezvous
 from deepseek_det.distributed.group import Group
 
-SILENCE_SECONDS = 6
+STORE_SECONDS = 6
 
 
 def main(rank, port, device):
-    rendezvous.SILENCE = timedelta(seconds=SILENCE_SECONDS)
+    rendezvous.CONNECT = timedelta(seconds=STORE_SECONDS)
     args = ServerArgs(
         "unused", tp_size=2, nnodes=2, node_rank=rank, dist_init_addr=f"127.0.0.1:{port}"
     )
@@ -27,7 +27,7 @@ def main(rank, port, device):
     meeting = rendezvous.Rendezvous.visit(args, rank) if rank else rendezvous.Rendezvous.host(args)
     group = Group(meeting, own.device)
     if rank == 0:
-        time.sleep(SILENCE_SECONDS + 3)
+        time.sleep(STORE_SECONDS + 3)
     found = {
         "gathered": group.gather(own).tolist(),
         "broadcast": group.broadcast(own).tolist(),

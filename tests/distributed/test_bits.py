@@ -8,9 +8,9 @@ import torch
 
 from deepseek_det import RequestError
 from deepseek_det.config.server_args import ServerArgs
+from deepseek_det.distributed.connections.rendezvous import Rendezvous
 from deepseek_det.distributed.group import Group
 from deepseek_det.distributed.parallel import Parallel, Shard
-from deepseek_det.distributed.rendezvous import Rendezvous
 from deepseek_det.engine.startup import build_core, make_plan
 from deepseek_det.models.families import build_decoder, parse_config
 from deepseek_det.models.synthetic import CONFIGS

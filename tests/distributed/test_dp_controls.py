@@ -1,11 +1,7 @@
-"""With DP attention, controls act on all groups at once, and a rank that hangs ends the run."""
-
-import threading
-from contextlib import suppress
+"""With DP attention, controls act on all groups at once."""
 
 import pytest
 
-from deepseek_det import EngineError
 from deepseek_det.distributed.layout import Layout
 from deepseek_det.engine.calls import FlushCache
 from deepseek_det.engine.messages import Call
@@ -13,7 +9,7 @@ from tests.engine.driver import Bench, call, run
 from tests.engine.updates.versions import other_checkpoint, tensors_of
 from tests.helpers import make_request, random_prompt
 
-from .cluster import Cluster, Ranks
+from .cluster import Cluster
 
 
 def request(number, length=5, new_tokens=3):
@@ -90,23 +86,3 @@ def test_an_update_waits_for_every_group_and_reaches_every_expert(cluster, old, 
         replies = until_idle(leader, *calls)
         assert [(reply.id, reply.refusal) for reply in replies] == [(7, None), (8, None), (9, None)]
         assert run(leader, requests) == before
-
-
-def test_a_rank_that_hangs_in_a_step_is_named():
-    released = threading.Event()
-
-    def step(rank):
-        group = ranks.groups[rank]
-        if rank == 1:
-            released.wait(60)
-            with suppress(EngineError):
-                group.barrier()
-            return None
-        with pytest.raises(EngineError) as raised, group.watched():
-            group.barrier()
-        released.set()
-        return str(raised.value)
-
-    with Ranks(Layout(2, dp=2), watchdog_timeout=0.3) as ranks:
-        reason, _ = ranks.each(step)
-    assert reason.endswith("--watchdog-timeout 0.3 s; the others wait for rank 1")

@@ -9,13 +9,12 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
+import httpx
 import pytest
 import torch.distributed as dist
 
 from deepseek_det import EngineError, RequestError, StartupError
-from deepseek_det.distributed import rendezvous
 from tests.engine.updates.versions import other_checkpoint
 from tests.helpers import child_environment, free_port, running_server, scored_output, small_engine
 
@@ -101,14 +100,25 @@ def test_when_a_rank_dies_requests_fail_and_the_others_exit(checkpoint):
 
 
 @pytest.mark.slow
-def test_a_rank_that_falls_silent_is_lost(checkpoint, monkeypatch):
-    monkeypatch.setattr(rendezvous, "SILENCE", timedelta(seconds=5))
-    with small_engine(checkpoint("v3"), tp_size=2) as engine:
-        ranks = worker_ranks()
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_a_stopped_rank_is_named_after_the_watchdogs_timeout(checkpoint, is_idle):
+    with running_server(checkpoint("v3"), "--tp", 2, "--watchdog-timeout", 5) as server:
+        ranks = worker_ranks(server.process.pid)
         ranks[1].suspend()
-        with pytest.raises(EngineError, match="rank"):
-            engine.generate(**ENDLESS)
+        if not is_idle:
+            assert "rank 1" in httpx.post(f"{server.url}/generate", json=ENDLESS, timeout=60).text
+        assert server.process.wait(60) == 1 and "rank 1 did not answer for 5 s" in server.log
         assert_all_end(ranks.values())
+
+
+@pytest.mark.slow
+def test_the_others_leave_when_rank_0_has_stopped(checkpoint):
+    with running_server(checkpoint("v3"), "--tp", 2, "--watchdog-timeout", 5) as server:
+        httpx.post(f"{server.url}/generate", json=SHORT, timeout=60).raise_for_status()
+        worker_rank = worker_ranks(server.process.pid)[1]
+        worker_rank.parent().suspend()
+        assert_all_end([worker_rank])
+        assert "rank 0 did not answer for 5 s" in server.log
 
 
 def test_a_server_gives_one_ranks_bits_and_exits_when_an_idle_rank_dies(checkpoint):

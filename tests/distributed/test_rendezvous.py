@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from deepseek_det.config.server_args import ServerArgs
-from deepseek_det.distributed.addresses import listen
+from deepseek_det.distributed.connections.addresses import listen
+from deepseek_det.distributed.connections.rendezvous import CONNECT, Rendezvous
 from deepseek_det.distributed.layout import Shard
-from deepseek_det.distributed.rendezvous import SILENCE, Rendezvous
 from tests.helpers import child_environment, free_port
 
 
@@ -67,7 +67,7 @@ def test_a_name_that_is_loopback_on_machine_0_is_reached_at_its_other_address(mo
     def join(meeting):
         meeting.assemble()
         total = torch.tensor([meeting.rank + 1])
-        group = meeting.gloo("test", SILENCE, Shard(meeting.rank, 2))
+        group = meeting.gloo("test", CONNECT, Shard(meeting.rank, 2))
         group.allreduce([total]).wait()
         return group, total.item()
 

@@ -79,7 +79,7 @@ def test_the_weights_that_are_counted_are_those_that_a_rank_allocates(name):
     table.expert_shard = layout.experts(0)
     table.stays_fp8 = random_source(table.device, config).is_fp8
     build_decoder(config, table)
-    allocated = sum(storage.nbytes() for storage, _ in HostCopy(table)._copies)
+    allocated = sum(storage.nbytes() for storage, _ in HostCopy(table, lambda: None)._copies)
     assert rank_size(config, layout, fp8=config.is_fp8).weight_bytes == allocated
 
 

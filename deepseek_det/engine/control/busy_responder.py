@@ -23,7 +23,7 @@ class BusyResponder:
         self._held: list[Command] = []
 
     def receive(self, wait: bool) -> list[Command]:
-        """The commands that arrived during a control, and then any new ones."""
+        """Return the commands that arrived during a control, and then any new ones."""
         held = self._held
         self._held = []
         return held + self._receive(wait and not held)

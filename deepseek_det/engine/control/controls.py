@@ -53,7 +53,7 @@ class Controls:
         return not (self.paused or self._pipeline.runner is None or self._weights.missing)
 
     def fault(self) -> str | None:
-        """Why requests must fail instead of waiting, if nobody has promised to resume."""
+        """Say why requests must fail instead of waiting, if nobody has promised to resume."""
         self._fail_if_group_is_gone()
         if self._weights.failure and not self.paused:
             return f"{self._weights.failure}, and nothing is served until an update succeeds"
@@ -180,7 +180,7 @@ class Controls:
             self._end_group_update()
 
     def _end_group_update(self) -> None:
-        """SGLang's trainers leave out frozen tensors, and end an update by their next call."""
+        """End an update that came through a group. SGLang's trainers never send frozen tensors."""
         if self._updating_group is not None:
             self._weights.end_as_partial()
 

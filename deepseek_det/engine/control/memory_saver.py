@@ -22,7 +22,7 @@ PART_OF_TAG = {"kv_cache": POOL, "cuda_graph": POOL, "weights": WEIGHTS}
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
+    """Recognize a failed allocation. On a CPU, torch raises a plain RuntimeError for one."""
     is_plain = "DefaultCPUAllocator" in str(error)
     return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
@@ -59,7 +59,7 @@ class MemorySaver:
         if WEIGHTS in parts - self.released:
             refusal = "the host has too little memory to keep the weights"
             with self._parallel.unanimous(), _refusing_without_memory(refusal):
-                host_copy = HostCopy(self._model.weights)
+                host_copy = HostCopy(self._model.weights, self._parallel.note_progress)
             self._host_copy = host_copy
         self.released |= parts
         self._pipeline.scheduler.cache.flush()

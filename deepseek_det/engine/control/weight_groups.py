@@ -23,7 +23,7 @@ class WeightGroups:
         return name in self._groups
 
     def join(self, asked: JoinGroup) -> None:
-        """This engine's ranks take consecutive ones. A group of the same name is replaced."""
+        """Join as consecutive ranks from `rank_offset`. A group of the same name is replaced."""
         world = self._parallel.world
         if asked.rank_offset + world.size > asked.world_size:
             raise RequestError(
@@ -36,7 +36,7 @@ class WeightGroups:
         port = asked.master_port
         rank = asked.rank_offset + world.rank
         member = Membership(asked.group_name, asked.backend, rank, asked.world_size)
-        with self._parallel.unanimous():
+        with self._parallel.unanimous(), self._parallel.excused():
             try:
                 group = WeightGroup.join(host, port, member, self._device)
             except (OSError, RuntimeError, UnicodeError) as error:
@@ -61,13 +61,13 @@ class WeightGroups:
             self.leave(name)
 
     def receive(self, name: str, dtypes: list[str], shapes: list[list[int]]) -> list[Tensor]:
-        """Every rank gets whole tensors."""
+        """Receive the trainer's broadcasts. Every rank gets whole tensors."""
         group = self._find(name)
         try:
             # In two parts, so that no rank waits for one that could not allocate.
             with self._parallel.unanimous():
                 tensors = _buffers(dtypes, shapes, group.device)
-            with self._parallel.unanimous():
+            with self._parallel.unanimous(), self._parallel.excused():
                 _fill(group, tensors)
         except RequestError as error:
             self.leave(name)  # nobody knows which broadcast would come next

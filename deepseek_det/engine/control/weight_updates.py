@@ -23,6 +23,8 @@ from ..messages import WeightsOrigin
 
 logger = logging.getLogger(__name__)
 
+TENSORS_AT_A_TIME = 256  # between two signs of progress for the watchdog
+
 
 class Portion(NamedTuple):
     source: Source
@@ -35,7 +37,7 @@ class Checked:
 
     names: list[str]
     portions: Callable[[list[str]], Iterable[Portion]]  # every rank must read these to their end
-    origin: WeightsOrigin | None  # None for tensors
+    origin: WeightsOrigin
     is_lone_head: bool = False  # the tied embedding came under the head's name only
 
 
@@ -100,7 +102,8 @@ class WeightUpdater:
 
     def _open(self, path: str, revision: str | None) -> Source:
         with _readable(path):
-            folder = model_folder(path, revision, weights=True)
+            with self.parallel.excused():  # a download may take hours
+                folder = model_folder(path, revision, weights=True)
             served = self.model.config
             if (folder / "config.json").exists():
                 config = read_config(folder, json.loads(self.args.json_model_override_args))
@@ -113,7 +116,7 @@ class WeightUpdater:
             return checkpoint_source(folder, served)
 
     def from_tensors(self, named_tensors: Any, on_every_rank: bool = False) -> Checked:
-        """Unless `on_every_rank`, only rank 0 has the tensors."""
+        """Check a trainer's tensors. Unless `on_every_rank`, only rank 0 has them."""
         tensors = {}
         is_lone_head = False
         table = self.model.weights
@@ -199,9 +202,8 @@ class WeightUpdater:
                 self.missing = self.model.weights.required
         self.missing.update(names)
         updates = self.origin.updates + 1
-        self.origin = self.origin._replace(
-            load_format="tensor", updates=updates
-        )  # until it is whole
+        # Until the update is whole, the weights are those of no checkpoint.
+        self.origin = self.origin._replace(load_format="tensor", updates=updates)
         self._write(checked.portions(names))
         self.missing.difference_update(names)
         if EMBEDDING in names:
@@ -211,7 +213,7 @@ class WeightUpdater:
         if version is not None:
             self._next_version = version
         if not self.missing:
-            self.origin = (checked.origin or self.origin)._replace(updates=updates)
+            self.origin = checked.origin._replace(updates=updates)
             self._finish(changes_answers)
 
     def end_as_partial(self) -> None:
@@ -240,7 +242,10 @@ class WeightUpdater:
         failure = None
         for source, names in portions:
             try:
-                load_weights(table, source, names, progress=False)
+                for start in range(0, len(names), TENSORS_AT_A_TIME):
+                    some = names[start : start + TENSORS_AT_A_TIME]
+                    load_weights(table, source, some, progress=False)
+                    self.parallel.note_progress()
             except Exception as error:  # whatever it was, the other ranks still expect this one
                 failure = failure or f"{type(error).__name__}: {error}"
         if table.device.type == "cuda":

@@ -23,10 +23,10 @@ from .conventions import (
 )
 from .gradients import on_device_of
 from .head import Targets, scoring_head
-from .layout import Layout
 from .live import Shapes, layer_forms
 from .numerics import Numerics
 from .ops import Embedding, trainer_ops
+from .packed_batch import PackedBatch
 from .self_check import Trace
 from .step import TrainerStep
 from .support import live_tensors, read_model
@@ -110,10 +110,10 @@ class Forwards:
         """With no code of transformers' between the modules."""
         body = self._model.model
         shape = token_ids.shape[0], token_ids.shape[1]
-        layout = Layout(self.numerics(), shape, 0, None, None)
+        packed = PackedBatch(self.numerics(), shape, 0, None, None)
         hidden = self._embed(body.embed_tokens, token_ids)
         for index, layer in enumerate(body.layers):
-            hidden = self._compute_layer(index, layer, layout, False, hidden)
+            hidden = self._compute_layer(index, layer, packed, False, hidden)
         return self._head(self._model.lm_head, self._norm(body.norm, hidden))
 
     def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
@@ -174,7 +174,9 @@ class Forwards:
         past = 0 if past_key_values is None else past_key_values.get_seq_length()
         with on_device_of(given):
             shape = given.shape[0], given.shape[1]
-            layout = Layout(self.numerics(given.device), shape, past, attention_mask, position_ids)
+            packed = PackedBatch(
+                self.numerics(given.device), shape, past, attention_mask, position_ids
+            )
         self.trace.ran[:] = ["model"]
         is_sparse = self._config.attention.indexer is not None
         output = type(module).forward(
@@ -184,7 +186,7 @@ class Forwards:
             position_ids=position_ids,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
-            layout=layout,
+            packed=packed,
             **{cache_name(module): past_key_values},
             **options,
         )
@@ -205,10 +207,10 @@ class Forwards:
         module: Any,
         hidden_states: Tensor,
         *,
-        layout: Layout | None = None,
+        packed: PackedBatch | None = None,
         **options: Any,
     ) -> Tensor | tuple[Tensor, None]:
-        if layout is None:
+        if packed is None:
             raise StartupError(
                 "a patched layer runs only inside the patched model.model, whose forward was "
                 "replaced or skipped; undo the patch, and apply it last"
@@ -216,7 +218,7 @@ class Forwards:
         past_key_values = take_cache(options)
         check_arguments(options)
         reports_router = bool(options.get("output_router_logits"))
-        compute = partial(self._compute_layer, index, module, layout, reports_router)
+        compute = partial(self._compute_layer, index, module, packed, reports_router)
         if forward_must_checkpoint(module):  # without the cache, or it would be filled twice
             out = module._gradient_checkpointing_func(compute, hidden_states)
         else:
@@ -227,7 +229,7 @@ class Forwards:
         self,
         index: int,
         module: Any,
-        layout: Layout,
+        packed: PackedBatch,
         reports_router: bool,
         hidden_states: Tensor,
         past_key_values: Any = None,
@@ -237,17 +239,17 @@ class Forwards:
         device = hidden_states.device
         with torch.autocast(device.type, enabled=False), on_device_of(hidden_states):
             layer = form.fill(live_tensors(module, f"model.layers.{index}", form.needs, device))
-            if layout.past and past_key_values is None:
+            if packed.past and past_key_values is None:
                 raise ValueError(
                     "past_key_values cannot be used with gradient checkpointing; call model.eval()"
                 )
-            step = TrainerStep(layout, layer.cache_spec(self._dtype), index, past_key_values)
-            state = layer.forward(step, HiddenState(layout.pack(hidden_states).to(self._dtype)))
+            step = TrainerStep(packed, layer.cache_spec(self._dtype), index, past_key_values)
+            state = layer.forward(step, HiddenState(packed.pack(hidden_states).to(self._dtype)))
             if reports_router:
                 routed, _ = layer.mlp_input.read(step.ops, HiddenState(state.residual))
-                _report_router_logits(module.mlp, layout.unpack(routed))
+                _report_router_logits(module.mlp, packed.unpack(routed))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
-            return layout.unpack(state.residual) + layout.unpack(pending)
+            return packed.unpack(state.residual) + packed.unpack(pending)
 
     def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
         weight = self._weight(module, "model.norm", x).to(self._dtype)

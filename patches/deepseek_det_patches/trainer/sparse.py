@@ -17,7 +17,7 @@ from deepseek_det_kernels.formats import IndexOperands, Operands
 
 from .attention_gradient import wide_bmm
 from .gradients import add_rows, backward_pass, check_no_past
-from .layout import Layout
+from .packed_batch import PackedBatch
 
 SLAB = 2**26  # elements of gathered keys, or of scores, at a time
 
@@ -68,7 +68,7 @@ class AttendSparse(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layout: Layout,
+        packed: PackedBatch,
         index: IndexOperands,
         scale: float,
         q: Tensor,
@@ -77,22 +77,22 @@ class AttendSparse(torch.autograd.Function):
         values: Tensor,
     ) -> Tensor:
         operands = paged_operands(q, q_rot, keys, values, None, scale, window=0)
-        out = layout.attention.attend(operands._replace(indexed=index))
-        longest = int(layout.sequences.lengths[0])
+        out = packed.attention.attend(operands._replace(indexed=index))
+        longest = int(packed.sequences.lengths[0])
         # The next layer writes over the plan's.
-        chosen = cast(_SparsePlan, layout.attention).chosen[:, :longest].clone()
+        chosen = cast(_SparsePlan, packed.attention).chosen[:, :longest].clone()
         ctx.save_for_backward(out, q, q_rot, keys, values, chosen)
-        ctx.layout = layout
+        ctx.packed = packed
         ctx.scale = scale
         return out
 
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        check_no_past(ctx.layout.past)
+        check_no_past(ctx.packed.past)
         out, q, q_rot, keys, values, chosen = ctx.saved_tensors
         operands = paged_operands(q, q_rot, keys, values, None, ctx.scale, window=0)
-        q_grad, k_grad = _gradients(grad, out, operands, chosen, ctx.layout.positions)
+        q_grad, k_grad = _gradients(grad, out, operands, chosen, ctx.packed.positions)
         dims = [q.shape[2], q_rot.shape[2]]
         latent_grad, rotary_grad = k_grad.split(dims, 2)
         return None, None, None, *q_grad.split(dims, 2), rotary_grad, latent_grad

@@ -19,8 +19,8 @@ from deepseek_det_kernels.formats import IndexOperands, Rotary
 
 from .attention_gradient import attention_gradients
 from .gradients import backward_pass, check_no_past, rms_norm_gradients
-from .layout import Layout
 from .ops import trainer_ops
+from .packed_batch import PackedBatch
 from .sparse import AttendSparse
 
 
@@ -28,7 +28,7 @@ class _Store(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layout: Layout,
+        packed: PackedBatch,
         cache: LayerCache,
         q: Tensor,
         k: Tensor,
@@ -37,14 +37,14 @@ class _Store(torch.autograd.Function):
         eps: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(None if v_norm is None else v, v_norm)
-        ctx.layout = layout
+        ctx.packed = packed
         ctx.eps = eps
         keys = cache.keys
         values = cache.values
         ops = pick_ops(q.device.type, True)
-        rotary = layout.numerics.rotary
+        rotary = packed.numerics.rotary
         rotated = ops.rope_and_cache(
-            q, k, v, rotary, layout.positions, layout.slots, keys, values, v_norm, eps
+            q, k, v, rotary, packed.positions, packed.slots, keys, values, v_norm, eps
         )
         return rotated, keys, values
 
@@ -54,10 +54,10 @@ class _Store(torch.autograd.Function):
         ctx: Any, q_grad: Tensor, key_grad: Tensor, value_grad: Tensor
     ) -> tuple[Tensor | None, ...]:
         v, v_norm = ctx.saved_tensors
-        rotary = ctx.layout.numerics.rotary
-        cos, sin = rotary.table[ctx.layout.positions].chunk(2, 1)
+        rotary = ctx.packed.numerics.rotary
+        cos, sin = rotary.table[ctx.packed.positions].chunk(2, 1)
         back = Rotary(torch.cat([cos, -sin], 1), rotary.interleaved)
-        rows = ctx.layout.slots - 1
+        rows = ctx.packed.slots - 1
         v_grad = value_grad[1:]
         norm_grad = None
         if v_norm is not None:
@@ -77,7 +77,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layout: Layout,
+        packed: PackedBatch,
         q: Tensor,
         q_rot: Tensor | None,
         keys: Tensor,
@@ -86,9 +86,9 @@ class _Attend(torch.autograd.Function):
         scale: float,
         window: int,
     ) -> Tensor:
-        out = layout.attention.attend(paged_operands(q, q_rot, keys, values, sinks, scale, window))
+        out = packed.attention.attend(paged_operands(q, q_rot, keys, values, sinks, scale, window))
         ctx.save_for_backward(out, q, q_rot, keys, values, sinks)
-        ctx.layout = layout
+        ctx.packed = packed
         ctx.scale = scale
         ctx.window = window
         return out
@@ -96,10 +96,10 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        check_no_past(ctx.layout.past)
+        check_no_past(ctx.packed.past)
         out, q, q_rot, keys, values, sinks = ctx.saved_tensors
         operands = paged_operands(q, q_rot, keys, values, sinks, ctx.scale, ctx.window)
-        found = attention_gradients(grad, out, operands, ctx.layout.sequences)
+        found = attention_gradients(grad, out, operands, ctx.packed.sequences)
         if q_rot is None:
             return None, found.q, None, found.k, found.v, found.sinks, None, None
         rank = q.shape[2]  # the latent is both key and value
@@ -124,27 +124,27 @@ class TrainerStep:
     wanted: WantedRows | None = None
     token_ids: Tensor  # only hash routing reads them, which no patched family has
 
-    def __init__(self, layout: Layout, spec: CacheSpec, layer: int, past: Any) -> None:
-        self.ops = trainer_ops(layout.numerics.device.type)
-        self.layout = layout
+    def __init__(self, packed: PackedBatch, spec: CacheSpec, layer: int, past: Any) -> None:
+        self.ops = trainer_ops(packed.numerics.device.type)
+        self.packed = packed
         self.spec = spec
         self.layer = layer
         self.past = past
-        self._cache = LayerCache(spec, len(layout.slots), layout.numerics.device)
+        self._cache = LayerCache(spec, len(packed.slots), packed.numerics.device)
 
     def store(
         self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:
-        q, self.keys, self.values = _Store.apply(self.layout, self._cache, q, k, v, v_norm, eps)
+        q, self.keys, self.values = _Store.apply(self.packed, self._cache, q, k, v, v_norm, eps)
         if self.past is not None:
             self._join_cache()
         return q
 
     def index_cache(self) -> IndexCache:
-        layout = self.layout
-        ops = pick_ops(layout.numerics.device.type, True)
-        rotary = layout.numerics.rotary
-        return IndexCache(ops, self._cache.buffers, rotary, layout.positions, layout.slots)
+        packed = self.packed
+        ops = pick_ops(packed.numerics.device.type, True)
+        rotary = packed.numerics.rotary
+        return IndexCache(ops, self._cache.buffers, rotary, packed.positions, packed.slots)
 
     def _index_keys(self) -> list[Tensor]:
         """Their rotary part and the rest, or nothing if attention is dense."""
@@ -154,24 +154,24 @@ class TrainerStep:
     @torch.no_grad()
     def _join_cache(self) -> None:
         """Index keys travel behind the keys, since transformers' place for them varies."""
-        layout = self.layout
+        packed = self.packed
         all_keys = torch.cat([self.keys, *self._index_keys()], 2)
-        new = (layout.unpack(x[1:]).transpose(1, 2) for x in (all_keys, self.values))
+        new = (packed.unpack(x[1:]).transpose(1, 2) for x in (all_keys, self.values))
         joined = self.past.update(*new, self.layer)  # [batch, kv_heads, columns, dim]
-        if not layout.past:
+        if not packed.past:
             return
         # Columns that have left a sliding window.
-        dropped = layout.past + layout.shape[1] - joined[0].shape[2]
-        if dropped and layout.has_gaps:
+        dropped = packed.past + packed.shape[1] - joined[0].shape[2]
+        if dropped and packed.has_gaps:
             raise ValueError("a sliding-window cache needs its padding on the left")
-        self._cache = LayerCache(self.spec, len(layout.key_rows), self.keys.device)
+        self._cache = LayerCache(self.spec, len(packed.key_rows), self.keys.device)
         self.keys = self._cache.keys
         self.values = self._cache.values
         key_parts = [self.keys, *self._index_keys()]
         wholes = [*joined[0].split([part.shape[2] for part in key_parts], 3), joined[1]]
         for target, whole in zip([*key_parts, self.values], wholes, strict=True):
             whole = F.pad(whole, (0, 0, dropped, 0)) if dropped else whole
-            target[1:] = whole[layout.key_rows, :, layout.key_columns]
+            target[1:] = whole[packed.key_rows, :, packed.key_columns]
 
     def attend(
         self,
@@ -181,13 +181,13 @@ class TrainerStep:
         sinks: Tensor | None = None,
     ) -> Tensor:
         return _Attend.apply(
-            self.layout, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
+            self.packed, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
         )
 
     def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
         rotary_keys, keys = self._index_keys()  # by now with those of the past
         index = index._replace(k=keys, k_rot=rotary_keys)
-        return AttendSparse.apply(self.layout, index, scale, q, q_rot, self.keys, self.values)
+        return AttendSparse.apply(self.packed, index, scale, q, q_rot, self.keys, self.values)
 
     def latents(self) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")

@@ -63,7 +63,7 @@ def _spans(real: np.ndarray, past: int, position_ids: Tensor | None) -> Spans:
     return Spans(tokens, np.diff(tokens, append=len(rows)), cached[rows[tokens]], rows[tokens])
 
 
-class Layout:
+class PackedBatch:
     """One forward pass's plan, shared by its layers.
 
     Not a dataclass, since FSDP would cast the tensors in one.

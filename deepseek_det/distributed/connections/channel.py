@@ -1,5 +1,8 @@
 """The collectives of one set of ranks, over Gloo or NCCL. They move bytes, and add nothing."""
 
+import threading
+import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -7,33 +10,38 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import EngineError
+from ...errors import EngineError
 from .rendezvous import Rendezvous
 
 GLANCE = timedelta(seconds=2)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    # A lone value keeps any stride.
+    # `contiguous` leaves a single value with any stride, which `view` would refuse.
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 class Channel:
-    def __init__(self, rendezvous: Rendezvous, backend: Any) -> None:
+    def __init__(self, rendezvous: Rendezvous, backend: Any, on_call: Callable[[], None]) -> None:
+        self._on_call = on_call
         self._rendezvous = rendezvous
         self._backend = backend
         self.size = backend.size()
         self.is_nccl = not isinstance(backend, dist.ProcessGroupGloo)
-        self.begun = 0  # collectives
 
     def abort(self) -> None:
-        """NCCL's kernels would wait for a lost rank for ever."""
+        """Stop NCCL's kernels, which would wait for a lost rank for ever."""
         self._backend.abort()
+
+    def _outlive(self, work: Any) -> None:
+        """Keep this channel until the abandoned work ends. Freeing it would wait for that."""
+        while not work.is_completed():
+            time.sleep(GLANCE.total_seconds())
 
     def _run(self, name: str, *arguments: Any) -> None:
         rendezvous = self._rendezvous
         rendezvous.check()
-        self.begun += 1
+        self._on_call()
         try:
             work = getattr(self._backend, name)(*arguments)
             # Gloo's waits cannot be cut short from outside.
@@ -42,6 +50,7 @@ class Channel:
                     work.wait(GLANCE)
                 except RuntimeError:
                     if rendezvous.broken:
+                        threading.Thread(target=self._outlive, args=[work], daemon=True).start()
                         raise
             work.wait()  # with NCCL it is the stream that waits, not the host
         except RuntimeError as error:
@@ -50,7 +59,7 @@ class Channel:
             ) from None
 
     def stacked(self, x: Tensor) -> Tensor:
-        """Every rank's x, which has the same shape on all."""
+        """Gather every rank's x, which has the same shape on all, along a new first dimension."""
         out = x.new_empty(self.size, *x.shape)
         self._run("_allgather_base", _bytes_of(out), _bytes_of(x))
         return out

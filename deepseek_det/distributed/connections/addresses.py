@@ -1,4 +1,4 @@
-"""From --dist-init-addr to the addresses that a machine listens on.
+"""Derives from --dist-init-addr the addresses that a machine listens on.
 
 Debian resolves a machine's own name to loopback, where no other machine can reach it.
 """
@@ -9,9 +9,9 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..config.server_args import ServerArgs
-from ..errors import StartupError
-from .topology import LOOPBACK, meeting_place
+from ...config.server_args import ServerArgs
+from ...errors import StartupError
+from ..topology import LOOPBACK, meeting_place
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Address(NamedTuple):
 
 
 def resolved(args: ServerArgs) -> Address:
-    """Machine 0, as this machine finds it."""
+    """Resolve machine 0's address on this machine."""
     host, port = meeting_place(args)
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -37,7 +37,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def listen(args: ServerArgs) -> tuple[socket.socket, str]:
-    """The store's socket, and the host at which this machine's own ranks find it.
+    """Open the store's socket. Also returns the host at which this machine's ranks find it.
 
     Left to itself, the store would always listen on every interface.
     """
@@ -61,7 +61,7 @@ def listen(args: ServerArgs) -> tuple[socket.socket, str]:
 
 
 def own_address(args: ServerArgs, as_others_find_it: Callable[[], str]) -> str:
-    """This machine's address on the network that joins the machines."""
+    """Return this machine's address on the network that joins the machines."""
     if args.nnodes == 1:
         return LOOPBACK
     leader = resolved(args)
