@@ -73,6 +73,27 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
         raise StartupError("--enable-return-routed-experts: this model has no experts")
 
 
+def _formats(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
+    """These flags choose nothing. They are taken where they describe what happens anyway."""
+    if args.quantization:
+        if args.quantization != (model.quantization and model.quantization.method):
+            raise StartupError(
+                f"--quantization {args.quantization}: this checkpoint is stored otherwise, and "
+                "weights run as they are stored; leave the flag out"
+            )
+        yield Decision("quantization", args.quantization, "the checkpoint's, so nothing changes")
+    if args.kv_cache_dtype != "auto":
+        shape = model.attention
+        is_rounded = isinstance(shape, CompressedAttentionConfig) and shape.rounds_keys
+        own = "fp8_e4m3" if is_rounded else args.dtype
+        if args.kv_cache_dtype.replace("bf16", "bfloat16") != own:
+            raise StartupError(
+                f"--kv-cache-dtype {args.kv_cache_dtype}: the model and --dtype fix the cache's "
+                f"format, which is {own} here; leave the flag out"
+            )
+        yield Decision("kv_cache_dtype", own, "the model's, so nothing changes")
+
+
 def _has_published_heads(shape: AttentionConfig) -> bool:
     if isinstance(shape, LatentAttentionConfig):
         cached = (shape.kv_lora_rank, shape.qk_rope_head_dim)
@@ -219,7 +240,7 @@ def resolve(
 ) -> tuple[ResolvedArgs, list[str]]:
     """Return the complete flags, and a line for the log about each decision."""
     reasons = []
-    for rule in (_basics, _backend, _dp_attention, _sizes, _speculation):
+    for rule in (_basics, _formats, _backend, _dp_attention, _sizes, _speculation):
         for decision in list(rule(args, model, hardware)):
             args = args.replace(**{decision.flag: decision.value})
             reasons.append(f"{option(decision.flag)} {decision.value}: {decision.why}")

@@ -41,6 +41,7 @@ ALIASES = {
     "tp_size": ("--tp", "--tensor-parallel-size"),
     "dp_size": ("--dp", "--data-parallel-size"),
     "ep_size": ("--ep", "--expert-parallel-size"),
+    "dist_init_addr": ("--nccl-init-addr",),
 }
 
 
@@ -91,6 +92,10 @@ class ServerArgs(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
         "auto", "of unquantized weights, activations and, but for DeepSeek-V4, the KV cache"
     )
+    quantization: Literal["fp8", "mxfp4"] | None = _flag(None, "must be the checkpoint's own")
+    kv_cache_dtype: Literal["auto", "bfloat16", "bf16", "fp8_e4m3"] = _flag(
+        "auto", "must be what the model and --dtype give the KV cache"
+    )
     context_length: Annotated[int | None, _count(2, 2**24)] = _flag(None, "default: the model's")
     attention_backend: BackendName | None = _flag(None, "default: by model, mode and GPU")
     chunked_prefill_size: Annotated[int | None, _count(-1)] = _flag(
@@ -135,7 +140,7 @@ class ServerArgs(BaseModel):
         1, "groups of ranks, each with its own routed experts"
     )
     watchdog_timeout: Annotated[float, number(0, 10**9, above=True)] = _flag(
-        300.0, "seconds that a step of several ranks may take before the server ends"
+        300.0, "seconds that several ranks may make no progress before the server ends"
     )
     nnodes: Annotated[int, _count(1, 1024)] = _flag(1, "machines that the ranks are spread over")
     node_rank: Annotated[int, _count(0, 1023)] = _flag(0, "this machine's number; 0 serves HTTP")
@@ -145,7 +150,9 @@ class ServerArgs(BaseModel):
     host: str = _flag("127.0.0.1", "the address to listen on")
     port: Annotated[int, _count(0, 65535)] = _flag(30000, "the port to listen on")
     api_key: str | None = Field(
-        None, description="the Bearer token that every route but health then needs", repr=False
+        None,
+        description="the Bearer token that all but /health and /metrics then needs",
+        repr=False,
     )
     admin_api_key: str | None = Field(
         None,
@@ -318,6 +325,10 @@ def from_namespace(namespace: argparse.Namespace) -> ServerArgs:
 
 
 def parse_args(argv: Sequence[str] | None = None, prog: str | None = None) -> ServerArgs:
-    parser = argparse.ArgumentParser(prog, description="Serve a model over HTTP.")
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Serve a model over HTTP.",
+        epilog="--config FILE reads flags from a YAML file, with a line such as `tp-size: 8` each.",
+    )
     add_arguments(parser)
     return from_namespace(parser.parse_args(argv))

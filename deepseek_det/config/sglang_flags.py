@@ -10,7 +10,21 @@ class Rule(NamedTuple):
     names: str
     reason: str
     usual: str = ""  # values that ask for what happens anyway, with which a refused flag is taken
+    instead: str = ""  # this server's flag for the same values
 
+
+# The values of --attention-backend that name a kernel which this server does not have.
+KERNEL_BACKENDS = (
+    "nsa",
+    "dsa",
+    "dsv4",
+    "compressed",
+    "flashmla",
+    "cutlass_mla",
+    "trtllm_mla",
+    "trtllm_mha",
+    "fa4",
+)
 
 # Ignoring these changes neither an answer's meaning nor what the server can hold.
 IGNORED = (
@@ -27,15 +41,20 @@ IGNORED = (
         enable-lean-attention *-shared-experts-fusion disable-chunked-prefix-cache
         disable-outlines-disk-cache *-gemm-runner-backend enable-*-megakernel
         enable-*-monokernel dsa-*-backend nsa-*-backend nsa-prefill nsa-decode dsa-triton-union
-        enable-dsa-fused-indexer""",
+        enable-dsa-fused-indexer dsv4-* prefill-attention-backend decode-attention-backend""",
         "the kernels are this server's own",
     ),
     Rule(
         """disable-custom-all-reduce enable-nccl-nvls enable-symm-mem enable-torch-symm-mem
         enable-mscclpp enable-p2p-check pre-warm-nccl nccl-port dist-timeout *-allreduce-fusion*
-        enable-two-batch-overlap enable-single-batch-overlap tbo-* deepep-mode""",
+        enable-two-batch-overlap enable-single-batch-overlap tbo-*""",
         "the ranks talk in one way",
     ),
+    Rule(
+        "moe-a2a-backend enable-deepep-moe deepep-*",
+        "tokens reach their experts in one way, and only --ep-size says where those are",
+    ),
+    Rule("*-bounded-replay", "every prefill is exact"),
     Rule(
         "enable-dp-lm-head moe-dense-tp-size",
         "the head and the dense layers are always split within an attention group",
@@ -63,17 +82,19 @@ IGNORED = (
         extra-metric-labels enable-layerwise-nvtx-marker""",
         "the log and /metrics have one form",
     ),
-    Rule("enable-cache-report enable-nan-detection disable-multimodal", "it is always so"),
+    Rule(
+        """enable-cache-report enable-nan-detection disable-multimodal
+        enable-deepseek-v4-fp4-indexer""",
+        "it is always so",
+    ),
 )
 
 LAYOUTS = "a layout is made of --tp-size, --dp-size with --enable-dp-attention, and --ep-size"
-ONE_DISPATCH = "tokens reach their experts in one way; set --ep-size to --tp-size instead"
 
 REFUSED = (
-    Rule("kv-cache-dtype", "the model and --dtype fix the KV cache's format", usual="auto"),
     Rule(
-        "quantization quantiz* modelopt-* torchao-config rl-quant-profile *-kv-cache-*dtype",
-        "weights run as the checkpoint stores them; leave it out for an FP8 or MXFP4 checkpoint",
+        "quantiz* modelopt-* torchao-config rl-quant-profile *-kv-cache-*dtype",
+        "weights run as the checkpoint stores them",
     ),
     Rule(
         """pp pp-size pipeline-parallel-size attention-*-parallel-size attn-cp-size dcp-size
@@ -81,10 +102,9 @@ REFUSED = (
         LAYOUTS,
         usual="1",
     ),
-    Rule("moe-a2a-backend", ONE_DISPATCH, usual="none"),
-    Rule("enable-ep-moe enable-deepep-moe", ONE_DISPATCH),
+    Rule("enable-ep-moe", "set --ep-size to --tp-size instead"),
     Rule(
-        """enable-dp-* deepep-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
+        """enable-dp-* ep-* eplb-* enable-eplb *elastic-e* max-ep-size init-expert-location
         *expert-distribution-* pp-* dcp-* cp-* enable-prefill-cp *dwdp-size *-attn-tp*
         *layernorm-sp* *-prefill-context-parallel *-prefill-cp-mode enable-dsa-cache-layer-split""",
         LAYOUTS,
@@ -101,10 +121,6 @@ REFUSED = (
     Rule(
         "speculative-* decoupled-spec-* enable-multi-layer-eagle",
         "this way of drafting is not implemented",
-    ),
-    Rule(
-        "prefill-attention-backend decode-attention-backend",
-        "prefill and decode share their bits, and so --attention-backend",
     ),
     Rule("rl-on-policy-target", "use --enable-deterministic-inference and patch the trainer"),
     Rule("enable-fp32-lm-head enable-tf32-matmul", "the arithmetic is fixed by --dtype"),
@@ -126,8 +142,11 @@ REFUSED = (
     Rule("*priority*", "requests are served in their order of arrival"),
     Rule("constrained-json-*", "the white space in JSON has one bound"),
     Rule("default-chat-template-kwargs", "send chat_template_kwargs, or edit a --chat-template"),
-    Rule("stream-output", "use --incremental-streaming-output"),
-    Rule("nccl-init-addr", "use --dist-init-addr"),
+    Rule(
+        "stream-output",
+        "use --incremental-streaming-output",
+        instead="--incremental-streaming-output",
+    ),
     Rule("gpu-id-step", "choose the GPUs with CUDA_VISIBLE_DEVICES", usual="1"),
     Rule("download-dir", "set HF_HUB_CACHE"),
     Rule("model-impl", "the models are this server's own", usual="auto sglang"),
@@ -141,7 +160,8 @@ REFUSED = (
         "enable-custom-logit-processor *hidden-state* *watermark* enable-strict-thinking",
         "no request can ask for that",
     ),
-    Rule("*mamba* linear-* dllm-* dsv4-* *engram*", "no model that is served has that"),
+    Rule("*mamba* linear-* dllm-*", "no model that is served has that"),
+    Rule("*engram*", "the server places the Engram tables itself"),
     Rule(
         "enable-trace otlp-* trace-modules export-metrics-* *forward-pass-metrics* kv-events-*",
         "see --enable-metrics",
@@ -150,5 +170,4 @@ REFUSED = (
         "remote-instance-* checkpoint-* weight-cache-* custom-weight-loader",
         "weights come from --model-path, or from a weight update",
     ),
-    Rule("config", "give the flags on the command line"),
 )

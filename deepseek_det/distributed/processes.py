@@ -5,7 +5,6 @@ They get their flags as JSON, and import no script of the user's.
 
 import gc
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -15,10 +14,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..config.server_args import ServerArgs
-from ..errors import EngineError
-from .topology import local_ranks, meeting_place
-
-logger = logging.getLogger(__name__)
 
 BYSTANDER = 3  # a worker rank's status when it stopped only because another rank had failed
 STOP_SECONDS = 3
@@ -94,24 +89,3 @@ class WorkerRanks:
                 process.wait()
             if process.stdin:
                 process.stdin.close()
-
-
-def run_worker_node(args: ServerArgs) -> None:
-    """Run the ranks of a machine other than 0, until machine 0 shuts down.
-
-    Any other ending is an EngineError.
-    """
-    ranks = local_ranks(args)
-    host, port = meeting_place(args)
-    logger.info("Ranks %d to %d are joining %s:%d", ranks[0], ranks[-1], host, port)
-    workers = WorkerRanks(args, ranks)
-    try:
-        while not workers.any_ended():
-            time.sleep(0.1)
-        failure = workers.failure()
-        if not failure and workers.failure(innocent=(0,)):
-            failure = "a rank on another machine failed"
-    finally:
-        workers.stop()
-    if failure:
-        raise EngineError(failure)

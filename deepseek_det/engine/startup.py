@@ -148,6 +148,8 @@ def _draft_plan(plan: Plan) -> Plan:
         model_path=plan.args.speculative_draft_model_path,
         revision=plan.args.speculative_draft_model_revision,
         enable_return_routed_experts=False,
+        quantization=None,
+        kv_cache_dtype="auto",
         dp_size=1,  # each attention group has a whole copy, so that drafting waits for no other
         attn_dp_size=1,
         ep_size=1,

@@ -13,7 +13,7 @@ from ..config.server_args import ServerArgs
 from ..config.validation import shown
 from .replies import error_reply
 
-KEYLESS_PATHS = ("/health", "/health_generate")
+KEYLESS_PATHS = ("/health", "/health_generate", "/metrics")
 # The routes that only ask or read start with these. Any other needs --admin-api-key, if it is set.
 USER_PATHS = (
     "/generate",
@@ -25,7 +25,6 @@ USER_PATHS = (
     "/model_info",
     "/server_info",
     "/weight_version",
-    "/metrics",
     "/openapi.json",
 )
 

@@ -4,9 +4,13 @@ import shlex
 
 import pytest
 
-from deepseek_det import launch_server
+from deepseek_det import StartupError, launch_server
+from deepseek_det.config.hardware import detect_hardware
 from deepseek_det.config.launch_flags import RULES, sort_flags
+from deepseek_det.config.resolution import resolve
 from deepseek_det.config.server_args import ServerArgs, parse_args
+from deepseek_det.models.families import parse_config
+from deepseek_det.models.synthetic import CONFIGS
 
 V3 = "--model deepseek-ai/DeepSeek-V3 --tp 8"
 R1 = "--model-path deepseek-ai/DeepSeek-R1-0528 --tp 8"
@@ -61,18 +65,17 @@ REFUSED = {
     "--speculative-draft-model-path lmsys/EAGLE3-gpt-oss-120b-bf16": "--speculative-algorithm",
     f"{V32} --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode round-robin-split "
     f"--kv-cache-dtype fp8_e4m3 --allow-auto-truncate {V32_PARSERS}": (
-        "--enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode --kv-cache-dtype "
-        "--allow-auto-truncate"
+        "--enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode --allow-auto-truncate"
     ),
     "--model deepseek-ai/DeepSeek-V2-Chat --tp 8 --trust-remote-code --quant fp8 "
-    "--kv-cache-dtype fp8_e5m2": "--quant --kv-cache-dtype",
+    "--kv-cache-dtype fp8_e5m2": "--kv-cache-dtype",
     "--model meituan/DeepSeek-R1-Channel-INT8 --tp 32 --quantization w8a8_int8 --trust-remote "
     "--enable-torch-compile --torch-compile-max-bs 32": "--quantization",
     "--model-path openai/gpt-oss-120b --tool-server demo --tp 2": "--tool-server",
     f"{KIMI} --disaggregation-mode decode --tp-size 96 --dp-size 96 --enable-dp-attention "
     "--decode-log-interval 1 --enable-deepep-moe --disable-shared-experts-fusion "
     "--watchdog-timeout 1000000 --cuda-graph-bs 480 --ep-num-redundant-experts 96": (
-        "--disaggregation-mode --enable-deepep-moe --ep-num-redundant-experts"
+        "--disaggregation-mode --ep-num-redundant-experts"
     ),
 }
 
@@ -96,7 +99,11 @@ def test_a_published_command_for_what_is_not_here_is_told_each_flag(command):
 
 
 def test_flags_that_only_tune_leave_the_others_as_they_are():
-    tuning = "--cuda-graph-bs 1 2 4 --kv-cache-dtype=auto --stream-interval 9 --pp 1 --page-size 64"
+    tuning = (
+        "--cuda-graph-bs 1 2 4 --attention-backend=nsa --stream-interval 9 --pp 1 --page-size 64 "
+        "--moe-a2a-backend deepep --deepep-config {} --dsv4-attn-backend auto "
+        "--enable-prefix-caching"
+    )
     flags = sort_flags(
         f"--model m {tuning} --chunked-prefill-size -1 --mem-frac=0.5 --dp 1".split()
     )
@@ -107,12 +114,52 @@ def test_flags_that_only_tune_leave_the_others_as_they_are():
 
 
 def test_all_refusals_come_at_once_and_show_no_key(capsys):
-    command = "--model m --ssl-keyfile-password secret --attention-backend flashmla --pp 2 --typo"
+    command = (
+        "--model m --ssl-keyfile-password secret --attention-backend x --pp 2 --typo --api-k secret"
+    )
     with pytest.raises(SystemExit) as stop:
         launch_server.main(command.split())
     lines = capsys.readouterr().err.splitlines()
-    assert stop.value.code == 2 and len(lines) == 4 and "secret" not in str(lines)
+    assert stop.value.code == 2 and len(lines) == 5 and "secret" not in str(lines)
     assert "proxy" in lines[0] and "triton" in lines[1] and "--tp-size" in lines[2]
+    assert lines[4].endswith(": deepseek-det serve --model m --api-key KEY")
+
+
+def test_a_vllm_command_is_told_our_names_and_its_nearest_command_parses():
+    command = "--model m -tp 8 --max-model-len=4096 --enforce-eager -ep --seed 3"
+    flags = sort_flags(command.split())
+    advice = [line.partition("use ")[2] for line in flags.refused]
+    ours = ["--tp-size", "--context-length", "--disable-cuda-graph", "--ep-size N", "--random-seed"]
+    assert advice == ours
+    assert parse_args(flags.nearest) == ServerArgs(
+        "m", tp_size=8, context_length=4096, disable_cuda_graph=True, random_seed=3
+    )
+
+
+def test_nccl_init_is_another_name_for_the_meeting_place():
+    flags = sort_flags(["--model", "m", "--nccl-init", "10.0.0.1:5000"])
+    assert parse_args(flags.argv).dist_init_addr == "10.0.0.1:5000"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "is_taken"),
+    [
+        ("v3-fp8", {"quantization": "fp8"}, True),
+        ("v3", {"quantization": "fp8"}, False),
+        ("v32", {"kv_cache_dtype": "bf16"}, True),
+        ("v32", {"kv_cache_dtype": "bfloat16", "dtype": "float32"}, False),
+        ("v32-fp8", {"kv_cache_dtype": "fp8_e4m3"}, False),
+        ("v4-fp4", {"kv_cache_dtype": "fp8_e4m3"}, True),
+        ("v4-fp4", {"kv_cache_dtype": "bfloat16"}, False),
+    ],
+)
+def test_a_format_is_taken_only_if_the_model_has_it(name, flags, is_taken):
+    given = ServerArgs("m", **flags), parse_config(CONFIGS[name]), detect_hardware("cpu")
+    if is_taken:
+        assert any(line.endswith("so nothing changes") for line in resolve(*given)[1])
+    else:
+        with pytest.raises(StartupError, match="leave the flag out"):
+            resolve(*given)
 
 
 def test_no_flag_has_two_rules():

@@ -71,6 +71,7 @@ def second_machine(folder, *flags, size=2):
         "2",
         "--dist-init-addr",
         first["dist_init_addr"],
+        "--port=0",
         *flags,
     ]
     with subprocess.Popen(
@@ -166,8 +167,13 @@ def test_a_trainers_process_group_and_ctrl_c_leave_the_ranks_alone(checkpoint, m
 @pytest.mark.slow
 def test_two_machines_give_one_ranks_bits_and_stop_together(checkpoint):
     folder = checkpoint("v3")
-    with second_machine(folder, "--chunked-prefill-size", "5", size=4) as (launcher, flags):
+    port = free_port()
+    own_flags = ["--chunked-prefill-size", "5", f"--port={port}"]
+    with second_machine(folder, *own_flags, size=4) as (launcher, flags):
         with small_engine(folder, **flags) as engine:
+            assert httpx.get(f"http://127.0.0.1:{port}/health").status_code == 200
+            assert httpx.get(f"http://127.0.0.1:{port}/generate").status_code == 404
+            launcher.terminate()  # as an orchestrator stops all machines at once
             assert (engine.fingerprint, bits(ask(engine, 3))) == unsharded(folder, tokens=3)
         assert launcher.wait(60) == 0, launcher.stderr.read()
 

@@ -195,7 +195,7 @@ def test_with_a_key_every_route_but_health_needs_it(strict):
             ("/metrics", "GET"),
             ("/health/", "GET"),
         ]:
-            expected = 200 if path in ("/health", "/health_generate") else 401
+            expected = 200 if path in ("/health", "/health_generate", "/metrics") else 401
             assert Api(strict.server, key).call(path, None, method).status == expected, path
     assert strict.call("/v1/models", headers={"Authorization": f"Basic {KEY}"}).status == 401
     assert strict.call("/v1/models", headers={"Authorization": f"bearer {KEY}"}).status == 200
