@@ -20,6 +20,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "plan": Command("plan", "list the layouts in which a model fits"),
+    "selftest": Command("selftest.command", "test that this machine's cards work together"),
     "check": Command("checker.command", "test that running servers give the same bits"),
     "demo": Command("demo", "ask two small models the same thing alone and in a crowd"),
     "run": Command("run", "answer a file of prompts, and write a transcript"),

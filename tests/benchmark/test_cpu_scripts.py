@@ -1,7 +1,9 @@
 import gc
+import json
 
 import pytest
 
+from deepseek_det.models.synthetic import CONFIGS
 from tests.helpers import child_environment
 
 
@@ -32,3 +34,21 @@ def test_the_speculation_benchmarks_count_drafts(run, checkpoint, monkeypatch):
     assert "acceptance 0.85: " in output and "; 0 of " in output.splitlines()[-1]
     output = run("bench_drafters.py", *flags, "--always-draft", "--output-len", 9, "--only", "code")
     assert "| code | 0.0 | 9 | 6 of 6 |" in output
+
+
+@pytest.mark.parametrize(
+    ("layout", "collectives", "row_shares"),
+    [
+        # Of a token: the heads' outputs, two hidden states, and four picks' inner values.
+        ("--tp 4", 4, 3 * (4 * 200 + 2 * 960 + 4 * 400)),
+        # Of a token: its state to three ranks, those inner values, and its sum.
+        ("--tp 4 --attn-dp-size 4", 3, 3 * (960 + 4 * 400 + 960 / 4)),
+    ],
+)
+def test_the_rank_benchmark_counts_a_layers_traffic(run, tmp_path, layout, collectives, row_shares):
+    widths = {"hidden_size": 960, "moe_intermediate_size": 400, "v_head_dim": 200}
+    config = CONFIGS["v3"] | widths | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = f"--device cpu --prefill 32 --decodes 2 --context 8 {layout}".split()
+    output = run("ranks/bench_rank.py", "--model-path", tmp_path, *flags)
+    assert output.count(f"tokens | {collectives}.0 | {row_shares * 2 / 1000:.0f} |") == 2
