@@ -6,6 +6,7 @@
 It takes the server's flags. Only the config is read, and local copies stand in for the other ranks.
 The layers that run are scaled up to the published number. On a GPU they are timed. On a CPU
 their time is only bounded, by the weights that their products read and the operations that they do.
+All attention groups seem to pick the same experts, so a small step reads fewer than it would.
 """
 
 import argparse
@@ -152,7 +153,7 @@ def table_row(
     theirs = sglang_layer(layout, work.tokens, model.config.hidden_size * model.dtype.itemsize)
     tokens = work.tokens * layout.dp
     cells = [
-        f"{work.name}, {tokens:,} tokens",
+        f"{work.name} of {tokens:,}",
         f"{layer.collectives:.1f}",
         f"{layer.received * layout.tp / tokens / 1e3:.0f}",
         f"{theirs.received * layout.tp / tokens / 1e3:.0f}",
@@ -184,6 +185,10 @@ def main() -> None:
     layers = read_config(model_folder(args.model_path, plan.args.revision)).layers
     counts: Counter = Counter()
     model = load_rank(plan, counts)
+    for decoder_layer in model.decoder.layers:
+        bias = getattr(decoder_layer.mlp, "choice_bias", None)
+        if bias is not None:
+            bias.zero_()  # a random one would send most tokens to a few experts
     page = model.cache_specs()[0].page
     runner = ModelRunner(
         model, plan.args.replace(max_running_requests=1), -(-longest // page) * page

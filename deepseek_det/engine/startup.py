@@ -233,6 +233,8 @@ def start_core(args: ServerArgs) -> tuple[Core, Ready]:
     if layout == Layout():
         return build_core(plan, Parallel())
     check_layout(plan.config, layout, args.nnodes, plan.args.enable_dp_attention)
+    if layout.ep > 1 and not plan.args.disable_cuda_graph:
+        logger.info("--ep-size %d sends more bytes in a decode step than --ep-size 1", layout.ep)
     if not torch.distributed.is_available():
         raise StartupError(f"--tp-size {args.tp_size}: this build of torch lacks torch.distributed")
     from ..distributed.connections.rendezvous import Rendezvous

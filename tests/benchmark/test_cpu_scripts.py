@@ -51,4 +51,4 @@ def test_the_rank_benchmark_counts_a_layers_traffic(run, tmp_path, layout, colle
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = f"--device cpu --prefill 32 --decodes 2 --context 8 {layout}".split()
     output = run("ranks/bench_rank.py", "--model-path", tmp_path, *flags)
-    assert output.count(f"tokens | {collectives}.0 | {row_shares * 2 / 1000:.0f} |") == 2
+    assert output.count(f" | {collectives}.0 | {row_shares * 2 / 1000:.0f} |") == 2

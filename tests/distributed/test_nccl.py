@@ -26,6 +26,7 @@ MODELS = {
 DP = {"dp_size": 2, "enable_dp_attention": True}
 LAYOUTS = {
     "tp2": {"tp_size": 2},
+    "dp2": {"tp_size": 2} | DP,
     "dp2-ep2": {"tp_size": 2, "ep_size": 2} | DP,
     "tp4-dp2-ep2-eagle": {"tp_size": 4, "ep_size": 2, "speculative_algorithm": "EAGLE"} | DP,
 }
@@ -65,6 +66,7 @@ def started(folder, name, flags):
     ("model", "layout"),
     [
         *((model, layout) for model in ("v2-lite", "v3-fp8") for layout in ("tp2", "dp2-ep2")),
+        ("v3-fp8", "dp2"),
         ("small", "tp4-dp2-ep2-eagle"),
     ],
 )
