@@ -18,6 +18,7 @@ from ..tokenizer.template import FIXED_DATE, ChatTemplate, Turn
 from ..tokenizer.template import read_template_file as read_template_file
 from ..tokenizer.tokenizer import Tokenizer
 from .conversation import Conversation
+from .detection import choose_parsers
 from .encodings.built_in import built_in_template
 from .parsers import harmony
 from .parsers.answer_format import AnswerFormat
@@ -25,7 +26,7 @@ from .parsers.markers import Markers
 from .reasoning import CLOSE, OPEN
 from .thinking import thinking_variables
 from .tools import check_json
-from .turns import as_turn, tools_for_template, with_tools
+from .turns import as_turns, tools_for_template
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ def _check_tools(
     conversation: Conversation, answer_format: AnswerFormat, longest_text: int
 ) -> None:
     if conversation.offered_tools and not answer_format.reads_calls:
-        raise RequestError("tools need a server started with --tool-call-parser")
+        raise RequestError("tools need a parser for this model's calls; see --tool-call-parser")
     check_json([tool.given for tool in conversation.tools], "tools", longest_text)
     known = set()
     for index, tool in enumerate(conversation.tools):
@@ -154,10 +155,11 @@ class Chat:
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
             self.defaults = model_defaults(model_folder(args.model_path, args.revision))
-        self.answer_format = AnswerFormat(tokenizer, args.reasoning_parser, args.tool_call_parser)
+        self.parsers = choose_parsers(args, self.template)
+        self.answer_format = AnswerFormat(tokenizer, *self.parsers)
         if not self.answer_format.is_harmony and Markers(tokenizer, [harmony.CHANNEL]).ids:
             logger.warning("Without --reasoning-parser gpt-oss, reasoning runs into the answer")
-        if args.tool_call_parser and self.template and not self.template.shows_tools:
+        if self.parsers.tool_call_parser and self.template and not self.template.shows_tools:
             logger.info("The chat template leaves tools out, so the system message will list them")
 
     def _bound_template(self, conversation: Conversation) -> _BoundTemplate:
@@ -190,16 +192,7 @@ class Chat:
             raise refusal(
                 "add_generation_prompt", "cannot be true with continue_final_message", True
             )
-        turns = [
-            as_turn(message, bound.template, f"{field}[{index}]")
-            for index, message in enumerate(conversation.messages)
-        ]
-        if answer_format.is_harmony:
-            turns = [harmony.with_analysis(turn) for turn in turns]
-        elif answer_format.calls:
-            turns = with_tools(
-                turns, conversation.offered_tools, bound.template, answer_format.calls
-            )
+        turns = as_turns(conversation, bound.template, answer_format)
         if conversation.continue_final_message:
             prompt = bound.continued(turns, conversation.messages[-1].text)
         else:

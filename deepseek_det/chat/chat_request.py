@@ -7,13 +7,14 @@ from ..generation import limits
 from ..generation.builder import RequestBuilder
 from ..generation.generation import Generation, Grammar, Reports, Sample
 from ..generation.protocol import Sampling, refusal
+from ..generation.schemas import Schema
 from .chat import Chat
 from .conversation import Conversation
+from .grammars.answer_grammar import AnswerRules, answer_grammar
 from .parsers.answer import AnswerParser, digest
 from .parsers.answer_format import AnswerFormat
-from .parsers.answer_grammar import AnswerRules, answer_grammar
 from .parsers.reader import Expected
-from .tools import Function, Schema, check_json, schema_rule
+from .tools import Function, check_json, schema_rule
 
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 NO_REPORTS = Reports()
@@ -86,11 +87,10 @@ def chat_request(
     prompt = chat.prompt(conversation, builder.longest_text)
     rules = _rules(conversation, answer_format)
     expected = Expected(
-        tools={tool.name for tool in conversation.offered_tools},
+        tools={tool.name: tool.parameters or {} for tool in conversation.offered_tools},
         in_reasoning=answer_format.starts_in_reasoning(prompt.in_reasoning),
         separate_reasoning=conversation.separate_reasoning,
         is_continued=conversation.continue_final_message,
-        has_grammar=rules is not None,
         is_formatted=rules is not None and rules.content is not None,
     )
     generation = Generation(

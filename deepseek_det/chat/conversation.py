@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..generation.protocol import Json
+from ..generation.schemas import Schema
 from .reasoning import Effort
-from .tools import Function, Schema
+from .tools import Function
 
 PART_SEPARATOR = " "  # SGLang's
 

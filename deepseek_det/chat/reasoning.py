@@ -17,7 +17,9 @@ class ThinkStyle(NamedTuple):
 THINK_STYLES = {
     "deepseek-r1": ThinkStyle(always_thinks=True),
     "deepseek-v3": ThinkStyle(),
-    "deepseek-v4": ThinkStyle(),
+    "deepseek-v4": ThinkStyle(ends_at_calls=True),
+    "deepseek-v41": ThinkStyle(ends_at_calls=True),
+    "glm45": ThinkStyle(ends_at_calls=True),
     "kimi_k2": ThinkStyle(ends_at_calls=True),
     "qwen3": ThinkStyle(),
     "qwen3-thinking": ThinkStyle(always_thinks=True),

@@ -9,6 +9,11 @@ from .parsers import harmony
 from .parsers.answer_format import AnswerFormat
 
 
+def thinks_unasked(template: ChatTemplate, answer_format: AnswerFormat) -> bool:
+    """Return whether a model counts as thinking if its template has no switch."""
+    return answer_format.reads_reasoning or template.reads_effort
+
+
 def thinking_variables(
     conversation: Conversation, template: ChatTemplate, answer_format: AnswerFormat
 ) -> dict[str, Any]:
@@ -25,8 +30,7 @@ def thinking_variables(
     if asked is None:
         return {}
     variables: dict[str, Any] = dict.fromkeys(template.thinking_switches, is_on)
-    thinks = answer_format.reads_reasoning or template.reads_effort
-    if not variables and is_on != thinks:
+    if not variables and is_on != thinks_unasked(template, answer_format):
         rule = "cannot turn thinking off, since the chat template has no switch for it"
         if is_on:
             rule = "needs a chat template with a switch for thinking, or --reasoning-parser"

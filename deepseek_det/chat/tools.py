@@ -14,9 +14,10 @@ from ..generation import limits
 from ..generation.grammars import json_rule
 from ..generation.offload import size_of
 from ..generation.protocol import Body
+from ..generation.schemas import Schema
 from .parsers.call_formats import TOOL_NAME
 
-Schema = dict[str, Any]
+GRAMMAR_KEY = "x-grammar"  # in the schema of a string argument: a custom tool's grammar
 
 
 def check_json(value: object, field: str, longest: int) -> None:
@@ -34,12 +35,15 @@ def check_json(value: object, field: str, longest: int) -> None:
 def schema_rule(schema: Schema, field: str) -> str:
     """Check a request's schema, and return the right side of a Lark rule that matches it."""
     check_json(schema, field, limits.GRAMMAR_LENGTH)
-    return json_rule(schema)
+    try:
+        return json_rule(schema)
+    except Invalid as error:
+        raise RequestError(f"{field} {error}") from None
 
 
 def _is_a_name(name: str) -> str:
     if not re.fullmatch(TOOL_NAME, name):
-        raise Invalid("may have only ASCII letters, digits, _, - and .")
+        raise Invalid("may have only ASCII letters, digits, _, - and ., and :: after a namespace")
     return name
 
 

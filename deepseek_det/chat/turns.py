@@ -1,54 +1,33 @@
 """Puts a conversation's messages and tools into the form that a template takes.
 
-What a template would drop is written as text. DeepSeek's own templates list no tools, and
-SmolLM2's knows of no tools, calls or results.
+What a template would drop is put where it shows. DeepSeek's own templates list no tools, SmolLM2's
+knows of no calls, and gpt-oss's writes one system message, and one call of each answer.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ..errors import RequestError
 from ..generation.protocol import refusal
 from ..tokenizer.template import EMPTY_FUNCTION, ChatTemplate, Turn
-from .conversation import Message
-from .parsers.call_formats import CallFormat, ParsedCall
+from .conversation import Conversation, Message, ToolCall
+from .history import paired, with_numbered_ids
+from .parsers.answer_format import AnswerFormat
+from .parsers.call_formats import CallFormat, ParsedCall, as_object
 from .tools import Function
 
+GAP = "\n\n"  # between texts that come to share a message
 _EXAMPLE = ParsedCall("tool_name", '{"argument": "value"}', 0)
+# Clients add these keys to a message, and none is part of what was said.
+_LABELS = ("annotations", "cache_control", "id", "name", "parsed", "provider_specific_fields")
 
 
-def _parsed(arguments: object, field: str) -> object:
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        raise refusal(field, "must be JSON", arguments) from None
-
-
-def as_turn(message: Message, template: ChatTemplate, field: str) -> Turn:
-    turn = message.as_json()
-    if message.role == "developer":  # templates drop the roles that they do not know
-        turn["role"] = "system"
-    if turn["content"] is None and not template.takes_null_content:
-        turn["content"] = ""
-    elif isinstance(turn["content"], list) and turn["role"] not in template.roles_with_parts:
-        turn["content"] = message.text
-    if message.calls and template.parses_arguments:
-        for index, call in enumerate(turn["tool_calls"]):
-            path = f"{field}.tool_calls[{index}].function.arguments"
-            call["function"]["arguments"] = _parsed(call["function"]["arguments"], path)
-    return turn
-
-
-def tools_for_template(tools: Sequence[Function], template: ChatTemplate) -> list[dict[str, Any]]:
-    functions = [tool.given for tool in tools]
-    if template.shows_tools and not template.shows_bare_tools:
-        functions = [function | EMPTY_FUNCTION | function for function in functions]
-    return [{"type": "function", "function": function} for function in functions]
-
-
-def _text_of(turn: Turn) -> str:
-    content = turn["content"] or ""
-    return content if isinstance(content, str) else " ".join(part["text"] for part in content)
+def _check_keys(message: Message, template: ChatTemplate, field: str) -> None:
+    for key, value in message.other_keys.items():
+        if key not in _LABELS and value not in ("", [], {}, False) and not template.names(key):
+            raise refusal(field, "has a key that the chat template does not read", key)
 
 
 def _listing(tools: Sequence[Function], calls: CallFormat) -> str:
@@ -57,39 +36,136 @@ def _listing(tools: Sequence[Function], calls: CallFormat) -> str:
     return "\n".join(["You can call these tools:", *lines, "", "To call one, write:", example])
 
 
-def _as_call(function: dict[str, Any], number: int) -> ParsedCall:
-    arguments = function["arguments"] or "{}"
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+    if messages[0].role != "system":
+        return [Message(role="system", texts=[text]), *messages]
+    return [replace(messages[0], texts=[messages[0].text + GAP + text]), *messages[1:]]
+
+
+def _with_system_shown(messages: list[Message], template: ChatTemplate) -> list[Message]:
+    if not template.writes_system:
+        return [replace(m, role="user") if m.role == "system" else m for m in messages]
+    later = [message.text for message in messages[1:] if message.role == "system"]
+    if template.writes_later_system or not later:
+        return messages
+    others = [messages[0], *(message for message in messages[1:] if message.role != "system")]
+    return _with_system_text(others, GAP.join(later))
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Split an answer into one for each call, which its result follows."""
+    waiting: list[ToolCall] = []
+    for message in messages:
+        if waiting and message.role != "tool":
+            break
+        yield replace(message, calls=message.calls[:1])
+        if waiting:
+            yield Message(role="assistant", texts=None, calls=[waiting.pop()])
+        elif message.calls:
+            waiting = message.calls[:0:-1]
+    if waiting:
+        raise RequestError("the chat template takes several calls only if each has its result")
+
+
+def _text_apart(message: Message) -> list[Message]:
+    if not (message.calls and message.text):
+        return [message]
+    return [replace(message, calls=[]), Message(role="assistant", texts=None, calls=message.calls)]
+
+
+def _with_analysis(messages: list[Message]) -> Iterator[Message]:
+    """Move the reasoning that led to a call into the content, where gpt-oss's template looks.
+
+    It drops that content once a final answer has followed, so the text then stands apart.
+    """
+    finals = [i for i, m in enumerate(messages) if m.role == "assistant" and not m.calls]
+    for index, message in enumerate(messages):
+        if finals and index < finals[-1]:
+            yield from _text_apart(message)
+        elif message.calls and message.reasoning and "thinking" not in message.other_keys:
+            text = GAP.join(filter(None, [message.reasoning, message.text]))
+            yield replace(message, texts=[text])
+        else:
+            yield message
+
+
+def _as_call(call: ToolCall, number: int) -> ParsedCall:
+    arguments = call.arguments or "{}"
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return ParsedCall(function["name"], arguments, number)
+    return ParsedCall(call.name, arguments, number)
 
 
-def _with_calls_as_text(turns: list[Turn], calls: CallFormat) -> list[Turn]:
-    written = []
+def _with_calls_as_text(
+    messages: list[Message], calls: CallFormat | None, only_with_text: bool = False
+) -> Iterator[Message]:
     count = 0
-    for turn in turns:
-        if "tool_calls" in turn:
-            made = [
-                _as_call(call["function"], count + place)
-                for place, call in enumerate(turn["tool_calls"])
-            ]
+    for message in messages:
+        if message.calls and (message.text or not only_with_text):
+            if calls is None:
+                raise RequestError("the chat template leaves calls out; see --tool-call-parser")
+            made = [_as_call(call, count + place) for place, call in enumerate(message.calls)]
             count += len(made)
-            text = calls.lead.join(filter(None, [_text_of(turn), calls.write(made)]))
-            turn = {key: turn[key] for key in turn if key != "tool_calls"} | {"content": text}
-        written.append(turn)
-    return written
+            text = calls.lead.join(filter(None, [message.text, calls.write(made)]))
+            message = replace(message, texts=[text], calls=[])
+        yield message
 
 
-def with_tools(
-    turns: list[Turn], tools: Sequence[Function], template: ChatTemplate, calls: CallFormat
-) -> list[Turn]:
+def _with_calls_shown(
+    messages: list[Message], template: ChatTemplate, answer_format: AnswerFormat
+) -> list[Message]:
+    calls = answer_format.calls
+    if calls and calls.is_numbered:
+        messages = with_numbered_ids(messages)
     if not template.writes_calls:
-        turns = _with_calls_as_text(turns, calls)
-    if not template.writes_results:
-        turns = [turn | {"role": "user"} if turn["role"] == "tool" else turn for turn in turns]
-    if not tools or template.shows_tools:
-        return turns
-    listing = _listing(tools, calls)
-    if turns[0]["role"] != "system":
-        return [{"role": "system", "content": listing}, *turns]
-    return [turns[0] | {"content": f"{_text_of(turns[0])}\n\n{listing}"}, *turns[1:]]
+        messages = list(_with_calls_as_text(messages, calls))
+    elif not template.writes_parallel_calls:
+        messages = list(_one_call_each(messages))
+    if answer_format.is_harmony:
+        messages = list(_with_analysis(messages))
+    elif not template.writes_text_with_calls:
+        if calls and not calls.open_is_optional:
+            messages = list(_with_calls_as_text(messages, calls, only_with_text=True))
+        messages = [part for message in messages for part in _text_apart(message)]
+    if template.writes_results:
+        return messages
+    return [replace(m, role="user") if m.role == "tool" else m for m in messages]
+
+
+def _as_turn(message: Message, template: ChatTemplate) -> Turn:
+    turn = message.as_json()
+    if message.calls and not message.text:
+        turn["content"] = None if template.takes_null_content else ""
+    elif isinstance(turn["content"], list) and turn["role"] not in template.roles_with_parts:
+        turn["content"] = message.text
+    for call in turn["tool_calls"] if message.calls else ():
+        arguments = call["function"]["arguments"]
+        if template.parses_arguments:
+            call["function"]["arguments"] = as_object(arguments)
+        elif not isinstance(arguments, str):
+            call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return turn
+
+
+def as_turns(
+    conversation: Conversation, template: ChatTemplate, answer_format: AnswerFormat
+) -> list[Turn]:
+    field = conversation.messages_field
+    for index, message in enumerate(conversation.messages):
+        _check_keys(message, template, f"{field}[{index}]")
+    messages = [
+        replace(message, role="system") if message.role == "developer" else message
+        for message in paired(conversation.messages, field)
+    ]
+    messages = _with_calls_shown(messages, template, answer_format)
+    tools = conversation.offered_tools
+    if tools and answer_format.calls and not template.shows_tools:
+        messages = _with_system_text(messages, _listing(tools, answer_format.calls))
+    return [_as_turn(message, template) for message in _with_system_shown(messages, template)]
+
+
+def tools_for_template(tools: Sequence[Function], template: ChatTemplate) -> list[dict[str, Any]]:
+    functions = [tool.given for tool in tools]
+    if template.shows_tools and not template.shows_bare_tools:
+        functions = [function | EMPTY_FUNCTION | function for function in functions]
+    return [{"type": "function", "function": function} for function in functions]

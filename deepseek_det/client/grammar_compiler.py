@@ -5,6 +5,7 @@ Each grammar is first tried in a process of its own. The engine compiles only wh
 
 import asyncio
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from ..sampling.grammars import COMPILING_THREADS
 
 KEPT_UNUSED = 256  # compiled grammars that no request needs at present
 LONGEST_LINE = 2**26
+_PLACE = re.compile(r"at \d+\(\d+\): ")
 
 
 class _Trial:
@@ -147,7 +149,9 @@ class GrammarCompiler:
         try:
             await asyncio.shield(entry.compiling)  # other requests may wait for it too
         except RequestError as error:
-            raise RequestError(f"{grammar.field} cannot be enforced: {error}") from None
+            # A place in the grammar helps only one who has written it.
+            cause = str(error) if grammar.is_ebnf else _PLACE.sub("", str(error))
+            raise RequestError(f"{grammar.field} cannot be enforced: {cause}") from None
 
     def converted(self, grammar: Grammar) -> str:
         """Return the form in which the engine has compiled a held grammar."""
@@ -157,7 +161,9 @@ class GrammarCompiler:
         tokenizer = self._builder.tokenizer
         if tokenizer is None or not self._builder.eos_ids:
             raise RequestError("this model has no token that ends an answer")
-        description = await asyncio.to_thread(tokenizer.describe, self._builder.eos_ids)
+        description = await asyncio.to_thread(
+            tokenizer.describe, self._builder.eos_ids, self._builder.ready.vocab_size
+        )
         await self._call(SetVocabulary(description))
         return description
 

@@ -34,9 +34,7 @@ async def model_info(client: Client) -> dict[str, Any]:
         "model_type": client.ready.model_type,
         "architectures": [client.ready.architecture],
         "vocab_size": client.ready.vocab_size,
-        "reasoning_parser": client.args.reasoning_parser,
         "is_generation": True,
-        "tool_call_parser": client.args.tool_call_parser,
         "has_image_understanding": False,
         "has_audio_understanding": False,
     }

@@ -17,18 +17,35 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 BackendName = Literal["triton", "fa3", "flashinfer", "torch_native"]
 ReasoningParser = Literal[
-    "deepseek-r1", "deepseek-v3", "deepseek-v4", "gpt-oss", "kimi_k2", "qwen3", "qwen3-thinking"
+    "auto",
+    "none",
+    "deepseek-r1",
+    "deepseek-v3",
+    "deepseek-v4",
+    "deepseek-v41",
+    "glm45",
+    "gpt-oss",
+    "kimi_k2",
+    "qwen3",
+    "qwen3-thinking",
 ]
 ToolCallParser = Literal[
+    "auto",
+    "none",
     "deepseekv3",
     "deepseekv31",
     "deepseekv32",
     "deepseekv4",
+    "deepseekv41",
+    "glm",
+    "glm45",
+    "glm47",
     "gpt-oss",
     "kimi_k2",
     "llama3",
     "qwen",
     "qwen25",
+    "qwen3_coder",
 ]
 ORIGIN = r"[A-Za-z][\w+.-]*://[^\s/*]+/?"
 PauseMode = Literal["drain", "abort", "retract", "in_place"]
@@ -163,8 +180,8 @@ class ServerArgs(BaseModel):
     allowed_hosts: str | None = _flag(None, "more names for the server, such as a proxy's, as a,b")
     served_model_name: str | None = _flag(None, "the model's name in the API; default: its path")
     chat_template: str | None = _flag(None, "a Jinja file; default: the tokenizer's template")
-    reasoning_parser: ReasoningParser | None = _flag(None, "split reasoning from a chat's answer")
-    tool_call_parser: ToolCallParser | None = _flag(None, "how the model writes its tool calls")
+    reasoning_parser: ReasoningParser | None = _flag("auto", "how the model marks its reasoning")
+    tool_call_parser: ToolCallParser | None = _flag("auto", "how the model writes its tool calls")
     sampling_defaults: Literal["model", "openai"] = _flag(
         "model", "model: chats follow generation_config.json"
     )
@@ -231,7 +248,8 @@ class ServerArgs(BaseModel):
     @classmethod
     def _suits_the_reasoning(cls, parser: str | None, info: ValidationInfo) -> str | None:
         other = info.data.get("reasoning_parser")
-        if parser and other and (parser == "gpt-oss") != (other == "gpt-oss"):
+        named = {parser, other} - {None, "auto", "none"}
+        if "gpt-oss" in named and len(named) > 1:
             raise Invalid(f"cannot go with --reasoning-parser {other}")
         return parser
 

@@ -16,6 +16,7 @@ from ..tokenizer.tokenizer import Tokenizer
 from . import limits
 from .generation import Grammar
 from .protocol import Body, listing, refusal
+from .schemas import Schema, plain_schema
 
 # Left unbounded, white space is where a weak model spends all its tokens.
 WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
@@ -47,10 +48,10 @@ def _json(source: str) -> Any:
 
 def json_rule(schema: object) -> str:
     """Return the right side of a Lark rule that matches the schema."""
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise Invalid("must be a JSON schema: an object, or true")
+    return plain_json_rule(plain_schema(schema))
+
+
+def plain_json_rule(schema: Schema) -> str:
     # A schema's own options could ask for half of it to be enforced.
     return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
 
@@ -66,7 +67,7 @@ def _from_regex(source: str, tokenizer: Tokenizer) -> str:
 
 
 def _terms(literal: str, tokenizer: Tokenizer) -> list[str]:
-    """Write a literal in Lark. Text never matches an added token, so each is named by its id."""
+    """Write a literal in Lark. An added token is named by its id, so that it is not spelled out."""
     pieces = tokenizer.split_added(literal)
     return [json.dumps(piece) if isinstance(piece, str) else f"<[{piece}]>" for piece in pieces]
 
@@ -84,14 +85,14 @@ def _from_tags(source: str, tokenizer: Tokenizer) -> str:
     choices = []
     for number, structure in enumerate(tag.structures):
         trigger = min(filter(structure.begin.startswith, triggers), key=len)
-        opening = _terms(trigger, tokenizer)
-        if opening[0].startswith("<["):
+        first, *others = tokenizer.split_added(trigger)
+        if first in tokenizer.special_ids:
             begin = ["TEXT", *_terms(structure.begin, tokenizer)]
-        elif len(opening) == 1:
-            rules.append(f"open_{number}[lazy]: TEXT {opening[0]}")
+        elif tokenizer.special_ids.isdisjoint(others):
+            rules.append(f"open_{number}[lazy]: TEXT {json.dumps(trigger)}")
             begin = [f"open_{number}", *_terms(structure.begin[len(trigger) :], tokenizer)]
         else:
-            raise Invalid("has a trigger in which an added token follows text")
+            raise Invalid("has a trigger in which a special token follows text")
         rules.append(f"content_{number}: {json_rule(structure.content)}")
         choices.append(" ".join([*begin, f"content_{number}", *_terms(structure.end, tokenizer)]))
     return "\n".join([f"start: ({' | '.join(choices)})* rest", *rules])

@@ -6,6 +6,7 @@ A mask is a function of the grammar and of the tokens drawn so far.
 import base64
 import json
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 COMPILING_THREADS = 2
 MOST_MASK_THREADS = 8
 LONGEST_ERROR = 400
+_QUOTED_LINE = re.compile(r"^ *(\d+ \|.*|\^+)$", re.MULTILINE)  # of the grammar, within an error
 
 
 def _shortened(error: str) -> str:
+    error = _QUOTED_LINE.sub("", error)
     return " ".join(error.split())[:LONGEST_ERROR]
 
 
@@ -112,9 +115,9 @@ class Grammars:
         try:
             if "tokenizer_json" in parts:
                 return LLTokenizer(parts["tokenizer_json"], **shared)
-            ranks = {base64.b64decode(token): rank for rank, token in enumerate(parts["ranked"])}
+            ranks = {base64.b64decode(token): rank for token, rank in parts["ranks"].items()}
             return LLTokenizer.from_tiktoken(  # type: ignore[attr-defined]
-                encoder=ranks, special_tokens=parts["added"], pattern=parts["pattern"], **shared
+                encoder=ranks, special_tokens=parts["special"], pattern=parts["pattern"], **shared
             )
         except ValueError as error:
             reason = _shortened(str(error))

@@ -33,7 +33,7 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     apis.add_routes(app, client, chat)
     native.add_routes(app, client, chat)
     models.add_routes(app, client)
-    status.add_routes(app, client)
+    status.add_routes(app, client, chat)
     controls.add_routes(app, client)
     transcripts.add_routes(app, transcripts.TranscriptService(client, chat))
     if client.args.enable_metrics:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 
+from ..chat.chat import Chat
 from ..client import info
 from ..client.client import Client, QueueFull
 from ..errors import EngineError
@@ -71,7 +72,7 @@ async def _probe(client: Client) -> None:
             raise_if_failed(*await client.complete([probe._replace(is_recorded=False)]))
 
 
-def add_routes(app: FastAPI, client: Client) -> None:
+def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     pulse = _Pulse(client)
 
     @app.get("/health")
@@ -147,10 +148,10 @@ def add_routes(app: FastAPI, client: Client) -> None:
     @app.get("/model_info")
     async def model_info() -> Response:
         """Report the model, its current weights' version and the numerics fingerprint."""
-        return json_reply(await info.model_info(client))
+        return json_reply(await info.model_info(client) | chat.parsers._asdict())
 
     @app.get("/get_server_info")
     @app.get("/server_info")
     async def server_info() -> Response:
         """Report every flag as it was resolved, the limits, and the fingerprint's parts."""
-        return json_reply(await info.server_info(client))
+        return json_reply(await info.server_info(client) | chat.parsers._asdict())

@@ -1,5 +1,6 @@
 """Reads `tokenizer.json` directly, since transformers may pick a class that loses spaces."""
 
+import json
 import re
 from pathlib import Path
 
@@ -22,6 +23,9 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
+_LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
+_SPECIAL = b"\xff"  # llguidance takes a token for special if it starts with this
+_UNTYPED = "\U0010ffff"  # a noncharacter
 
 
 def _read(path: Path) -> tokenizers.Tokenizer:
@@ -80,8 +84,34 @@ class JsonVocabulary:
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
-    def describe(self) -> dict[str, object]:
-        return {"tokenizer_json": self._backend.to_str()}
+    def describe(self, vocab_size: int) -> dict[str, object]:
+        """llguidance would take every added `<...>` for special, and encode a text to those."""
+        file = json.loads(self._backend.to_str())
+        model = file["model"]
+        if model["type"] != "BPE":
+            return {"tokenizer_json": json.dumps(file)}
+        pieces = {index: piece for piece, index in model["vocab"].items()}
+        is_byte_level = '"ByteLevel"' in json.dumps(file["decoder"])
+        listed = []
+        for token in file["added_tokens"]:
+            content = token["content"]
+            if not token["special"] and content[0] + content[-1] != "<>":
+                listed += [token] * (token["id"] < vocab_size)
+            elif is_byte_level:
+                data = _SPECIAL * token["special"] + content.encode()
+                content = "".join(_LETTER_OF_BYTE[byte] for byte in data)
+            elif token["special"] and token["id"] < vocab_size:
+                content += _UNTYPED
+                listed.append(token | {"content": content})
+            if model.get("unk_token") == token["content"]:
+                model["unk_token"] = content
+            # An ordinary token that has the same text keeps its place.
+            if model["vocab"].get(content, token["id"]) == token["id"]:
+                pieces[token["id"]] = content
+        vocab = {piece: index for index, piece in pieces.items() if index < vocab_size}
+        merges = [pair for pair in model["merges"] if {*pair, "".join(pair)} <= vocab.keys()]
+        file |= {"added_tokens": listed, "model": model | {"vocab": vocab, "merges": merges}}
+        return {"tokenizer_json": json.dumps(file)}
 
     # Only the library's calls for batches free the GIL.
     def encode(self, text: str) -> list[int]:

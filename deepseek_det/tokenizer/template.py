@@ -23,8 +23,11 @@ FIXED_DATE = datetime.datetime(2025, 1, 1)
 
 _QUESTION = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": "answer"}
+_SYSTEM = {"role": "system", "content": "probed_text"}
 _CALL_ID = "abcde1234"  # Mistral's templates demand nine characters
 _ARGUMENTS = {"probed_key": 1}
+PROBED_CALL = ("tool", json.dumps(_ARGUMENTS))  # its name and its arguments
+_RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "content": "probed_result"}
 _BARE_FUNCTION = {"name": "probed_tool"}
 SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
 
@@ -49,7 +52,7 @@ def _compiled(source: str) -> Encode:
 
 
 def _calling(content: str | None, arguments: object) -> list[Turn]:
-    function = {"name": "tool", "arguments": arguments}
+    function = {"name": PROBED_CALL[0], "arguments": arguments}
     call = {"id": _CALL_ID, "type": "function", "function": function}
     return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]}]
 
@@ -97,12 +100,18 @@ class ChatTemplate:
 
     @cached_property
     def parses_arguments(self) -> bool:
-        """Whether a call's arguments must be an object, since the template would quote a text."""
+        """Whether a call's arguments must be an object, as a text would not be written right."""
         source = json.dumps(_ARGUMENTS)
         contents = (None, "")
-        if any(source in self._probe(_calling(content, source)) for content in contents):
+        of_object = "".join(self._probe(_calling(content, _ARGUMENTS)) for content in contents)
+        if "probed_key" not in of_object or str(_ARGUMENTS) in of_object:
             return False
-        return any("probed_key" in self._probe(_calling(item, _ARGUMENTS)) for item in contents)
+        takes_text = any(source in self._probe(_calling(content, source)) for content in contents)
+        return not takes_text or source not in of_object  # then it lays out each argument
+
+    def _calls(self, content: str | None = None) -> list[Turn]:
+        arguments = _ARGUMENTS if self.parses_arguments else json.dumps(_ARGUMENTS)
+        return _calling(content or (None if self.takes_null_content else ""), arguments)
 
     @cached_property
     def takes_null_content(self) -> bool:
@@ -142,19 +151,50 @@ class ChatTemplate:
         return self._shows(_BARE_FUNCTION)
 
     @cached_property
-    def _call_and_result(self) -> str:
-        arguments = _ARGUMENTS if self.parses_arguments else json.dumps(_ARGUMENTS)
-        chat = _calling(None if self.takes_null_content else "", arguments)
-        result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "probed_result"}
-        return self._probe([*chat, result])
+    def call_and_result(self) -> str:
+        """The prompt of a chat that has `PROBED_CALL` and its result."""
+        return self._probe([*self._calls(), _RESULT])
 
     @property
     def writes_calls(self) -> bool:
-        return "probed_key" in self._call_and_result
+        return "probed_key" in self.call_and_result
 
     @property
     def writes_results(self) -> bool:
-        return "probed_result" in self._call_and_result
+        return "probed_result" in self.call_and_result
+
+    @cached_property
+    def writes_parallel_calls(self) -> bool:
+        question, answer = self._calls()
+        chat = [question, answer | {"tool_calls": answer["tool_calls"] * 2}, _RESULT, _RESULT]
+        return self._probe(chat).count("probed_key") == 2
+
+    @cached_property
+    def writes_text_with_calls(self) -> bool:
+        text = self._probe([*self._calls("probed_text"), _RESULT] * 2)  # R1's drops the second
+        return text.count("probed_text") == text.count("probed_key") == 2
+
+    @cached_property
+    def writes_system(self) -> bool:
+        return "probed_text" in self._probe([_SYSTEM, _QUESTION])
+
+    @cached_property
+    def writes_later_system(self) -> bool:
+        chat = [_SYSTEM, _SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]
+        return self._probe(chat).count("probed_text") == 3
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """The prompt of a chat that has only a question."""
+        return self._probe([_QUESTION], tools=None)
+
+    def names(self, key: object) -> bool:
+        """Return whether the template's source has this key as an attribute or as a string."""
+        return key in self._keys
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return set(re.findall(r"""[.'"](\w+)""", self.source))
 
     def _reads(self, name: str, first: object, second: object) -> bool:
         texts = {self._probe([_QUESTION], "", **{name: value}) for value in (first, second)}

@@ -99,10 +99,15 @@ class TiktokenVocabulary:
     def token_to_id(self, token: str) -> int | None:
         return self.added.get(token)
 
-    def describe(self) -> dict[str, object]:
-        ranks = range(min(self.added.values()))
-        ranked = [base64.b64encode(self._bytes[rank]).decode() for rank in ranks]
-        return {"ranked": ranked, "added": self.added, "pattern": PATTERN}
+    def describe(self, vocab_size: int) -> dict[str, object]:
+        tokens = {index: data for index, data in self._bytes.items() if index < vocab_size}
+        ranks = {
+            base64.b64encode(data).decode(): index
+            for index, data in tokens.items()
+            if index not in self.special_ids
+        }
+        special = {tokens[index].decode(): index for index in self.special_ids & tokens.keys()}
+        return {"ranks": ranks, "special": special, "pattern": PATTERN}
 
     def encode(self, text: str) -> list[int]:
         return [

@@ -100,17 +100,17 @@ class Tokenizer:
         return re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
     def split_added(self, text: str) -> list[str | int]:
-        """Split a text at each token that llguidance does not count as text, and give its id.
-
-        Those are the special tokens, and the added ones that are written as `<...>`.
-        """
+        """Split a text at each special token and each added `<...>` one, and give their ids."""
         added = self._vocabulary.added
         pieces = enumerate(self._tags.split(text))
         return [added[piece] if index % 2 else piece for index, piece in pieces if piece]
 
-    def describe(self, eos_ids: list[int]) -> str:
-        """Return the vocabulary as JSON, from which the engine compiles grammars."""
-        return json.dumps(self._vocabulary.describe() | {"eos_ids": eos_ids})
+    def describe(self, eos_ids: list[int], vocab_size: int) -> str:
+        """Return the model's share of the vocabulary as JSON, from which grammars are compiled.
+
+        In it, an added token that is not special is text, and no text encodes to a special one.
+        """
+        return json.dumps(self._vocabulary.describe(vocab_size) | {"eos_ids": eos_ids})
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Return the text of the ids. Ids beyond the tokenizer's last have no text."""

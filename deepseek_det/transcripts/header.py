@@ -45,13 +45,14 @@ class Headers:
         if self._tokenizer is None:
             self._tokenizer = await asyncio.to_thread(_tokenizer_digest, self._client)
         template = self._chat.template
+        parsers = self._chat.parsers._asdict()
         chat = {
             "template": digest([template.source]) if template else None,
-            "reasoning_parser": ready.args.reasoning_parser,
-            "tool_call_parser": ready.args.tool_call_parser,
+            **parsers,
             "sampling_defaults": self._chat.defaults,
         }
         flags = {name: getattr(ready.args, name) for name in MODEL_FLAGS + RUN_FLAGS + CHAT_FLAGS}
+        flags |= parsers
         if weights.updates and weights.load_format != "tensor":
             flags["load_format"] = weights.load_format
         if weights.model_path != ready.args.model_path:  # the tokenizer is still the first one's

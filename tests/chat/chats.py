@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import tokenizers
 
 from deepseek_det.chat.chat import Chat
-from deepseek_det.chat.parsers import dsml, harmony
-from deepseek_det.chat.parsers.call_formats import CALL_FORMATS
+from deepseek_det.chat.parsers import harmony
+from deepseek_det.chat.parsers.answer_format import FORMATS
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.generation.request_output import RequestOutput, Update
 from deepseek_det.scheduler.request import OutputDelta
@@ -17,8 +17,8 @@ from deepseek_det.server.openai.chat_fields import ChatFields
 from deepseek_det.tokenizer.template import ChatTemplate
 
 EOS = 1
-TAGS = {tag for calls in CALL_FORMATS.values() for tag in calls.tags}
-TAGS = sorted({*TAGS, *harmony.TAGS, dsml.MARK, "<think>", "</think>"})
+TAGS = {tag for calls in FORMATS.values() for tag in calls.tags}
+TAGS = sorted({*TAGS, *harmony.TAGS, "<think>", "</think>"})
 # How a tokenizer holds the tags. DeepSeek's and Qwen's add them; Llama's and gpt-oss's are special.
 KINDS = ("text", "added", "special")
 QUESTION = {"role": "user", "content": "q"}
@@ -92,15 +92,21 @@ class Route:
             if output.finish_reason:
                 break
         parts = [piece.get("delta") or piece["message"] for piece in pieces]
-        calls = [call for part in parts for call in part.get("tool_calls", [])]
-        if step:
-            assert [call.pop("index") for call in calls] == list(range(len(calls)))
+        deltas = [call for part in parts for call in part.get("tool_calls", [])]
+        calls = []
+        for delta in deltas:
+            if "id" in delta:
+                calls.append(delta)
+            else:
+                calls[-1]["function"]["arguments"] += delta["function"]["arguments"]
+            assert not step or delta.pop("index") == len(calls) - 1
         return SimpleNamespace(
             message=parts[0],
             content="".join(part["content"] or "" for part in parts),
             reasoning="".join(part["reasoning_content"] or "" for part in parts),
             calls=[tuple(call["function"].values()) for call in calls],
             ids=[call["id"] for call in calls],
+            call_deltas=len(deltas),
             finish=pieces[-1]["finish_reason"],
             reasoning_tokens=made.reasoning_tokens,
         )

@@ -2,7 +2,6 @@
 
 import json
 import random
-from functools import partial
 
 import jsonschema
 import pytest
@@ -11,7 +10,7 @@ from deepseek_det import RequestError
 from deepseek_det.chat.chat import Chat
 from deepseek_det.chat.encodings import deepseek_v32
 from deepseek_det.chat.parsers.call_formats import ParsedCall
-from deepseek_det.chat.parsers.dsml import FORMAT
+from deepseek_det.chat.parsers.elements import V32_FORMAT
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
 from deepseek_det.tokenizer.template import ChatTemplate
@@ -89,11 +88,10 @@ def test_a_prompt_may_end_elsewhere(v32):
     ("fields", "message"),
     [
         ({"messages": [QUESTION, calling("{}")]}, "the last must be a user's message"),
-        ({"messages": [calling("[]"), QUESTION]}, r"tool_calls\[0\].function.arguments must be"),
         ({"messages": [{"role": "tool", "content": ""}]}, "1 tool results for 0 calls"),
         (
             {"messages": [calling("{}", "{}"), {"role": "tool", "content": ""}]},
-            r"messages\[1\] starts 1 tool results for 2 calls",
+            "1 tool results for 2 calls",
         ),
         ({"chat_template_kwargs": {"thinking": "false"}}, "thinking must be true or false"),
     ],
@@ -107,7 +105,7 @@ def test_what_the_format_cannot_write_is_refused(v32, fields, message):
 def test_arguments_keep_their_types_and_their_text(v32, kind):
     values = [*VALUES, "</｜DSML｜invoke>", ['"</｜DSML｜parameter>']]
     arguments = json.dumps({f"é {n}": value for n, value in enumerate(values)}, ensure_ascii=False)
-    answer = v32(kind).answer(FORMAT.write([ParsedCall("get", arguments)]), 3, tools=TOOLS)
+    answer = v32(kind).answer(V32_FORMAT.write([ParsedCall("get", arguments)]), 3, tools=TOOLS)
     assert answer.calls == [("get", arguments)]
 
 
@@ -151,7 +149,7 @@ def test_a_grammar_holds_each_argument_to_its_schema(v32, kind):
     start = matcher_of(chat, chat.request(**fields).params)
 
     def allows(**arguments):
-        written = FORMAT.write([ParsedCall("f", json.dumps({"code": "ab", **arguments}))])
+        written = V32_FORMAT.write([ParsedCall("f", json.dumps({"code": "ab", **arguments}))])
         # A string with a pattern has to be written as JSON.
         written = written.replace('"code" string="true">ab', '"code" string="false">"ab"')
         matcher = start.deep_copy()
@@ -171,7 +169,7 @@ def test_a_string_may_have_a_long_bound(v32):
     parameters = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 10**5}}}
     request = chat.request(tools=function(parameters=parameters), tool_choice="required")
     matcher = matcher_of(chat, request.params)
-    for token in chat.ids(FORMAT.write([ParsedCall("f", '{"a": "<p>hi</p>"}')])):
+    for token in chat.ids(V32_FORMAT.write([ParsedCall("f", '{"a": "<p>hi</p>"}')])):
         matcher.compute_bitmask()
         assert matcher.consume_token(token), matcher.get_error()
 
@@ -179,24 +177,31 @@ def test_a_string_may_have_a_long_bound(v32):
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"anyOf": [{}]}, "have anyOf at their top level"),
-        ({"properties": {"a": {"items": {"$ref": "#"}}}}, r"have a \$ref outside \$defs"),
-        ({"properties": {'"': {}}}, "have a quotation mark"),
-        ({"required": ["a"], "additionalProperties": False}, "have 'false' as the schema of"),
-        ({"required": "a"}, "have a required that is not a list"),
+        ({"anyOf": [{}]}, "has anyOf at its top level"),
+        ({"properties": {"a": {"$ref": "#/none"}}}, r"has a \$ref that leads to no part"),
+        ({"properties": {'"': {}}}, 'has " or a tag in the name'),
+        ({"required": ["a"], "additionalProperties": False}, "has 'false' as the schema of"),
+        ({"required": "a"}, "has a required that is not a list"),
         (
             {
-                "$defs": {"a": {"title": "a" * 2**14}},
-                "properties": {str(key): {"$ref": "#/$defs/a"} for key in range(20)},
+                "$defs": {"a": {"const": ["a" * 2**14]}},
+                "properties": {
+                    str(key): {"$ref": "#/$defs/a", "maxItems": key} for key in range(20)
+                },
             },
-            "make a grammar of over",
+            "makes a grammar of over",
         ),
     ],
 )
 def test_a_schema_that_the_notation_cannot_enforce_is_refused(v32, parameters, message):
-    with pytest.raises(RequestError, match=f"deepseekv32: the parameters of 'f' {message}"):
+    with pytest.raises(RequestError, match=f"deepseekv32: the schema of 'f' {message}"):
         v32().made(tools=function(parameters=parameters, strict=True))
 
 
 def test_prompts_are_those_of_the_checkpoints_encoder(v32):
-    assert differing_seeds("v32", partial(rendered, v32().chat)) == []
+    def render(messages, **fields):
+        """The encoder leaves results in the order in which they came."""
+        unnamed = [message | {"tool_call_id": None} for message in messages]
+        return rendered(v32().chat, unnamed, **fields)
+
+    assert differing_seeds("v32", render) == []

@@ -146,13 +146,12 @@ def test_v32s_calls_are_text(v4):
             {"messages": [QUESTION, said("system", "S")], "continue_final_message": True},
             "cannot end in a system message",
         ),
-        ({"messages": [calling("[]"), QUESTION]}, r"tool_calls\[0\].function.arguments must be"),
         ({"messages": [said("tool", "")]}, "1 tool results for 0 calls"),
         ({"messages": [calling("{}", "{}"), said("tool", "")]}, "1 tool results for 2 calls"),
         ({"chat_template_kwargs": {"reasoning_effort": [1]}}, "reasoning_effort must be one of"),
         (
             {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"anyOf": [{}]}}}]},
-            "deepseekv4: the parameters of 'f' have anyOf",
+            "deepseekv4: the schema of 'f' has anyOf",
         ),
     ],
 )

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from deepseek_det import RequestError
 from deepseek_det.chat.chat import Chat
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.tokenizer.template import ChatTemplate
@@ -43,6 +42,12 @@ PUBLISHED = {
     "DeepSeek-V3-0324": "deepseekv3_v4",
     "DeepSeek-V3.1": "deepseekv3_v5",
     "DeepSeek-V3.2-Exp": "deepseekv3_v6",
+    "DeepSeek-V4.1-Flash": "deepseekv4_1_flash",
+    "DeepSeek-V4.1-Flash-1017": "deepseekv4_1_flash_1017",
+    "GLM-4.5": "glm4moe",
+    "GLM-4.7": "glm4_7",
+    "GLM-5.3": "glm5_3",
+    "Qwen3-Coder": "qwen3_coder",
     "Qwen2.5-7B-Instruct": "qwen2_5",
     "Qwen3-8B": "qwen3",
     "Qwen3-4B-Thinking-2507": "qwen3_thinking_2507",
@@ -68,7 +73,8 @@ def theirs(checkpoint):
 @pytest.fixture(scope="module")
 def prompter(tokenizer):
     def make(source, tokenizer=tokenizer):
-        args = ServerArgs("unused", sampling_defaults="openai")
+        parsers = {"reasoning_parser": "none", "tool_call_parser": "qwen"}
+        args = ServerArgs("unused", sampling_defaults="openai", **parsers)
         chat = Chat(tokenizer, args, source and ChatTemplate(source))
         return lambda messages, **fields: chat.prompt(conversation(messages, **fields), 10**6)
 
@@ -132,14 +138,7 @@ def test_a_call_without_content_is_written_once_and_unquoted(prompter, name):
     messages = [QUESTION, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
     text = prompter(SOURCES[name])([*messages, {"role": "tool", "content": "4"}]).text
     assert "None" not in text
-    assert text.count('{"x": "é"}') == ("tool_calls" in SOURCES[name])
-
-
-def test_arguments_that_a_template_needs_parsed_must_be_json(prompter):
-    call = CALL | {"function": {"name": "f", "arguments": "{"}}
-    messages = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
-    with pytest.raises(RequestError, match=r"messages\[1\].tool_calls\[0\].function.arguments"):
-        prompter(TEMPLATES["quotes arguments"])(messages)
+    assert text.count("é") == 1 and '\\"x' not in text
 
 
 @pytest.mark.parametrize(

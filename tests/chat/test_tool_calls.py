@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepseek_det import RequestError
+from deepseek_det.chat.parsers.call_formats import ParsedCall
 
 from .chats import CITY, EOS, KINDS, QUESTION, TAGS, TOOLS
 from .test_templates import SOURCES
@@ -38,6 +39,16 @@ WRITTEN = {
     "gpt-oss": f"<|channel|>commentary to=functions.get <|constrain|>json<|message|>{OSLO}",
 }
 WRITTEN["deepseekv4"] = WRITTEN["deepseekv32"].replace("function_calls", "tool_calls")
+WRITTEN["deepseekv41"] = WRITTEN["deepseekv32"].replace("function_", "").replace("L｜", "L｜ ")
+WRITTEN["glm45"] = (
+    "<tool_call>get\n<arg_key>city</arg_key>\n<arg_value>Osló</arg_value>\n</tool_call>\n"
+    "<tool_call>get_time\n</tool_call>"
+)
+WRITTEN["glm47"] = WRITTEN["glm45"].replace("\n", "")
+WRITTEN["qwen3_coder"] = (
+    "<tool_call>\n<function=get>\n<parameter=city>\nOsló\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=get_time>\n</function>\n</tool_call>"
+)
 ONE_CALL = ("llama3", "gpt-oss")
 LISTING = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
 GPT_OSS_AS_TEMPLATED = f" to=functions.get<|channel|>commentary json<|message|>{OSLO}"
@@ -46,6 +57,11 @@ PUBLISHED = {
     "DeepSeek-V3-0324": ("deepseekv3", None, ["", "Wait."]),
     "DeepSeek-R1": ("deepseekv3", None, ["", "Wait."]),
     "DeepSeek-V3.1": ("deepseekv31", "deepseek-v3", ["", "Wait.\n\n"]),
+    "DeepSeek-V4.1-Flash": ("deepseekv41", "deepseek-v41", ["So.</think>Wait.\n\n"]),
+    "GLM-4.5": ("glm45", "glm45", ["\n<think>So.</think>\nWait.\n"]),
+    "GLM-4.7": ("glm47", "glm45", ["So.</think>", "So.</think>Wait."]),
+    "GLM-5.3": ("glm47", "glm45", ["So.</think>", "So.</think>Wait."]),
+    "Qwen3-Coder": ("qwen3_coder", None, ["", "Wait.\n\n"]),
     "Qwen2.5-7B-Instruct": ("qwen", None, ["", "Wait.\n"]),
     "Qwen3-8B": (
         "qwen",
@@ -109,6 +125,9 @@ def test_a_template_that_knows_no_tools_gets_them_and_their_calls_as_text(family
     openings = {
         "deepseekv32": "Wait.\n\n",
         "deepseekv4": "Wait.\n\n",
+        "deepseekv41": "Wait.\n\n",
+        "glm45": "Wait.\n",
+        "qwen3_coder": "Wait.\n\n",
         "qwen": "Wait.\n",
         "llama3": "",
     }
@@ -176,10 +195,79 @@ def test_a_call_that_is_an_object_may_order_its_keys_freely(family):
     assert (answer.content, answer.calls) == ("Wait.", BOTH[:1])
 
 
-def test_a_call_within_the_thinking_is_none_but_for_kimi(family):
-    for name, parser, calls in (("qwen", "qwen3", []), ("kimi_k2", "kimi_k2", BOTH)):
-        chat = family(name, reasoning_parser=parser)
-        assert chat.answer(f"<think>So{WRITTEN[name]}", tools=TOOLS).calls == calls
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "parser"),
+    [("deepseekv4", "deepseek-v4"), ("glm47", "glm45"), ("kimi_k2", "kimi_k2"), ("qwen", "qwen3")],
+)
+def test_a_call_ends_the_thinking_but_for_qwen(family, name, parser, kind):
+    chat = family(name, kind, reasoning_parser=parser)
+    written = f"<think>So{WRITTEN[name]}"
+    answer = chat.answer(written, 1, tools=TOOLS)
+    assert answer.calls == ([] if name == "qwen" else BOTH)
+    matcher = matcher_of(chat, chat.request(**ASKED["required"]).params)
+    assert (matcher.consume_tokens(chat.ids(written)) and matcher.is_accepting()) == (
+        name != "qwen"
+    )
+    quoted = f"It starts with {chat.chat.answer_format.calls.first_tag}, yes."
+    answer = chat.answer(f"<think>{quoted}</think>Hi", 1, tools=TOOLS)
+    assert (answer.reasoning, answer.content) == (quoted, "Hi")
+
+
+LONG = '"Osló" } \\ <b>\n' * 60
+
+
+def with_city(name, city):
+    return WRITTEN[name].replace("Osló", json.dumps(city)[1:-1] if OSLO in WRITTEN[name] else city)
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_long_call_is_streamed_as_it_comes(family, name):
+    chat = family(name)
+    written = with_city(name, LONG)
+    whole, streamed = (chat.answer(written, step, tools=TOOLS) for step in (None, 3))
+    assert json.loads(whole.calls[0][1]) == {"city": LONG} and not whole.content
+    assert (streamed.calls, streamed.ids, streamed.content) == (whole.calls, whole.ids, "")
+    assert streamed.call_deltas > 50
+    cut = chat.answer(written[: written.rindex("<b>")], 3, finish="length", tools=TOOLS)
+    assert whole.calls[0][1].startswith(cut.calls[0][1]) and not cut.content
+    assert (cut.ids, cut.finish) == (whole.ids[:1], "length")
+
+
+@pytest.mark.parametrize("name", ["qwen", "deepseekv31", "kimi_k2", "glm47", "deepseekv4"])
+def test_a_grammar_lets_an_argument_quote_tags(family, name):
+    chat = family(name, reasoning_parser="qwen3")
+    city = "see </tool_call> and <think> here"
+    fields = {"tools": TOOLS, "parallel_tool_calls": False}
+    calls = chat.chat.answer_format.calls
+    written = calls.write([ParsedCall("get", json.dumps({"city": city}), 0)])
+    matcher = matcher_of(chat, chat.request(**fields).params)
+    for token in chat.ids(written):
+        assert matcher.compute_bitmask()[token // 8] >> token % 8 & 1
+        assert matcher.consume_token(token)
+    assert json.loads(chat.answer(written, 1, **fields).calls[0][1]) == {"city": city}
+
+
+@pytest.mark.parametrize("name", ["glm47", "qwen3_coder"])
+def test_the_schema_gives_an_element_its_type(family, name):
+    chat = family(name)
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    cases = [
+        ({"type": "string"}, "12"),
+        ({"type": "string"}, '"quoted"'),
+        ({"type": "string", "pattern": "^1"}, "12"),
+        ({"type": "integer"}, 12),
+        ({"type": "integer"}, "twelve"),
+        ({"$ref": "#/$defs/text"}, "true"),
+        (optional, "12"),
+        (optional, None),
+        ({}, [1, "a"]),
+    ]
+    schema = {"properties": {str(key): case[0] for key, case in enumerate(cases)}}
+    arguments = {str(key): case[1] for key, case in enumerate(cases)}
+    written = chat.chat.answer_format.calls.write([ParsedCall("f", json.dumps(arguments))])
+    tools = function(parameters=schema | {"$defs": {"text": {"type": "string"}}})
+    assert json.loads(chat.answer(written, 2, tools=tools).calls[0][1]) == arguments
 
 
 def test_without_tools_a_call_is_text(family):
@@ -210,7 +298,15 @@ def test_a_stream_adds_up_to_the_whole_answer(family, data, name, kind):
     chat = family(name, kind, reasoning_parser=name if name in ("gpt-oss", "kimi_k2") else "qwen3")
     whole = WRITTEN[name]
     stretches = st.tuples(*[st.integers(0, len(whole))] * 2).map(lambda ends: whole[slice(*ends)])
-    words = [whole, "<think>", "</think>", "<|channel|>analysis<|message|>", "<|end|>", *'<a \n"{']
+    words = [
+        whole,
+        with_city(name, LONG),
+        "<think>",
+        "</think>",
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        *'<a \n"{',
+    ]
     written = "".join(data.draw(st.lists(st.sampled_from(words) | stretches, max_size=6)))
     fields = {
         "tools": TOOLS,
@@ -221,12 +317,12 @@ def test_a_stream_adds_up_to_the_whole_answer(family, data, name, kind):
     }
     answers = [vars(chat.answer(written, step, **fields)) for step in (None, 1, 5)]
     for answer in answers:
-        del answer["message"]
+        del answer["message"], answer["call_deltas"]
     assert answers[0] == answers[1] == answers[2]
 
 
 def matcher_of(chat, params):
-    source = json.loads(chat.tokenizer.describe([EOS]))["tokenizer_json"]
+    source = json.loads(chat.tokenizer.describe([EOS], 520))["tokenizer_json"]
     vocabulary = llguidance.LLTokenizer(source, n_vocab=520, eos_token=EOS)
     return llguidance.LLMatcher(vocabulary, params.grammar, log_level=0)
 
@@ -235,9 +331,9 @@ def allowed_answer(chat, draws, **fields):
     """Random tokens that the request's grammar allows, with a liking for those that end things."""
     params = chat.request(**fields).params
     matcher = matcher_of(chat, params)
-    liked = [chat.ids(word) for word in (*TAGS, '"', "}", "{", "\n")] + [[EOS]]
+    liked = [chat.ids(word) for word in (*TAGS, '"', "}", "{", "\n", "/")] + [[EOS]]
     drawn = []
-    while len(drawn) < 3000:
+    while len(drawn) < 20000:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), matcher.get_error()
         runs = [run for run in liked if bits[run[0]] and matcher.validate_tokens(run) == len(run)]
@@ -270,6 +366,10 @@ ASKED = {
         ("deepseekv31", None),
         pytest.param("deepseekv32", "deepseek-v3", marks=pytest.mark.slow),
         pytest.param("deepseekv4", "deepseek-v4", marks=pytest.mark.slow),
+        pytest.param("deepseekv41", "deepseek-v41", marks=pytest.mark.slow),
+        pytest.param("glm45", "glm45", marks=pytest.mark.slow),
+        ("glm47", "glm45"),
+        pytest.param("qwen3_coder", None, marks=pytest.mark.slow),
         ("kimi_k2", "kimi_k2"),
         ("qwen", "qwen3"),
         ("llama3", None),
@@ -277,7 +377,8 @@ ASKED = {
     ],
 )
 def test_whatever_a_grammar_allows_is_read_as_what_was_asked_for(family, name, reasoning, kind):
-    chat = family(name, kind, reasoning_parser=reasoning)
+    # In a string, gpt-oss's tags would end the message if they were text.
+    chat = family(name, "special" if name == "gpt-oss" else kind, reasoning_parser=reasoning)
     draws = random.Random(f"{name} {kind}")
     for asked, fields in ASKED.items():
         answers = [chat.answer(allowed_answer(chat, draws, **fields), **fields) for _ in range(3)]
@@ -360,4 +461,4 @@ def test_a_refusal_names_the_field(family, fields, message):
 
 def test_tools_need_a_parser(route):
     with pytest.raises(RequestError, match="--tool-call-parser"):
-        route().made(tools=TOOLS)
+        route(tool_call_parser="none").made(tools=TOOLS)

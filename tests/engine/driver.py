@@ -57,7 +57,7 @@ class Bench:
         self.args = core.args
         self.vocabulary = None
         if (Path(folder) / "tokenizer.json").exists():
-            self.vocabulary = Tokenizer(Path(folder)).describe([1])
+            self.vocabulary = Tokenizer(Path(folder)).describe([1], self.ready.vocab_size)
         self.model = core.pipeline.runner.model
 
     def core(self, pool=8192, **flags):

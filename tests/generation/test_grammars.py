@@ -172,7 +172,7 @@ def test_white_space_is_bounded(engine, folder):
     [
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "json_schema .*uniqueItems"),
         ({"json_schema": '{"not": {}, "x-guidance": {"lenient": true}}'}, '"not"'),
-        ({"json_schema": '{"type": "string", "format": "isbn"}'}, "format: isbn"),
+        ({"json_schema": '{"$ref": "other.json"}'}, r"json_schema has a \$ref that leads to no"),
         ({"json_schema": '{"$ref": "#"}'}, "json_schema cannot be enforced"),
         ({"json_schema": '{"minimum": NaN}'}, "json_schema"),
         ({"ebnf": 'start: %json {"not": {}, "x-guidance": {"lenient": true}}'}, "ebnf .*not"),
@@ -215,6 +215,42 @@ def test_a_schema_nested_as_deep_as_a_body_may_be_compiles(engine):
     engine.generate("Go:", {"json_schema": json.dumps(schema), "max_new_tokens": 2})
 
 
+def test_a_grammar_may_spell_an_added_token_and_a_special_one(engine):
+    assert re.fullmatch(
+        "<call>[a-z]{3}", engine.generate("Go:", {"regex": "<call>[a-z]{3}"})["text"]
+    )
+    assert engine.generate("Go:", {"json_schema": '{"const": "a<eos>b"}'})["text"] == '"a<eos>b"'
+    eager = {"regex": "[^x]{6}", "logit_bias": {CALL: 100}}
+    assert engine.generate("Go:", eager)["output_ids"] == [CALL, EOS]
+
+
+def spelled_by_force(tokenizer, vocab_size, text):
+    grammars = Grammars(vocab_size)
+    grammars.set_vocabulary(tokenizer.describe([tokenizer.eos_id], vocab_size))
+    matcher = grammars.compiled(f"start: {json.dumps(text)}").result()
+    ids = []
+    while not matcher.is_accepting():
+        ids.append(int.from_bytes(matcher.compute_bitmask(), "little").bit_length() - 1)
+        assert matcher.consume_token(ids[-1])
+    return tokenizer.decode(ids)
+
+
+def test_no_text_is_forced_into_a_special_token(smollm, kimi):  # noqa: F811
+    for tokenizer, size in ((Tokenizer(smollm), 49152), (Tokenizer(kimi), 1024)):
+        text = f"a{tokenizer.named_tokens['eos_token']}b"
+        assert spelled_by_force(tokenizer, size, text) == text
+
+
+def test_a_tokenizer_may_have_more_tokens_than_the_model(folder):
+    assert spelled_by_force(Tokenizer(folder), CALL - 9, "a<call>") == "a<call>"
+
+
+def test_a_refusal_does_not_quote_the_servers_own_grammar(engine):
+    with pytest.raises(RequestError, match="uniqueItems") as refusal:
+        engine.generate("Go:", {"json_schema": '{"type": "array", "uniqueItems": true}'})
+    assert not re.search(r"%json|start:|x-guidance|at \d", str(refusal.value))
+
+
 def test_a_grammars_end_ends_the_answer_even_with_ignore_eos(engine):
     answer = engine.generate("Go:", {"regex": "yes", "ignore_eos": True})
     assert answer["text"] == "yes" and answer["meta_info"]["finish_reason"]["type"] == "stop"
@@ -230,7 +266,7 @@ def test_a_grammar_that_fails_on_the_way_ends_its_own_request_alone(engine):
 def test_a_tiktoken_vocabulary_serves_too(kimi):  # noqa: F811
     tokenizer = Tokenizer(kimi)
     grammars = Grammars(max(tokenizer.special_ids) + 1)
-    grammars.set_vocabulary(tokenizer.describe([tokenizer.eos_id]))
+    grammars.set_vocabulary(tokenizer.describe([tokenizer.eos_id], max(tokenizer.special_ids) + 1))
     matcher = grammars.compiled("start: /[a-z]+ 确定/").result()
     assert matcher.consume_tokens(tokenizer.encode("hello 确定", False)) and matcher.is_accepting()
 

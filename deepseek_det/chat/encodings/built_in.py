@@ -10,8 +10,8 @@ from ...config.files import V4_ENCODER, model_folder, read_json
 from ...config.server_args import ServerArgs
 from ...errors import StartupError
 from ...tokenizer.template import ChatTemplate
-from ..parsers import dsml
-from . import deepseek_v4, deepseek_v32
+from ..parsers.elements import V4_FORMAT, V32_FORMAT, V41_FORMAT, ElementFormat
+from . import deepseek_v4, deepseek_v32, deepseek_v41
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ class V4Template(ChatTemplate):
         self.source += f" {effort_profile}"  # so that a transcript tells the two apart
 
 
-def _announce(model: str, calls: dsml.DsmlFormat, args: ServerArgs) -> None:
-    if args.tool_call_parser not in (None, calls.parser):
+def _announce(model: str, calls: ElementFormat, args: ServerArgs) -> None:
+    if args.tool_call_parser not in (None, "auto", "none", calls.parser):
         raise StartupError(
             f"--tool-call-parser {args.tool_call_parser} cannot read the calls that "
             f"{model}'s built-in chat format asks for; use {calls.parser}, or --chat-template"
@@ -70,9 +70,12 @@ def built_in_template(
     config |= json.loads(args.json_model_override_args)
     architectures = config.get("architectures", [])[:1]
     if architectures == [deepseek_v32.ARCHITECTURE]:
-        _announce("DeepSeek-V3.2", dsml.FORMAT, args)
+        _announce("DeepSeek-V3.2", V32_FORMAT, args)
         return ChatTemplate(deepseek_v32.encode)
     if architectures == [deepseek_v4.ARCHITECTURE]:
-        _announce("DeepSeek-V4", dsml.V4_FORMAT, args)
+        _announce("DeepSeek-V4", V4_FORMAT, args)
         return V4Template(_effort_profile(_encoder_path(folder, tokenizer_folder), config))
+    if architectures == [deepseek_v41.ARCHITECTURE]:
+        _announce("DeepSeek-V4.1", V41_FORMAT, args)
+        return ChatTemplate(deepseek_v41.encode)
     return None

@@ -1,4 +1,4 @@
-"""What the chat formats of DeepSeek-V3.2 and V4 share."""
+"""What the chat formats of DeepSeek-V3.2, V4 and V4.1 share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ...config.validation import shown
 from ...errors import RequestError
 from ...tokenizer.template import SWITCHES, Turn
-from ..parsers.dsml import DsmlFormat, as_json
+from ..parsers.elements import ElementFormat, as_json
 from ..reasoning import CLOSE
 
 BOS = "<｜begin▁of▁sentence｜>"
@@ -15,7 +15,7 @@ USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
 
 
-def is_thinking(variables: Mapping[str, Any]) -> bool:
+def is_thinking(variables: Mapping[str, Any], by_default: bool = False) -> bool:
     given = {name: variables[name] for name in SWITCHES if variables.get(name) is not None}
     for name, value in given.items():
         if not isinstance(value, bool):
@@ -24,7 +24,7 @@ def is_thinking(variables: Mapping[str, Any]) -> bool:
             )
     if len(set(given.values())) > 1:
         raise RequestError(f"chat_template_kwargs has {' and '.join(given)}, which disagree")
-    return any(given.values())
+    return any(given.values()) if given else by_default
 
 
 def check_last(turns: list[Turn], adds_prompt: bool) -> None:
@@ -39,22 +39,11 @@ def tool_lines(tools: list[dict[str, Any]]) -> str:
     return "".join(as_json(tool["function"]) + "\n" for tool in tools)
 
 
-def _invocation(notation: DsmlFormat, call: Any, path: str) -> str:
-    function = call["function"]
-    arguments = function["arguments"]
-    if not isinstance(arguments, dict | None):
-        raise RequestError(f"{path}.function.arguments must be a JSON object")
-    return notation.invocation(function["name"], arguments or {})
-
-
-def answer_text(notation: DsmlFormat, turn: Turn, keeps_reasoning: bool, path: str) -> str:
-    reasoning = turn.get("reasoning_content", "")
-    calls = [
-        _invocation(notation, call, f"{path}.tool_calls[{index}]")
-        for index, call in enumerate(turn.get("tool_calls", ()))
-    ]
-    thought = reasoning + CLOSE if keeps_reasoning else ""
-    section = notation.lead + notation.section(calls) if calls else ""
+def answer_text(calls: ElementFormat, turn: Turn, keeps_reasoning: bool) -> str:
+    functions = [call["function"] for call in turn.get("tool_calls", ())]
+    invocations = [calls.invocation(item["name"], item["arguments"]) for item in functions]
+    thought = turn.get("reasoning_content", "") + CLOSE if keeps_reasoning else ""
+    section = calls.lead + calls.section(invocations) if invocations else ""
     return thought + (turn["content"] or "") + section + EOS
 
 
@@ -67,7 +56,6 @@ def results_from(turns: list[Turn], start: int) -> list[Turn]:
     calls = turns[start - 1].get("tool_calls", ()) if follows_answer else ()
     if stop - start != len(calls):
         raise RequestError(
-            f"messages[{start}] starts {stop - start} tool results for {len(calls)} calls; "
-            "each call of the message before needs one"
+            f"an answer has {stop - start} tool results for {len(calls)} calls; each call needs one"
         )
     return turns[start:stop]

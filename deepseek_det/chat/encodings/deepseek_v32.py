@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..parsers.dsml import FORMAT
+from ..parsers.elements import V32_FORMAT
 from ..reasoning import CLOSE, OPEN
 from .deepseek_turns import (
     ASSISTANT,
@@ -88,7 +88,7 @@ def encode(variables: Mapping[str, Any]) -> str:
             cue = "\n\n" + (OPEN if thinks else CLOSE)
             index += len(results) - 1
         elif turn["role"] == "assistant":
-            pieces.append(answer_text(FORMAT, turn, thinks, f"messages[{index}]"))
+            pieces.append(answer_text(V32_FORMAT, turn, thinks))
         else:
             pieces.append(turn["content"])
         index += 1

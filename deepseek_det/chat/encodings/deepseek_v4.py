@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ...config.validation import shown
 from ...errors import RequestError
 from ...tokenizer.template import Turn
-from ..parsers.dsml import V4_FORMAT
+from ..parsers.elements import V4_FORMAT, ElementFormat
 from ..reasoning import CLOSE, OPEN, Effort
 from .deepseek_turns import (
     ASSISTANT,
@@ -21,6 +21,7 @@ from .deepseek_turns import (
 
 ARCHITECTURE = "DeepseekV4ForCausalLM"
 GAP = "\n\n"  # between texts that share a turn
+SYSTEM = "<｜System｜>"  # V4.1's
 
 # The model was trained on these very characters.
 TOOLS_HEAD = """
@@ -94,25 +95,14 @@ def _effort_text(profile: str, effort: Any) -> str:
     return EFFORT_PROFILES[profile].get(effort, "")
 
 
-def _with_parts_joined(turn: Turn) -> Turn:
+def with_parts_joined(turn: Turn) -> Turn:
     if not isinstance(turn["content"], list):
         return turn
     return turn | {"content": GAP.join(part["text"] for part in turn["content"])}
 
 
-def _in_call_order(results: list[Turn], calls: list[Any]) -> list[Turn]:
-    """Sort results into their calls' order. If one names no call, they stay as they came."""
-    places = {
-        call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)
-    }
-    ids = (result.get("tool_call_id") for result in results)
-    if not all(isinstance(name, str) and name in places for name in ids):
-        return results
-    return sorted(results, key=lambda result: places[result["tool_call_id"]])
-
-
-def _dialogue(turns: list[Turn], thinks_from: int) -> str:
-    """Write all but the system messages. A user's texts and tool results in a row share a turn."""
+def dialogue(calls: ElementFormat, turns: list[Turn], thinks_from: int) -> str:
+    """Write what follows the opening. A user's texts and tool results in a row share a turn."""
     pieces = []
     is_users_turn = False
     index = 0
@@ -120,41 +110,41 @@ def _dialogue(turns: list[Turn], thinks_from: int) -> str:
         turn = turns[index]
         if turn["role"] == "assistant":
             thinks = index >= thinks_from
-            pieces += [ASSISTANT, OPEN if thinks else CLOSE]
-            pieces.append(answer_text(V4_FORMAT, turn, thinks, f"messages[{index}]"))
-            is_users_turn = False
-        elif turn["role"] != "system":
+            pieces += [ASSISTANT, OPEN if thinks else CLOSE, answer_text(calls, turn, thinks)]
+        elif turn["role"] == "system":
+            pieces += [SYSTEM, turn["content"]]
+        else:
             texts = [turn["content"]]
             if turn["role"] == "tool":
-                results = _in_call_order(results_from(turns, index), turns[index - 1]["tool_calls"])
+                results = results_from(turns, index)
                 texts = [f"<tool_result>{result['content']}</tool_result>" for result in results]
                 index += len(results) - 1
             pieces += [GAP if is_users_turn else USER, GAP.join(texts)]
-            is_users_turn = True
+        is_users_turn = turn["role"] in ("user", "tool")
         index += 1
     return "".join(pieces)
 
 
 def encode(profile: str, variables: Mapping[str, Any]) -> str:
     """Return the prompt, given a name from `EFFORT_PROFILES` and a Jinja template's variables."""
-    turns = list(map(_with_parts_joined, variables["messages"]))
+    turns = list(map(with_parts_joined, variables["messages"]))
     tools = variables["tools"]
     adds_prompt = variables["add_generation_prompt"]
-    dialogue = [turn for turn in turns if turn["role"] != "system"]
-    check_last(dialogue or turns, adds_prompt)
-    if dialogue and turns[-1]["role"] == "system" and not adds_prompt:
+    others = [turn for turn in turns if turn["role"] != "system"]
+    check_last(others or turns, adds_prompt)
+    if others and turns[-1]["role"] == "system" and not adds_prompt:
         raise RequestError("a prompt cannot end in a system message, as those move to the front")
     thinks = is_thinking(variables)
     effort = _effort_text(profile, variables.get("reasoning_effort"))
     # With tools every answer keeps its reasoning, and without them only those to the last question.
-    questions = [index for index, turn in enumerate(turns) if turn["role"] in ("user", "tool")]
+    questions = [index for index, turn in enumerate(others) if turn["role"] != "assistant"]
     thinks_from = 0 if tools else max(questions, default=0)
     pieces = [
         BOS,
         effort if thinks else "",
         GAP.join(turn["content"] for turn in turns if turn["role"] == "system"),
         TOOLS_HEAD + tool_lines(tools) + TOOLS_TAIL if tools else "",
-        _dialogue(turns, thinks_from if thinks else len(turns)),
+        dialogue(V4_FORMAT, others, thinks_from if thinks else len(turns)),
     ]
     if adds_prompt:
         pieces += [ASSISTANT, OPEN if thinks else CLOSE]

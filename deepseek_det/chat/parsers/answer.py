@@ -10,7 +10,10 @@ from ..conversation import ToolCall
 from .answer_format import AnswerFormat
 from .call_formats import ParsedCall
 from .markers import MarkedText
-from .reader import Expected, TextPart
+from .reader import CallEnd, Expected, TextPart
+
+# A call's arguments may go on in the text parts that follow it.
+AnswerPart = TextPart | ToolCall | CallEnd
 
 
 def digest(*values: object) -> str:
@@ -38,7 +41,7 @@ class AnswerParser:
     def calls(self) -> int:
         return len(self._own_ids)
 
-    def read(self, update: Update) -> list[TextPart | ToolCall]:
+    def read(self, update: Update) -> list[AnswerPart]:
         """Return the parts that the answer's next update settles."""
         if self._reader is None:  # all of the text is content
             text = update.text

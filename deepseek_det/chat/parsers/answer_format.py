@@ -1,13 +1,17 @@
-"""How the model writes its reasoning and its calls, as the two parser flags say."""
+"""How the model writes its reasoning and its calls, as the two parsers say."""
 
 from ...errors import StartupError
 from ...tokenizer.tokenizer import Tokenizer
 from ..reasoning import CLOSE, OPEN, THINK_STYLES
-from . import dsml, harmony
+from . import harmony
 from .call_formats import CALL_FORMATS
+from .element_reader import ElementReader
+from .elements import ELEMENT_FORMATS, ElementFormat
 from .markers import Markers
 from .reader import Expected, Reader
 from .tagged import TaggedReader
+
+FORMATS = CALL_FORMATS | ELEMENT_FORMATS
 
 
 class AnswerFormat:
@@ -21,7 +25,7 @@ class AnswerFormat:
         self.reads_reasoning = self.is_harmony or reasoning_parser is not None
         self.reads_calls = self.is_harmony or tool_call_parser is not None
         self.style = THINK_STYLES.get(reasoning_parser or "")
-        self.calls = (CALL_FORMATS | dsml.FORMATS).get(tool_call_parser or "")
+        self.calls = FORMATS.get(tool_call_parser or "")
         tags = [OPEN, CLOSE] if self.style else []
         tags += self.calls.tags if self.calls else []
         tags += harmony.TAGS if self.is_harmony else []
@@ -51,5 +55,5 @@ class AnswerFormat:
             return None
         if self.is_harmony:
             return harmony.HarmonyReader(self.markers, expected)
-        reader = dsml.DsmlReader if isinstance(self.calls, dsml.DsmlFormat) else TaggedReader
+        reader = ElementReader if isinstance(self.calls, ElementFormat) else TaggedReader
         return reader(self.markers, expected, self.style, self.calls)

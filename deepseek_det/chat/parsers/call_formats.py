@@ -11,7 +11,8 @@ from .markers import TAG, Markers
 NAME = "NAME"
 NUMBER = "NUMBER"
 ARGUMENTS = "ARGUMENTS"
-TOOL_NAME = r"[A-Za-z0-9_.\-]+"
+NAMESPACE_END = "::"  # as DeepSeek's models write it
+TOOL_NAME = rf"[A-Za-z0-9_.\-]+(?:{NAMESPACE_END}[A-Za-z0-9_.\-]+)?"
 
 _SLOTS = {
     NAME: f"(?P<name>{TOOL_NAME})",
@@ -23,7 +24,7 @@ _PIECE = re.compile(f"({TAG.pattern}|{'|'.join(_SLOTS)})")
 
 class ParsedCall(NamedTuple):
     name: str
-    arguments: str  # a JSON object, as the model wrote it
+    arguments: str  # a JSON object as the model wrote it, or the start of a long one
     number: int | None = None  # Kimi counts a conversation's calls
 
 
@@ -52,6 +53,38 @@ def json_object(source: str) -> dict[str, object] | None:
     return value if isinstance(value, dict) else None
 
 
+def as_object(arguments: object) -> dict[str, object]:
+    """Return a call's arguments as an object. Malformed ones become one argument, as in DSML."""
+    value = json_object(arguments or "{}") if isinstance(arguments, str) else arguments
+    return value if isinstance(value, dict) else {"arguments": arguments}
+
+
+class ObjectEnd:
+    """Finds the end of a JSON object that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self.is_reached = False
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False
+
+    def inside(self, piece: str) -> str:
+        """Return the start of the piece that still belongs to the object."""
+        for index, character in enumerate(piece):
+            if self.is_reached:
+                return piece[:index]
+            if self._is_escaped:
+                self._is_escaped = False
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._is_escaped = character == "\\"
+            else:
+                self._depth += (character == "{") - (character == "}")
+                self.is_reached = not self._depth
+        return piece
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     section_open: str = ""
@@ -66,6 +99,11 @@ class CallFormat:
     @property
     def first_tag(self) -> str:
         return self.section_open or self.open
+
+    @property
+    def before_name(self) -> str:
+        """The text from the first tag up to the name of the first call."""
+        return self.write([ParsedCall(NAME, "{}", 0)]).partition(NAME)[0]
 
     @property
     def tags(self) -> list[str]:
@@ -84,16 +122,28 @@ class CallFormat:
             written.append(("" if self.open_is_optional else self.open) + body + self.close)
         return self.section_open + self.separator.join(written) + self.section_close
 
+    def _pattern(self, layout: str, markers: Markers) -> str:
+        """White space may differ from the layout's."""
+        words = [word for piece in pieces(layout) for word in piece.split()]
+        return r"\s*".join(_SLOTS.get(word) or re.escape(markers.sign(word)) for word in words)
+
+    def head(self, markers: Markers) -> re.Pattern[str]:
+        """Return the pattern of what stands between `open` and the arguments."""
+        layout = self.body.partition(ARGUMENTS)[0]
+        return re.compile(rf"\s*{self._pattern(layout, markers)}\s*(?=\{{)")
+
+    def is_tail(self, text: str) -> bool:
+        """Return whether the text is what belongs between the arguments and `close`."""
+        return text.split() == self.body.partition(ARGUMENTS)[2].split()
+
     def read(self, body: str, markers: Markers) -> ParsedCall | None:
-        """Parse the text between `open` and `close`. White space may differ from the layout's."""
-        words = [word for piece in pieces(self.body) for word in piece.split()]
-        pattern = r"\s*".join(_SLOTS.get(word) or re.escape(markers.sign(word)) for word in words)
-        if match := re.fullmatch(pattern, body.strip(), re.DOTALL):
+        """Parse the text between `open` and `close`."""
+        if match := re.fullmatch(self._pattern(self.body, markers), body.strip(), re.DOTALL):
             arguments = markers.spelled(match["arguments"])
             if json_object(arguments) is not None:
                 number = int(match["number"]) if self.is_numbered else None
                 return ParsedCall(match["name"], arguments, number)
-        return _read_object(markers.spelled(body)) if words[0].startswith("{") else None
+        return _read_object(markers.spelled(body)) if self.body.lstrip()[0] == "{" else None
 
 
 def _read_object(source: str) -> ParsedCall | None:
@@ -118,7 +168,7 @@ _QWEN = CallFormat(
     separator="\n",
     lead="\n",
 )
-# gpt-oss's calls are messages of their own; see harmony.py. V3.2's and V4's are in dsml.py.
+# gpt-oss's calls are messages of their own; see harmony.py. The rest are in elements.py.
 CALL_FORMATS = {
     "deepseekv3": CallFormat(
         section_open="<｜tool▁calls▁begin｜>",

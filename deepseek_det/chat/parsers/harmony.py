@@ -5,8 +5,7 @@ The prompt ends with `<|start|>assistant`, so an answer begins within its first 
 
 import re
 
-from ...tokenizer.template import Turn
-from .call_formats import ParsedCall, json_object
+from .call_formats import json_object
 from .reader import Reader
 from .scanner import Waiting
 
@@ -22,14 +21,6 @@ TAGS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
 RECIPIENT = " to="
 NAMESPACE = "functions."
 EFFORTS = ("low", "medium", "high")
-
-
-def with_analysis(turn: Turn) -> Turn:
-    """Move the reasoning that led to a call into the content, where the template looks for it."""
-    reasoning = turn.get("reasoning_content")
-    if "tool_calls" not in turn or "thinking" in turn or not isinstance(reasoning, str):
-        return turn
-    return turn | {"content": "\n\n".join(filter(None, [reasoning, turn["content"]]))}
 
 
 class HarmonyReader(Reader):
@@ -69,9 +60,7 @@ class HarmonyReader(Reader):
             return False
         yield from scanner.accept(message)
         if recipient := re.search(r"\bto=([^\s<]+)", header):
-            body: list[str] = []
-            found = yield from scanner.until(self._ends(), body.append)
-            self._call(header, recipient[1], self._markers.spelled("".join(body)))
+            found = yield from self._call(header, recipient[1])
         elif f"{CHANNEL}analysis" in header:
             self.is_reasoning = True
             found = yield from scanner.until(self._ends(), self._reasoning)
@@ -82,9 +71,19 @@ class HarmonyReader(Reader):
             self._end_reasoning()
         return bool(found)
 
-    def _call(self, header: str, recipient: str, arguments: str) -> None:
-        name = recipient.removeprefix(NAMESPACE)
-        if name in self._expected.tools and json_object(arguments) is not None:
-            self._parts.append(ParsedCall(name, arguments.strip()))
-        else:
-            self._content(header + MESSAGE + arguments)
+    def _call(self, header: str, recipient: str) -> Waiting[str]:
+        """Read a call's arguments, and return the tag that ends them."""
+        call = self._hold(recipient.removeprefix(NAMESPACE))
+        space = yield from self._scanner.space()
+        pieces = []
+
+        def take(piece: str) -> None:
+            pieces.append(self._markers.spelled(piece))
+            call.add(pieces[-1])
+
+        found = yield from self._scanner.until(self._ends(), take)
+        arguments = "".join(pieces)
+        is_valid = json_object(arguments) is not None and call.finish()
+        if not (is_valid or call.is_sent):
+            self._content(header + MESSAGE + space + arguments)
+        return found

@@ -1,14 +1,42 @@
 """Reads answers that put their reasoning in `<think>` tags, and their calls in a `CallFormat`."""
 
 import re
+from collections.abc import Callable
 
 from ..reasoning import CLOSE, OPEN, ThinkStyle
-from .call_formats import CallFormat, ParsedCall
+from .call_formats import CallFormat, ObjectEnd, ParsedCall
 from .markers import Markers
-from .reader import Expected, Reader
+from .reader import LONG_CALL, Expected, HeldCall, Part, Reader
 from .scanner import Waiting
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+
+
+class _JsonBody:
+    """Passes a call's arguments on as they arrive, once the text before them has named the tool."""
+
+    def __init__(self, calls: CallFormat, markers: Markers, hold: Callable[..., HeldCall]) -> None:
+        self._head = calls.head(markers)
+        self._markers = markers
+        self._hold = hold
+        self._start = ""
+        self.call: HeldCall | None = None
+        self.end = ObjectEnd()
+        self.tail: list[str] = []  # what follows the arguments
+
+    def add(self, piece: str) -> None:
+        if self.call is None:
+            if len(self._start) >= LONG_CALL:
+                return
+            self._start += piece
+            if not (head := self._head.match(self._start, 0, LONG_CALL)):
+                return
+            number = head.groupdict().get("number")
+            self.call = self._hold(head["name"], number and int(number))
+            piece = self._start[head.end() :]
+        inside = self.end.inside(piece)
+        self.call.add(self._markers.spelled(inside))
+        self.tail.append(piece[len(inside) :])
 
 
 class TaggedReader(Reader):
@@ -52,12 +80,25 @@ class TaggedReader(Reader):
             self._gap.append(space)
             return
         self.is_reasoning = True
-        ends = [self._markers.sign(CLOSE)]
-        if self._format and style.ends_at_calls and not self._expected.has_grammar:
-            ends.append(self._markers.sign(self._format.first_tag))
-        if (yield from scanner.until(ends, self._reasoning)):
-            self._tag((yield from scanner.accept(ends[0])))
-            self._end_reasoning()
+        close = self._markers.sign(CLOSE)
+        calls = self._format if style.ends_at_calls else None
+        ends = [close, self._markers.sign(calls.first_tag)] if calls else [close]
+        while found := (yield from scanner.until(ends, self._reasoning)):
+            if found == close or (calls and (yield from self._sees_call(calls))):
+                self._tag((yield from scanner.accept(close)))
+                self._end_reasoning()
+                return
+            self._reasoning((yield from scanner.accept(found)))
+
+    def _sees_call(self, calls: CallFormat) -> Waiting[bool]:
+        """Return whether a call of an offered tool starts here. A tag alone may be a quotation."""
+        opening = self._markers.sign(calls.before_name)
+        if not (yield from self._scanner.sees(opening)):
+            return False
+        for name in self._expected.tools:
+            if (yield from self._scanner.sees(opening + name)):
+                return True
+        return False
 
     def _text(self, text: str) -> None:
         kept = text.rstrip()
@@ -67,13 +108,14 @@ class TaggedReader(Reader):
             self._follows_text = True
         self._gap.append(text[len(kept) :])
 
-    def _called(self, call: ParsedCall, lead: str) -> None:
-        if self._follows_text:
-            self._content("".join(self._gap).removesuffix(lead))
-        self._gap.clear()
-        self._follows_text = False
-        self._has_called = True
-        self._parts.append(call)
+    def _send(self, part: Part) -> None:
+        if isinstance(part, ParsedCall) and self._format:
+            if self._follows_text:
+                self._content("".join(self._gap).removesuffix(self._format.lead))
+            self._gap.clear()
+            self._follows_text = False
+            self._has_called = True
+        super()._send(part)
 
     def _text_and_calls(self, calls: CallFormat) -> Waiting[None]:
         scanner = self._scanner
@@ -108,26 +150,39 @@ class TaggedReader(Reader):
         if not has_calls:
             self._text(unread + closing)
 
-    def _body(self, close: str) -> Waiting[str]:
+    def _body(self, close: str, sink: Callable[[str], None]) -> Waiting[str]:
         """Take the text up to the closing tag. A tag within a JSON string does not count."""
-        body = []
+        body: list[str] = []
         quotes = 0
+
+        def take(piece: str) -> None:
+            body.append(piece)
+            sink(piece)
+
         while True:
-            stretch: list[str] = []
-            found = yield from self._scanner.until([close] if close else [], stretch.append)
-            body.append("".join(stretch))
-            quotes += _ESCAPE.sub("", body[-1]).count('"')
+            counted = len(body)
+            found = yield from self._scanner.until([close] if close else [], take)
+            quotes += _ESCAPE.sub("", "".join(body[counted:])).count('"')
             if not found or quotes % 2 == 0:
                 return "".join(body)
-            body.append((yield from self._scanner.accept(close)))
+            take((yield from self._scanner.accept(close)))
 
     def _call(self, calls: CallFormat, opening: str) -> Waiting[bool]:
         close = self._markers.sign(calls.close)
-        body = yield from self._body(close)
+        arriving = _JsonBody(calls, self._markers, self._hold)
+        body = yield from self._body(close, arriving.add)
         closing = yield from self._scanner.accept(close)
-        call = calls.read(body, self._markers) if closing == close else None
-        if call is None or call.name not in self._expected.tools:
-            self._text(opening + body + closing)
-            return False
-        self._called(call, calls.lead)
-        return True
+        if arriving.call and arriving.call.is_sent:
+            if arriving.end.is_reached:
+                arriving.call.finish()
+            if not calls.is_tail(tail := "".join(arriving.tail)):
+                self._text(tail)
+            return True
+        parsed = calls.read(body, self._markers) if closing == close else None
+        if parsed:
+            call = self._hold(parsed.name, parsed.number)
+            call.add(parsed.arguments)
+            if call.finish():
+                return True
+        self._text(opening + body + closing)
+        return False

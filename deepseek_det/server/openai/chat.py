@@ -1,11 +1,13 @@
 """POST /v1/chat/completions."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
 from ...chat.chat import Chat
 from ...chat.chat_request import chat_request
 from ...chat.conversation import Conversation, ToolCall
+from ...chat.parsers.reader import CallEnd
 from ...generation.builder import RequestBuilder
 from ...generation.generation import Reports
 from ...generation.protocol import ALWAYS_OFF, Json, TokenCount, TopLogprobs, refusal
@@ -74,13 +76,19 @@ class ChatRenderer(ChoicesRenderer):
         index = update.output.index
         parser = self._parsers[index]
         earlier_calls = parser.calls
+        places = itertools.count(earlier_calls)
         earlier_tokens = parser.reasoning_tokens
         content = ""
         calls: list[Json] = []
         for part in parser.read(update):
             if isinstance(part, ToolCall):
-                place = {"index": earlier_calls + len(calls)} if self.is_streamed else {}
+                place = {"index": next(places)} if self.is_streamed else {}
                 calls.append(place | part.as_json())
+            elif isinstance(part, CallEnd):
+                continue
+            elif part.kind == "arguments":
+                calls = calls or [{"index": earlier_calls - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += part.text
             elif part.kind == "reasoning":
                 self._unsent_reasoning[index] += part.text
             else:

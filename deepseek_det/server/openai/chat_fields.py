@@ -29,6 +29,13 @@ def texts_of(part: Any) -> PlainValidator:
     return PlainValidator(texts, json_schema_input_type=str | list[part])
 
 
+def refuse_image(values: Any) -> Any:
+    """Refuse a part of a message that is an image, in the spelling of any API."""
+    if isinstance(values, Mapping) and values.get("type") in ("image", "image_url", "input_image"):
+        raise Invalid("must be text: a model's vision tower is not served", "type")
+    return values
+
+
 def mode_or(named: type[Body]) -> PlainValidator:
     """Read a `tool_choice`: one of TOOL_MODES, or an object that names a function."""
 
@@ -72,6 +79,8 @@ class ChatPart(Document):
     type: Literal["text"]
     text: Text
 
+    _is_no_image = model_validator(mode="before")(refuse_image)
+
 
 class CalledFunction(Document):
     name: Text
@@ -103,6 +112,10 @@ class ChatMessage(Document):
             absent: dict[str, Any] = {"content": None}  # which is refused
         else:
             absent = {} if given.get("tool_calls") else {"content": ""}
+        if isinstance(given.get("reasoning"), str):  # vLLM's name
+            given["reasoning_content"] = given.get("reasoning_content") or given["reasoning"]
+            if given.pop("reasoning") not in ("", given["reasoning_content"]):
+                raise Invalid("differs from reasoning_content", "reasoning")
         others = {key: given[key] for key in given if key not in cls.model_fields}
         return absent | given | {"other_keys": others}
 

@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ...chat.tools import Schema
 from ...config.validation import Invalid
 from ...generation.builder import RequestBuilder
 from ...generation.protocol import (
@@ -20,6 +19,7 @@ from ...generation.protocol import (
     TokenCount,
     refusal,
 )
+from ...generation.schemas import Schema
 
 
 class StreamOptions(Body):

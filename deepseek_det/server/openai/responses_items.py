@@ -3,11 +3,12 @@
 from typing import Any
 
 from ...chat.conversation import ToolCall
-from ...chat.parsers.answer import digest
-from ...chat.parsers.reader import TextPart
+from ...chat.parsers.answer import AnswerPart, digest
+from ...chat.parsers.reader import CallEnd, TextPart
 from ...generation.protocol import Json
 
 _EVENTS = {"reasoning": "response.reasoning_text", "content": "response.output_text"}
+_ARGUMENTS = "response.function_call_arguments"
 
 
 def _part(kind: str, text: str) -> Json:
@@ -60,38 +61,42 @@ class Items:
         self._kind = kind
         self._emit_part("response.content_part.added", part=_part(kind, ""))
 
-    def _end_text(self, status: str = "completed") -> None:
+    def _end_item(self, status: str = "completed") -> None:
         if not self._kind:
             return
         text = "".join(self._pieces)
-        part = _part(self._kind, text)
-        self._emit_text("done", text=text)
-        self._emit_part("response.content_part.done", part=part)
-        self._end(status=status, content=[part])
+        if self._kind == "arguments":
+            name = self._item["name"]
+            self._emit(f"{_ARGUMENTS}.done", item_id=self._item["id"], name=name, arguments=text)
+            self._end(status=status, arguments=text)
+        else:
+            part = _part(self._kind, text)
+            self._emit_text("done", text=text)
+            self._emit_part("response.content_part.done", part=part)
+            self._end(status=status, content=[part])
         self._kind = ""
         self._pieces = []
 
-    def add(self, part: TextPart | ToolCall) -> None:
-        if isinstance(part, ToolCall):
-            self._end_text()
-            self._call(part)
-            return
-        if part.kind != self._kind:
-            self._end_text()
-            self._begin_text(part.kind)
-        self._pieces.append(part.text)
-        self._emit_text("delta", delta=part.text)
-
-    def _call(self, call: ToolCall) -> None:
-        self._begin("fc", type="function_call", call_id=call.id, name=call.name, arguments="")
-        item_id = self._item["id"]
-        events = "response.function_call_arguments"
-        self._emit(f"{events}.delta", item_id=item_id, delta=call.arguments)
-        self._emit(f"{events}.done", item_id=item_id, name=call.name, arguments=call.arguments)
-        self._end(status="completed", arguments=call.arguments)
+    def add(self, part: AnswerPart) -> None:
+        if isinstance(part, CallEnd):
+            self._end_item()
+        elif isinstance(part, ToolCall):
+            self._end_item("incomplete" if self._kind == "arguments" else "completed")
+            self._begin("fc", type="function_call", call_id=part.id, name=part.name, arguments="")
+            self._kind = "arguments"
+            self.add(TextPart("arguments", part.arguments))
+        elif part.kind == "arguments":
+            self._pieces.append(part.text)
+            self._emit(f"{_ARGUMENTS}.delta", item_id=self._item["id"], delta=part.text)
+        else:
+            if part.kind != self._kind:
+                self._end_item("incomplete" if self._kind == "arguments" else "completed")
+                self._begin_text(part.kind)
+            self._pieces.append(part.text)
+            self._emit_text("delta", delta=part.text)
 
     def finish(self, status: str) -> None:
         """End the last item. An answer with nothing in it becomes an empty message."""
         if not (self.done or self._kind):
             self._begin_text("content")
-        self._end_text(status)
+        self._end_item(status)

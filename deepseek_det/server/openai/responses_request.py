@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...chat.conversation import Conversation, Message, ToolCall
 from ...chat.reasoning import Effort
-from ...chat.tools import Function, Schema, ToolName
+from ...chat.tools import Function, ToolName
 from ...config.validation import Invalid, check_text, integer, one_of_types
 from ...generation import limits
 from ...generation.protocol import ALWAYS_OFF, Body, Text, TokenCount, listing
-from .chat_fields import TOOL_LIST, FunctionName, OfFunction, mode_or, texts_of
+from ...generation.schemas import Schema
+from .chat_fields import TOOL_LIST, FunctionName, OfFunction, mode_or, refuse_image, texts_of
 from .request import Format, OpenAIRequest
 
 
@@ -25,6 +26,7 @@ class ItemPart(Body):
     @classmethod
     def _is_text(cls, values: Any) -> Any:
         """The type is checked first, since another kind of part has other keys."""
+        refuse_image(values)
         if isinstance(values, Mapping) and not str(values.get("type", "text")).endswith("text"):
             raise Invalid("must be input_text or output_text", "type")
         return values

@@ -1,0 +1,1 @@
+"""The grammars that hold a chat's answer to its schema and its tools."""
