@@ -23,25 +23,47 @@ from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort
 from deepseek_det.engine.startup import start_core
+from deepseek_det.layers.cache_spec import BY_SLOT
+from deepseek_det.layers.compressed_attention import CompressedAttention
+from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.logs import configure_logging
 from deepseek_det.models.model import Model
 from deepseek_det.sampling.params import SamplingParams
 from deepseek_det.scheduler.request import Request
+from deepseek_det_kernels.formats import NgramTable
 
 SETTLING_STEPS = 4
 
 
 def size(part: Any) -> int:
-    """The bytes of all tensors in a part of a model."""
+    """The bytes of all tensors in a part of a model, without Engram's tables."""
+    if isinstance(part, Tensor):
+        return part.nbytes
     if dataclasses.is_dataclass(part):
         part = tuple(vars(part).values())
     return (
-        part.nbytes
-        if isinstance(part, Tensor)
-        else sum(map(size, part))
-        if isinstance(part, tuple)
-        else 0
+        sum(map(size, part)) if isinstance(part, tuple) and not isinstance(part, NgramTable) else 0
     )
+
+
+def cache_bytes(layer: DecoderLayer, dtype: torch.dtype, length: float) -> float:
+    """What one request's decode reads of a layer's cache."""
+    attention = layer.attention
+    if not isinstance(attention, CompressedAttention):
+        spec = layer.cache_spec(dtype)
+        return min(length, spec.window or length) * spec.slot_bytes
+    shape = attention.shape
+    window, entry, index = (
+        sum(buffer.row_bytes for buffer in kind.buffers(dtype, BY_SLOT))
+        for kind in attention.formats
+    )
+    entries = length // attention.ratio if attention.ratio else 0
+    scored = entries if attention.selection else 0
+    if attention.selection and attention.selection.reads_candidates:
+        scored = min(entries, shape.sharing.candidate_blocks * shape.sharing.candidate_block_size)
+    if attention.selection or shape.sharing:
+        entries = min(entries, shape.index_top_k)
+    return min(length, shape.window) * window + entries * entry + scored * index
 
 
 def decode(
@@ -99,15 +121,14 @@ def bytes_read(model: Model, shares: list[float], lengths: list[float]) -> dict[
     mlps = [
         decoder.layers[index].mlp for index in (config.experts.layers if config.experts else ())
     ]
-    stacks = [size((mlp.gate_up, mlp.down)) for mlp in mlps]
-    specs = model.cache_specs()
+    stacks = [size(mlp.experts) for mlp in mlps]
     return {
         "experts": sum(stack * share for stack, share in zip(stacks, shares, strict=True)),
         "other weights": size((decoder.layers, decoder.head_input))
         - sum(stacks)
         + len(lengths) * size(decoder.embedding[0]),
         "head": size(decoder.head),
-        "KV": sum(min(n, spec.window or n) * spec.slot_bytes for n in lengths for spec in specs),
+        "KV": sum(cache_bytes(layer, model.dtype, n) for n in lengths for layer in decoder.layers),
     }
 
 

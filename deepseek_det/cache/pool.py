@@ -23,7 +23,7 @@ class LayerCache:
         self.spec = spec
         self.window_pages = window_page_count(slots, requests, spec.page)
         self.buffers: dict[str, Tensor] = {}
-        by_slot = [item for item in spec.buffers if item.extent == BY_SLOT]
+        by_slot = [item for item in spec.buffers if item.extent == BY_SLOT and spec.page == 1]
         for dtype in dict.fromkeys(item.dtype for item in by_slot):
             items = [item for item in by_slot if item.dtype == dtype]
             widths = [item.heads * item.width for item in items]
@@ -32,7 +32,7 @@ class LayerCache:
             for item, part in zip(items, memory.split(widths, 1), strict=True):
                 self.buffers[item.name] = part.unflatten(1, (item.heads, item.width))
         for name, heads, width, dtype, extent in spec.buffers:
-            if extent != BY_SLOT:
+            if name not in self.buffers:
                 rows = extent.rows(slots, self.window_pages, requests)
                 self.buffers[name] = torch.empty(rows, heads, width, dtype=dtype, device=device)
 

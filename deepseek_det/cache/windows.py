@@ -5,12 +5,53 @@ window's keys and the last group's inputs, lies in a window page, and there are 
 A request can resume after a cached page only while that page still has its window page.
 """
 
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
 import numpy as np
 
 from deepseek_det_kernels.compressed_format import SHORT_RUN
 
+from ..layers.cache_spec import CacheSpec
+
 LONGEST_STEP = 16384  # prompt tokens that the window pages must hold in one step
 RESUME_SPACING = 32  # the pool has one spare window page for this many pages
+
+# How much a window page holds of its page's last tokens.
+UNFINISHED = 0
+BELOW_CONE = 1  # the keys of the layers that every token passes
+ALL_LAYERS = 2
+
+
+class Cone(NamedTuple):
+    """The last layers of a model, whose output only the tokens near a wanted one need.
+
+    All but the first of them keep nothing but a window. So the tokens up to one window before a
+    wanted one need not leave the last layer, those up to two windows the last two, and so on.
+    """
+
+    layers: int = 1
+    window: int = 1
+
+    @staticmethod
+    def of(specs: Sequence[CacheSpec]) -> "Cone":
+        if not specs[0].paged_window:
+            return LAST_LAYER_ALONE
+        windowed = list(takewhile(lambda spec: spec.slot_bytes == 0, reversed(specs[1:])))
+        return Cone(1 + len(windowed), specs[0].paged_window)
+
+    @property
+    def length(self) -> int:
+        """How many tokens before a wanted one pass some of the layers."""
+        return (self.layers - 1) * self.window
+
+    def idle_layers(self, distances: np.ndarray) -> np.ndarray:
+        """Of how many last layers a token needs no output, this far before a wanted one."""
+        return np.clip(-(-distances // self.window), 0, self.layers)
+
+
+LAST_LAYER_ALONE = Cone()
 
 
 def window_page_count(slots: int, requests: int, page_size: int) -> int:
@@ -29,7 +70,7 @@ class WindowAllocator:
     def __init__(self, pages: int, count: int) -> None:
         self.of_page = np.zeros(pages + 1, np.int32)
         self._owners = np.zeros(count + 1, np.int32)
-        self._is_complete = np.zeros(count + 1, bool)
+        self._contents = np.zeros(count + 1, np.int8)
         self._is_favoured = np.zeros(count + 1, bool)
         self._last_used = np.zeros(count + 1, np.int64)
         self._step = 1
@@ -59,19 +100,19 @@ class WindowAllocator:
     def free(self, pages: np.ndarray) -> None:
         window_pages = self.of_page[pages]
         self.of_page[pages] = 0
-        for column in (self._owners, self._is_complete, self._is_favoured, self._last_used):
+        for column in (self._owners, self._contents, self._is_favoured, self._last_used):
             column[window_pages] = 0
 
-    def complete(self, pages: np.ndarray) -> None:
+    def complete(self, pages: np.ndarray, has_all_layers: np.ndarray) -> None:
         """Note that these pages' last tokens are computed, or will be by the current step."""
-        self._is_complete[self.of_page[pages]] = True
+        contents = np.where(has_all_layers, ALL_LAYERS, BELOW_CONE).astype(np.int8)
+        np.maximum.at(self._contents, self.of_page[pages], contents)
 
     def favour(self, pages: np.ndarray) -> None:
         """Note that a request is likely to resume after these pages."""
         self._is_favoured[self.of_page[pages]] = True
 
-    def resumable(self, pages: np.ndarray) -> int:
-        """How many of a prefix's pages need not be computed again."""
+    def contents(self, pages: np.ndarray) -> np.ndarray:
+        """How much each page's window page holds."""
         window_pages = self.of_page[pages]
-        can_resume = self._is_complete[window_pages] & (window_pages > 0)
-        return int(np.flatnonzero(can_resume).max(initial=-1)) + 1
+        return np.where(window_pages > 0, self._contents[window_pages], UNFINISHED)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.weight_formats import FP8_BLOCK
 
 from .rope import Rope
 
@@ -82,8 +83,18 @@ class GroupedAttentionConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SharedEntriesConfig:
+    """In V4.1 a few layers make entries or choose among them, and the layers after reuse that."""
+
+    makers: tuple[int, ...]  # the layers that make entries and index keys
+    candidate_layer: int | None  # it picks the only blocks of entries that later indexers score
+    candidate_blocks: int
+    candidate_block_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompressedAttentionConfig:
-    """DeepSeek-V4's. One vector is key and value: of a token in the window, or of a group."""
+    """V4's and V4.1's. One vector is key and value: of a token in the window, or of a group."""
 
     heads: int
     head_dim: int
@@ -93,11 +104,12 @@ class CompressedAttentionConfig:
     output_rank: int
     window: int
     ratios: tuple[int, ...]  # per layer, the tokens in a group; 0 for the window alone
-    indexed: tuple[bool, ...]  # per layer: whether groups overlap, and an indexer picks among them
+    indexed: tuple[bool, ...]  # per layer, whether it has an indexer; in V4 its groups then overlap
     index_heads: int
     index_head_dim: int
     index_top_k: int
-    rounds_keys: bool  # to FP8, and the indexer's to FP4
+    rounds_keys: bool  # to FP8 or FP4, as DeepSeek does
+    sharing: SharedEntriesConfig | None = None  # V4.1's form of attention has one
 
     is_latent: ClassVar = False
     indexer: ClassVar = None
@@ -133,6 +145,34 @@ class HyperConnectionsConfig:
 
     iterations: int  # of Sinkhorn's balancing
     eps: float
+    hands_on: bool = False  # whether a block reads with the gates of the block before it
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngramConfig:
+    """Engram adds rows of large tables to the residual. Hashes of recent tokens pick the rows."""
+
+    layers: tuple[int, ...]
+    rows: tuple[int, ...]  # of each of those layers' tables
+    longest: int  # n-gram; the shortest has two tokens
+    heads: int  # for each length of n-gram
+    head_dim: int
+    head_rows: int  # each head has a prime number of rows, from this on
+    token_classes: int  # how many tokens differ once they are normalized
+    pad_token_id: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DsparkConfig:
+    """DSpark drafts a block of tokens in one pass, from hidden states of the served model."""
+
+    layers: int
+    block_size: int
+    noise_token_id: int
+    taps: tuple[int, ...]  # the layers whose input it reads; one past the last for the output
+    markov_rank: int
+    experts: int
+    experts_per_token: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +191,7 @@ class ExpertsConfig:
 class Quantization:
     method: QuantMethod
     power_of_two_scales: bool = False
+    block: int = FP8_BLOCK  # FP8 has a scale for each square of this side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,11 +211,13 @@ class ModelConfig:
     mlp_bias: bool
     experts: ExpertsConfig | None
     hyper_connections: HyperConnectionsConfig | None = None
+    engram: EngramConfig | None = None
     max_positions: int = field(compare=False)
     dtype: str = field(compare=False)
     model_type: str = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
     has_mtp: bool = field(default=False, compare=False)
+    dspark: DsparkConfig | None = field(default=None, compare=False)
 
     @property
     def is_fp8(self) -> bool:

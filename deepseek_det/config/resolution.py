@@ -207,17 +207,39 @@ def _check_drafter(args: ServerArgs, model: ModelConfig) -> None:
         raise StartupError(f"--speculative-algorithm {algorithm} needs {option(DRAFT_PATH)}")
     if algorithm != "STANDALONE" and draft_path not in (None, args.model_path):
         raise StartupError(
-            f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE reads "
-            "the MTP layer in the model's own checkpoint"
+            f"{option(DRAFT_PATH)} is for STANDALONE alone: NGRAM has no weights, and EAGLE and "
+            "DSPARK read theirs in the model's own checkpoint"
         )
     if algorithm in ("EAGLE", "NEXTN") and not model.has_mtp:
         raise StartupError(
             f"--speculative-algorithm {algorithm}: this model has no MTP layer "
-            "(num_nextn_predict_layers); use NGRAM or STANDALONE"
+            f"(num_nextn_predict_layers); use {'DSPARK, ' * bool(model.dspark)}NGRAM or STANDALONE"
+        )
+    if algorithm == "DSPARK" and not model.dspark:
+        raise StartupError(
+            "--speculative-algorithm DSPARK: this model has no DSpark layers, or not all layers "
+            f"of dspark_target_layer_ids; use {'EAGLE, ' * model.has_mtp}NGRAM or STANDALONE"
         )
 
 
+def _dspark_steps(args: ServerArgs, model: ModelConfig) -> int | None:
+    """SGLang's DSPARK has a flag of its own for the drafts, and sets --speculative-num-steps 1."""
+    if args.speculative_algorithm != "DSPARK" or not model.dspark:
+        if args.speculative_dspark_block_size is not None:
+            raise StartupError(
+                "--speculative-dspark-block-size needs --speculative-algorithm DSPARK"
+            )
+        return None
+    most = model.dspark.block_size
+    tokens = args.speculative_num_draft_tokens
+    steps = args.speculative_dspark_block_size or (tokens - 1 if tokens else most)
+    if steps > most:
+        raise StartupError(f"this model's DSpark guesses {most} tokens, and {steps} were asked for")
+    return steps
+
+
 def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
+    dspark_steps = _dspark_steps(args, model)
     if args.speculative_algorithm is None:
         for flag in (DRAFT_PATH, "speculative_num_steps", "speculative_num_draft_tokens"):
             if getattr(args, flag) is not None:
@@ -226,6 +248,9 @@ def _speculation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> It
     _check_drafter(args, model)
     steps = args.speculative_num_steps
     tokens = args.speculative_num_draft_tokens
+    if dspark_steps and steps != dspark_steps:
+        steps = dspark_steps
+        yield Decision("speculative_num_steps", steps, "the drafts of DSpark's block")
     if steps is None:
         steps = tokens - 1 if tokens else 11 if args.speculative_algorithm == "NGRAM" else 3
         yield Decision("speculative_num_steps", steps, "the most drafts in a step")

@@ -132,8 +132,8 @@ class ServerArgs(BaseModel):
     cuda_graph_max_bs: Annotated[int, _count(1, 4096)] = _flag(512, "tokens in the largest graph")
     disable_overlap_schedule: bool = _flag(False, "finish each step before preparing the next")
 
-    speculative_algorithm: Literal["NGRAM", "EAGLE", "NEXTN", "STANDALONE"] | None = _flag(
-        None, "where drafts come from; EAGLE and NEXTN are the model's own MTP layer"
+    speculative_algorithm: Literal["NGRAM", "EAGLE", "NEXTN", "DSPARK", "STANDALONE"] | None = (
+        _flag(None, "where drafts come from; EAGLE, NEXTN and DSPARK are in the checkpoint")
     )
     speculative_draft_model_path: str | None = _flag(None, "STANDALONE's smaller model")
     speculative_draft_model_revision: str | None = _flag(None, "its branch, tag or commit")
@@ -142,6 +142,9 @@ class ServerArgs(BaseModel):
     )
     speculative_num_draft_tokens: Annotated[int | None, _count(2, 64)] = _flag(
         None, "one more than --speculative-num-steps"
+    )
+    speculative_dspark_block_size: Annotated[int | None, _count(1, 63)] = _flag(
+        None, "the most drafts of DSPARK in a step; by default the checkpoint's block"
     )
     speculative_eagle_topk: Annotated[int, _count(1)] = _flag(1, "only 1: drafts form a chain")
 

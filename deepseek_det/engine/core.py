@@ -46,7 +46,7 @@ class Core:
         table = RequestTable(args.max_running_requests, longest, model.config.vocab_size)
         shares_prefixes = not args.disable_radix_cache
         cache = CacheManager(capacity, runner.pool.page, args.max_running_requests, shares_prefixes)
-        self.scheduler = Scheduler(cache, table, args.chunked_prefill_size)
+        self.scheduler = Scheduler(cache, table, args.chunked_prefill_size, runner.cone)
         self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
         self.groups = AttentionGroups(self.pipeline)

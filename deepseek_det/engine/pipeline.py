@@ -48,7 +48,9 @@ class Pipeline:
         self.runner: ModelRunner | None = runner  # None while its memory is released
         self.log = BatchLog(args.decode_log_interval)
         self.grammars = Grammars(runner.model.config.vocab_size)
-        self.speculator = Speculator(args, scheduler) if args.speculative_algorithm else None
+        self.speculator: Speculator | None = None
+        if args.speculative_algorithm:
+            self.speculator = Speculator(args, scheduler, runner.model)
         self._overlap = not args.disable_overlap_schedule
         self._in_flight: Launched | None = None
         self._spare_seconds = deque([0.0], maxlen=4)  # that the host had in the last steps
@@ -83,7 +85,7 @@ class Pipeline:
         batch = self.scheduler.schedule(reserved, drafts)
         if batch is None:
             return None
-        graph_key = runner.agree(batch.inputs.spans)
+        graph_key = runner.agree(batch.inputs)
         forward_batch = runner.prepare(batch.inputs, graph_key)
         drawn = runner.download_drawn() if drafts and drafts.are_on_device else None
         hidden = runner.forward(forward_batch)

@@ -23,9 +23,10 @@ from ..distributed.parallel import Parallel
 from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
 from ..layers.ops import pick_ops
+from ..models.engram import token_classes
 from ..models.families import (
     build_decoder,
-    build_mtp,
+    build_drafter,
     checkpoint_source,
     random_source,
     read_config,
@@ -35,6 +36,7 @@ from ..models.sizing import check_layout
 from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
 from ..runner.warmup import capture_graphs, check_collectives, check_machine, probe_length
+from ..weights.host_memory import HostMemory
 from ..weights.loader import check_weights, load_weights
 from ..weights.table import WeightTable
 from .control.memory_saver import is_out_of_memory
@@ -102,7 +104,7 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
 
 
 def _load_one(plan: Plan, parallel: Parallel) -> Model:
-    """With its MTP layer, if that drafts. Updates then reach the layer like any other."""
+    """Load a model, with its own drafter if that is used. Updates then reach the drafter too."""
     args = plan.args
     config = plan.config
     source = random_source(plan.device, config)
@@ -111,17 +113,18 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         source = checkpoint_source(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     table.expert_shard = Layout.of(args).experts(parallel.world.rank)
-    if config.quantization and keeps_fp8(args, config, plan.hardware):
+    table.host_memory = HostMemory(parallel.world.rank, local_ranks(args), parallel.exchange)
+    if keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
-        table.power_of_two_scales = config.quantization.power_of_two_scales
     decoder = build_decoder(config, table)
     check_weights(table, source)
-    mtp = None
-    if args.speculative_algorithm in ("EAGLE", "NEXTN"):
-        with _blamed(f"{args.speculative_algorithm} needs the MTP layer"):
-            decoder = decoder.feeding_mtp()
-            mtp = build_mtp(config, table, decoder)
-            check_weights(table, source)
+    drafter = None
+    if args.speculative_algorithm in ("EAGLE", "NEXTN", "DSPARK"):
+        needed = "its layers" if config.dspark else "the MTP layer"
+        with _blamed(f"{args.speculative_algorithm} needs {needed}"):
+            decoder, drafter = build_drafter(config, table, decoder)
+            check_weights(table, source, table.optional)
+    classes = token_classes(config, model_folder(args.model_path, args.revision), plan.device)
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     positions = max(args.context_length, probe_length(args))
     model = Model(
@@ -131,8 +134,9 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         ops=pick_ops(args.device, args.enable_deterministic_inference),
         parallel=parallel,
         rotary=config.rope.for_context(args.context_length).rotary(positions, plan.device),
+        token_classes=classes,
     )
-    return replace(model, draft=replace(model, decoder=mtp)) if mtp else model
+    return replace(model, draft=replace(model, decoder=drafter)) if drafter else model
 
 
 @contextmanager
@@ -156,7 +160,7 @@ def _draft_plan(plan: Plan) -> Plan:
     )
     config = read_config(model_folder(args.model_path, args.revision))
     if config.hyper_connections:
-        raise StartupError("DeepSeek-V4 cannot be a draft model")
+        raise StartupError("DeepSeek-V4 cannot be a draft model, nor can V4.1")
     if config.vocab_size != plan.config.vocab_size:
         raise StartupError(
             f"it has {config.vocab_size} tokens, and the served model {plan.config.vocab_size}"

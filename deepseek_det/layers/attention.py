@@ -61,7 +61,7 @@ class LatentAttention:
         q_pe = step.store(q_pe, k_pe[:, None], latent[:, None], self.kv_norm, self.norm_eps)
         return _LatentQueries(q_nope, q_pe, index)
 
-    def forward(self, step: Step, x: Tensor) -> Tensor:
+    def forward(self, step: Step, x: Tensor, entries: object = None) -> tuple[Tensor, None]:
         ops = step.ops
         nope = self.qk_nope_head_dim
         q_nope, q_pe, index = self.store(step, x)
@@ -86,7 +86,7 @@ class LatentAttention:
             k_nope = expanded[..., :nope]
             v = expanded[..., nope:]
             out = step.attend_expanded(q_nope, q_pe, k_nope, v, self.scale)
-        return _project_output(step, out, self.output)
+        return _project_output(step, out, self.output), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +119,10 @@ class GroupedAttention:
             k = ops.rms_norm(k, self.k_norm, self.norm_eps)
         return step.store(q, k, v)
 
-    def forward(self, step: Step, x: Tensor) -> Tensor:
+    def forward(self, step: Step, x: Tensor, entries: object = None) -> tuple[Tensor, None]:
         q = self.store(step, x)  # [tokens, heads, head_dim]
         if step.wanted is not None:
             rows, step = step.wanted
             q = q[rows]
         out = step.attend(q, self.scale, sinks=self.sinks)
-        return _project_output(step, out, self.output, self.output_bias)
+        return _project_output(step, out, self.output, self.output_bias), None

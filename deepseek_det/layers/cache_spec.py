@@ -11,8 +11,6 @@ VALUES = "values"
 KEYS = "keys"
 INDEX_KEYS = "index_keys"
 INDEX_ROTARY_KEYS = "index_rotary_keys"
-KEY_SCALES = "key_scales"
-INDEX_SCALES = "index_scales"
 GROUP_INPUTS = "group_inputs"
 ROUTED_EXPERTS = "routed_experts"
 
@@ -50,11 +48,12 @@ class BufferSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Buffers by slot of one dtype lie side by side, in this order."""
+    """With pages of one token, the buffers of one dtype lie side by side, in this order."""
 
     buffers: tuple[BufferSpec, ...]
     window: int = 0  # a query reads this many tokens, its own included; 0 for all
     page: int = 1  # this many tokens take their slots together
+    paged_window: int = 0  # the window of a layer that keeps it in window pages
 
     @property
     def slot_bytes(self) -> int:

@@ -1,10 +1,10 @@
-"""DeepSeek-V4's attention: to a window of tokens, and to entries that each stand for a group.
+"""V4's and V4.1's attention: to a window of tokens, and to entries that each stand for a group.
 
 A rank computes its own heads, and the whole of the keys and of the indexer.
 """
 
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -12,29 +12,23 @@ from torch import Tensor
 from deepseek_det_kernels.compressed_format import (
     E2M1,
     E4M3,
+    MXFP8,
+    NVFP4,
     CompressedLayer,
     Compression,
-    IndexRows,
+    Entries,
     KeyRows,
+    Minifloat,
     Places,
     Pooling,
+    Selection,
     ring_length,
 )
 from deepseek_det_kernels.formats import Rotary
 from deepseek_det_kernels.weight_formats import Weight
 
 from ..config.model_config import CompressedAttentionConfig
-from .cache_spec import (
-    GROUP_INPUTS,
-    INDEX_KEYS,
-    INDEX_SCALES,
-    KEY_SCALES,
-    KEYS,
-    VALUES,
-    BufferSpec,
-    CacheSpec,
-    Extent,
-)
+from .cache_spec import GROUP_INPUTS, BufferSpec, CacheSpec, Extent
 from .step import Step
 
 
@@ -54,91 +48,160 @@ class CompressedStep(Step, Protocol):
     def places(self) -> Places: ...
 
 
+class KeyFormat(NamedTuple):
+    """How one kind of key is stored, in up to three buffers."""
+
+    name: str
+    coded_dim: int
+    rotary_dim: int  # of the last columns, if they are kept apart
+    rounding: Minifloat | None
+
+    def buffers(self, dtype: torch.dtype, extent: Extent) -> list[BufferSpec]:
+        parts = [("codes", self.coded_dim, dtype)]
+        if kind := self.rounding:
+            runs = 1 << ((self.coded_dim - 1) // kind.run).bit_length()  # rows stay aligned
+            width = self.coded_dim // kind.codes_per_byte
+            parts = [("codes", width, torch.uint8), ("scales", runs, torch.uint8)]
+        if self.rotary_dim:
+            parts.append(("rotary", self.rotary_dim, dtype))
+        return [
+            BufferSpec(f"{self.name}_{part}", 1, size, own, extent) for part, size, own in parts
+        ]
+
+    def rows(self, cache: Cache) -> KeyRows:
+        rotary = cache.matrix(f"{self.name}_rotary") if self.rotary_dim else None
+        scales = cache.matrix(f"{self.name}_scales") if self.rounding else None
+        return KeyRows(cache.matrix(f"{self.name}_codes"), rotary, scales, self.rounding)
+
+
+class KeyFormats(NamedTuple):
+    window: KeyFormat
+    entries: KeyFormat
+    index_keys: KeyFormat
+
+    @staticmethod
+    def of(shape: CompressedAttentionConfig) -> "KeyFormats":
+        """V4 keeps the rotary columns in 16 bits. V4.1 rounds them too, and its entries to FP4."""
+        apart = 0 if shape.sharing else shape.rope_dim
+        roundings = (MXFP8, NVFP4, E2M1) if shape.sharing else (E4M3, E4M3, E2M1)
+        window, entries, index = roundings if shape.rounds_keys else (None, None, None)
+        return KeyFormats(
+            KeyFormat("window", shape.head_dim - apart, apart, window),
+            KeyFormat("entry", shape.head_dim - apart, apart, entries),
+            KeyFormat("index", shape.index_head_dim, 0, index),
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Compressor:
-    projection: Tensor  # gives `Compression.inputs`
     keys: Pooling
-    indexer: Pooling | None
+    indexer: Pooling | None = None  # V4 pools its index keys
+    index_projection: Tensor | None = None  # V4.1 projects them from the entries
+    index_norm: Tensor | None = None
 
-    @property
-    def ratio(self) -> int:
-        return len(self.keys.bias)
-
-    def input_buffer(self) -> BufferSpec:
+    def kept_inputs(self, ratio: int) -> BufferSpec:
         overlaps = self.indexer is not None
-        width = sum(2 * item.bias.shape[1] for item in (self.keys, self.indexer) if item)
-        extent = Extent(0, self.ratio * overlaps, ring_length(self.ratio, overlaps))
-        return BufferSpec(GROUP_INPUTS, 1, width, torch.float32, extent)
+        dims = sum(len(item.norm) for item in (self.keys, self.indexer) if item)
+        extent = Extent(0, ratio * overlaps, ring_length(ratio, overlaps))
+        return BufferSpec(GROUP_INPUTS, 1, 2 * dims * (1 + overlaps), torch.float32, extent)
+
+
+class _Stored(NamedTuple):
+    """What is left to do once a layer's keys are stored."""
+
+    q_latent: Tensor
+    index_weights: Tensor | None
+    layer: CompressedLayer
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedAttention:
     shape: CompressedAttentionConfig
+    formats: KeyFormats
+    ratio: int  # of the entries that it attends to; 0 for the window alone
     down: Weight  # the queries' latent, stacked on the key
     q_norm: Tensor
     q_up: Weight  # the own heads, stacked on the indexer's
     key_norm: Tensor
     sinks: Tensor
-    compressor: Compressor | None
+    side_projection: Tensor | None  # the compressors' inputs, stacked on the indexer's head weights
+    compressor: Compressor | None  # if it makes its entries itself
+    selection: Selection | None  # if it chooses among them itself
     groups: range  # of heads, that this rank projects
-    group_output: Tensor  # [own groups, own columns of a group, a group's heads * head_dim]
+    group_output: Weight  # [own groups, own columns of a group, a group's heads * head_dim]
     output: Weight
     norm_eps: float
+    is_draft_block: bool = False
 
     def cache_spec(self, dtype: torch.dtype) -> CacheSpec:
-        shape = self.shape
-        compressor = self.compressor
-        ratio = compressor.ratio if compressor else 0
-        keys = Extent(ratio, per_window_page=shape.page)
-        plain_dim = shape.head_dim - shape.rope_dim
-        buffers = [
-            BufferSpec(VALUES, 1, plain_dim, torch.uint8 if shape.rounds_keys else dtype, keys),
-            BufferSpec(KEYS, 1, shape.rope_dim, dtype, keys),
-        ]
-        if shape.rounds_keys:
-            runs = 1 << ((plain_dim - 1) // E4M3.run).bit_length()  # rows stay aligned
-            buffers.append(BufferSpec(KEY_SCALES, 1, runs, torch.uint8, keys))
-        if compressor:
-            buffers.append(compressor.input_buffer())
-        if compressor and compressor.indexer:
-            dim = shape.index_head_dim
-            entries = Extent(ratio)
-            if shape.rounds_keys:
-                buffers.append(BufferSpec(INDEX_KEYS, 1, dim // 2, torch.uint8, entries))
-                buffers.append(BufferSpec(INDEX_SCALES, 1, dim // E2M1.run, torch.uint8, entries))
-            else:
-                buffers.append(BufferSpec(INDEX_KEYS, 1, dim, dtype, entries))
-        return CacheSpec(tuple(buffers), page=shape.page)
+        page = self.shape.page
+        buffers = self.formats.window.buffers(dtype, Extent(0, per_window_page=page))
+        if self.compressor:
+            buffers += self.formats.entries.buffers(dtype, Extent(self.ratio))
+            if self.selection:
+                buffers += self.formats.index_keys.buffers(dtype, Extent(self.ratio))
+            if self.ratio > 1:
+                buffers.append(self.compressor.kept_inputs(self.ratio))
+        return CacheSpec(tuple(buffers), page=page, paged_window=self.shape.window)
 
-    def _layer(self, step: CompressedStep, x: Tensor) -> CompressedLayer:
+    def _layer(self, step: CompressedStep, side: Tensor | None) -> CompressedLayer:
+        """The kernels' view of the layer's own weights and buffers."""
         shape = self.shape
         cache = step.cache
-        compressor = self.compressor
-        key_scales = cache.matrix(KEY_SCALES) if shape.rounds_keys else None
         layer = CompressedLayer(
             sinks=self.sinks,
             scale=shape.scale,
             window=shape.window,
             key_norm=self.key_norm,
             eps=self.norm_eps,
-            angles=step.rotary.table.unflatten(1, (2, 2, -1))[:, :, 1 if compressor else 0],
+            angles=step.rotary.table.unflatten(1, (2, 2, -1))[:, :, 1 if self.ratio else 0],
             page=shape.page,
             window_pages=cache.window_pages + 1,
-            keys=KeyRows(cache.matrix(VALUES), cache.matrix(KEYS), key_scales),
+            keys=self.formats.window.rows(cache),
+            normalizes_queries=not shape.sharing,
+            uses_hadamard=not shape.sharing,
         )
-        if compressor is None:
+        if self.compressor is None or side is None:
             return layer
-        inputs = step.ops.linear(x, compressor.projection, out_dtype=torch.float32)
-        kept = cache.matrix(GROUP_INPUTS)
-        compression = Compression(inputs, kept, compressor.keys, compressor.indexer)
-        if compressor.indexer is None:
-            return layer._replace(compression=compression)
-        index_scales = cache.matrix(INDEX_SCALES) if shape.rounds_keys else None
+        index_keys = self.formats.index_keys.rows(cache) if self.selection else None
+        kept = cache.matrix(GROUP_INPUTS) if self.ratio > 1 else None
+        pooling = self.compressor.keys, self.compressor.indexer
         return layer._replace(
-            compression=compression,
-            index_keys=IndexRows(cache.matrix(INDEX_KEYS), index_scales),
-            top_k=shape.index_top_k,
+            entries=Entries(self.ratio, self.formats.entries.rows(cache), index_keys),
+            compression=Compression(self.ratio, side, kept, *pooling),
         )
+
+    def _make_entries(self, step: CompressedStep, layer: CompressedLayer, key: Tensor) -> None:
+        ops = step.ops
+        compressor = cast(Compressor, self.compressor)
+        if compressor.index_norm is None:
+            ops.compress(layer, step.places, None)
+        else:
+            latents = key.new_empty(key.shape)
+            ops.compress(layer, step.places, latents)
+            index_keys = ops.linear(latents, compressor.index_projection)
+            ops.store_index_keys(index_keys, compressor.index_norm, layer, step.places)
+        if step.places.has_long_run and self.ratio > 1:
+            ops.keep_inputs(layer, step.places)
+
+    def store(self, step: Step, x: Tensor, as_block: bool = False) -> _Stored:
+        """Keep the keys, and make the entries of the groups that end in this step."""
+        step = cast(CompressedStep, step)
+        ops = step.ops
+        shape = self.shape
+        q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
+        side = None
+        if self.side_projection is not None:
+            side = ops.linear(x, self.side_projection, out_dtype=torch.float32)
+        layer = self._layer(step, side)
+        if as_block:
+            block = Entries(1, layer.keys.unfilled(len(x)))
+            layer = layer._replace(entries=block, is_draft_block=True)
+        ops.store_keys(key, layer, step.places)
+        if self.compressor:
+            self._make_entries(step, layer, key)
+        weights = side[:, -shape.index_heads :] if self.selection and side is not None else None
+        return _Stored(q_latent, weights, layer)
 
     def _project_output(self, step: Step, out: Tensor) -> Tensor:
         gather = step.parallel.gather
@@ -146,42 +209,32 @@ class CompressedAttention:
         out = out.flatten(1)
         if out.shape[1] < depth:  # several ranks share a group
             out = gather(out)[:, self.groups.start * depth : self.groups.stop * depth]
-        low_rank = step.ops.head_product(out.unflatten(1, (-1, depth)), self.group_output.mT)
+        low_rank = step.ops.group_linear(out.unflatten(1, (-1, depth)), self.group_output)
         all_groups = step.parallel.gather_input(low_rank.flatten(1), step.ops.encoder(self.output))
         return gather(step.ops.linear(all_groups, self.output))
 
-    def store(self, step: Step, x: Tensor) -> tuple[Tensor, CompressedLayer]:
-        """Keep the keys, and pool the groups that end in this step. Returns the queries' latent."""
-        step = cast(CompressedStep, step)
+    def forward(
+        self, step: Step, x: Tensor, entries: Entries | None
+    ) -> tuple[Tensor, Entries | None]:
         ops = step.ops
         shape = self.shape
-        q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
-        layer = self._layer(step, x)
-        ops.store_keys(key, layer, step.places)
-        if layer.compression:
-            ops.compress(layer, step.places)
-            if step.places.has_long_run:
-                ops.keep_inputs(layer, step.places)
-        return q_latent, layer
-
-    def forward(self, step: Step, x: Tensor) -> Tensor:
-        ops = step.ops
-        shape = self.shape
-        q_latent, layer = self.store(step, x)
+        q_latent, index_weights, layer = self.store(step, x, self.is_draft_block)
+        entries = layer.entries or entries
         if step.wanted is not None:
             rows, step = step.wanted
             q_latent = q_latent[rows]
-            if compression := layer.compression:  # its inputs end with the indexer's head weights
-                compression = compression._replace(inputs=compression.inputs[rows])
-                layer = layer._replace(compression=compression)
+            index_weights = None if index_weights is None else index_weights[rows]
+            entries = entries and entries.take(rows)
         places = cast(CompressedStep, step).places
         queries = ops.linear(ops.rms_norm(q_latent, self.q_norm, self.norm_eps), self.q_up)
         q_width = len(self.sinks) * shape.head_dim
         q = queries[:, :q_width].unflatten(1, (-1, shape.head_dim))
         index_q = None
-        if layer.index_keys:
+        if self.selection:
             index_q = queries[:, q_width:].unflatten(1, (shape.index_heads, -1))
         q, index_q = ops.rotate_queries(q, index_q, layer, places)
         del queries
-        chosen = None if index_q is None else ops.choose_entries(index_q, layer, places)
-        return self._project_output(step, ops.attend_compressed(q, layer, places, chosen))
+        if self.selection and entries and index_q is not None and index_weights is not None:
+            entries = ops.choose_entries(index_q, index_weights, entries, self.selection, places)
+        layer = layer._replace(entries=entries if self.ratio or self.is_draft_block else None)
+        return self._project_output(step, ops.attend_compressed(q, layer, places)), entries

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from deepseek_det_kernels.compressed_format import Entries
 from deepseek_det_kernels.formats import HiddenState
 
 from ..distributed.parallel import Parallel
 from .cache_spec import ROUTED_EXPERTS, BufferSpec, CacheSpec
+from .engram import Engram
 from .mlp import DenseMlp, ExpertMlp
 from .mtp import MtpInput
 from .ops import Ops
@@ -27,8 +29,10 @@ class Attention(Protocol):
     def store(self, step: Step, x: Tensor) -> object:
         """Fill the cache, as `forward` would, without attending."""
 
-    def forward(self, step: Step, x: Tensor) -> Tensor:
-        """Store the keys of all rows, and return the output of the step's wanted rows."""
+    def forward(
+        self, step: Step, x: Tensor, entries: Entries | None
+    ) -> tuple[Tensor, Entries | None]:
+        """Store the keys of all rows. Return the wanted rows' output, and what they hand on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,8 @@ class DecoderLayer:
     attention: Attention
     mlp_input: Residual
     mlp: Mlp
+    engram: Engram | None = None
+    is_tapped: bool = False  # whether a drafter reads its input
 
     def cache_spec(self, dtype: torch.dtype, routed_experts: bool = False) -> CacheSpec:
         """Routed experts are kept by slot, so that a cached prefix still knows its own."""
@@ -47,13 +53,16 @@ class DecoderLayer:
         return spec
 
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
+        if self.engram:
+            state = self.engram.forward(step, state)
         x, state = self.attention_input.read(step.ops, state)
-        output = self.attention.forward(step, x)
+        if self.is_tapped:
+            state = state.tapped()
+        output, entries = self.attention.forward(step, x, state.entries)
         if step.wanted is not None:
             rows, step = step.wanted
-            gates = None if state.gates is None else state.gates[rows]
-            state = HiddenState(state.residual[rows], gates=gates)
-        x, state = self.mlp_input.read(step.ops, state._replace(pending=output))
+            state = state.take(rows)
+        x, state = self.mlp_input.read(step.ops, state._replace(pending=output, entries=entries))
         return state._replace(pending=self.mlp.forward(step, x))
 
 
@@ -64,15 +73,27 @@ class Decoder:
     head_input: Residual
     head: Tensor
     mtp_input: MtpInput | None = None  # reads `previous`, the served decoder's output
-    returned_copies: int = 0  # of the residual, which follow the hidden state in each output row
+    # For a drafter, these follow the hidden state in each output row:
+    returned_copies: int = 0  # of the residual
+    taps: tuple[int, ...] = ()  # the mean of the copies before these layers, or after the last
 
     @property
     def output_width(self) -> int:
-        return self.head.shape[1] * (1 + self.returned_copies)
+        return self.head.shape[1] * (1 + self.returned_copies + len(self.taps))
+
+    @property
+    def is_drafter(self) -> bool:
+        """Whether it reads the hidden states of a served decoder."""
+        return self.mtp_input is not None
 
     def feeding_mtp(self) -> "Decoder":
         """The same decoder, with all that an MTP layer reads in its output."""
         return replace(self, returned_copies=self.head_input.copies)
+
+    def feeding_dspark(self, taps: tuple[int, ...]) -> "Decoder":
+        """The same decoder, with all that DSpark reads in its output."""
+        layers = (replace(layer, is_tapped=at in taps) for at, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers), taps=taps)
 
     def _inputs(self, step: Step, token_ids: Tensor, previous: Tensor | None) -> HiddenState:
         x = step.parallel.gather(F.embedding(token_ids, self.embedding))
@@ -80,9 +101,10 @@ class Decoder:
             x = self.mtp_input.forward(step, x, previous)
         return HiddenState(x)
 
-    def store(self, step: Step, token_ids: Tensor, previous: Tensor) -> None:
-        """Fill the first layer's cache, which needs no attention."""
-        layer = self.layers[0]
+    def store(self, steps: Sequence[Step], token_ids: Tensor, previous: Tensor) -> None:
+        """Fill an MTP layer's cache, which needs no attention."""
+        (layer,) = self.layers
+        (step,) = steps
         x, _ = layer.attention_input.read(step.ops, self._inputs(step, token_ids, previous))
         layer.attention.store(step, x)
 
@@ -94,7 +116,10 @@ class Decoder:
         for layer, step in zip(self.layers, steps, strict=True):
             states.append(layer.forward(step, states.pop()))  # so that the layer can free its input
         hidden, state = self.head_input.read(steps[-1].ops, states[0])
-        return torch.cat([hidden, state.residual.flatten(1)], 1) if self.returned_copies else hidden
+        if len(self.layers) in self.taps:
+            state = state.tapped()
+        extras = (state.residual.flatten(1),) if self.returned_copies else state.taps
+        return torch.cat([hidden, *extras], 1) if extras else hidden
 
     def logits(self, ops: Ops, parallel: Parallel, hidden: Tensor) -> Tensor:
         hidden = hidden[:, : self.head.shape[1]].contiguous()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepseek_det_kernels.compressed_format import CompressedLayer, Places
+from deepseek_det_kernels.compressed_format import CompressedLayer, Entries, Places, Selection
 from deepseek_det_kernels.formats import (
     SWIGLU,
     Activation,
@@ -20,6 +20,7 @@ from deepseek_det_kernels.formats import (
     History,
     HyperConnectionWeights,
     IndexOperands,
+    NgramTable,
     Normalizer,
     StepTokens,
 )
@@ -35,6 +36,7 @@ class Ops:
     matmul: signatures.Matmul
     linear: signatures.Linear
     head_product: Callable[[Tensor, Tensor], Tensor]
+    group_linear: Callable[[Tensor, Any], Tensor]
     activate: signatures.Activate
     quantize_for: Callable[[Weight, Tensor], Rows] = lambda weight, x: x
 
@@ -42,6 +44,7 @@ class Ops:
     add_rms_norm: signatures.AddRmsNorm
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     hyper_connect: Callable[[HiddenState, HyperConnectionWeights], tuple[Tensor, HiddenState]]
+    join_copies: Callable[[HiddenState], Tensor]
     takes_mixtures: bool = False  # whether the residual's kernels can sum over experts too
 
     rope_and_cache: signatures.RopeAndCache
@@ -49,13 +52,17 @@ class Ops:
     choose_keys: signatures.ChooseKeys
 
     store_keys: Callable[[Tensor, CompressedLayer, Places], None]
-    compress: Callable[[CompressedLayer, Places], None]
+    compress: Callable[[CompressedLayer, Places, Tensor | None], None]
+    store_index_keys: Callable[[Tensor, Tensor, CompressedLayer, Places], None]
     keep_inputs: Callable[[CompressedLayer, Places], None]
     rotate_queries: Callable[
         [Tensor, Tensor | None, CompressedLayer, Places], tuple[Tensor, Tensor | None]
     ]
-    choose_entries: Callable[[Tensor, CompressedLayer, Places], Tensor]
-    attend_compressed: Callable[[Tensor, CompressedLayer, Places, Tensor | None], Tensor]
+    choose_entries: Callable[[Tensor, Tensor, Entries, Selection, Places], Entries]
+    attend_compressed: Callable[[Tensor, CompressedLayer, Places], Tensor]
+
+    look_up_ngrams: Callable[[NgramTable, Tensor, StepTokens, History, range, torch.dtype], Tensor]
+    add_memory: Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
     route: signatures.Route
     group: Callable[[Tensor, int], signatures.Groups]
@@ -73,16 +80,14 @@ class Ops:
         return partial(self.quantize_for, weight)
 
 
-def products_by(
-    matmul: signatures.Matmul, quantized: signatures.Linear | None = None
-) -> dict[str, Any]:
-    """The three products of `Ops`, all through `matmul` unless the weight is quantized."""
+def products_by(matmul: signatures.Matmul, quantized: Ops | None = None) -> dict[str, Any]:
+    """The four products of `Ops`, all through `matmul` unless the weight is quantized."""
 
     def linear(
         x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
     ) -> Tensor:
         if quantized and not isinstance(weight, Tensor):
-            return quantized(x, weight, bias, out_dtype)
+            return quantized.linear(x, weight, bias, out_dtype)
         return matmul(x, weight.T, bias, out_dtype=out_dtype)
 
     def head_product(x: Tensor, matrices: Tensor) -> Tensor:
@@ -90,7 +95,17 @@ def products_by(
         matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
 
-    return {"matmul": matmul, "linear": linear, "head_product": head_product}
+    def group_linear(x: Tensor, weight: Any) -> Tensor:
+        if quantized and not isinstance(weight, Tensor):
+            return quantized.group_linear(x, weight)
+        return head_product(x, weight.mT)
+
+    return {
+        "matmul": matmul,
+        "linear": linear,
+        "head_product": head_product,
+        "group_linear": group_linear,
+    }
 
 
 def _stock_matmul(
@@ -134,7 +149,7 @@ def _stock_activate(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
 def _triton_ops() -> Ops:
     from deepseek_det_kernels import activation, hyper_connections, norm
     from deepseek_det_kernels.attention import index_rounding, indexer, rope
-    from deepseek_det_kernels.compressed import attention, compressor, queries
+    from deepseek_det_kernels.compressed import attention, compressor, engram, queries
     from deepseek_det_kernels.compressed.indexer import choose_entries
     from deepseek_det_kernels.gemm import linear, matmul, quantize
     from deepseek_det_kernels.moe import experts, grouping, router
@@ -144,22 +159,27 @@ def _triton_ops() -> Ops:
         matmul=matmul.matmul,
         linear=linear.linear,
         head_product=linear.head_product,
+        group_linear=linear.group_linear,
         activate=activation.activate,
         quantize_for=quantize.quantize_for,
         rms_norm=norm.rms_norm,
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
         hyper_connect=hyper_connections.hyper_connect,
+        join_copies=hyper_connections.join_copies,
         takes_mixtures=True,
         rope_and_cache=rope.rope_and_cache,
         round_index=index_rounding.round_index,
         choose_keys=indexer.choose_keys,
         store_keys=compressor.store_keys,
         compress=compressor.compress,
+        store_index_keys=compressor.store_index_keys,
         keep_inputs=compressor.keep_inputs,
         rotate_queries=queries.rotate_queries,
         choose_entries=choose_entries,
         attend_compressed=attention.attend,
+        look_up_ngrams=engram.look_up_ngrams,
+        add_memory=engram.add_memory,
         route=router.route,
         group=grouping.group,
         expert_linear=experts.expert_linear,
@@ -178,6 +198,7 @@ def _cpu_ops() -> Ops:
         compressed_attention,
         compressor,
         contexts,
+        engram,
         experts,
         gumbel,
         hyper_connections,
@@ -196,15 +217,19 @@ def _cpu_ops() -> Ops:
         add_rms_norm=norm.add_rms_norm,
         layer_norm=norm.layer_norm,
         hyper_connect=hyper_connections.hyper_connect,
+        join_copies=hyper_connections.join_copies,
         rope_and_cache=rope.rope_and_cache,
         round_index=indexer.round_index,
         choose_keys=indexer.choose_keys,
         store_keys=compressor.store_keys,
         compress=compressor.compress,
+        store_index_keys=compressor.store_index_keys,
         keep_inputs=compressor.keep_inputs,
         rotate_queries=compressed_attention.rotate_queries,
         choose_entries=compressed_attention.choose_entries,
         attend_compressed=compressed_attention.attend,
+        look_up_ngrams=engram.look_up_ngrams,
+        add_memory=engram.add_memory,
         route=router.route,
         group=experts.group,
         expert_linear=experts.expert_linear,
@@ -223,7 +248,7 @@ def pick_ops(device_type: str, deterministic: bool) -> Ops:
     if deterministic:
         return ops
     if device_type == "cuda":
-        return replace(ops, **products_by(_stock_matmul, quantized=ops.linear))
+        return replace(ops, **products_by(_stock_matmul, quantized=ops))
     from deepseek_det_kernels.cpu.experts import expert_linear
 
     return replace(

@@ -17,8 +17,7 @@ from ..weights.deepseek_v4 import RandomV4Source, V4Files, with_v4_names
 from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
 from ..weights.tensor_source import Rename, with_experts_unstacked
-from . import deepseek, deepseek_v4, deepseek_v4_keys, gpt_oss, llama, qwen
-from .deepseek_v4_keys import V41_REFUSAL
+from . import deepseek, deepseek_v4, deepseek_v4_keys, deepseek_v41_keys, gpt_oss, llama, qwen
 from .keys import StopIds
 
 
@@ -35,19 +34,21 @@ class Family:
 
 
 _DEEPSEEK = Family(deepseek.read, deepseek.build, deepseek.build_mtp)
+_V4 = Family(
+    deepseek_v4_keys.read,
+    deepseek_v4.build,
+    deepseek_v4.build_mtp,
+    open_checkpoint=V4Files,
+    random_source=RandomV4Source,
+    rename_tensors=with_v4_names,
+)
 _QWEN = Family(qwen.read, qwen.build)
 FAMILIES = {
     "DeepseekV2ForCausalLM": _DEEPSEEK,
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "DeepseekV32ForCausalLM": _DEEPSEEK,
-    "DeepseekV4ForCausalLM": Family(
-        deepseek_v4_keys.read,
-        deepseek_v4.build,
-        deepseek_v4.build_mtp,
-        open_checkpoint=V4Files,
-        random_source=RandomV4Source,
-        rename_tensors=with_v4_names,
-    ),
+    "DeepseekV4ForCausalLM": _V4,
+    "DeepseekV41ForCausalLM": replace(_V4, read=deepseek_v41_keys.read),
     "Glm4MoeLiteForCausalLM": _DEEPSEEK,
     "GlmMoeDsaForCausalLM": _DEEPSEEK,
     "GptOssForCausalLM": Family(gpt_oss.read, gpt_oss.build),
@@ -63,8 +64,6 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     names = values.get("architectures")
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         raise config.refuse("architectures", "it must list the model's class")
-    if names[0].startswith("DeepseekV41"):
-        raise config.refuse("architectures", V41_REFUSAL)
     if names[0] not in FAMILIES:
         raise StartupError(f"unknown architecture {names[0]}; supported: {', '.join(FAMILIES)}")
     return FAMILIES[names[0]].read(config, names[0])
@@ -102,13 +101,27 @@ def random_source(device: torch.device, config: ModelConfig) -> Source:
 
 
 def build_decoder(config: ModelConfig, table: WeightTable) -> Decoder:
+    if config.quantization:
+        table.power_of_two_scales = config.quantization.power_of_two_scales
+        table.fp8_block = config.quantization.block
     return family_of(config).build(config, table)
 
 
-def build_mtp(config: ModelConfig, table: WeightTable, served: Decoder) -> Decoder:
-    """The MTP layer of a config that `has_mtp`. An update may leave its tensors out."""
-    required = table.required
-    build = cast(Callable[..., Decoder], family_of(config).build_mtp)
-    mtp = build(config, table, served)
-    table.optional = frozenset(table.placements.keys() - required)
-    return mtp
+def build_drafter(
+    config: ModelConfig, table: WeightTable, served: Decoder
+) -> tuple[Decoder, Decoder]:
+    """Lay out the checkpoint's own drafter: DSpark, or else its MTP layer.
+
+    Returns the served decoder, which now puts out what the drafter reads, and the drafter.
+    An update may leave the drafter's tensors out.
+    """
+    served_names = set(table.placements)
+    drafter: Decoder
+    if config.dspark:
+        served = served.feeding_dspark(config.dspark.taps)
+        drafter = deepseek_v4.build_dspark(config, table, served)
+    else:
+        served = served.feeding_mtp()
+        drafter = cast(Callable[..., Decoder], family_of(config).build_mtp)(config, table, served)
+    table.optional = frozenset(table.placements.keys() - served_names)
+    return served, drafter

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import Activation, Routing
-from deepseek_det_kernels.weight_formats import MXFP4_RUN, Mxfp4Weight
+from deepseek_det_kernels.weight_formats import MX_RUN, Mxfp4Weight
 
 from ..config.fields import Fields, Positive
 from ..config.model_config import ExpertsConfig, ModelConfig
@@ -52,8 +52,8 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     rope = read_rope(config, attention.head_dim, interleaved=False)
     model = model_config(config, architecture, attention, rope, experts, quant_method="mxfp4")
     for name in ("hidden_size", "intermediate_size"):
-        if model.quantization and getattr(keys, name) % MXFP4_RUN:
-            raise config.refuse(name, f"MXFP4 needs a multiple of {MXFP4_RUN}")
+        if model.quantization and getattr(keys, name) % MX_RUN:
+            raise config.refuse(name, f"MXFP4 needs a multiple of {MX_RUN}")
     return model
 
 
@@ -72,8 +72,8 @@ def _experts(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -
         bias = table.tensor(Piece(f"{name}_bias", shape, own, rows))
         if config.quantization is None:  # stored as [experts, depth, width]
             return table.tensor(Piece(name, (shape[0], depth, shape[1]), own, third=rows)).mT, bias
-        codes = Piece(f"{name}_blocks", (*shape, depth // MXFP4_RUN, MXFP4_RUN // 2), own, rows)
-        scales = Piece(f"{name}_scales", (*shape, depth // MXFP4_RUN), own, rows)
+        codes = Piece(f"{name}_blocks", (*shape, depth // MX_RUN, MX_RUN // 2), own, rows)
+        scales = Piece(f"{name}_scales", (*shape, depth // MX_RUN), own, rows)
         packed = [table.tensor(piece, dtype=torch.uint8) for piece in (codes, scales)]
         return Mxfp4Weight(*packed), bias
 

@@ -118,9 +118,11 @@ def _read_quantization(config: Fields, method: QuantMethod) -> Quantization | No
     if method == "mxfp4":
         return Quantization("mxfp4")
     keys = section.read(_Fp8Keys)
-    if keys.weight_block_size != [128, 128]:
-        raise section.refuse("weight_block_size", "only FP8 in blocks of [128, 128] is supported")
-    return Quantization("fp8", power_of_two_scales=keys.scale_fmt == "ue8m0")
+    has_powers = keys.scale_fmt == "ue8m0"
+    if keys.weight_block_size not in ([128, 128], *[[32, 32]] * has_powers):
+        reason = 'FP8 needs blocks of [128, 128], or [32, 32] with scale_fmt "ue8m0"'
+        raise section.refuse("weight_block_size", reason)
+    return Quantization("fp8", has_powers, block=int(keys.weight_block_size[0]))
 
 
 def model_config(

@@ -24,6 +24,7 @@ class Model:
     ops: Ops
     parallel: Parallel
     rotary: Rotary
+    token_classes: Tensor | None = None  # what Engram hashes of each token id
     draft: "Model | None" = None  # that guesses its tokens, and keeps keys in the same slots
 
     @property

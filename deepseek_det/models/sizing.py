@@ -24,6 +24,7 @@ META = torch.device("meta")
 class RankSize(NamedTuple):
     weight_bytes: int
     cache_specs: list[CacheSpec]
+    host_bytes: int  # of the tables that a machine's ranks share
 
 
 @dataclass
@@ -57,7 +58,9 @@ def rank_size(
     if fp8:
         table.stays_fp8 = random_source(META, config).is_fp8
     decoder = build_decoder(config, table)
-    return RankSize(table.weight_bytes, [layer.cache_spec(dtype) for layer in decoder.layers])
+    specs = [layer.cache_spec(dtype) for layer in decoder.layers]
+    on_host = table.host_memory.total_bytes
+    return RankSize(table.weight_bytes - on_host, specs, on_host)
 
 
 def divisors(number: int) -> list[int]:

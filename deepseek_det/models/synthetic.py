@@ -15,7 +15,7 @@ from ..weights.deepseek_v4 import stored_name
 from ..weights.formats import scales_shape
 from ..weights.names import SCALES
 from ..weights.table import WeightTable
-from .families import build_decoder, build_mtp, parse_config, random_source
+from .families import build_decoder, build_drafter, parse_config, random_source
 
 _YARN = {
     "type": "yarn",
@@ -112,6 +112,37 @@ _V4 = _COMMON | {
     "rope_scaling": _YARN,
 }
 del _V4["intermediate_size"]
+_V4_ONLY = ("architectures", "model_type", "compress_rates", "num_hash_layers")
+# It has a layer of every kind, and three at its end that only a prompt's last rows must pass.
+_V41_TEXT = {key: value for key, value in _V4.items() if key not in _V4_ONLY} | {
+    "num_hidden_layers": 7,
+    "compress_ratios": [0, 2, 2, 1, 1, 1, 1, 0, 0],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 5],
+    "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 5,
+    "candidate_block_size": 4,
+    "engram_layer_ids": [1, 3],
+    "engram_num_embeddings": [1362, 1552],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 200,
+    "engram_n_heads": 2,
+    "engram_head_dim": 64,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": 491,
+    "num_nextn_predict_layers": 2,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 519,
+    "dspark_target_layer_ids": [5, 6],
+    "dspark_markov_rank": 24,
+    "dspark_n_routed_experts": 4,
+    "dspark_num_experts_per_tok": 2,
+}
+_V41 = {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "text_config": _V41_TEXT,
+}
 _GROUPED = _COMMON | {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 24}
 _GPT_OSS = _GROUPED | {
     "architectures": ["GptOssForCausalLM"],
@@ -165,6 +196,20 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "expert_dtype": "fp4",
         "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
     },
+    "v41": _V41,
+    "v41-fp4": _V41
+    | {
+        "text_config": _V41_TEXT
+        | {
+            "hidden_size": 128,
+            "q_lora_rank": 128,
+            "head_dim": 64,
+            "moe_intermediate_size": 128,
+            "round_kv_cache": True,
+        },
+        "quantization_config": _FP8
+        | {"weight_block_size": [32, 32], "scale_fmt": "ue8m0", "expert_dtype": "fp4"},
+    },
     "llama": _GROUPED | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
     "qwen2": _GROUPED
     | {
@@ -190,7 +235,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
     """One token per byte, then made-up words up to the vocabulary's size."""
     tokens = ["<bos>", "<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokens += [f"Ġw{index}" for index in range(len(tokens), vocab_size)]
@@ -213,8 +258,10 @@ def _as_v4_is_published(item: tuple[str, torch.Tensor]) -> tuple[str, torch.Tens
     name, tensor = item
     if name.endswith(SCALES):
         tensor = tensor.to(torch.float8_e8m0fnu)
+    elif tensor.dtype == torch.uint8 and name.endswith(".scale"):
+        tensor = tensor.view(torch.float8_e8m0fnu)
     elif tensor.dtype == torch.uint8:
-        tensor = tensor.view(torch.float8_e8m0fnu if name.endswith(".scale") else torch.int8)
+        tensor = tensor.view(torch.float8_e4m3fn if ".engram." in name else torch.int8)
     return stored_name(name), tensor
 
 
@@ -224,14 +271,15 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     table = WeightTable(torch.float32, torch.device("meta"))
     dtype = getattr(torch, config.dtype)
     decoder = build_decoder(config, table)
-    if config.has_mtp:
-        build_mtp(config, table, decoder)
+    if config.has_mtp or config.dspark:
+        build_drafter(config, table, decoder)
     source = random_source(torch.device("cpu"), config)
     tensors = {}
     for name, ((piece, *_), *_) in table.placements.items():
         tensors[name] = source.read(name, piece.shape, ())
         if source.is_fp8(name):
-            tensors[name + SCALES] = source.read(name + SCALES, scales_shape(piece.shape), ())
+            shape = scales_shape(piece.shape, table.fp8_block)
+            tensors[name + SCALES] = source.read(name + SCALES, shape, ())
         elif tensors[name].is_floating_point() and not name.endswith("e_score_correction_bias"):
             tensors[name] = tensors[name].to(dtype)
     if config.hyper_connections:
@@ -239,5 +287,5 @@ def write_checkpoint(folder: Path, values: dict[str, Any]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(values, indent=2))
-    _write_tokenizer(folder, config.vocab_size)
+    write_tokenizer(folder, config.vocab_size)
     return folder

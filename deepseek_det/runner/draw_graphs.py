@@ -22,9 +22,32 @@ MOST_SITES = 128
 WORDS_PER_SITE = 16  # of the uploaded columns
 
 
-def _padding(size: int) -> SampleSites:
+def padding_sites(size: int) -> SampleSites:
     zeros = np.zeros(size, int)
     return SampleSites(zeros, zeros, zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
+
+
+def plain_columns(
+    model: Model, history: History, sites: SampleSites, size: int
+) -> list[np.ndarray]:
+    """What `plain_draw` reads. Spare rows repeat the last site, and draw into table row 0."""
+    count = sites.size
+    if count < size:
+        sites = sites.take(np.minimum(np.arange(size), count - 1))
+        sites.table_rows[count:] = 0
+    return [*draw_columns(sites, history), *filter_columns(sites, model.config.vocab_size)]
+
+
+def plain_draw(model: Model, history: History, logits: Tensor, columns: list[Tensor]) -> Tensor:
+    """Draw without the host's help, so with no penalties, and on a CPU with no filters."""
+    ops = model.ops
+    cells, *own, top_k, top_p, min_p = columns
+    settings = draw_settings(ops, history, own)
+    token_ids = ops.draw(logits, settings)
+    if ops.redraw:
+        ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
+    history.drawn.view(-1)[cells] = token_ids.clamp(min=0)
+    return token_ids
 
 
 class DrawGraphs:
@@ -39,32 +62,19 @@ class DrawGraphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def _upload(self, sites: SampleSites, size: int) -> list[Tensor]:
-        """The spare rows repeat the last site, and leave their draws in table row 0."""
-        count = sites.size
-        if count < size:
-            sites = sites.take(np.minimum(np.arange(size), count - 1))
-            sites.table_rows[count:] = 0
-        filters = filter_columns(sites, self._model.config.vocab_size)
         upload = Uploader(self._inputs.device, self._inputs)
-        return upload(*draw_columns(sites, self._history), *filters)
+        return upload(*plain_columns(self._model, self._history, sites, size))
 
     def _run(self, columns: list[Tensor]) -> None:
-        ops = self._model.ops
-        cells, *own, top_k, top_p, min_p = columns
-        size = len(cells)
-        settings = draw_settings(ops, self._history, own)
+        size = len(columns[0])
         logits = self._model.logits(self._hidden[:size])
-        token_ids = ops.draw(logits, settings)
-        if ops.redraw:
-            ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
-        self._token_ids[:size] = token_ids
-        self._history.drawn.view(-1)[cells] = token_ids.clamp(min=0)
+        self._token_ids[:size] = plain_draw(self._model, self._history, logits, columns)
 
     def capture(self, graphs: Graphs) -> None:
         if self._model.ops.redraw is None:  # filters would need a sort, which the host decides
             return
         for size in reversed(self._sizes):
-            run = partial(self._run, self._upload(_padding(size), size))
+            run = partial(self._run, self._upload(padding_sites(size), size))
             run()  # nothing may compile during a capture
             self._graphs[size] = graphs.capture_whole(run)
             self._graphs[size].replay()  # the first replay is slow

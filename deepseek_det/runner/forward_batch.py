@@ -1,12 +1,13 @@
 """The record that a forward pass reads, and each layer's view of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from deepseek_det_kernels.compressed_format import Places
-from deepseek_det_kernels.formats import IndexOperands, Operands, StepTokens
+from deepseek_det_kernels.formats import History, IndexOperands, NgramTable, Operands, StepTokens
 
 from ..attention.backend import AttentionPlan, GraphShape
 from ..cache.pool import LayerCache, paged_operands
@@ -35,24 +36,39 @@ class ForwardBatch:
     attention: AttentionPlan | None  # if the model has an attention backend
     places: Places | None = None  # if the pool has window pages
     key_slots: Tensor | None = None  # for the MHA form: every slot of every sequence
-    wanted_rows: Tensor | None = None  # whose hidden states are returned; None for all
-    last_layer: "ForwardBatch | None" = None  # the wanted rows alone, if it pays to spare the rest
+    wanted_rows: Tensor | None = None  # of those that leave the last layer; None for all
+    # By layer: the only rows that go on from its attention, and the batch of those rows.
+    narrowings: "dict[int, tuple[Tensor, ForwardBatch]]" = field(default_factory=dict)
     graph_key: GraphKey | None = None  # None runs eagerly
+
+    @property
+    def last(self) -> "ForwardBatch":
+        """The batch of the rows that leave the last layer."""
+        return self.narrowings[max(self.narrowings)][1] if self.narrowings else self
 
 
 class PagedStep:
     """The server's `Step`."""
 
-    def __init__(self, model: Model, batch: ForwardBatch, cache: LayerCache) -> None:
+    def __init__(
+        self,
+        model: Model,
+        batch: ForwardBatch,
+        cache: LayerCache,
+        history: History,
+        token_ids: Tensor,
+    ) -> None:
         self.ops = model.ops
         self.parallel = model.parallel
         self.method = AttnForwardMethod.MLA if batch.key_slots is None else AttnForwardMethod.MHA
         self.wanted: WantedRows | None = None
-        self.token_ids = batch.tokens.ids
+        self.token_ids = token_ids
         self.rotary = model.rotary
         self.cache = cache
         self.places = batch.places
         self._tokens = batch.tokens
+        self._history = history
+        self._token_classes = cast(Tensor, model.token_classes)
         self._plan = cast(AttentionPlan, batch.attention)
         self._key_slots = batch.key_slots
 
@@ -97,6 +113,10 @@ class PagedStep:
     ) -> Tensor:
         k_rot = self.cache.keys[self._key_slots]
         return self._plan.attend(Operands(q, k, v, scale, q_rot=q_rot, k_rot=k_rot))
+
+    def look_up_ngrams(self, table: NgramTable, runs: range, dtype: torch.dtype) -> Tensor:
+        known = self._token_classes, self._tokens, self._history
+        return self.ops.look_up_ngrams(table, *known, runs, dtype)
 
     def note_experts(self, ids: Tensor) -> None:
         if (kept := self.cache.buffers.get(ROUTED_EXPERTS)) is not None:

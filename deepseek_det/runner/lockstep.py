@@ -9,18 +9,19 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import History
 
 from ..config.server_args import ResolvedArgs
 from ..models.model import Model
+from ..scheduler.batch import ModelInputs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey
-from .model_runner import ModelRunner, padding
+from .model_runner import ModelRunner
+from .narrowing import padding
 
 # What a rank wants to run. The highest goes first, and the other ranks run it on padding.
 NOTHING = 0
 SERVED = 1
-MTP = 2
+DRAFTER = 2
 
 EAGER = -1
 
@@ -37,7 +38,7 @@ class LockstepRunner(ModelRunner):
     ) -> None:
         super().__init__(model, args, slots, served)
         self._dispatcher = model.parallel.dispatcher
-        self._role = MTP if model.decoder.mtp_input else SERVED
+        self._role = DRAFTER if model.decoder.is_drafter else SERVED
         self._keys = self.graphs.keys(self.backend) if self.graphs else []
         self._has_agreed = False  # on any pass of this step
 
@@ -48,19 +49,19 @@ class LockstepRunner(ModelRunner):
         self._dispatcher.is_graphed = batch.graph_key is not None
         return super().run_model(batch, previous)
 
-    def agree(self, spans: Spans) -> GraphKey | None:
+    def agree(self, inputs: ModelInputs) -> GraphKey | None:
         """Agree on this pass's graph, after joining any other ranks' passes that come first."""
-        key = super().agree(spans)
+        key = super().agree(inputs)
         if self.model.parallel.requests.size == 1:  # every rank has this very batch
             return key
-        own = Offer(self._role, int(spans.counts.sum()), self._keys.index(key) if key else EAGER)
+        own = Offer(self._role, len(inputs.token_ids), self._keys.index(key) if key else EAGER)
         while (offers := self._offers(own))[0].model != self._role:
             self._join(offers)
         self._has_agreed = True
         return self._common_graph(offers)
 
     def join_other_ranks(self) -> None:
-        # Without an MTP layer a step has one pass, so no rank needs to announce the step's end.
+        # Without a drafter of its own a step has one pass, so no rank needs to announce the step's end.
         has_more_passes = self.model.draft is not None and self.model.draft.dispatches
         while has_more_passes or not self._has_agreed:
             offers = self._offers(Offer())

@@ -1,13 +1,14 @@
 """A step on the device: `agree`, `prepare`, `forward`, then `sample`. None waits for the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
+from deepseek_det_kernels.attention.plan import Spans, unroll
 from deepseek_det_kernels.compressed_format import RUN_START, RUN_STOP, SHORT_RUN, Places
 from deepseek_det_kernels.formats import History, StepTokens
 from deepseek_det_kernels.transfer import Uploader, download
@@ -16,28 +17,25 @@ from ..attention.backend import AttentionPlan, pad_rows, padded_decodes
 from ..attention.places import token_places
 from ..attention.registry import make_backend
 from ..cache.pool import KvPool
+from ..cache.windows import LAST_LAYER_ALONE, Cone
 from ..config.server_args import ResolvedArgs
+from ..layers.dspark import DsparkDecoder
 from ..layers.step import AttnForwardMethod, WantedRows
 from ..models.model import Model
 from ..sampling.grammars import Masks
 from ..sampling.sampler import sample
 from ..sampling.sites import Draws, SampleSites
 from ..scheduler.batch import Batch, ModelInputs, StepResult
+from .block_draws import BlockDraws
 from .draw_graphs import DrawGraphs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
 from .graphs import Graphs
+from .narrowing import narrowings
 
 T = TypeVar("T")
 
 LOGIT_ELEMENTS = 2**26  # logits held at a time
 SPARED_ROWS = {"cuda": 1024, "cpu": 32}  # unwanted rows from which the last layer leaves them out
-
-
-def padding(size: int) -> ModelInputs:
-    """Decodes that read and write only what belongs to padding."""
-    zeros = np.zeros(size, int)
-    spans = Spans(np.arange(size), counts=zeros + 1, positions=zeros, table_rows=zeros)
-    return ModelInputs(spans, token_ids=zeros, slots=zeros)
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class ModelRunner:
     """Owns the KV pool and all that points into it. Dropping a runner leaves only the weights."""
 
     draft: "ModelRunner"  # if the model has a draft model
-    all_hidden: Tensor  # of the last forward pass, if an MTP layer reads them
+    all_hidden: Tensor  # of the last forward pass, if a drafter reads them
 
     def __init__(
         self, model: Model, args: ResolvedArgs, slots: int, served: History | None = None
@@ -66,10 +64,10 @@ class ModelRunner:
         self.model = model
         self._keeps_experts = args.enable_return_routed_experts
         rows = args.max_running_requests
-        positions = min(slots, len(model.rotary.table))
+        self.positions = min(slots, len(model.rotary.table))
         specs = model.cache_specs(self._keeps_experts)
         table = served.table if served else None
-        self.pool = KvPool(specs, slots, rows, positions, model.device, table)
+        self.pool = KvPool(specs, slots, rows, self.positions, model.device, table)
         drawn = (
             served.drawn if served else self.pool.table.new_zeros(rows + 1, args.most_drafts + 2)
         )
@@ -81,11 +79,16 @@ class ModelRunner:
             args, model.attention, self.pool.table, model.dtype, model.ops, graph_tokens
         )
         self.logit_rows = max(LOGIT_ELEMENTS // model.config.vocab_size, 1)
-        self.draw_graphs = DrawGraphs(model, self.graphs, self.history) if self.graphs else None
+        self.draw_graphs: DrawGraphs | None = None
+        self.block_draws: BlockDraws | None = None
+        if isinstance(model.decoder, DsparkDecoder):
+            self.block_draws = BlockDraws(model, self.history)
+        elif self.graphs:
+            self.draw_graphs = DrawGraphs(model, self.graphs, self.history)
         self._stream = None
         if model.device.type == "cuda":
             self._stream = torch.cuda.current_stream(model.device)
-        self._keeps_hidden = bool(model.draft and model.draft.decoder.mtp_input)
+        self._keeps_hidden = bool(model.draft and model.draft.decoder.is_drafter)
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
             self.draft = self._draft_runner(model.draft, draft_args, slots)
@@ -93,9 +96,19 @@ class ModelRunner:
     def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> "ModelRunner":
         return ModelRunner(model, args, slots, self.history)
 
-    def agree(self, spans: Spans) -> GraphKey | None:
+    @property
+    def cone(self) -> Cone:
+        """The last layers that a prompt's earlier tokens need not pass. MTP reads every token's."""
+        model = self.model
+        if model.draft and model.draft.decoder.mtp_input:
+            return LAST_LAYER_ALONE
+        return Cone.of([cache.spec for cache in self.pool.layers])
+
+    def agree(self, inputs: ModelInputs) -> GraphKey | None:
         """Choose the step's CUDA graph, together with any ranks that must replay the same."""
-        return self.graphs.choose(spans, self.backend) if self.graphs else None
+        if self.graphs is None or inputs.idle_layers is not None:  # a graph runs every layer
+            return None
+        return self.graphs.choose(inputs.spans, self.backend)
 
     def join_other_ranks(self) -> None:
         """At the end of a step of DP attention, join the passes that other ranks still run."""
@@ -107,25 +120,27 @@ class ModelRunner:
             if len(slots):
                 self.pool.table[table_row, : len(slots)] = upload(slots)[0]
         batch = self._upload(inputs, graph_key)
+        if inputs.wanted is None:
+            return batch
+        wanted = inputs.wanted.each().tokens
+        idle = self._idle_layers(inputs, wanted, is_graphed=graph_key is not None)
+        narrowed = {
+            layer: (upload(rows)[0], self._upload(own, None))
+            for layer, rows, own in narrowings(inputs, idle, len(self.pool.layers))
+        }
+        rows = np.flatnonzero(idle == 0).searchsorted(wanted) if len(wanted) else np.zeros(1, int)
+        return replace(batch, wanted_rows=upload(rows)[0], narrowings=narrowed)
 
-        wanted = inputs.wanted
-        if wanted is None:
-            return batch
-        if not len(wanted.counts):  # no kernel takes an empty step
-            wanted = inputs.spans.each().take(slice(1))
-        rows = wanted.each().tokens
-        batch = replace(batch, wanted_rows=upload(rows)[0])
-        spared = batch.size - len(rows)
-        needs_all = self._keeps_experts or self._keeps_hidden
-        if graph_key or needs_all or spared < SPARED_ROWS[self.model.device.type]:
-            return batch
-        narrowed = ModelInputs(
-            spans=wanted._replace(tokens=offsets(wanted.counts)[:-1]),
-            token_ids=inputs.token_ids[rows],
-            slots=inputs.slots[rows],
-            window_pages=None if inputs.window_pages is None else inputs.window_pages[rows],
-        )
-        return replace(batch, last_layer=self._upload(narrowed, None))
+    def _idle_layers(self, inputs: ModelInputs, wanted: np.ndarray, is_graphed: bool) -> np.ndarray:
+        """For each token, how many of the last layers' outputs are left out."""
+        idle = np.ones(len(inputs.token_ids), int)
+        if inputs.idle_layers is not None:
+            idle = np.maximum(inputs.idle_layers, 1)
+        idle[wanted] = 0
+        needs_all = is_graphed or self._keeps_experts or self._keeps_hidden
+        if needs_all or np.count_nonzero(idle == 1) < SPARED_ROWS[self.model.device.type]:
+            idle[idle == 1] = 0
+        return idle
 
     def _upload(self, inputs: ModelInputs, key: GraphKey | None) -> ForwardBatch:
         spans = inputs.spans
@@ -187,31 +202,45 @@ class ModelRunner:
             hidden = self.run_model(batch, previous)
         if self._keeps_hidden:
             self.all_hidden = hidden
-        if batch.wanted_rows is None or batch.last_layer:
-            return hidden
-        return hidden[batch.wanted_rows]
+        return hidden if batch.wanted_rows is None else hidden[batch.wanted_rows]
 
     def run(self, inputs: ModelInputs, previous: Tensor | None = None) -> Tensor:
         """The three stages up to the hidden states, as a drafter's pass needs them."""
-        return self.forward(self.prepare(inputs, self.agree(inputs.spans)), previous)
+        return self.forward(self.prepare(inputs, self.agree(inputs)), previous)
 
     def run_model(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         model = self.model
         model.ops.enter_tokens(batch.tokens, self.history)
-        steps = [PagedStep(model, batch, cache) for cache in self.pool.layers]
-        if batch.last_layer and batch.wanted_rows is not None:
-            narrowed = PagedStep(model, batch.last_layer, self.pool.layers[-1])
-            narrowed.token_ids = batch.tokens.ids[batch.wanted_rows]  # none is in flight by now
-            steps[-1].wanted = WantedRows(batch.wanted_rows, narrowed)
+        steps = []
+        step_batch = batch
+        token_ids = batch.tokens.ids  # none is in flight by now
+        for layer, cache in enumerate(self.pool.layers):
+            step = PagedStep(model, step_batch, cache, self.history, token_ids)
+            if layer in batch.narrowings:
+                rows, step_batch = batch.narrowings[layer]
+                token_ids = token_ids[rows]
+                narrowed = PagedStep(model, step_batch, cache, self.history, token_ids)
+                step.wanted = WantedRows(rows, narrowed)
+            steps.append(step)
         return model.decoder.forward(steps, batch.tokens.ids, previous)
 
-    def store(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
-        """Keep an MTP layer's keys for the served model's batch, and compute no more."""
-        (ids,) = Uploader(self.model.device)(token_ids)
-        tokens = StepTokens(ids, *(column[: batch.size] for column in batch.tokens[1:]))
-        self.model.ops.enter_tokens(tokens, self.history)
-        step = PagedStep(self.model, replace(batch, tokens=tokens), self.pool.layers[0])
-        self.model.decoder.store(step, ids, previous)
+    def store(self, batch: ForwardBatch, token_ids: np.ndarray | None, previous: Tensor) -> None:
+        """Keep a drafter's keys for the served model's batch. MTP reads `token_ids` for them."""
+        tokens = StepTokens(*(column[: batch.size] for column in batch.tokens))
+        if token_ids is not None:
+            tokens = tokens._replace(ids=Uploader(self.model.device)(token_ids)[0])
+            self.model.ops.enter_tokens(tokens, self.history)
+        own = replace(batch, tokens=tokens)
+        known = self.history, tokens.ids
+        steps = [PagedStep(self.model, own, cache, *known) for cache in self.pool.layers]
+        self.model.decoder.store(steps, tokens.ids, previous)
+
+    def draw_block(
+        self, sites: Sequence[SampleSites], slots: np.ndarray, hidden: Tensor
+    ) -> Pending[np.ndarray]:
+        """DSpark's guesses and their confidences, as `BlockDraws.draw` gives them."""
+        results = cast(BlockDraws, self.block_draws).draw(sites, slots, hidden)
+        return self._pending(download(results.contiguous()))
 
     def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
         if self.draw_graphs and not masks and (plain := self.draw_graphs.draw(sites, hidden)):

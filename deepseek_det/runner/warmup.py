@@ -14,14 +14,16 @@ from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, Histor
 from ..config.server_args import ResolvedArgs
 from ..distributed.parallel import Parallel
 from ..errors import StartupError
-from ..layers.decoder import Mlp
+from ..layers.compressed_attention import CompressedAttention
+from ..layers.decoder import DecoderLayer
 from ..layers.mlp import DenseMlp
 from ..models.model import Model
 from ..scheduler.batch import ModelInputs
 from ..scheduler.scheduler import UNCHUNKED_BATCH
 from .forward_batch import PIECEWISE
 from .lockstep import make_runner
-from .model_runner import ModelRunner, padding
+from .model_runner import ModelRunner
+from .narrowing import padding
 
 if TYPE_CHECKING:
     from ..distributed.trials import Trial
@@ -50,17 +52,21 @@ def probe_length(args: ResolvedArgs) -> int:
     return min(max(chunk + args.max_running_requests, SHORTEST_GPU_PROBE), UNCHUNKED_BATCH)
 
 
-def _mlp_kind(mlp: Mlp) -> str:
-    if isinstance(mlp, DenseMlp):
-        return "dense"
-    return "routed" if mlp.hash_table is None else "hashed"
+def _kind_of(layer: DecoderLayer, dtype: torch.dtype) -> tuple[object, ...]:
+    mlp = layer.mlp
+    attention = layer.attention
+    routing = None if isinstance(mlp, DenseMlp) else mlp.hash_table is None
+    entries = None
+    if isinstance(attention, CompressedAttention):
+        entries = attention.ratio, attention.selection
+    return routing, entries, layer.engram is None, layer.cache_spec(dtype)
 
 
 def _one_of_each_layer(model: Model) -> Model:
     """The model with one layer of each kind, as layers of a kind launch the same kernels."""
-    layers = model.decoder.layers
-    kinds = {(_mlp_kind(layer.mlp), layer.cache_spec(model.dtype)): layer for layer in layers}
-    return replace(model, decoder=replace(model.decoder, layers=tuple(kinds.values())), draft=None)
+    kinds = {_kind_of(layer, model.dtype): layer for layer in model.decoder.layers}
+    decoder = replace(model.decoder, layers=tuple(kinds.values())).feeding_dspark(())
+    return replace(model, decoder=decoder, draft=None)
 
 
 def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
@@ -68,7 +74,12 @@ def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
     spans = Spans.single(start=positions[0], stop=probe.stop, table_row=1)
     token_ids = (positions * 7919 + 1) % runner.model.config.vocab_size
     inputs = ModelInputs(spans.each() if probe.size == DECODES else spans, token_ids, positions + 1)
-    return runner.run(inputs, _previous(runner.model, probe.size))
+    model = runner.model
+    if runner.block_draws and model.config.dspark:
+        width = model.config.hidden_size * (1 + len(model.config.dspark.taps))
+        served = torch.zeros(probe.size, width, dtype=model.dtype, device=model.device)
+        runner.store(runner.prepare(inputs), None, served)
+    return runner.run(inputs, _previous(model, probe.size))
 
 
 def _previous(model: Model, tokens: int) -> Tensor | None:
@@ -200,5 +211,5 @@ def capture_graphs(runner: ModelRunner) -> None:
             runner.run_model(batch, _previous(model, key.tokens))
         graphs.capture(batch, runner.run_model)
         runner.forward(batch)  # the first replay is slow
-    if runner.draw_graphs:
-        runner.draw_graphs.capture(graphs)
+    if draws := runner.draw_graphs or runner.block_draws:
+        draws.capture(graphs)

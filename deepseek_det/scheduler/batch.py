@@ -1,6 +1,5 @@
 """The record of one scheduled step."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from deepseek_det_kernels.formats import IN_FLIGHT
 from ..sampling.grammars import ConstrainedRun
 from ..sampling.sites import Draws, SampleSites
 from .request_table import RequestTable
+from .windows import WindowPlanner
 
 
 class Chunk(NamedTuple):
@@ -60,6 +60,9 @@ class ModelInputs:
     # [tokens, 2]: the window page of a token's page, and of the page before. If the pool has
     # window pages, None lets a lone sequence take them in order.
     window_pages: np.ndarray | None = None
+    # For each token, if some lie before a cone: how many of the last layers it need not leave.
+    # It must not enter the layers after those, where its windows are not filled.
+    idle_layers: np.ndarray | None = None
 
 
 class ExpertsRead(NamedTuple):
@@ -154,7 +157,7 @@ def make_batch(
     draft_counts: np.ndarray,
     chunks: list[Chunk],
     prefixes: list[CachedPrefix],
-    window_pages: Callable[[Spans], np.ndarray | None],
+    windows: WindowPlanner | None,
 ) -> Batch:
     """Lay out the decodes and then the chunks, and move the table on past them."""
     count = len(reserved.decodes)
@@ -182,7 +185,8 @@ def make_batch(
         slots=table.slots[each.table_rows, each.positions],
         wanted=None if is_all_wanted else logits.take(logit_counts > 0),
         prefixes=tuple(prefixes),
-        window_pages=window_pages(spans),
+        window_pages=windows.assign(spans) if windows else None,
+        idle_layers=windows.idle_layers(spans) if windows else None,
     )
     expert_slots, expert_reads = _expert_reads(table, spans)
     batch = Batch(

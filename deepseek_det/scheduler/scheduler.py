@@ -10,7 +10,7 @@ import numpy as np
 from deepseek_det_kernels.attention.plan import unroll
 
 from ..cache.manager import CacheManager
-from ..cache.windows import LONGEST_STEP
+from ..cache.windows import LAST_LAYER_ALONE, LONGEST_STEP, Cone
 from ..sampling.grammars import Constraint
 from .batch import Batch, CachedPrefix, Chunk, Drafts, Reservation, make_batch
 from .request import FinishReason, OutputDelta, Request
@@ -23,10 +23,16 @@ HEADROOM = 16  # slots per running request that a newcomer must leave, or it is 
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, table: RequestTable, chunk_size: int) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        table: RequestTable,
+        chunk_size: int,
+        cone: Cone = LAST_LAYER_ALONE,
+    ) -> None:
         self.cache = cache
         self.table = table
-        self.slots = RequestSlots(table, cache)
+        self.slots = RequestSlots(table, cache, cone)
         self.chunk_size = chunk_size
         if cache.windows and not 0 < chunk_size < LONGEST_STEP:
             self.chunk_size = LONGEST_STEP
@@ -85,7 +91,7 @@ class Scheduler:
             budget -= chunk.known + chunk.drafts
         if not (len(reserved.decodes) or chunks):
             return None
-        return make_batch(self.table, reserved, counts, chunks, prefixes, self.slots.window_pages)
+        return make_batch(self.table, reserved, counts, chunks, prefixes, self.slots.windows)
 
     def _place_drafts(self, reserved: Reservation, drafts: Drafts) -> np.ndarray:
         """Write the drafts after their rows' tokens, and free the room that they did not use."""

@@ -6,16 +6,17 @@ from deepseek_det_kernels.attention.plan import Spans, unroll
 from deepseek_det_kernels.compressed_format import SHORT_RUN
 
 from ..cache.manager import CacheManager
+from ..cache.windows import Cone
 from .batch import CachedPrefix
 from .request_table import RequestTable, Sequence
 from .windows import WindowPlanner
 
 
 class RequestSlots:
-    def __init__(self, table: RequestTable, cache: CacheManager) -> None:
+    def __init__(self, table: RequestTable, cache: CacheManager, cone: Cone) -> None:
         self._table = table
         self._cache = cache
-        self.windows = WindowPlanner(table, cache, cache.windows) if cache.windows else None
+        self.windows = WindowPlanner(table, cache, cache.windows, cone) if cache.windows else None
 
     def window_pages(self, spans: Spans) -> np.ndarray | None:
         return self.windows.assign(spans) if self.windows else None

@@ -11,6 +11,7 @@ from deepseek_det_kernels.formats import IN_FLIGHT
 
 from ..runner.forward_batch import ForwardBatch
 from ..runner.model_runner import ModelRunner, Pending
+from ..sampling.sites import SampleSites
 from ..scheduler.batch import Batch, Drafts, ModelInputs, StepResult, sample_sites
 from ..scheduler.request_table import RequestTable
 
@@ -34,7 +35,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> Drafts:
-        """Guess at most `room` tokens after each row's, without waiting for the device.
+        """Guess at most `room` tokens after each row's. They may stay on the device.
 
         Every earlier step is committed, and the drafts' positions have slots.
         """
@@ -53,14 +54,16 @@ def next_pass(table: RequestTable, rows: np.ndarray, positions: np.ndarray) -> M
     return ModelInputs(one_token_each(rows, positions), token_ids, table.slots[rows, positions])
 
 
-def guess(
-    draft: ModelRunner, table: RequestTable, rows: np.ndarray, positions: np.ndarray, hidden: Tensor
-) -> None:
-    """Draw the tokens at `positions`, and leave them among the device's recent draws.
-
-    The noise is what the served model will have there, so that the two mostly agree.
-    """
+def guessing_sites(table: RequestTable, rows: np.ndarray, positions: np.ndarray) -> SampleSites:
+    """The sites that draw at `positions` with the served model's noise, so that the two agree."""
     sites = sample_sites(table, one_token_each(rows, positions - 1))
     for name in ("return_logprob", "is_penalized", "grammar"):
         sites.settings[name] = False
-    draft.draw(sites, hidden)
+    return sites
+
+
+def guess(
+    draft: ModelRunner, table: RequestTable, rows: np.ndarray, positions: np.ndarray, hidden: Tensor
+) -> None:
+    """Draw the tokens at `positions`, and leave them among the device's recent draws."""
+    draft.draw(guessing_sites(table, rows, positions), hidden)

@@ -5,17 +5,21 @@ import time
 import numpy as np
 
 from ..config.server_args import ResolvedArgs
+from ..models.model import Model
 from ..runner.model_runner import ModelRunner
 from ..scheduler.batch import Batch, Drafts, Reservation
 from ..scheduler.scheduler import UNCHUNKED_BATCH, Scheduler
 from .budget import DraftBudget
 from .drafter import Drafter, Launched
+from .dspark import DsparkDrafter
 from .mtp import MtpDrafter
 from .ngram import NgramDrafter
 from .standalone import StandaloneDrafter
 
 
-def _make_drafter(args: ResolvedArgs, scheduler: Scheduler) -> Drafter:
+def _make_drafter(args: ResolvedArgs, scheduler: Scheduler, model: Model) -> Drafter:
+    if args.speculative_algorithm == "DSPARK":
+        return DsparkDrafter(scheduler, model)
     if args.speculative_algorithm == "NGRAM":
         return NgramDrafter(scheduler.table)
     if args.speculative_algorithm == "STANDALONE":
@@ -30,8 +34,8 @@ class Speculator:
     The host's work then overlaps the drafter's passes, whose tokens stay on the device.
     """
 
-    def __init__(self, args: ResolvedArgs, scheduler: Scheduler) -> None:
-        self.drafter = _make_drafter(args, scheduler)
+    def __init__(self, args: ResolvedArgs, scheduler: Scheduler, model: Model) -> None:
+        self.drafter = _make_drafter(args, scheduler, model)
         self.budget = DraftBudget(args.most_drafts)
         self.length = 0  # rank 0's budget sets it, on every rank
         self._is_prepared = False  # whether the last step was run for drafts to follow

@@ -115,4 +115,7 @@ def main(args: argparse.Namespace) -> int:
         )
         return 1
     print(_table(fitting))
+    if config.engram:
+        on_host = rank_size(config, fitting[0].layout).host_bytes / GIB
+        print(f"Each machine also holds Engram's tables in its own memory: {on_host:.1f} GiB.")
     return 0

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's tensors, whose names and formats are DeepSeek's own and not transformers'."""
+"""V4's and V4.1's tensors, whose names and formats are DeepSeek's own and not transformers'."""
 
 import hashlib
 import math
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN
+from deepseek_det_kernels.weight_formats import MX_RUN
 
-from ..config.model_config import ExpertsConfig, ModelConfig
+from ..config.model_config import ExpertsConfig, ModelConfig, Quantization
 from ..errors import StartupError
 from .files import open_files
 from .names import SCALES
@@ -49,6 +49,9 @@ _RENAMES = [
 ]
 _STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _EXPERT = re.compile(r"\.experts\.\d+\.")
+_TABLE = ".engram.embed."
+RANDOM_TABLE_ROWS = 2**12  # a random table repeats after so many rows
+_RANDOM_FP8 = r"\.(w[123]|w[qo]_[ab]|(attn|engram)\.wkv|(e|h|main)_proj)\.weight$"
 _FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3")
 _BYTES = ("I8", "U8", "F8_E8M0")
 DTYPE_NAMES = {
@@ -104,13 +107,17 @@ def stored_name(name: str) -> str:
     return name.replace(f".weight{SCALES}", ".scale")
 
 
-def _is_packed(name: str, experts: ExpertsConfig) -> bool:
-    return experts.fp4 and bool(_EXPERT.search(name))
+def _is_packed(name: str, config: ModelConfig) -> bool:
+    """Whether the loader takes the tensor as bytes: FP4 experts, and FP8 tables of Engram."""
+    if _TABLE in name:
+        return config.is_fp8
+    return cast(ExpertsConfig, config.experts).fp4 and bool(_EXPERT.search(name))
 
 
 class V4Source(ABC):
     def __init__(self, config: ModelConfig, shapes: dict[str, tuple[int, ...]]) -> None:
         self._experts = cast(ExpertsConfig, config.experts)
+        self._config = config
         self._is_quantized = config.quantization is not None
         self.stored = published_tensors(shapes)
 
@@ -127,8 +134,10 @@ class V4Source(ABC):
     def _dtypes(self, name: str) -> tuple[str, ...]:
         if name.endswith(".tid2eid"):
             return ("I32", "I64")
-        if _is_packed(name, self._experts):
-            return _BYTES
+        if _is_packed(name, self._config):
+            return ("F8_E4M3", "U8") if name.endswith(f"{_TABLE}weight") else _BYTES
+        if _TABLE in name:  # without quantization_config its scales would not be read
+            return _FLOATS[:-1]
         return (*_FLOATS, "F8_E8M0") if name.endswith(SCALES) else _FLOATS
 
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
@@ -152,7 +161,7 @@ class V4Source(ABC):
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         tensor = self._tensor(self.stored[stored_name(name)])
-        return (tensor.view(torch.uint8) if _is_packed(name, self._experts) else tensor)[index]
+        return (tensor.view(torch.uint8) if _is_packed(name, self._config) else tensor)[index]
 
 
 class V4Files(V4Source):
@@ -186,7 +195,7 @@ class V4Tensors(V4Source):
         """Under the loader's names, and in its types."""
         tensors = {}
         for name, stored in self.stored.items():
-            is_scale = name.endswith(".scale") and not _is_packed(name, self._experts)
+            is_scale = name.endswith(".scale") and not _is_packed(name, self._config)
             name = name.removesuffix("scale") + f"weight{SCALES}" if is_scale else name
             if problem := self.problem(name, stored.shape):
                 raise StartupError(f"tensor {stored.name} {problem}")
@@ -210,31 +219,44 @@ class RandomV4Source:
         self._experts = cast(ExpertsConfig, config.experts)
 
     def is_fp8(self, name: str) -> bool:
-        is_matrix = re.search(r"(\.w[123]|\.w[qo]_[ab]|\.attn\.wkv|\.[eh]_proj)\.weight$", name)
-        return bool(self._config.is_fp8 and is_matrix and not _is_packed(name, self._experts))
+        is_matrix = re.search(_RANDOM_FP8, name)
+        return bool(self._config.is_fp8 and is_matrix and not _is_packed(name, self._config))
 
     def problem(self, name: str, shape: tuple[int, ...]) -> str | None:
         return None
+
+    def _table_rows(self, name: str, width: int, options: dict[str, Any]) -> Tensor:
+        shape = RANDOM_TABLE_ROWS, width
+        if name.endswith(".scale"):
+            return torch.randint(120, 123, shape, dtype=torch.uint8, **options)
+        x = torch.randn(shape, dtype=torch.float32, **options)
+        return (64 * x).to(torch.float8_e4m3fn).view(torch.uint8) if self._config.is_fp8 else x
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
         generator = torch.Generator(self._device).manual_seed(seed)
         options: dict[str, Any] = {"generator": generator, "device": self._device}
+        if _TABLE in name:
+            rows = torch.arange(
+                *(index or (slice(None),))[0].indices(shape[0]), device=self._device
+            )
+            return self._table_rows(name, shape[1], options)[rows % RANDOM_TABLE_ROWS]
         if name.endswith(".tid2eid"):
             order = torch.rand(shape[0], self._experts.count, **options).argsort(stable=True)
             return order[:, : shape[1]].contiguous()[index]
         if name.endswith(".scale"):  # a random 4-bit weight is about 3 in size
-            low = 127 + round(math.log2((shape[1] * MXFP4_RUN) ** -0.5 / 4))
+            low = 127 + round(math.log2((shape[1] * MX_RUN) ** -0.5 / 4))
             return torch.randint(low, low + 2, shape, dtype=torch.uint8, **options)[index]
-        if _is_packed(name, self._experts):
+        if _is_packed(name, self._config):
             return torch.randint(256, shape, dtype=torch.uint8, **options)[index]
         if name.endswith(SCALES):
-            low = round(math.log2((shape[1] * FP8_BLOCK) ** -0.5 / 96))
+            block = cast(Quantization, self._config.quantization).block
+            low = round(math.log2((shape[1] * block) ** -0.5 / 96))
             return torch.exp2(torch.randint(low, low + 2, shape, **options).float())[index]
         x = torch.randn(shape, dtype=torch.float32, **options)[index]
         if self.is_fp8(name):
             return (64 * x).clamp(-448, 448).to(torch.float8_e4m3fn)
-        if name.endswith(("norm.weight", "_scale")):
+        if name.endswith(("norm.weight", "_scale", "q_weight", "k_weight")):
             return 1 + 0.1 * x
         if name.endswith(("embed.weight", "_base", ".ape", "attn_sink")):
             return x

@@ -11,11 +11,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN, Fp4Weight, Fp8Weight, Weight
+from deepseek_det_kernels.weight_formats import (
+    FP8_BLOCK,
+    MX_RUN,
+    Fp4Weight,
+    Fp8Weight,
+    Mxfp8Weight,
+    Weight,
+)
 
 from ..errors import StartupError
+from .host_memory import HostMemory
 from .names import SCALES
 from .sources import Source
+
+HOST_SLAB_ROWS = 2**18  # read at a time
 
 
 class Piece(NamedTuple):
@@ -39,7 +49,7 @@ class Piece(NamedTuple):
 
 class Placement(NamedTuple):
     piece: Piece
-    format: "Dense | BlockFp8"
+    format: "Dense | BlockFp8 | HostRows"
     target: Any  # a view of the weight, which is filled in place; None if other ranks hold it
 
 
@@ -50,28 +60,34 @@ class WeightFormat(Protocol):
         """An unfilled weight that stacks the pieces by rows, and where each stored tensor goes."""
 
 
-def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(-(-size // FP8_BLOCK) for size in shape)
+def scales_shape(shape: tuple[int, ...], block: int = FP8_BLOCK) -> tuple[int, ...]:
+    return tuple(-(-size // block) for size in shape)
 
 
-def _stored_problem(source: Source, piece: Piece) -> str | None:
+def _stored_problem(source: Source, piece: Piece, block: int) -> str | None:
     """What is wrong with the stored tensor, or with its scales if it is FP8."""
     name = piece.name
     if problem := source.problem(name, piece.shape):
         return f"{name} {problem}"
     if source.is_fp8(name):
-        problem = source.problem(name + SCALES, scales_shape(piece.shape))
+        problem = source.problem(name + SCALES, scales_shape(piece.shape, block))
     return f"{name}{SCALES} {problem}" if problem else None
 
 
-def _fp8_scales(source: Source, piece: Piece, steps: tuple[int, int], target: Tensor) -> Tensor:
+def _all_scales(source: Source, piece: Piece, block: int) -> Tensor:
+    shape = scales_shape(piece.shape, block)
+    return source.read(piece.name + SCALES, shape, (slice(None),)).float()
+
+
+def _fp8_scales(
+    source: Source, piece: Piece, block: int, steps: tuple[int, int], target: Tensor
+) -> Tensor:
     """The scale of every so many rows and columns of an FP8 piece, on the target's device."""
-    scales = source.read(piece.name + SCALES, scales_shape(piece.shape), (slice(None),))
     rows, columns = (
-        torch.arange(part.start, part.stop, step) // FP8_BLOCK
+        torch.arange(part.start, part.stop, step) // block
         for part, step in zip(piece.ranges, steps, strict=True)
     )
-    return scales.float().to(target.device)[rows][:, columns]
+    return _all_scales(source, piece, block).to(target.device)[rows][:, columns]
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,7 @@ class Dense:
     """A plain tensor. One that is stored in FP8 is dequantized as it loads."""
 
     dtype: torch.dtype
+    block: int = FP8_BLOCK  # of the stored scales
 
     def allocate(
         self, pieces: Sequence[Piece], device: torch.device
@@ -90,12 +107,13 @@ class Dense:
         return weight, [Placement(piece, self, target) for piece, target in parts]
 
     def problem(self, source: Source, piece: Piece) -> str | None:
-        return _stored_problem(source, piece)
+        return _stored_problem(source, piece, self.block)
 
     def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
         values = piece.read(source)
         if source.is_fp8(piece.name):
-            values = values.to(target.device).float() * _fp8_scales(source, piece, (1, 1), target)
+            scales = _fp8_scales(source, piece, self.block, (1, 1), target)
+            values = values.to(target.device).float() * scales
         target.copy_(values)
 
 
@@ -104,40 +122,91 @@ class BlockFp8:
     """FP8 with a scale for each block, as it is stored."""
 
     power_of_two_scales: bool = False
+    block: int = FP8_BLOCK
+
+    def _unfilled(self, rows: int, width: int, block_rows: int, device: torch.device) -> Any:
+        values = torch.empty(rows, width, dtype=torch.float8_e4m3fn, device=device)
+        scales = values.new_empty(rows // block_rows, -(-width // FP8_BLOCK), dtype=torch.float32)
+        return Fp8Weight(values, scales, block_rows, self.power_of_two_scales)
 
     def allocate(
         self, pieces: Sequence[Piece], device: torch.device
-    ) -> tuple[Fp8Weight, list[Placement]]:
+    ) -> tuple[Weight, list[Placement]]:
         for piece in pieces:
-            if piece.ranges[1].start % FP8_BLOCK:
+            if piece.ranges[1].start % self.block:
                 raise StartupError(
                     f"{piece.name}: FP8 shared experts need a width that is a "
-                    f"multiple of {FP8_BLOCK}"
+                    f"multiple of {self.block}"
                 )
         # Each run of `block_rows` rows must lie in one block of one piece.
         heights = [len(piece.ranges[0]) for piece in pieces]
-        block_rows = math.gcd(FP8_BLOCK, *heights, *(piece.ranges[0].start for piece in pieces))
+        block_rows = math.gcd(self.block, *heights, *(piece.ranges[0].start for piece in pieces))
         blocks = [height // block_rows for height in heights]
-        width = len(pieces[0].ranges[1])
-        values = torch.empty(sum(heights), width, dtype=torch.float8_e4m3fn, device=device)
-        scales = values.new_empty(sum(blocks), -(-width // FP8_BLOCK), dtype=torch.float32)
-        weight = Fp8Weight(values, scales, block_rows, self.power_of_two_scales)
-        parts = zip(pieces, values.split(heights), scales.split(blocks), strict=True)
+        weight = self._unfilled(sum(heights), len(pieces[0].ranges[1]), block_rows, device)
+        parts = zip(pieces, weight.values.split(heights), weight.scales.split(blocks), strict=True)
         return weight, [
             Placement(piece, self, replace(weight, values=own_values, scales=own_scales))
             for piece, own_values, own_scales in parts
         ]
 
     def problem(self, source: Source, piece: Piece) -> str | None:
-        problem = _stored_problem(source, piece)
+        problem = _stored_problem(source, piece, self.block)
         if problem or source.is_fp8(piece.name):
             return problem
         return f"{piece.name} is not FP8, but the served one is"
 
-    def fill(self, target: Fp8Weight, source: Source, piece: Piece) -> None:
+    def fill(self, target: Any, source: Source, piece: Piece) -> None:
         target.values.copy_(piece.read(source))
         steps = target.block_rows, FP8_BLOCK
-        target.scales.copy_(_fp8_scales(source, piece, steps, target.scales))
+        target.scales.copy_(_fp8_scales(source, piece, self.block, steps, target.scales))
+
+
+class Mxfp8(BlockFp8):
+    """FP8 whose scales are powers of two. Its products have the bits of the dequantized weight."""
+
+    def _unfilled(self, rows: int, width: int, block_rows: int, device: torch.device) -> Any:
+        values = torch.empty(rows, width, dtype=torch.uint8, device=device)
+        scales = values.new_empty(rows // block_rows, width // MX_RUN)
+        return Mxfp8Weight(values, scales, block_rows)
+
+    def problem(self, source: Source, piece: Piece) -> str | None:
+        if problem := super().problem(source, piece):
+            return problem
+        if (_all_scales(source, piece, self.block).frexp().mantissa != 0.5).any():
+            return f'{piece.name}{SCALES} must hold powers of two, as scale_fmt is "ue8m0"'
+        return None
+
+    def fill(self, target: Any, source: Source, piece: Piece) -> None:
+        values = piece.read(source).to(target.values.device).view(torch.uint8)
+        target.values.copy_(Mxfp8Weight.shuffled(values))
+        steps = target.block_rows, MX_RUN
+        scales = _fp8_scales(source, piece, self.block, steps, target.scales)
+        target.scales.copy_(scales.contiguous().view(torch.int32) >> 23)
+
+
+@dataclass(frozen=True)
+class HostRows:
+    """A table in host memory, which a machine's ranks share. Each fills some of its rows."""
+
+    dtype: torch.dtype
+    memory: HostMemory
+
+    def allocate(
+        self, pieces: Sequence[Piece], device: torch.device
+    ) -> tuple[Tensor, list[Placement]]:
+        (piece,) = pieces
+        table = self.memory.allocate(piece.shape, self.dtype, device)
+        return table, [Placement(piece._replace(rows=self.memory.own(len(table))), self, table)]
+
+    def problem(self, source: Source, piece: Piece) -> str | None:
+        problem = source.problem(piece.name, piece.shape)
+        return problem and f"{piece.name} {problem}"
+
+    def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
+        own = piece.rows or range(0)
+        for start in own[::HOST_SLAB_ROWS]:
+            rows = range(start, min(start + HOST_SLAB_ROWS, own.stop))
+            target[start : rows.stop] = piece._replace(rows=rows).read(source).cpu()
 
 
 class PackedFp4:
@@ -154,5 +223,5 @@ class PackedFp4:
             return Dense(torch.uint8).allocate(stored, device)
 
         values, of_values = as_bytes("weight", 2)
-        scales, of_scales = as_bytes("scale", MXFP4_RUN)
-        return Fp4Weight(values.unflatten(1, (-1, MXFP4_RUN // 2)), scales), of_values + of_scales
+        scales, of_scales = as_bytes("scale", MX_RUN)
+        return Fp4Weight(values.unflatten(1, (-1, MX_RUN // 2)), scales), of_values + of_scales

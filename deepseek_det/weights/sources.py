@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.weight_formats import FP8_BLOCK, MXFP4_RUN
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_RUN
 
 from ..config.model_config import ModelConfig
 from ..errors import StartupError
@@ -127,7 +127,7 @@ class RandomSource:
             low = 0
             high = 256
             if name.endswith("scales"):  # a random 4-bit weight is about 3 in size
-                low = 126 + round(math.log2(gain / 4 * (shape[-1] * MXFP4_RUN) ** -0.5))
+                low = 126 + round(math.log2(gain / 4 * (shape[-1] * MX_RUN) ** -0.5))
                 high = low + 3
             return torch.randint(
                 low, high, shape, generator=generator, dtype=torch.uint8, device=self.device

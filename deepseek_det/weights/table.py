@@ -8,10 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.weight_formats import Weight, map_tensors, tensors_of
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_DEPTH, Weight, map_tensors, tensors_of
 
 from ..distributed.layout import ExpertShard, Shard
-from .formats import BlockFp8, Dense, Piece, Placement, WeightFormat
+from .formats import BlockFp8, Dense, HostRows, Mxfp8, Piece, Placement, WeightFormat
+from .host_memory import HostMemory
 
 Matrices = Sequence[Sequence[Piece]]  # each matrix stacks its pieces by rows
 
@@ -25,18 +26,22 @@ class WeightTable:
     shard: Shard = Shard()
     stays_fp8: Callable[[str], bool] = lambda name: False
     power_of_two_scales: bool = False
+    fp8_block: int = FP8_BLOCK
+    host_memory: HostMemory = field(default_factory=HostMemory)
     placements: dict[str, list[Placement]] = field(default_factory=dict)
     # The tensors that only drafts depend on. Most trainers lack them, so an update may too.
     optional: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()  # tables that trainers leave as they are, and do not send
     expert_shard: ExpertShard | None = None  # of the routed experts; None splits them by `shard`
 
     @property
     def required(self) -> set[str]:
-        return self.placements.keys() - self.optional
+        return self.placements.keys() - self.optional - self.frozen
 
     def held_tensors(self) -> list[Tensor]:
-        """A view for each piece that this rank holds."""
-        targets = (item.target for item in chain(*self.placements.values()))
+        """A view for each piece that this rank holds on its device."""
+        placements = chain(*self.placements.values())
+        targets = (item.target for item in placements if not isinstance(item.format, HostRows))
         return [tensor for target in targets if target is not None for tensor in tensors_of(target)]
 
     def _remember(self, placements: Iterable[Placement]) -> None:
@@ -48,22 +53,33 @@ class WeightTable:
         self._remember(placements)
         return weight
 
-    def format_of(self, matrices: Matrices) -> WeightFormat:
-        """FP8 if all the pieces may stay so, or else the model's dtype."""
+    def format_of(self, matrices: Matrices, quantizes_inputs: bool = True) -> WeightFormat:
+        """FP8 if all the pieces may stay so, or else the model's dtype.
+
+        Only blocks of 128 meet quantized inputs. Otherwise FP8 just saves memory, and moves no bit.
+        """
         if all(self.stays_fp8(piece.name) for piece in chain(*matrices)):
-            return BlockFp8(self.power_of_two_scales)
-        return Dense(self.dtype)
+            if quantizes_inputs and self.fp8_block == FP8_BLOCK:
+                return BlockFp8(self.power_of_two_scales)
+            is_exact = self.power_of_two_scales and self.dtype == torch.bfloat16
+            if is_exact and len(matrices[0][0].ranges[1]) % MX_DEPTH == 0:
+                return Mxfp8(block=self.fp8_block)
+        return Dense(self.dtype, self.fp8_block)
 
     def tensor(self, *pieces: Piece, dtype: torch.dtype | None = None) -> Tensor:
         """The pieces stacked by rows, never quantized."""
-        return cast(Tensor, self.allocate(pieces, Dense(dtype or self.dtype)))
+        return cast(Tensor, self.allocate(pieces, Dense(dtype or self.dtype, self.fp8_block)))
+
+    def host_table(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+        self.frozen |= {name}
+        return cast(Tensor, self.allocate([Piece(name, shape)], HostRows(dtype, self.host_memory)))
 
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.tensor(Piece(name, (size,)), dtype=dtype)
 
-    def matrix(self, *pieces: Piece) -> Weight:
+    def matrix(self, *pieces: Piece, quantizes_inputs: bool = True) -> Weight:
         """The pieces stacked by rows, in their own format."""
-        return self.allocate(pieces, self.format_of([pieces]))
+        return self.allocate(pieces, self.format_of([pieces], quantizes_inputs))
 
     def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         """A weight [matrices, rows, columns]."""

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from .compressed_format import Entries
+
 HC_COPIES = 4  # of the residual, with hyper-connections
 IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has not yet read
 MASS_UNIT = 2.0**40  # top-p sums probabilities as integers, of which the largest is this
@@ -50,8 +52,20 @@ class HiddenState(NamedTuple):
 
     residual: Tensor  # [tokens, hidden], or with hyper-connections [tokens, HC_COPIES, hidden]
     pending: Tensor | Mixture | None = None
-    # float32 [tokens, HC_COPIES + HC_COPIES * HC_COPIES]: how that output joins the copies
+    # float32 [tokens, HC_COPIES * (1 + HC_COPIES)]: how that output joins the copies. In V4.1
+    # HC_COPIES more follow, with which the next block reads them.
     gates: Tensor | None = None
+    entries: Entries | None = None  # of the latest layer that made or chose any
+    taps: tuple[Tensor, ...] = ()  # the mean of the copies at each point that a drafter reads
+
+    def take(self, tokens: Tensor) -> "HiddenState":
+        """Some tokens' state, without a pending output or entries."""
+        gates = None if self.gates is None else self.gates[tokens]
+        taps = tuple(tap[tokens] for tap in self.taps)
+        return HiddenState(self.residual[tokens], gates=gates, taps=taps)
+
+    def tapped(self) -> "HiddenState":
+        return self._replace(taps=(*self.taps, self.residual.mean(1)))
 
 
 class HyperConnectionWeights(NamedTuple):
@@ -59,13 +73,25 @@ class HyperConnectionWeights(NamedTuple):
 
     # float32 [gates, HC_COPIES * hidden]. The gates weigh the copies as they are read; then, except
     # before the head, the output as it is added, and each copy as it flows into each.
-    projection: Tensor
-    bias: Tensor
-    scales: Tensor  # one for each kind of gate
-    norm: Tensor
+    projection: Tensor | None  # V4.1's head has no gates of its own
+    bias: Tensor | None
+    scales: Tensor | None  # one for each kind of gate
+    norm: Tensor | None
     norm_eps: float
     eps: float
     iterations: int  # of Sinkhorn's balancing
+    hands_on: bool = False  # V4.1: a block reads with the gates of the block before it
+
+
+class NgramTable(NamedTuple):
+    """One Engram layer's rows, and the hashes of a token's last n-grams that look them up."""
+
+    values: Tensor  # [rows, dim]: E4M3 bytes, or the model's dtype. It may lie in host memory.
+    scales: Tensor | None  # uint8 [rows, dim / 32]: biased exponents
+    multipliers: Tensor  # int64, for the token and for each of those before it
+    primes: Tensor  # int64: the rows of each head, for n-grams of 2 tokens first
+    offsets: Tensor  # int64: where each head's rows start
+    pad_id: int  # the token that stands for those before the first
 
 
 class HashRouting(NamedTuple):

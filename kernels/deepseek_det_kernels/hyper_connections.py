@@ -40,6 +40,7 @@ def _join_kernel(
     tokens: int,
     HIDDEN: tl.constexpr,
     GATES: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     PICKS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
@@ -51,11 +52,11 @@ def _join_kernel(
     live = is_token & (columns < HIDDEN)
     cells = rows * (HC_COPIES * HIDDEN) + columns
     gates = tl.arange(0, SUMS)[:, None]
-    weight_ptrs = projection_ptr + gates * (HC_COPIES * HIDDEN) + columns
     is_weight = (gates < GATES) & (columns < HIDDEN)
     all_weights = ()  # type: tuple
-    for copy in tl.static_range(HC_COPIES):  # they are at rest, and need no wait
-        weights = tl.load(weight_ptrs + copy * HIDDEN, is_weight, 0.0)
+    for copy in tl.static_range(HC_COPIES if GATES else 0):  # they are at rest, and need no wait
+        weight_ptrs = projection_ptr + (gates * HC_COPIES + copy) * HIDDEN + columns
+        weights = tl.load(weight_ptrs, is_weight, 0.0)
         leading = weights.to(dtype)
         all_weights += ((opaque(leading), opaque((weights - leading.to(tl.float32)).to(dtype))),)
     await_inputs(PDL)
@@ -66,7 +67,7 @@ def _join_kernel(
     joining = ()  # type: tuple
     if output_ptr is not None:
         for gate in tl.static_range(JOINING_GATES):
-            joining += (tl.load(gates_ptr + rows * JOINING_GATES + gate, is_token, 0.0),)
+            joining += (tl.load(gates_ptr + rows * GATES_STRIDE + gate, is_token, 0.0),)
     if mix_ptr is not None:  # as `mixed`
         output = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
         for rank in tl.static_range(PICKS):
@@ -82,7 +83,6 @@ def _join_kernel(
     logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
     for copy in tl.static_range(HC_COPIES):
-        leading, rest = all_weights[copy]
         x = old[copy]
         if output_ptr is not None:
             total = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
@@ -90,15 +90,18 @@ def _join_kernel(
                 total += old[source].to(tl.float32) * joining[(1 + source) * HC_COPIES + copy]
             x = (total + output * joining[copy]).to(dtype)
             tl.store(joined_ptr + cells + copy * HIDDEN, x, live)
-        squares += x.to(tl.float32) * x.to(tl.float32)
-        x = opaque(x)
-        logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
-        if dtype != tl.float32:
-            logits = tl.dot(x, tl.trans(rest), logits)
-    places = tl.arange(0, SUMS)[None, :]
-    sums_ptr += (rows * tl.num_programs(0) + tl.program_id(0)) * SUMS
-    tl.store(sums_ptr + places, logits, is_token & (places < SUMS - 1))
-    tl.store(sums_ptr + SUMS - 1, row_sums(squares)[:, None], is_token)
+        if GATES:
+            leading, rest = all_weights[copy]
+            squares += x.to(tl.float32) * x.to(tl.float32)
+            x = opaque(x)
+            logits = tl.dot(x, tl.trans(leading), logits, input_precision="ieee")
+            if dtype != tl.float32:
+                logits = tl.dot(x, tl.trans(rest), logits)
+    if GATES:
+        places = tl.arange(0, SUMS)[None, :]
+        sums_ptr += (rows * tl.num_programs(0) + tl.program_id(0)) * SUMS
+        tl.store(sums_ptr + places, logits, is_token & (places < SUMS - 1))
+        tl.store(sums_ptr + SUMS - 1, row_sums(squares)[:, None], is_token)
 
 
 @triton.jit
@@ -143,6 +146,26 @@ def _store_flows(flows_ptr: tl.tensor, logits: tl.tensor, eps: float, iterations
 
 
 @triton.jit
+def _gate_logits(
+    sums_ptr: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    norm_eps: float,
+    HIDDEN: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A token's logits, and their sigmoids."""
+    SEGMENTS: tl.constexpr = (HIDDEN + SEGMENT - 1) // SEGMENT
+    segments = tl.arange(0, BLOCK_S)[None, :]
+    starts = (tl.program_id(0).to(tl.int64) * SEGMENTS + segments) * SUMS
+    sums = tl.load(sums_ptr + starts + tl.arange(0, SUMS)[:, None], segments < SEGMENTS, 0.0)
+    sums = row_sums(sums)
+    factor = tl.rsqrt(_at(sums, SUMS - 1) * (1.0 / (HC_COPIES * HIDDEN)) + norm_eps)
+    logits = sums * factor * scales + bias
+    return logits, tl.div_rn(1.0, 1.0 + tl.exp(-logits))
+
+
+@triton.jit
 def _read_kernel(
     copies_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -150,58 +173,66 @@ def _read_kernel(
     scales_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    earlier_gates_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     norm_eps: float,
     eps: float,
     ITERATIONS: tl.constexpr,
     HIDDEN: tl.constexpr,
     GATES: tl.constexpr,
-    SEGMENTS: tl.constexpr,
+    HANDS_ON: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    GATES_STRIDE: tl.constexpr = JOINING_GATES + (HC_COPIES if HANDS_ON else 0)
     token = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, SUMS)
-    scales = tl.load(scales_ptr + tl.minimum(places // HC_COPIES, 2), places < GATES, 0.0)
-    bias = tl.load(bias_ptr + places, places < GATES, 0.0)
+    if GATES:
+        scales = tl.load(scales_ptr + tl.minimum(places // HC_COPIES, 2), places < GATES, 0.0)
+        bias = tl.load(bias_ptr + places, places < GATES, 0.0)
     await_inputs(PDL)
-    segments = tl.arange(0, BLOCK_S)[None, :]
-    sums_ptrs = sums_ptr + (token * SEGMENTS + segments) * SUMS + places[:, None]
-    sums = row_sums(tl.load(sums_ptrs, segments < SEGMENTS, 0.0))
-    factor = tl.rsqrt(_at(sums, SUMS - 1) * (1.0 / (HC_COPIES * HIDDEN)) + norm_eps)
-    logits = sums * factor * scales + bias
-    sigmoids = tl.div_rn(1.0, 1.0 + tl.exp(-logits))
     if tl.program_id(1) == 0:
+        if not HANDS_ON:
+            reading = _gate_logits(sums_ptr, scales, bias, norm_eps, HIDDEN, BLOCK_S)[1] + eps
         columns = tl.arange(0, BLOCK)
         live = columns < HIDDEN
         x = tl.zeros((BLOCK,), tl.float32)
         for copy in tl.static_range(HC_COPIES):
             own = tl.load(copies_ptr + (token * HC_COPIES + copy) * HIDDEN + columns, live, 0.0)
-            x += own.to(tl.float32) * (_at(sigmoids, copy) + eps)
+            if not HANDS_ON:
+                x += own.to(tl.float32) * _at(reading, copy)
+            elif earlier_gates_ptr is not None:
+                gate = tl.load(earlier_gates_ptr + token * GATES_STRIDE + JOINING_GATES + copy)
+                x += own.to(tl.float32) * gate
+            elif copy == 0:  # the first block reads the first copy
+                x += own.to(tl.float32)
         x = rounded(x, out_ptr.dtype.element_ty)
-        x = normalized(x, tl.load(norm_ptr + columns, live, 0.0), HIDDEN, norm_eps)
+        if norm_ptr is not None:
+            x = normalized(x, tl.load(norm_ptr + columns, live, 0.0), HIDDEN, norm_eps)
         tl.store(out_ptr + token * HIDDEN + columns, x, live)
     elif gates_ptr is not None:
-        own_gates = gates_ptr + token * JOINING_GATES
+        logits, sigmoids = _gate_logits(sums_ptr, scales, bias, norm_eps, HIDDEN, BLOCK_S)
+        own_gates = gates_ptr + token * GATES_STRIDE
         tl.store(own_gates + places - HC_COPIES, 2 * sigmoids, places // HC_COPIES == 1)
+        if HANDS_ON:
+            tl.store(own_gates + JOINING_GATES + places, sigmoids + eps, places < HC_COPIES)
         _store_flows(own_gates + HC_COPIES, logits, eps, ITERATIONS)
 
 
-def hyper_connect(
-    state: HiddenState, weights: HyperConnectionWeights
-) -> tuple[Tensor, HiddenState]:
-    """Let the waiting output join the copies. Return a block's normalized input, and the copies
-    with the gates through which that block's output will join them.
-    """
+def _join(state: HiddenState, projection: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The joined copies and, with a projection, their sums in each segment."""
     values = state.residual
     tokens, _, hidden = values.shape
-    gate_count = len(weights.bias)
     segments = ceil_div(hidden, SEGMENT.value)
     pending = state.pending
+    if pending is None and projection is None:
+        return values, None
     output, mix, shared = pending if isinstance(pending, Mixture) else (pending, None, None)
     joined = values if output is None else torch.empty_like(values)
-    sums = values.new_empty(tokens, segments, SUMS.value, dtype=torch.float32)
+    sums = None
+    if projection is not None:
+        sums = values.new_empty(tokens, segments, SUMS.value, dtype=torch.float32)
     is_tuned = chip_of(values.device).is_hopper and values.itemsize == 2
     _, rows, warps = next(tile for tile in JOIN_TILES if tokens * is_tuned <= tile[0])
     launch(
@@ -210,37 +241,43 @@ def hyper_connect(
         values,
         state.gates,
         *(x if x is None else x.contiguous() for x in (output, mix, shared)),
-        weights.projection,
-        joined,
-        sums,
-        tokens,
-        hidden,
-        gate_count,
+        *(projection, joined, sums, tokens, hidden),
+        0 if projection is None else len(projection),
+        0 if state.gates is None else state.gates.shape[1],
         0 if mix is None else mix.shape[1],
         rows,
         num_warps=warps,
     )
-    x = values.new_empty(tokens, hidden)
-    gates = sums.new_empty(tokens, JOINING_GATES.value) if gate_count > HC_COPIES.value else None
+    return joined, sums
+
+
+def join_copies(state: HiddenState) -> Tensor:
+    """The residual's copies, once the waiting output has joined them."""
+    return _join(state, None)[0]
+
+
+def hyper_connect(
+    state: HiddenState, weights: HyperConnectionWeights
+) -> tuple[Tensor, HiddenState]:
+    """Let the waiting output join the copies. Return a block's normalized input, and the copies
+    with the gates through which that block's output will join them.
+    """
+    joined, sums = _join(state, weights.projection)
+    tokens, _, hidden = joined.shape
+    gate_count = 0 if weights.projection is None else len(weights.projection)
+    x = joined.new_empty(tokens, hidden)
+    gates = None
+    if gate_count > HC_COPIES.value:
+        width = JOINING_GATES.value + HC_COPIES.value * weights.hands_on
+        gates = joined.new_empty(tokens, width, dtype=torch.float32)
     block = power_of_two(hidden, 2)
     launch(
         _read_kernel,
         (tokens, 1 if gates is None else 2),
-        joined,
-        sums,
-        weights.bias,
-        weights.scales,
-        weights.norm,
-        x,
-        gates,
-        weights.norm_eps,
-        weights.eps,
-        weights.iterations,
-        hidden,
-        gate_count,
-        segments,
-        power_of_two(segments, 2),
-        block,
+        *(joined, sums, weights.bias, weights.scales, weights.norm, x),
+        *(state.gates if weights.hands_on else None, gates),
+        *(weights.norm_eps, weights.eps, weights.iterations, hidden, gate_count, weights.hands_on),
+        *(power_of_two(ceil_div(hidden, SEGMENT.value), 2), block),
         num_warps=min(max(block // READ_COLUMNS_PER_WARP, 1), 16),
     )
-    return x, HiddenState(joined, gates=gates)
+    return x, state._replace(residual=joined, pending=None, gates=gates)

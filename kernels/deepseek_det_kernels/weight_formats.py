@@ -6,14 +6,15 @@ A weight is a matrix [rows, depth], or a stack of them.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 FP8_BLOCK = 128
 FP8_MAX = 448.0
-MXFP4_RUN = 32  # the weights that share a scale
-FP4_DEPTH = 128  # the depth of an `Fp4Weight` is a multiple of this
+MX_RUN = 32  # the weights that share a scale in the MX formats
+MX_DEPTH = 128  # the depth of an `Fp4Weight` or an `Mxfp8Weight` is a multiple of this
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -28,6 +29,14 @@ class Quantized(ABC):
 
     @abstractmethod
     def dequantized(self, dtype: torch.dtype) -> Tensor: ...
+
+    def words(self) -> tuple[Tensor, Tensor]:
+        """The values and the scales as int32, if both are bytes."""
+        return self.values.view(torch.int32), self.scales.view(torch.int32)
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,34 @@ class Fp8Weight(Quantized):
 
 
 @dataclass(frozen=True)
+class Mxfp8Weight(Quantized):
+    """E4M3 bytes, of which each run of 32 is scaled by 2 ** (its scale - 127).
+
+    The scales are uint8 [..., rows / block_rows, runs]. The values are `shuffled`.
+    """
+
+    block_rows: int
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @staticmethod
+    def shuffled(values: Tensor) -> Tensor:
+        """Put column 16 a + 8 b + 2 c + d of every 64 in place 16 c + 4 a + 2 d + b.
+
+        Then 16 bytes in a row are what one thread gives to four tensor-core instructions.
+        """
+        return values.unflatten(-1, (-1, 4, 2, 4, 2)).movedim((-4, -3), (-3, -1)).flatten(-5)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        values = self.values.unflatten(-1, (-1, 4, 4, 2, 2)).movedim((-3, -1), (-4, -3))
+        runs = values.flatten(-5).view(torch.float8_e4m3fn).float().unflatten(-1, (-1, MX_RUN))
+        factors = _powers_of_two(self.scales).repeat_interleave(self.block_rows, -2)
+        return runs.mul_(factors[..., None]).flatten(-2).to(dtype)
+
+
+@dataclass(frozen=True)
 class Mxfp4Weight(Quantized):
     """E2M1 codes, of which each run of 32 is scaled by 2 ** (its scale - 127).
 
@@ -62,22 +99,22 @@ class Mxfp4Weight(Quantized):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * MXFP4_RUN))
+        return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * MX_RUN))
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         magnitudes = torch.tensor(_FP4_MAGNITUDES, device=self.values.device)
         by_code = torch.cat([magnitudes, -magnitudes])
         by_byte = torch.cartesian_prod(by_code, by_code).flip(1)
-        factors = (self.scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
         runs = torch.embedding(by_byte, self.values.int()).flatten(-2)
-        return runs.mul_(factors[..., None]).flatten(-2).to(dtype)
+        return runs.mul_(_powers_of_two(self.scales)[..., None]).flatten(-2).to(dtype)
 
 
 class Fp4Weight(Mxfp4Weight):
-    """DeepSeek's MXFP4. Its depth is a multiple of FP4_DEPTH, which allows a quicker product."""
+    """DeepSeek's MXFP4. Its depth is a multiple of MX_DEPTH, which allows a quicker product."""
 
 
 Weight = Tensor | Quantized
+AnyWeight = TypeVar("AnyWeight", bound=Weight)
 
 
 @dataclass(frozen=True)
@@ -114,11 +151,13 @@ def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
     return (weight,) if isinstance(weight, Tensor) else (weight.values, weight.scales)
 
 
-def map_tensors(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
+def map_tensors(weight: AnyWeight, change: Callable[[Tensor], Tensor]) -> AnyWeight:
     """Change the leading dimensions of a weight in any format."""
     if isinstance(weight, Tensor):
-        return change(weight)
-    return replace(weight, values=change(weight.values), scales=change(weight.scales))
+        return cast(AnyWeight, change(weight))
+    quantized = cast(Quantized, weight)
+    values, scales = map(change, tensors_of(quantized))
+    return cast(AnyWeight, replace(quantized, values=values, scales=scales))
 
 
 def as_tensor(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -54,6 +54,8 @@ def slow(*values):
         slow("v3-fp8", 2),
         *(slow(name, 4) for name in ("v2", "v3", "v3-fp8", "qwen3-moe", "v4", "v4-fp4")),
         slow("v4-fp4", 2),
+        slow("v41", 4),
+        slow("v41-fp4", 2),
         *(
             slow(name, 4)
             for name in ("v2-lite", "llama", "qwen2", "qwen3", "gpt-oss", "gpt-oss-mxfp4")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from deepseek_det.engine import pipeline
-from deepseek_det.runner.model_runner import PendingResult
+from deepseek_det.runner.model_runner import Pending
 
 from ..helpers import make_request, random_prompt
 from .driver import Bench
@@ -25,11 +25,11 @@ def sleeps(monkeypatch):
     def wait(pending):
         clock.steps += 1
         clock.now = max(clock.now, clock.steps * STEP_SECONDS)
-        return pending.result
+        return pending.value
 
     time = SimpleNamespace(perf_counter=lambda: clock.now, sleep=sleep)
     monkeypatch.setattr(pipeline, "time", time)
-    monkeypatch.setattr(PendingResult, "wait", wait)
+    monkeypatch.setattr(Pending, "wait", wait)
     return clock.sleeps
 
 

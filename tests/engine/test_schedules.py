@@ -11,6 +11,7 @@ from deepseek_det.models.synthetic import CONFIGS
 from tests.helpers import changed, make_request
 
 from ..helpers import random_prompt
+from ..models.v4_shapes import V4_DSPARK
 from ..speculation.drafters import script_drafts
 from .driver import Bench, run
 
@@ -85,7 +86,7 @@ def check_random_schedules(bench, requests, examples):
             disable_overlap_schedule=draw.random() < 0.3,
             disable_cuda_graph=bench.args.disable_cuda_graph or draw.random() < 0.3,
             speculative_algorithm=algorithm,
-            speculative_num_steps=draw.choice([1, 3, 6]),
+            speculative_num_steps=min(draw.choice([1, 3, 6]), 5 if algorithm == "DSPARK" else 6),
         )
         if algorithm:
             answers = {number: outcome.tokens for number, outcome in alone.items()}
@@ -125,7 +126,7 @@ def check_random_schedules(bench, requests, examples):
 
 
 # The scheduler and the caches meet nothing in these that another entry lacks.
-NEAR_TWINS = ("v2", "v2-lite", "v3-fp8", "v32", "gpt-oss-mxfp4", "qwen2", "qwen3", "v4")
+NEAR_TWINS = ("v2", "v2-lite", "v3-fp8", "v32", "gpt-oss-mxfp4", "qwen2", "qwen3", "v4", "v41")
 
 
 @pytest.mark.parametrize(
@@ -133,12 +134,12 @@ NEAR_TWINS = ("v2", "v2-lite", "v3-fp8", "v32", "gpt-oss-mxfp4", "qwen2", "qwen3
     [pytest.param(name, marks=pytest.mark.slow if name in NEAR_TWINS else ()) for name in CONFIGS],
 )
 def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
-    with_experts = name.startswith("v")
+    with_experts = name.startswith("v") and name != "v41-fp4"  # they would rule out its cone
     bench = Bench(checkpoint(name), device, enable_return_routed_experts=with_experts)
     check_random_schedules(
         bench,
-        mixed_requests(300 if device == "cuda" else 60, with_experts),
-        {"v3": 12, "v4-fp4": 2}.get(name, 4),
+        mixed_requests(300 if device == "cuda" else 60 + 40 * (name == "v41-fp4"), with_experts),
+        {"v3": 12, "v4-fp4": 2, "v41-fp4": 2}.get(name, 4),
     )
 
 
@@ -153,6 +154,15 @@ def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
         speculative_draft_model_path=draft,
     )
     check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 60, True), 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes"), [("v41-fp4", {}), ("v4-fp4", V4_DSPARK)], ids=["v41", "v4-0731"]
+)
+def test_they_do_with_dspark(checkpoint, device, name, changes):
+    bench = Bench(checkpoint(name, **changes), device, speculative_algorithm="DSPARK")
+    check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 100, False), 4)
 
 
 @pytest.mark.slow

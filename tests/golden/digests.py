@@ -19,7 +19,7 @@ from ..engine.driver import Bench, run
 from ..helpers import random_prompt
 
 FOLDER = Path(__file__).parent
-FAMILIES = ("v2", "v3-fp8", "v32-fp8", "v4-fp4", "qwen3-moe", "gpt-oss-mxfp4")
+FAMILIES = ("v2", "v3-fp8", "v32-fp8", "v4-fp4", "v41-fp4", "qwen3-moe", "gpt-oss-mxfp4")
 SMALL = {name: CONFIGS[name] for name in FAMILIES} | {
     "v3-float32": CONFIGS["v3"] | {"torch_dtype": "float32"},
     "llama-float16": CONFIGS["llama"] | {"torch_dtype": "float16"},

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from deepseek_det.attention.places import token_places
 from deepseek_det.cache.pool import LayerCache
 from deepseek_det.config.model_config import CompressedAttentionConfig
-from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor
+from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor, KeyFormats
 from deepseek_det_kernels.attention.plan import Spans
-from deepseek_det_kernels.compressed_format import SHORT_RUN, Places, Pooling
+from deepseek_det_kernels.compressed_format import SHORT_RUN, Places, Pooling, Selection
 from deepseek_det_kernels.formats import (
     Activation,
     HashRouting,
@@ -81,11 +81,15 @@ class Case:
         width = 1
         if self.ratio:
             index = pooling(shape.index_head_dim) if is_indexed else None
-            compressor = Compressor(projection=None, keys=pooling(shape.head_dim), indexer=index)
-            width = compressor.input_buffer().width + shape.index_heads * is_indexed
+            compressor = Compressor(keys=pooling(shape.head_dim), indexer=index)
+            width = compressor.kept_inputs(self.ratio).width + shape.index_heads * is_indexed
         self.layer = CompressedAttention(
             **dict.fromkeys(("down", "q_norm", "q_up", "groups", "group_output", "output")),
             shape=shape,
+            formats=KeyFormats.of(shape),
+            ratio=self.ratio,
+            side_projection=None,
+            selection=Selection(shape.index_top_k) if is_indexed else None,
             key_norm=1 + random(shape.head_dim) / 10,
             sinks=random(shape.heads, dtype=torch.float32),
             compressor=compressor,
@@ -97,13 +101,9 @@ class Case:
         self.index_q = random(tokens, shape.index_heads * shape.index_head_dim)
         angles = torch.rand(tokens, shape.rope_dim) * 7
         self.rotary = Rotary(torch.cat([angles.cos(), angles.sin()], 1).to(device), True)
-        self.ops = self
         pages = torch.randperm(-(-tokens // shape.page))
         slots = (pages[:, None] * shape.page + torch.arange(shape.page) + 1).flatten()
         self.table = torch.stack([slots * 0, slots]).to(device, torch.int32)
-
-    def linear(self, x, weight, out_dtype):
-        return x
 
     def run(self, cuts=(), heads=slice(None), **kernels):
         """A step starts at each cut. One before the last cut takes tokens back."""
@@ -126,13 +126,16 @@ class Case:
             layer = layer._replace(sinks=layer.sinks[heads])
             ops.store_keys(self.key[own], layer, places)
             if layer.compression:
-                ops.compress(layer, places)
+                ops.compress(layer, places, None)
                 ops.keep_inputs(layer, places)
             index_q = self.index_q[own].unflatten(1, (self.shape.index_heads, -1))
-            index_q = index_q if layer.index_keys else None
+            index_q = index_q if self.layer.selection else None
             q, index_q = ops.rotate_queries(self.q[own, heads].contiguous(), index_q, layer, places)
-            chosen = None if index_q is None else ops.choose_entries(index_q, layer, places)
-            out[own] = ops.attend_compressed(q, layer, places, chosen)
+            if selection := self.layer.selection:
+                weights = layer.compression.inputs[:, -self.shape.index_heads :]
+                entries = ops.choose_entries(index_q, weights, layer.entries, selection, places)
+                layer = layer._replace(entries=entries)
+            out[own] = ops.attend_compressed(q, layer, places)
         return out
 
 
@@ -240,7 +243,7 @@ def random_state(device, dtype, tokens, hidden, gates=24):
 @pytest.mark.parametrize("gates", [24, 4])
 def test_hyper_connections_are_close_to_float64(ops, device, dtype, gates):
     state, gate = random_state(device, dtype, 3, 300, gates)
-    x, (joined, _, next_gates) = ops.hyper_connect(state, gate)
+    x, (joined, _, next_gates, *_) = ops.hyper_connect(state, gate)
 
     outputs, weights, shared = (item.double() for item in state.pending)
     output = torch.einsum("tkh,tk->th", outputs.unflatten(0, (3, 3)), weights) + shared
@@ -270,7 +273,9 @@ def test_a_tokens_hyper_connections_have_the_same_bits_alone_and_from_a_summed_m
     x, after = ops.hyper_connect(state, gate)
     summed = state._replace(pending=ops.combine(*state.pending[:2]) + state.pending.shared)
     for rows in (slice(299, None), slice(5, 45)):
-        own_x, own = ops.hyper_connect(HiddenState(*(item[rows].clone() for item in summed)), gate)
+        own_x, own = ops.hyper_connect(
+            HiddenState(*(item[rows].clone() for item in summed[:3])), gate
+        )
         for found, expected in (
             (own_x, x),
             (own.residual, after.residual),

@@ -8,6 +8,7 @@ import torch
 
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.ops import pick_ops
+from deepseek_det.models.engram import token_classes
 from deepseek_det.models.families import build_decoder, checkpoint_source, read_config
 from deepseek_det.models.model import Model
 from deepseek_det.runner.model_runner import ModelRunner
@@ -34,7 +35,13 @@ def load(
     rotary = config.rope.for_context(context).rotary(context, table.device)
     ops = pick_ops(device, deterministic=True)
     return Model(
-        config=config, weights=table, decoder=decoder, ops=ops, parallel=Parallel(), rotary=rotary
+        config=config,
+        weights=table,
+        decoder=decoder,
+        ops=ops,
+        parallel=Parallel(),
+        rotary=rotary,
+        token_classes=token_classes(config, folder, table.device),
     )
 
 

@@ -13,6 +13,7 @@ from .driver import load, logits
 from .reference import reference_logits, reference_model
 
 PROMPT = random_prompt(150)
+IN_TRANSFORMERS = [name for name in CONFIGS if not name.startswith("v41")]  # see test_v41.py
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 640}
 LONGROPE = {
     "rope_type": "longrope",
@@ -92,7 +93,7 @@ def without_rounded_cache(checkpoint, name):
     return checkpoint(name, round_kv_cache=False) if is_rounded else checkpoint(name)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_float32_logits_are_within_1e_4_of_transformers(checkpoint, device, name):
     folder = without_rounded_cache(checkpoint, name)
     assert (
@@ -110,7 +111,7 @@ def test_normal_mode_is_as_close(checkpoint, name):
     assert errors_by_token(found, expected_for(folder)).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_bfloat16_logits_are_close_to_transformers(checkpoint, device, name):
     """Judged on the median token: rounding sends a few to other experts."""
     folder = without_rounded_cache(checkpoint, name)

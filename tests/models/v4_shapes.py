@@ -1,4 +1,4 @@
-"""The sizes of the published DeepSeek-V4 models."""
+"""The sizes of the published DeepSeek-V4 and V4.1 models."""
 
 from deepseek_det.models.synthetic import CONFIGS
 
@@ -38,4 +38,53 @@ PRO = FLASH | {
     "moe_intermediate_size": 3072,
     "n_routed_experts": 384,
     "routed_scaling_factor": 2.5,
+}
+# What V4-Flash-0731 adds, at the size of the small model.
+V4_DSPARK = {
+    "num_nextn_predict_layers": 1,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 519,
+    "dspark_target_layer_ids": [1, 2],
+    "dspark_markov_rank": 24,
+}
+V41_FLASH = CONFIGS["v41-fp4"] | {
+    "vocab_size": 129280,
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1280,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "rms_norm_eps": 1e-20,
+    "sliding_window": 128,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0],
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "hc_sinkhorn_iters": 20,
+    "moe_intermediate_size": 2304,
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 6,
+    "swiglu_limit": 10.0,
+    "max_position_embeddings": 1048576,
+    "rope_scaling": FLASH["rope_scaling"],
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_vocab_size": 16000000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_compressed_vocab_size": 99092,
+    "num_nextn_predict_layers": 3,
+    "dspark_noise_token_id": 128799,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_markov_rank": 256,
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
 }

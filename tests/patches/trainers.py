@@ -13,7 +13,7 @@ from tests.helpers import random_prompt
 FAMILIES = [
     name
     for name, values in CONFIGS.items()
-    if not {"quantization_config", "index_topk"} & {*values}
+    if not {"quantization_config", "index_topk", "text_config"} & {*values}
 ]
 
 

@@ -21,7 +21,8 @@ def bench(checkpoint):
 def prepared(runner, start, stop):
     slots = np.arange(start, stop) + 1
     spans = Spans.single(start, stop, 1)
-    return runner.prepare(ModelInputs(spans, slots % 500, slots), runner.agree(spans))
+    inputs = ModelInputs(spans, slots % 500, slots)
+    return runner.prepare(inputs, runner.agree(inputs))
 
 
 def test_an_old_graph_that_becomes_garbage_during_a_capture_does_not_break_it(bench):
@@ -56,7 +57,7 @@ def test_no_decode_of_a_small_batch_lacks_a_whole_graph(bench):
         positions = random.integers(0, 2 ** random.integers(1, 13), size)
         zeros = np.zeros(size, int)
         spans = Spans(np.arange(size), zeros + 1, positions, zeros)
-        assert runner.agree(spans).shape != PIECEWISE
+        assert runner.agree(ModelInputs(spans, zeros, zeros)).shape != PIECEWISE
 
 
 def test_draws_in_a_graph_are_those_of_the_sampler(bench, monkeypatch):

@@ -5,6 +5,8 @@ takes one token and one block of keys at a time, in one tile shape whatever the 
 has one order. The choice counts integers alone: a higher score wins, then an earlier position.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -18,6 +20,21 @@ KEYS_PER_PROGRAM = 512
 KEY_BLOCK = 64  # part of the numerics, as are the warps
 CHOICE_BLOCK = 512  # at least
 BOUND_BITS = tl.constexpr(16)  # of a rank, to which the first cut is found
+
+
+class Candidates(NamedTuple):
+    """The only keys that were scored: for each token, some blocks of consecutive keys."""
+
+    blocks: Tensor  # [tokens, count], in rising order
+    size: int
+
+
+@triton.jit
+def listed_position(index: tl.tensor, blocks_ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The position of the candidate with that index. Without blocks, every key is a candidate."""
+    if blocks_ptr is not None:
+        index = tl.load(blocks_ptr + index // SIZE) * SIZE + index % SIZE
+    return index
 
 
 @triton.jit
@@ -148,6 +165,15 @@ def _shortlist(
     return count
 
 
+@triton.jit
+def _slots(
+    slots_ptr: tl.tensor, positions: tl.tensor, live: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    if slots_ptr is not None:
+        positions = tl.load(slots_ptr + positions * STEP, live)
+    return positions
+
+
 @triton.jit(do_not_specialize=["width", "table_stride"])
 def _choose_kernel(
     ranks_ptr: tl.tensor,
@@ -156,9 +182,12 @@ def _choose_kernel(
     rows_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,
     width: int,
     table_stride: int,
     TABLE_STEP: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -166,14 +195,17 @@ def _choose_kernel(
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     length = tl.load(lengths_ptr + token)
-    slots_ptr = table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
+    if table_ptr is not None:
+        table_ptr += tl.load(rows_ptr + token).to(tl.int64) * table_stride
+    if blocks_ptr is not None:
+        blocks_ptr += token * BLOCKS
     ranks_ptr += token * width
     positions_ptr += token * width
     chosen_ptr += token * TOP_K
     lanes = tl.arange(0, BLOCK)
     if length <= TOP_K:
         is_key = lanes < length
-        tl.store(chosen_ptr + lanes, tl.load(slots_ptr + lanes * TABLE_STEP, is_key), is_key)
+        tl.store(chosen_ptr + lanes, _slots(table_ptr, lanes, is_key, TABLE_STEP), is_key)
         return
 
     count = _shortlist(ranks_ptr, positions_ptr, length, TOP_K, BLOCK)
@@ -188,8 +220,10 @@ def _choose_kernel(
         is_chosen = (ranks > last) | is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= wanted)
         places = written + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
         positions = tl.load(positions_ptr + start + lanes, is_chosen, 0)
-        slots = tl.load(slots_ptr + positions * TABLE_STEP, is_chosen)
-        tl.store(chosen_ptr + places, slots, is_chosen)
+        positions = listed_position(positions, blocks_ptr, BLOCK_SIZE)
+        tl.store(
+            chosen_ptr + places, _slots(table_ptr, positions, is_chosen, TABLE_STEP), is_chosen
+        )
         wanted -= tl.sum(is_tied.to(tl.int32), 0)
         written += tl.sum(is_chosen.to(tl.int32), 0)
 
@@ -237,9 +271,14 @@ def choose_keys(
 
 
 def choose_best(
-    ranks: Tensor, table: Tensor, rows: Tensor, lengths: Tensor, chosen: Tensor
+    ranks: Tensor,
+    table: Tensor | None,
+    rows: Tensor,
+    lengths: Tensor,
+    chosen: Tensor,
+    among: Candidates | None = None,
 ) -> None:
-    """The choice alone, from `ranks` [tokens, width], which it overwrites."""
+    """Choose from `ranks` [tokens, width], and overwrite them. Without a table, give positions."""
     tokens, top_k = chosen.shape
     block = power_of_two(2 * top_k, CHOICE_BLOCK)
     launch(
@@ -251,8 +290,10 @@ def choose_best(
         rows,
         lengths,
         chosen,
+        among.blocks if among else None,
         ranks.shape[1],
-        *table.stride(),
+        *((0, 0) if table is None else table.stride()),
+        *((among.blocks.shape[1], among.size) if among else (0, 0)),
         top_k,
         block,
         num_warps=min(block // 256, 16),

@@ -2,18 +2,18 @@
 
 Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. One program
 takes one token and one block of entries at a time, in one tile shape whatever the step, so every
-sum has one order. The choice is `attention/indexer.py`'s.
+sum has one order. The choice is `attention/indexer.py`'s. A block of entries has the score of its
+best, and a token's last block is always a candidate.
 """
 
 from typing import cast
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.indexer import choose_best
-from ..compressed_format import CompressedLayer, Compression, IndexRows, Places
+from ..attention.indexer import Candidates, choose_best, listed_position
+from ..compressed_format import Entries, KeyRows, Places, Selection
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 from .rows import FP4_RUN, PLACE_FIELDS, POSITION, TABLE_ROW, from_fp4, powers
@@ -35,8 +35,13 @@ def _score_entries_kernel(
     ranks_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,  # the blocks to score, if not all
+    block_ranks_ptr: tl.tensor,  # with the next, if blocks are to be chosen
+    block_counts_ptr: tl.tensor,
     width: int,
     table_stride: int,
+    BLOCK_SIZE: tl.constexpr,
+    TOP_BLOCKS: tl.constexpr,
     WEIGHTS_STRIDE: tl.constexpr,
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -54,9 +59,14 @@ def _score_entries_kernel(
     first = tl.program_id(1) * BLOCK_N
     row = tl.load(places_ptr + token * PLACE_FIELDS + TABLE_ROW)
     count = (tl.load(places_ptr + token * PLACE_FIELDS + POSITION) + 1) // RATIO
+    if candidates_ptr is not None:  # only the last block may be short
+        count = tl.minimum(count, (TOP_BLOCKS - 1) * BLOCK_SIZE + (count - 1) % BLOCK_SIZE + 1)
+        candidates_ptr += token * TOP_BLOCKS
     if first == 0:
         tl.store(rows_ptr + token, row)
         tl.store(counts_ptr + token, count)
+        if block_counts_ptr is not None:
+            tl.store(block_counts_ptr + token, tl.cdiv(count, BLOCK_SIZE))
     if (count <= TOP_K) | (first >= count):
         return
     slots_ptr = table_ptr + row.to(tl.int64) * table_stride + RATIO - 1
@@ -69,7 +79,8 @@ def _score_entries_kernel(
     weights = tl.load(weights_ptr + token * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0)
     for start in range(first, count, tl.num_programs(1) * BLOCK_N):
         groups = start + tl.arange(0, BLOCK_N)
-        slots = tl.load(slots_ptr + tl.minimum(groups, count - 1) * RATIO)
+        listed = listed_position(tl.minimum(groups, count - 1), candidates_ptr, BLOCK_SIZE)
+        slots = tl.load(slots_ptr + listed * RATIO)
         entries = (slots // RATIO).to(tl.int64)[:, None]
         if scales_ptr is None:
             k = tl.load(keys_ptr + entries * DIM + dims, dims < DIM, 0.0)
@@ -88,48 +99,56 @@ def _score_entries_kernel(
         bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
         ranks = tl.where(scores == scores, bits ^ (bits >> 31 | -(2**31)), -1)
         tl.store(ranks_ptr + token * width + groups, ranks, groups < count)
+        if block_ranks_ptr is not None:
+            BLOCKS: tl.constexpr = BLOCK_N // BLOCK_SIZE
+            blocks = start // BLOCK_SIZE + tl.arange(0, BLOCKS)
+            last = (count - 1) // BLOCK_SIZE
+            best = tl.max(tl.reshape(ranks ^ -(2**31), (BLOCKS, BLOCK_SIZE)), 1) ^ -(2**31)
+            targets = block_ranks_ptr + token * tl.cdiv(width, BLOCK_SIZE) + blocks
+            tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
 
 
-def choose_entries(index_q: Tensor, layer: CompressedLayer, places: Places) -> Tensor:
-    """[tokens, top_k]: the last slots of each token's best groups, by position."""
-    compression = cast(Compression, layer.compression)
-    ratio = compression.ratio
+def choose_entries(
+    index_q: Tensor, weights: Tensor, entries: Entries, selection: Selection, places: Places
+) -> Entries:
+    """Choose each token's entries, with the heads' float32 `weights` [tokens, heads]."""
+    ratio = entries.ratio
+    keys = cast(KeyRows, entries.index_keys)
+    top_k, block_size, top_blocks = selection
     tokens, heads, dim = index_q.shape
     table = places.table
-    weights = compression.inputs[:, compression.kept.shape[1] :]
     width = max(places.longest // ratio, 1)
+    listed = entries.candidates if selection.reads_candidates else None
+    if listed is not None:
+        width = min(width, listed.shape[1] * block_size)
     size = ceil_div(SCORE_ELEMENTS // width, ALIGNED_TOKENS) * ALIGNED_TOKENS
-    chosen = table.new_empty(tokens, layer.top_k)
-    ranks = torch.empty(min(size, tokens), width, dtype=torch.int32, device=table.device)
+    chosen = table.new_empty(tokens, top_k)
+    picked = table.new_empty(tokens, top_blocks) if top_blocks else None
+    ranks = table.new_empty(min(size, tokens), width)
     programs = PROGRAMS_PER_PROCESSOR * chip_of(table.device).processors
     for start in range(0, tokens, size):
         own = slice(start, start + size)
         count = min(size, tokens - start)
         rows = table.new_empty(count)
         counts = table.new_empty(count)
+        block_ranks = table.new_empty(count, ceil_div(width, block_size)) if top_blocks else None
+        block_counts = table.new_empty(count) if top_blocks else None
         launch(
             _score_entries_kernel,
             (count, min(ceil_div(programs, count), ceil_div(width, ENTRY_BLOCK))),
-            index_q[own],
-            weights[own],
-            *cast(IndexRows, layer.index_keys),
-            places.tokens[own],
-            table,
-            ranks,
-            rows,
-            counts,
-            width,
-            table.stride(0),
-            weights.stride(0),
-            ratio,
-            layer.top_k,
-            heads,
-            dim,
-            power_of_two(heads, 16),
-            power_of_two(dim, 16),
-            ENTRY_BLOCK,
+            *(index_q[own], weights[own], keys.codes, keys.scales, places.tokens[own], table),
+            *(ranks, rows, counts, None if listed is None else listed[own]),
+            *(block_ranks, block_counts, width, table.stride(0)),
+            *(block_size, top_blocks if listed is None else listed.shape[1]),
+            *(weights.stride(0), ratio, top_k, heads, dim),
+            *(power_of_two(heads, 16), power_of_two(dim, 16), ENTRY_BLOCK),
             num_warps=4,
             num_stages=3 if index_q.itemsize < 4 else 1,
         )
-        choose_best(ranks, table[:, ratio - 1 :: ratio], rows, counts, chosen[own])
-    return chosen
+        among = None if listed is None else Candidates(listed[own], block_size)
+        choose_best(ranks, table[:, ratio - 1 :: ratio], rows, counts, chosen[own], among)
+        if picked is not None and block_ranks is not None and block_counts is not None:
+            choose_best(block_ranks, None, rows, block_counts, picked[own])
+    return entries._replace(
+        chosen=chosen, candidates=entries.candidates if picked is None else picked
+    )

@@ -42,7 +42,9 @@ def _query_kernel(
     INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
     ROPE: tl.constexpr,
+    NORMALIZES: tl.constexpr,
     ROUNDS: tl.constexpr,
+    HADAMARD: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX_BLOCK: tl.constexpr,
@@ -59,7 +61,9 @@ def _query_kernel(
         cells = (first + lanes) * DIM + dims
         live = (first + lanes < HEADS) & (dims < DIM)
         q = tl.load(q_ptr + token * q_token + cells, live, 0.0).to(tl.float32)
-        q = rotated(rounded(unit_rows(q, eps, DIM), dtype), angles_ptr, position, DIM, ROPE)
+        if NORMALIZES:
+            q = rounded(unit_rows(q, eps, DIM), dtype)
+        q = rotated(q, angles_ptr, position, DIM, ROPE)
         tl.store(out_ptr + token * (HEADS * DIM) + cells, q, live)
     elif index_ptr is not None:
         heads = first - (HEADS + BLOCK_H - 1) // BLOCK_H * BLOCK_H + lanes
@@ -69,7 +73,9 @@ def _query_kernel(
         x = tl.load(index_ptr + token * index_token + offsets, is_real, 0.0).to(tl.float32)
         x = rotated(x, angles_ptr, position, INDEX_DIM, ROPE)
         if ROUNDS:
-            x = rounded(hadamard(rounded(x, dtype)), dtype)
+            x = rounded(x, dtype)
+            if HADAMARD:
+                x = rounded(hadamard(x), dtype)
             codes, scales = encoded(tl.reshape(x, (BLOCK_H * INDEX_BLOCK // FP4_RUN, FP4_RUN)), FP4)
             x = tl.reshape(from_fp4(codes) * powers(scales)[:, None], (BLOCK_H, INDEX_BLOCK))
         tl.store(index_out_ptr + token * (INDEX_HEADS * INDEX_DIM) + offsets, x, is_real)
@@ -78,7 +84,7 @@ def _query_kernel(
 def rotate_queries(
     q: Tensor, index_q: Tensor | None, layer: CompressedLayer, places: Places
 ) -> tuple[Tensor, Tensor | None]:
-    """Normalize and rotate q [tokens, heads, dim]. Rotate the indexer's, and round as its keys."""
+    """Rotate q [tokens, heads, dim], after V4's norm. Rotate and round the indexer's queries."""
     tokens, heads, dim = q.shape
     index_heads, index_dim = (0, 0) if index_q is None else index_q.shape[1:]
     out = q.new_empty(q.shape)
@@ -99,8 +105,10 @@ def rotate_queries(
         dim,
         index_heads,
         index_dim,
-        layer.keys.rotary.shape[1],
-        layer.keys.scales is not None,
+        layer.rope_dim,
+        layer.normalizes_queries,
+        layer.keys.rounding is not None,
+        layer.uses_hadamard,
         HEADS_PER_PROGRAM,
         power_of_two(dim),
         power_of_two(index_dim),

@@ -18,7 +18,6 @@ EARLIER_PAGE = tl.constexpr(compressed_format.EARLIER_PAGE)
 PLACE_FIELDS = tl.constexpr(compressed_format.PLACE_FIELDS)
 FP8 = tl.constexpr(tuple(E4M3))
 FP4 = tl.constexpr(tuple(E2M1))
-FP8_RUN = tl.constexpr(E4M3.run)
 FP4_RUN = tl.constexpr(E2M1.run)
 
 
@@ -50,10 +49,14 @@ def rotated(
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     SIGN: tl.constexpr = 1,
+    left: int = 0,
 ) -> tl.tensor:
-    """RoPE on the ROPE columns before DIM. A position has the angles of two kinds of layer."""
+    """RoPE on the ROPE columns before DIM, in a tile that starts at column `left`.
+
+    A position has the angles of two kinds of layer.
+    """
     first, second = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - ROPE) // 2
+    pairs = tl.arange(0, x.shape[1] // 2)[None, :] + (left // 2 - (DIM - ROPE) // 2)
     turns = (pairs >= 0) & (pairs < ROPE // 2)
     angles_ptr += position.to(tl.int64) * (2 * ROPE)
     cos = tl.load(angles_ptr + pairs, turns, 0.0)
@@ -82,22 +85,32 @@ def powers(exponents: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encoded(runs: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Int32 codes, and the biased exponent of each row's scale. Ties go to the even code."""
+def _nearest_codes(sizes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The int32 codes of magnitudes. Ties go to the even code."""
     MANTISSA: tl.constexpr = KIND[0]  # the fields of a `Minifloat`
     LEAST: tl.constexpr = 127 + KIND[1]
-    LARGEST: tl.constexpr = KIND[2]
-    SIGN_BIT: tl.constexpr = 3 if MANTISSA == 1 else 7
-    peaks = tl.maximum(tl.max(tl.abs(runs), 1), KIND[4])
-    scales = (peaks * (1 / LARGEST)).to(tl.int32, bitcast=True) + 0x7FFFFF >> 23
-    scales = tl.minimum(tl.maximum(scales, 1), 253)
-    sizes = tl.minimum(tl.abs(runs) * powers(254 - scales)[:, None], LARGEST)
+    sizes = tl.minimum(sizes, KIND[2])
     # Adding this power of two pushes the unwanted bits out of a float32.
     exponents = tl.minimum(tl.maximum(sizes.to(tl.int32, bitcast=True) >> 23, LEAST), 200)
     pusher = powers(exponents + 23 - MANTISSA)
     steps = (sizes + pusher).to(tl.int32, bitcast=True) - pusher.to(tl.int32, bitcast=True)
-    codes = steps + (exponents - LEAST << MANTISSA) & (1 << SIGN_BIT) - 1
-    return codes | (runs < 0).to(tl.int32) << SIGN_BIT, scales
+    return steps + (exponents - LEAST << MANTISSA) & (7 if MANTISSA == 1 else 127)
+
+
+@triton.jit
+def encoded(runs: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The int32 codes of rows that are each a run, and the byte of each row's scale."""
+    LARGEST: tl.constexpr = KIND[2]
+    peaks = tl.maximum(tl.max(tl.abs(runs), 1), KIND[4])
+    if KIND[5]:
+        scales = _nearest_codes(tl.div_rn(peaks, LARGEST), FP8)
+        sizes = tl.div_rn(tl.abs(runs), from_fp8(scales, False)[:, None])
+    else:
+        scales = (peaks * (1 / LARGEST)).to(tl.int32, bitcast=True) + 0x7FFFFF >> 23
+        scales = tl.minimum(tl.maximum(scales, 1), 253)
+        sizes = tl.abs(runs) * powers(254 - scales)[:, None]
+    signs = (runs < 0).to(tl.int32) << (3 if KIND[0] == 1 else 7)
+    return _nearest_codes(sizes, KIND) | signs, scales
 
 
 @triton.jit
@@ -116,7 +129,9 @@ def from_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def window_page(place: tl.tensor, positions: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """Of positions in the page of the token at `place`, or in the one before."""
-    is_own = positions >= tl.load(place + POSITION) // PAGE * PAGE
+def window_page(
+    place: tl.tensor, positions: tl.tensor, last: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
+    """The window pages of positions in the page of position `last`, or in the one before."""
+    is_own = positions >= last // PAGE * PAGE
     return tl.where(is_own, tl.load(place + OWN_PAGE), tl.load(place + EARLIER_PAGE))

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's cache: the window's keys, the groups' inputs, and the entries pooled from them.
+"""The cache of compressed attention: the window's keys, the groups' inputs, and their entries.
 
 Reduction order: an entry's softmax, and its weighted values, are `tree_sum`s over its tokens.
 """
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from ..compressed_format import (
-    E2M1,
-    E4M3,
     EARLIER_PAGE,
     OWN_PAGE,
     POSITION,
@@ -20,11 +18,12 @@ from ..compressed_format import (
     TABLE_ROW,
     CompressedLayer,
     Compression,
+    Entries,
     KeyRows,
     Places,
     Pooling,
 )
-from .minifloats import encode, hadamard
+from .minifloats import hadamard, write_keys
 from .norm import rms_norm
 from .primitives import tree_sum
 
@@ -39,19 +38,10 @@ def rotated(x: Tensor, angles: Tensor, positions: Tensor, sign: int = 1) -> Tens
     return torch.cat([plain, pairs.flatten(2).to(x.dtype)], 2)
 
 
-def window_pages(tokens: Tensor, positions: Tensor, page: int) -> Tensor:
-    """Of `positions` [tokens, any], which lie in each token's page or the one before."""
-    is_own = positions // page == tokens[:, POSITION, None] // page
+def window_pages(tokens: Tensor, positions: Tensor, last: Tensor, page: int) -> Tensor:
+    """The window pages of `positions` [tokens, any], in the page of `last` or the one before."""
+    is_own = positions // page == last // page
     return torch.where(is_own, tokens[:, OWN_PAGE, None], tokens[:, EARLIER_PAGE, None])
-
-
-def _write_keys(keys: KeyRows, rows: Tensor, x: Tensor) -> None:
-    plain, rotary = x.split([keys.plain.shape[1], keys.rotary.shape[1]], 1)
-    if keys.scales is not None:
-        plain, scales = encode(plain, E4M3)
-        keys.scales[rows, : scales.shape[1]] = scales
-    keys.plain[rows] = plain
-    keys.rotary[rows] = rotary
 
 
 def _kept_rows(layer: CompressedLayer, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,14 +49,17 @@ def _kept_rows(layer: CompressedLayer, tokens: Tensor, positions: Tensor) -> tup
     compression = cast(Compression, layer.compression)
     edge = compression.ratio * compression.overlaps
     in_edge = positions % layer.page - (layer.page - edge)
-    edge_rows = window_pages(tokens, positions, layer.page) * edge + in_edge
+    pages = window_pages(tokens, positions, tokens[:, POSITION, None], layer.page)
+    edge_rows = pages * edge + in_edge
     rings = layer.window_pages * edge + tokens[:, TABLE_ROW, None] * compression.ring
     is_edge = in_edge >= 0
     return torch.where(is_edge, edge_rows, rings + positions % compression.ring), is_edge
 
 
 def _keep(layer: CompressedLayer, places: Places, is_late: bool) -> None:
-    compression = cast(Compression, layer.compression)
+    compression = layer.compression
+    if compression is None or compression.kept is None:
+        return
     tokens = places.tokens
     rows, is_edge = (x[:, 0] for x in _kept_rows(layer, tokens, tokens[:, POSITION, None]))
     if is_late:
@@ -81,9 +74,11 @@ def store_keys(key: Tensor, layer: CompressedLayer, places: Places) -> None:
     positions = places.tokens[:, POSITION]
     key = rotated(rms_norm(key, layer.key_norm, layer.eps)[:, None], layer.angles, positions)
     rows = places.tokens[:, OWN_PAGE] * layer.page + positions % layer.page
-    _write_keys(layer.keys, rows, key[:, 0])
-    if layer.compression:
-        _keep(layer, places, is_late=False)
+    if layer.is_draft_block:
+        write_keys(cast(Entries, layer.entries).keys, torch.arange(len(key)), key[:, 0])
+    else:
+        write_keys(layer.keys, rows, key[:, 0])
+    _keep(layer, places, is_late=False)
 
 
 def keep_inputs(layer: CompressedLayer, places: Places) -> None:
@@ -91,41 +86,63 @@ def keep_inputs(layer: CompressedLayer, places: Places) -> None:
 
 
 def _pooled(inputs: Tensor, positions: Tensor, pooling: Pooling, layer: CompressedLayer) -> Tensor:
-    """`inputs` is [entries, tokens, width], and `positions` [entries, tokens]."""
-    ratio, width = pooling.bias.shape
+    """The normalized entries [entries, 1, dim] of `inputs` [entries, tokens, width]."""
+    ratio = cast(Compression, layer.compression).ratio
     dim = len(pooling.norm)
+    width = dim * positions.shape[1] // ratio
     values = inputs[..., :width]
-    gates = inputs[..., width : 2 * width] + pooling.bias[positions % ratio]
-    if width > dim:  # the earlier group's first halves, and the own group's second
-        values = torch.cat([values[:, :ratio, :dim], values[:, ratio:, dim:]], 1)
-        gates = torch.cat([gates[:, :ratio, :dim], gates[:, ratio:, dim:]], 1)
-    is_missing = positions[..., None] < 0
-    values = values.masked_fill(is_missing, 0).mT
-    gates = gates.masked_fill(is_missing, -torch.inf).mT
-    weights = (gates - gates.amax(2, keepdim=True)).contiguous().exp_()
-    entries = (tree_sum(weights * values) / tree_sum(weights)).mT.to(pooling.norm.dtype)
-    return rotated(rms_norm(entries, pooling.norm, layer.eps), layer.angles, positions[:, -ratio])
+    if ratio > 1:
+        gates = inputs[..., width : 2 * width]
+        if pooling.bias is not None:
+            gates = gates + pooling.bias[positions % ratio]
+        if width > dim:  # the earlier group's first halves, and the own group's second
+            values = torch.cat([values[:, :ratio, :dim], values[:, ratio:, dim:]], 1)
+            gates = torch.cat([gates[:, :ratio, :dim], gates[:, ratio:, dim:]], 1)
+        is_missing = positions[..., None] < 0
+        values = values.masked_fill(is_missing, 0).mT
+        gates = gates.masked_fill(is_missing, -torch.inf).mT
+        weights = (gates - gates.amax(2, keepdim=True)).contiguous().exp_()
+        values = (tree_sum(weights * values) / tree_sum(weights)).mT
+    return rms_norm(values.to(pooling.norm.dtype), pooling.norm, layer.eps)
 
 
-def compress(layer: CompressedLayer, places: Places) -> None:
-    compression = cast(Compression, layer.compression)
-    ratio = compression.ratio
+def _ending_groups(places: Places, ratio: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last token, the first position and the entry of each group that ends in this step."""
     (last_tokens,) = (places.tokens[:, POSITION] % ratio == ratio - 1).nonzero(as_tuple=True)
+    tokens = places.tokens[last_tokens]
+    entries = places.table[tokens[:, TABLE_ROW], tokens[:, POSITION]] // ratio
+    return last_tokens, tokens[:, POSITION] + 1 - ratio, entries
+
+
+def compress(layer: CompressedLayer, places: Places, latents: Tensor | None = None) -> None:
+    compression = cast(Compression, layer.compression)
+    entries = cast(Entries, layer.entries)
+    last_tokens, starts, rows = _ending_groups(places, compression.ratio)
+    if latents is not None:
+        latents.zero_()
     if not len(last_tokens):
         return
     tokens = places.tokens[last_tokens]
-    steps = torch.arange(1 - ratio * (1 + compression.overlaps), 1)
+    steps = torch.arange(1 - compression.ratio * (1 + compression.overlaps), 1)
     positions = tokens[:, POSITION, None] + steps
-    kept = compression.kept[_kept_rows(layer, tokens, positions)[0]]
-    fresh = compression.inputs[(last_tokens[:, None] + steps).clamp_(min=0), : kept.shape[2]]
-    inputs = torch.where((positions >= tokens[:, RUN_START, None])[..., None], fresh, kept)
-    entries = places.table[tokens[:, TABLE_ROW], tokens[:, POSITION]] // ratio
-    key = _pooled(inputs, positions, compression.keys, layer)[:, 0]
-    _write_keys(layer.keys, layer.first_entry + entries, key)
-    if compression.indexer and layer.index_keys:
-        inputs = inputs[..., 2 * compression.keys.bias.shape[1] :]
-        key = _pooled(inputs, positions, compression.indexer, layer)[:, 0]
-        if layer.index_keys.scales is not None:
-            codes, layer.index_keys.scales[entries] = encode(hadamard(key), E2M1)
-            key = codes[:, 0::2] | codes[:, 1::2] << 4
-        layer.index_keys.values[entries] = key
+    inputs = compression.inputs[(last_tokens[:, None] + steps).clamp_(min=0)]
+    if compression.kept is not None:
+        kept = compression.kept[_kept_rows(layer, tokens, positions)[0]]
+        is_fresh = positions >= tokens[:, RUN_START, None]
+        inputs = torch.where(is_fresh[..., None], inputs[..., : kept.shape[2]], kept)
+    key = _pooled(inputs, positions, compression.keys, layer)
+    if latents is not None:
+        latents[last_tokens] = key[:, 0]
+    write_keys(entries.keys, rows, rotated(key, layer.angles, starts)[:, 0])
+    if compression.indexer and entries.index_keys:
+        key = _pooled(inputs[..., 4 * entries.keys.dim :], positions, compression.indexer, layer)
+        key = rotated(key, layer.angles, starts)[:, 0]
+        write_keys(entries.index_keys, rows, hadamard(key) if entries.index_keys.rounding else key)
+
+
+def store_index_keys(key: Tensor, norm: Tensor, layer: CompressedLayer, places: Places) -> None:
+    entries = cast(Entries, layer.entries)
+    last_tokens, starts, rows = _ending_groups(places, entries.ratio)
+    if len(last_tokens):
+        key = rotated(rms_norm(key[last_tokens, None], norm, layer.eps), layer.angles, starts)
+        write_keys(cast(KeyRows, entries.index_keys), rows, key[:, 0])

@@ -13,6 +13,8 @@ from .matmul import matmul
 from .norm import rms_norm
 from .primitives import tree_sum
 
+JOINING_GATES = HC_COPIES * (1 + HC_COPIES)
+
 
 def _sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + (-x).exp())
@@ -23,15 +25,15 @@ def _weighted(copies: Tensor, weights: Tensor) -> Tensor:
     return sum((copies.float() * weights).unbind(1), torch.zeros(()))
 
 
-def _joined(state: HiddenState) -> Tensor:
-    values, output, gates = state
+def join_copies(state: HiddenState) -> Tensor:
+    values, output, gates, *_ = state
     if gates is None or output is None:
         return values
     if isinstance(output, Mixture):
         outputs, weights, shared = output
         output = combine(outputs, weights)
         output = output if shared is None else output + shared
-    flows = gates[:, HC_COPIES:].unflatten(1, (HC_COPIES, HC_COPIES, 1))
+    flows = gates[:, HC_COPIES:JOINING_GATES].unflatten(1, (HC_COPIES, HC_COPIES, 1))
     total = _weighted(values[:, :, None], flows) + gates[:, :HC_COPIES, None] * output[:, None]
     return total.to(values.dtype)
 
@@ -47,18 +49,35 @@ def _balanced(logits: Tensor, weights: HyperConnectionWeights) -> Tensor:
     return flows
 
 
-def hyper_connect(
-    state: HiddenState, weights: HyperConnectionWeights
-) -> tuple[Tensor, HiddenState]:
-    values = _joined(state)
+def _gates(values: Tensor, weights: HyperConnectionWeights) -> list[Tensor]:
+    """The gates that read the copies, that add a block's output, and that mix the copies."""
+    if weights.projection is None or weights.bias is None or weights.scales is None:
+        return []
     flat = values.flatten(1).float()
     root = tree_sum(flat * flat).div_(flat.shape[1]).add_(weights.norm_eps).sqrt_()
     kinds = (torch.arange(len(weights.bias)) // HC_COPIES).clamp_(max=2)
     logits = matmul(flat, weights.projection.T) / root * weights.scales[kinds] + weights.bias
-    reading = _sigmoid(logits[:, :HC_COPIES, None]) + weights.eps
-    x = rms_norm(_weighted(values, reading).to(values.dtype), weights.norm, weights.norm_eps)
+    reading = _sigmoid(logits[:, :HC_COPIES]) + weights.eps
     if len(kinds) == HC_COPIES:
-        return x, HiddenState(values)
+        return [reading]
     adding = 2 * _sigmoid(logits[:, HC_COPIES : 2 * HC_COPIES])
     flows = _balanced(logits[:, 2 * HC_COPIES :].unflatten(1, (HC_COPIES, HC_COPIES)), weights)
-    return x, HiddenState(values, gates=torch.cat([adding, flows.flatten(1)], 1))
+    return [reading, adding, flows.flatten(1)]
+
+
+def hyper_connect(
+    state: HiddenState, weights: HyperConnectionWeights
+) -> tuple[Tensor, HiddenState]:
+    values = join_copies(state)
+    own = _gates(values, weights)
+    passed_on = own[1:] + own[:1] if weights.hands_on else own[1:]
+    if not weights.hands_on:
+        x = _weighted(values, own[0][..., None]).to(values.dtype)
+    elif state.gates is not None:
+        x = _weighted(values, state.gates[:, JOINING_GATES:, None]).to(values.dtype)
+    else:
+        x = values[:, 0]
+    if weights.norm is not None:
+        x = rms_norm(x, weights.norm, weights.norm_eps)
+    gates = torch.cat(passed_on, 1) if passed_on else None
+    return x, state._replace(residual=values, pending=None, gates=gates)

@@ -28,11 +28,15 @@ def round_index(index: IndexOperands, slots: Tensor) -> None:
     index.k_rot[slots], index.k[slots] = _rounded(index.k_rot[slots], index.k[slots])
 
 
-def best_positions(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, count: int) -> Tensor:
+def index_scores(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor) -> Tensor:
+    """The scores [tokens, keys], which are -inf beyond each token's length."""
     products = matmul(k, q.flatten(0, 1).T, out_dtype=torch.float32).unflatten(1, q.shape[:2])
-    scores = tree_sum(products.relu_() * weights)[..., 0].T  # [tokens, keys]
+    scores = tree_sum(products.relu_() * weights)[..., 0].T
     scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0  # -0 ties with 0
-    scores.masked_fill_(torch.arange(len(k)) >= lengths[:, None], -torch.inf)
+    return scores.masked_fill_(torch.arange(len(k)) >= lengths[:, None], -torch.inf)
+
+
+def best_positions(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
 
 
@@ -48,5 +52,5 @@ def choose_keys(
         slots = table[row, : int(lengths[tokens].max())]
         k = torch.cat([index.k_rot[slots, 0], index.k[slots, 0]], 1)
         for some in tokens.split(max(SLAB // (len(k) * q.shape[1]), 1)):
-            best = best_positions(q[some], index.weights[some], k, lengths[some], top_k)
-            chosen[some] = slots[best]
+            scores = index_scores(q[some], index.weights[some], k, lengths[some])
+            chosen[some] = slots[best_positions(scores, top_k)]

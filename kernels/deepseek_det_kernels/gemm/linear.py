@@ -3,19 +3,24 @@
 The kernels may read a weight before the previous kernel has ended, so none may be writing it.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from ..launch import has_hopper_kernels
-from ..weight_formats import Fp8Weight, Weight
+from ..weight_formats import Fp8Weight, Mxfp8Weight, Weight
 from .fp8 import fp8_linear
 from .matmul import matmul
+from .mxfp8 import mxfp8_group_linear, mxfp8_linear
 
 
 def linear(
     x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """For a plain weight, this has the bits of `matmul(x, weight.T, bias)`."""
+    if isinstance(weight, Mxfp8Weight) and bias is None and out_dtype is None:
+        return mxfp8_linear(x, weight)
     if not isinstance(weight, Tensor):
         if out_dtype is not None or not isinstance(weight, Fp8Weight):
             raise TypeError("this product needs a weight that was dequantized when it was loaded")
@@ -47,3 +52,10 @@ def head_product(x: Tensor, matrices: Tensor) -> Tensor:
                 return few_rows_linear(x.flatten(1), stacked, out)
     matmul(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out
+
+
+def group_linear(x: Tensor, weight: Weight) -> Tensor:
+    """x [tokens, groups, depth] times each group's weight [groups, width, depth]."""
+    if isinstance(weight, Mxfp8Weight):
+        return mxfp8_group_linear(x, weight)
+    return head_product(x, cast(Tensor, weight).mT)

@@ -19,14 +19,14 @@ from ..launch import launch
 from ..moe.fp4_product import SHORTFALL, WIDEN_PAIRS
 from ..moe.grouping import Groups
 from ..primitives import activated, await_inputs
-from ..weight_formats import FP4_DEPTH, Fp4Weight
+from ..weight_formats import MX_DEPTH, Fp4Weight
 
 MOST_MEAN_ROWS = 4  # of an expert
 WARPS = 4
 TOKENS = gl.constexpr(8)
-BLOCK = gl.constexpr(FP4_DEPTH)
+BLOCK = gl.constexpr(MX_DEPTH)
 STEP_BLOCKS = gl.constexpr(4)  # whose scales are 16 bytes
-STEP = gl.constexpr(STEP_BLOCKS.value * FP4_DEPTH)
+STEP = gl.constexpr(STEP_BLOCKS.value * MX_DEPTH)
 WORDS = gl.constexpr((gl.int32,) * 4)
 TOTALS = gl.constexpr((gl.float32,) * 4)
 STREAMED = gl.constexpr("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")

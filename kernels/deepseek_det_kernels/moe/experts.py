@@ -9,7 +9,6 @@ import math
 from functools import singledispatch
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,12 +16,13 @@ from torch import Tensor
 from ..formats import Activation
 from ..gemm.fp8 import scale_span, scaled_tile_product
 from ..gemm.matmul import tile_options, tile_product
+from ..gemm.mxfp8 import mxfp8_tile, mxfp8_tile_product
 from ..gemm.quantize import quantize
 from ..gemm.tiles import SPECIALIZED_EXPERT_ROWS, Tile, expert_tile
 from ..gemm.tma import fits_tma, tiles_of
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch, power_of_two
 from ..primitives import activated, await_inputs, mixed
-from ..weight_formats import Fp4Weight, Fp8Weight, Mxfp4Weight, Weight, tensors_of
+from ..weight_formats import Fp4Weight, Fp8Weight, Mxfp4Weight, Mxfp8Weight, Weight, tensors_of
 from .fp4_product import fp4_tile, fp4_tile_product, reordered
 from .grouping import Groups, block_of_picks, list_blocks, most_blocks
 from .mxfp4_product import mxfp4_tile, mxfp4_tile_product
@@ -102,6 +102,10 @@ def _expert_kernel(
             EVEN_K,
             STAGES,
         )
+    elif PRODUCT == "mxfp8":
+        total = mxfp8_tile_product(
+            x_rows, live, weight_ptr, scales_ptr, stacked, DEPTH, SIZES[0], BLOCK_K, STAGES
+        )
     elif PRODUCT == "mxfp4":
         runs: tl.constexpr = DEPTH // 32
         total = mxfp4_tile_product(x_rows, live, weight_ptr, scales_ptr, stacked, runs, BLOCK_K)
@@ -162,6 +166,13 @@ def _fp8_product(weight: Fp8Weight, job: _Job) -> _Product:
 
 
 @_product.register
+def _mxfp8_product(weight: Mxfp8Weight, job: _Job) -> _Product:
+    tile = job.tile or mxfp8_tile(job.rows_per_expert, weight.shape[2], chip_of(job.x.device))
+    operands = job.x.contiguous(), None, *weight.words()
+    return _Product("mxfp8", tile, operands, (weight.block_rows,))
+
+
+@_product.register
 def _mxfp4_product(weight: Mxfp4Weight, job: _Job) -> _Product:
     x = job.x.contiguous()
     tile = job.tile or mxfp4_tile(job.rows_per_expert, x.itemsize, chip_of(x.device))
@@ -172,8 +183,7 @@ def _mxfp4_product(weight: Mxfp4Weight, job: _Job) -> _Product:
 def _fp4_product(weight: Fp4Weight, job: _Job) -> _Product:
     tile = job.tile or fp4_tile(job.rows_per_expert, job.x.itemsize, chip_of(job.x.device))
     tile = tile._replace(depth=math.gcd(tile.depth, weight.shape[2]))
-    words = weight.values.view(torch.int32), weight.scales.view(torch.int32)
-    return _Product("fp4", tile, (reordered(job.x), None, *words))
+    return _Product("fp4", tile, (reordered(job.x), None, *weight.words()))
 
 
 def _on_hopper(

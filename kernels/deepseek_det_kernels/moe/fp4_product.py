@@ -16,9 +16,9 @@ from ..compressed.rows import from_fp4
 from ..gemm.tiles import ANY, Table, Tile, fitted, from_table
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs
-from ..weight_formats import FP4_DEPTH
+from ..weight_formats import MX_DEPTH
 
-DEPTH = tl.constexpr(FP4_DEPTH)
+DEPTH = tl.constexpr(MX_DEPTH)
 BLOCKS_PER_PROGRAM = 8
 # In bfloat16 the widened weights are this power of two too small, and the total makes up for it.
 # So one factor holds both a scale up to 2 ** 33 and the 2 ** 126 that the codes lack.
@@ -71,7 +71,7 @@ def _reorder_kernel(
 def reordered(x: Tensor) -> Tensor:
     """x [rows, depth], in the order of the sum."""
     out = x.new_empty(x.shape)
-    blocks = x.numel() // FP4_DEPTH
+    blocks = x.numel() // MX_DEPTH
     grid = (ceil_div(blocks, BLOCKS_PER_PROGRAM),)
     launch(_reorder_kernel, grid, x.contiguous(), out, blocks, BLOCKS_PER_PROGRAM)
     return out

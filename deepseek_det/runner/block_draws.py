@@ -1,0 +1,97 @@
+"""Draws DSpark's guesses one after another, as each moves the logits of the next.
+
+For a few requests the whole chain is one CUDA graph, as the host would otherwise hold it up.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepseek_det_kernels.formats import IN_FLIGHT, History, StepTokens
+from deepseek_det_kernels.transfer import Uploader
+
+from ..attention.backend import pad_rows
+from ..config.model_config import DsparkConfig
+from ..layers.dspark import DsparkDecoder
+from ..models.model import Model
+from ..sampling.sites import SampleSites
+from .draw_graphs import WORDS_PER_SITE, padding_sites, plain_columns, plain_draw
+from .graphs import Graphs, rounded_up
+
+GRAPH_SIZES = [1, 2, 4, 8, 16, 32]  # requests
+
+
+class BlockDraws:
+    def __init__(self, model: Model, history: History) -> None:
+        self._model = model
+        self._history = history
+        self._block = cast(DsparkConfig, model.config.dspark).block_size
+        rows = GRAPH_SIZES[-1] * self._block
+        self._inputs = history.drawn.new_zeros(2 * rows * WORDS_PER_SITE)
+        shape = rows, model.decoder.output_width
+        self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+    def _upload(
+        self, sites: Sequence[SampleSites], slots: np.ndarray, size: int, upload: Uploader
+    ) -> list[list[Tensor]]:
+        """For each depth: the token before the guess, as `StepTokens`, and the draw's columns."""
+        columns = []
+        for own, own_slots in zip(sites, slots.T, strict=True):
+            before = np.full(own.size, IN_FLIGHT), own.positions - 1, own_slots, own.table_rows
+            columns += [pad_rows(column, size) for column in before]
+            columns += plain_columns(self._model, self._history, own, size)
+        uploaded = upload(*columns)
+        width = len(uploaded) // len(sites)
+        return [uploaded[start : start + width] for start in range(0, len(uploaded), width)]
+
+    def _run(self, depths: list[list[Tensor]], hidden: Tensor, out: Tensor) -> None:
+        """Fill `out` [2, requests, block size] with the token ids and the confidences."""
+        model = self._model
+        decoder = cast(DsparkDecoder, model.decoder)
+        logits = model.logits(hidden).unflatten(0, (-1, self._block))
+        draws = []
+        for depth, (ids, positions, slots, table_rows, *columns) in enumerate(depths):
+            model.ops.enter_tokens(StepTokens(ids, positions, slots, table_rows), self._history)
+            biased = decoder.markov_bias(model.ops, model.parallel, ids).add_(logits[:, depth])
+            draws.append(plain_draw(model, self._history, biased, columns))
+        before = torch.stack([columns[0] for columns in depths], 1).flatten()
+        out[0] = torch.stack(draws, 1).clamp_(min=0)
+        out[1] = decoder.confidences(model.ops, hidden, before).view(-1, self._block)
+
+    def _results(self, size: int) -> Tensor:
+        return self._hidden.new_zeros(2, size, self._block, dtype=torch.float64)
+
+    def capture(self, graphs: Graphs) -> None:
+        for size in reversed(GRAPH_SIZES):
+            sites = padding_sites(size)
+            sites = sites._replace(positions=sites.positions + 1)
+            upload = Uploader(self._inputs.device, self._inputs)
+            slots = np.zeros((size, self._block), int)
+            depths = self._upload([sites] * self._block, slots, size, upload)
+            out = self._results(size)
+            run = partial(self._run, depths, self._hidden[: size * self._block], out)
+            run()  # nothing may compile during a capture
+            self._graphs[size] = graphs.capture_whole(run), out
+
+    def draw(self, sites: Sequence[SampleSites], slots: np.ndarray, hidden: Tensor) -> Tensor:
+        """Return [2, requests, block size]: the guesses' token ids, and their confidences.
+
+        `sites` has an entry for each depth, and `slots` [requests, block size] are the block's.
+        """
+        count = len(slots)
+        device = self._inputs.device
+        size = rounded_up(GRAPH_SIZES, count)
+        if size is not None and size in self._graphs:
+            graph, out = self._graphs[size]
+            self._upload(sites, slots, size, Uploader(device, self._inputs))
+            self._hidden[: len(hidden)] = hidden
+            graph.replay()
+        else:
+            out = self._results(count)
+            self._run(self._upload(sites, slots, count, Uploader(device)), hidden, out)
+        return out[:, :count]

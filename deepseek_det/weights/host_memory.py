@@ -1,0 +1,82 @@
+"""Host memory for tables that are too large for a GPU, which reads them where they lie."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import StartupError
+
+GIB = 2**30
+PINNED_AT_A_TIME = 2**30  # bytes; some kernels refuse to pin more in one call
+PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
+
+
+def _unpin(storage: torch.UntypedStorage, starts: list[int]) -> None:
+    """The storage is passed only so that it outlives its pins."""
+    for start in starts:
+        torch.cuda.cudart().cudaHostUnregister(start)
+
+
+def _pin(memory: Tensor) -> None:
+    pinned: list[int] = []
+    weakref.finalize(memory, _unpin, memory.untyped_storage(), pinned).atexit = False
+    for part in memory.split(PINNED_AT_A_TIME):
+        runtime = torch.cuda.cudart()
+        status = runtime.cudaHostRegister(part.data_ptr(), len(part), PORTABLE_AND_MAPPED)
+        if int(status):
+            raise StartupError(
+                f"cannot pin {len(memory) / GIB:.1f} GiB of host memory for Engram's tables: "
+                f"{runtime.cudaGetErrorString(status)}"
+            )
+        pinned.append(part.data_ptr())
+
+
+@dataclass
+class HostMemory:
+    """Allocates one copy for each machine. Every rank makes the same calls in the same order."""
+
+    rank: int = 0
+    neighbours: range = range(1)  # the ranks of this machine
+    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+    total_bytes: int = 0
+
+    def own(self, rows: int) -> range:
+        """The rows of a table that this rank fills."""
+        index = self.neighbours.index(self.rank)
+        count = len(self.neighbours)
+        return range(rows * index // count, rows * (index + 1) // count)
+
+    def _mapped(self, size: int) -> Tensor:
+        """Memory without a name in any folder, which so ends with the last process that maps it."""
+        if not hasattr(os, "memfd_create"):
+            if len(self.neighbours) > 1:
+                raise StartupError("ranks can share Engram's tables only on Linux")
+            return torch.empty(size, dtype=torch.uint8)
+        with open(os.memfd_create("engram"), "rb") as own:
+            path = self.exchange(f"/proc/{os.getpid()}/fd/{own.fileno()}")[self.neighbours.start]
+            memory = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+            self.exchange(None)  # the first rank's file stays open until all have mapped it
+        return memory
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """An unfilled tensor on the host, which kernels on `device` can read."""
+        size = math.prod(shape) * dtype.itemsize
+        self.total_bytes += size
+        if device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if self.total_bytes > installed:
+            raise StartupError(
+                f"Engram's tables need at least {self.total_bytes / GIB:.1f} GiB of host memory, "
+                f"and this machine has {installed / GIB:.1f}"
+            )
+        memory = self._mapped(size)
+        if device.type == "cuda":
+            _pin(memory)
+        return memory.view(dtype).view(shape)

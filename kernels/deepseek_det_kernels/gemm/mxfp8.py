@@ -1,0 +1,202 @@
+"""Products with FP8 weights whose scales are powers of two. The weights are widened in registers.
+
+Such a weight is exact in bfloat16, and the activations are not quantized. Blocks of 32 would leave
+FP8 tensor cores no quicker than that, as each instruction's result would need scaling.
+
+Reduction order: `matmul.py`'s, so the bits are those of the dequantized weight.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..chips import Chip
+from ..compressed.rows import from_fp8, powers
+from ..launch import ceil_div, chip_of, launch
+from ..primitives import await_inputs, opaque, prefetch
+from ..weight_formats import MX_DEPTH, MX_RUN, Mxfp8Weight, map_tensors
+from .matmul import matmul, tile_indices
+from .tiles import ANY, Table, Tile, fitted, from_table
+
+DEPTH = tl.constexpr(MX_DEPTH)  # whose scales are one int32
+HALF = tl.constexpr(MX_DEPTH // 2)  # the columns that are shuffled together
+RUN = tl.constexpr(MX_RUN)
+WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 4)
+# By the rows of x. A depth is a multiple of 128, and a warp has 16 columns.
+TILES: Table = (
+    (16, Tile(16, 64, 256, 4, 5, swapped=True)),
+    (32, Tile(32, 64, 128, 4, 6, swapped=True)),
+    (ANY, Tile(64, 64, 128, 4, 5, swapped=True)),
+)
+MOST_ROWS = 384  # from here on it is quicker to dequantize the whole weight first
+PREFETCHED_LINES = 32  # of each row, while the kernel before still runs
+DEQUANTIZED_ROWS = 32  # to a program
+
+
+def widening(word: str, factors: str, pairs: list[str]) -> str:
+    """Move a word's even bytes, and then its odd ones, into the bits of two bfloat16 numbers.
+
+    They are then 2 ** 120 too small, which the factors make up for.
+    """
+    code = f"{{ .reg .b32 even, pair, zero; shl.b32 even, {word}, 8; mov.b32 zero, 0x80008000;"
+    for target, source in zip(pairs, ("even", word), strict=True):
+        code += f"shr.u32 pair, {source}, 4; and.b32 pair, pair, 0x07F007F0;"
+        code += f"lop3.b32 pair, {source}, zero, pair, 0xEA;"
+        code += f"fma.rn.bf16x2 pair, pair, {factors}, zero; mov.b32 {target}, pair;"
+    return code + "}"
+
+
+WIDEN = tl.constexpr(widening("$4", "$5", ["{$0, $2}", "{$1, $3}"]))
+
+
+def mxfp8_tile(rows: int, depth: int, chip: Chip) -> Tile:
+    tile = fitted(from_table(TILES, rows), 1 if chip.is_hopper else 2, chip)
+    return tile if depth % tile.depth == 0 else tile._replace(depth=MX_DEPTH)
+
+
+@triton.jit
+def _widened(
+    words: tl.tensor, scales: tl.tensor, HALF_INDEX: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """The weights [rows, 64] of words [rows, 16], in the order of the sum."""
+    lanes = tl.arange(0, HALF // 4)[None, :]
+    scales = scales >> (16 * HALF_INDEX + lanes % 4 // 2 * 8) & 255
+    w = ()  # type: tuple
+    if dtype == tl.bfloat16:
+        factors = tl.minimum(scales + 120, 255) * 0x800080
+        w = tl.inline_asm_elementwise(
+            WIDEN, "=h,=h,=h,=h,r,r", [words, factors], WIDENED_TYPES, True, pack=1
+        )
+    else:
+        for byte in tl.static_range(4):
+            w += ((from_fp8(words >> 8 * byte, False) * powers(scales)).to(dtype),)
+    weights = tl.reshape(
+        tl.join(tl.join(w[0], w[1]), tl.join(w[2], w[3])), (words.shape[0], 4, 4, 2, 2)
+    )
+    return tl.reshape(tl.permute(weights, (0, 2, 3, 1, 4)), (words.shape[0], HALF))
+
+
+@triton.jit
+def mxfp8_tile_product(
+    x_rows: tl.tensor,
+    live_rows: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    columns: tl.tensor,
+    depth: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """The float32 products of the rows that start at the given pointers, and the weight's rows
+    `columns`. Its codes and its scales are both read as int32.
+    """
+    BLOCK_N: tl.constexpr = columns.shape[0]
+    WARPS: tl.constexpr = BLOCK_N // 16  # if the launch has another number, it is only slower
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    # A load gives each warp 8 rows in turn, and the instruction 16. Loading the rows in the order
+    # that undoes this keeps the weights in their registers.
+    columns = tl.reshape(tl.permute(tl.reshape(columns, (WARPS, 2, 8)), (1, 0, 2)), (BLOCK_N, 1))
+    x_ptrs = x_rows[None, :] + tl.arange(0, HALF)[:, None]
+    word_ptrs = words_ptr + columns * (depth // 4) + tl.arange(0, HALF // 4)[None, :]
+    scale_ptrs = scales_ptr + columns // BLOCK_ROWS * (depth // DEPTH)
+    total = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
+    for first in tl.range(0, depth // DEPTH, BLOCK_K // DEPTH, num_stages=STAGES):
+        for ahead in tl.static_range(BLOCK_K // DEPTH):
+            scales = tl.load(scale_ptrs + first + ahead)
+            for half in tl.static_range(2):
+                start = (first + ahead) * DEPTH + half * HALF
+                x = tl.load(x_ptrs + start, live_rows[None, :], 0.0)
+                weights = _widened(tl.load(word_ptrs + start // 4), scales, half, dtype)
+                weights = tl.permute(tl.reshape(weights, (2, WARPS, 8, HALF)), (1, 0, 2, 3))
+                weights = opaque(tl.reshape(weights, (BLOCK_N, HALF)))
+                total = tl.dot(weights, x, total, input_precision="ieee")
+    return tl.trans(total)
+
+
+@triton.jit(do_not_specialize=["height"])
+def _mxfp8_linear_kernel(
+    x_ptr: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    height: int,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    LINES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    rows, columns = tile_indices(tl.program_id(0), height, WIDTH, BLOCK_M, BLOCK_N)
+    group = tl.program_id(1)
+    stacked = group * WIDTH + columns % WIDTH
+    if PDL:
+        prefetch(words_ptr + stacked * (SIZE // 4), SIZE // 4, LINES)
+    await_inputs(PDL)
+    x_rows = x_ptr + (rows * GROUPS + group) * SIZE
+    total = mxfp8_tile_product(
+        x_rows, rows < height, words_ptr, scales_ptr, stacked, SIZE, BLOCK_ROWS, BLOCK_K, STAGES
+    )
+    targets = out_ptr + (rows[:, None] * GROUPS + group) * WIDTH + columns[None, :]
+    tl.store(targets, total, (rows[:, None] < height) & (columns[None, :] < WIDTH))
+
+
+@triton.jit
+def _dequantize_kernel(
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    height: int,
+    SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    rows = (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    live = rows < height
+    scales = tl.load(scales_ptr + rows // BLOCK_ROWS * (SIZE // DEPTH) + tl.program_id(0), live, 0)
+    for half in tl.static_range(2):
+        starts = rows * SIZE + tl.program_id(0) * DEPTH + half * HALF
+        words = tl.load(words_ptr + starts // 4 + tl.arange(0, HALF // 4)[None, :], live, 0)
+        weights = _widened(words, scales, half, out_ptr.dtype.element_ty)
+        tl.store(out_ptr + starts + tl.arange(0, HALF)[None, :], weights, live)
+
+
+def _dequantized(weight: Mxfp8Weight, like: Tensor) -> Tensor:
+    out = like.new_empty(weight.shape)
+    depth = weight.shape[-1]
+    height = out.numel() // depth
+    grid = (depth // MX_DEPTH, ceil_div(height, DEQUANTIZED_ROWS))
+    sizes = (height, depth, weight.block_rows, DEQUANTIZED_ROWS)
+    launch(_dequantize_kernel, grid, *weight.words(), out, *sizes)
+    return out
+
+
+def mxfp8_group_linear(x: Tensor, weight: Mxfp8Weight, *, tile: Tile | None = None) -> Tensor:
+    """Multiply x [tokens, groups, depth] by each group's matrix [groups, width, depth]."""
+    height, groups, depth = x.shape
+    width = weight.shape[1]
+    out = x.new_empty(height, groups, width)
+    if tile is None and height > MOST_ROWS:
+        matmul(x.transpose(0, 1), _dequantized(weight, x).mT, out=out.transpose(0, 1))
+        return out
+    tile = tile or mxfp8_tile(height, depth, chip_of(x.device))
+    launch(
+        _mxfp8_linear_kernel,
+        (ceil_div(height, tile.rows) * ceil_div(width, tile.columns), groups),
+        *(x.contiguous(), *weight.words(), out, height, groups, width, depth, weight.block_rows),
+        *(tile.rows, tile.columns, tile.depth, tile.stages, PREFETCHED_LINES),
+        num_warps=tile.warps,
+    )
+    return out
+
+
+def mxfp8_linear(x: Tensor, weight: Mxfp8Weight, *, tile: Tile | None = None) -> Tensor:
+    one_group = map_tensors(weight, lambda tensor: tensor[None])
+    return mxfp8_group_linear(x[:, None], one_group, tile=tile)[:, 0]
