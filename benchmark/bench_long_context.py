@@ -12,6 +12,7 @@ import time
 import torch
 from profile_steps import kernel_table, run_steps
 
+from deepseek_det.cache.windows import LAST_LAYER_ALONE
 from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort
@@ -40,6 +41,19 @@ def clear(core: Core) -> None:
     core.flush_cache()
 
 
+def prefill_without_cone(core: Core, slots: int, prompt: list[int]) -> float:
+    """Seconds for the prompt if all its tokens pass every layer but the last."""
+    runner = core.pipeline.runner
+    cone = runner.cone
+    runner.cone = LAST_LAYER_ALONE
+    other = Core(core.args, runner, slots)
+    runner.cone = cone
+    for _ in range(2):
+        seconds = prefill(other, prompt)
+        clear(other)
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -66,6 +80,9 @@ def main() -> None:
         if options.rows:
             print(*kernel_table(core, 6, options.rows), sep="\n", flush=True)
         clear(core)
+        if core.pipeline.runner.cone.length:
+            whole = prefill_without_cone(core, ready.max_total_tokens, prompt)
+            print(f"  that is {seconds / whole:.1%} of {whole:.3f} s without the cone", flush=True)
 
 
 if __name__ == "__main__":

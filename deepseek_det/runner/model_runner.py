@@ -89,20 +89,15 @@ class ModelRunner:
         if model.device.type == "cuda":
             self._stream = torch.cuda.current_stream(model.device)
         self._keeps_hidden = bool(model.draft and model.draft.decoder.is_drafter)
+        self.cone = Cone.of(specs)
+        if model.draft and model.draft.decoder.mtp_input:  # it reads every token's output
+            self.cone = LAST_LAYER_ALONE
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
             self.draft = self._draft_runner(model.draft, draft_args, slots)
 
     def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> "ModelRunner":
         return ModelRunner(model, args, slots, self.history)
-
-    @property
-    def cone(self) -> Cone:
-        """The last layers that a prompt's earlier tokens need not pass. MTP reads every token's."""
-        model = self.model
-        if model.draft and model.draft.decoder.mtp_input:
-            return LAST_LAYER_ALONE
-        return Cone.of([cache.spec for cache in self.pool.layers])
 
     def agree(self, inputs: ModelInputs) -> GraphKey | None:
         """Choose the step's CUDA graph, together with any ranks that must replay the same."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from deepseek_det_kernels.weight_formats import (
     FP8_BLOCK,
+    LARGEST_MXFP8_SCALE,
     MX_RUN,
     Fp4Weight,
     Fp8Weight,
@@ -172,8 +173,9 @@ class Mxfp8(BlockFp8):
     def problem(self, source: Source, piece: Piece) -> str | None:
         if problem := super().problem(source, piece):
             return problem
-        if (_all_scales(source, piece, self.block).frexp().mantissa != 0.5).any():
-            return f'{piece.name}{SCALES} must hold powers of two, as scale_fmt is "ue8m0"'
+        scales = _all_scales(source, piece, self.block)
+        if ((scales.frexp().mantissa != 0.5) | (scales > LARGEST_MXFP8_SCALE)).any():
+            return f"{piece.name}{SCALES} must hold powers of two, up to {LARGEST_MXFP8_SCALE:.0f}"
         return None
 
     def fill(self, target: Any, source: Source, piece: Piece) -> None:

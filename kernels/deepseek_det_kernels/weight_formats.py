@@ -14,6 +14,7 @@ from torch import Tensor
 FP8_BLOCK = 128
 FP8_MAX = 448.0
 MX_RUN = 32  # the weights that share a scale in the MX formats
+LARGEST_MXFP8_SCALE = 2.0**7  # with the 2 ** 120 that widening needs, it fits a bfloat16
 MX_DEPTH = 128  # the depth of an `Fp4Weight` or an `Mxfp8Weight` is a multiple of this
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 

@@ -38,7 +38,7 @@ from deepseek_det_kernels.formats import (
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import has_hopper_kernels, recorded
 from deepseek_det_kernels.transfer import Uploader
-from deepseek_det_kernels.weight_formats import Fp4Weight, Fp8Weight
+from deepseek_det_kernels.weight_formats import Fp4Weight, Fp8Weight, Mxfp8Weight
 
 from .compiling import FLOAT_ATOMIC, HOPPER, compile_launches, each_chip
 from .test_attention import key_dim
@@ -123,6 +123,8 @@ def attention(chip):
         keys, values = empty(16, 256, 512).split(128, 1)
         OPS.head_product(empty(1, 16, 128), keys)
         OPS.head_product(empty(1, 16, 512), values.mT)
+        mxfp8 = (empty(*shape, dtype=torch.uint8) for shape in ((1792, 5120), (56, 160)))
+        OPS.linear(empty(1, 5120), Mxfp8Weight(*mxfp8, block_rows=32))
 
 
 def rows(chip):

@@ -93,12 +93,12 @@ def test_a_few_fp8_rows(width, depth):
         assert relative_error(found, exact[:rows]) < QUANTIZATION_ERROR
 
 
-@pytest.mark.parametrize("limit", [None, 0.5])
-def test_a_few_rows_for_each_fp4_expert(limit):
-    blocks = torch.randint(256, (20, 192, 48, 16), dtype=torch.uint8, device=GPU)
-    scales = torch.randint(119, 124, (20, 192, 48), dtype=torch.uint8, device=GPU)
+@pytest.mark.parametrize(("limit", "runs"), [(None, 48), (0.5, 48), (None, 72)])
+def test_a_few_rows_for_each_fp4_expert(limit, runs):
+    blocks = torch.randint(256, (20, 192, runs, 16), dtype=torch.uint8, device=GPU)
+    scales = torch.randint(119, 124, (20, 192, runs), dtype=torch.uint8, device=GPU)
     weight = Fp4Weight(blocks, scales)
-    x = random(300, 1536)
+    x = random(300, 32 * runs)
     liking = torch.rand(300, 20, device=GPU) * torch.arange(1, 21, device=GPU)
     ids = liking.topk(2).indices.int()
     whole = expert_linear(x, weight, group(ids, 20), limit and Activation(limit))

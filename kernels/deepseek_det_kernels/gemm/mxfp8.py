@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..chips import Chip
 from ..compressed.rows import from_fp8, powers
-from ..launch import ceil_div, chip_of, launch
+from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_inputs, opaque, prefetch
 from ..weight_formats import MX_DEPTH, MX_RUN, Mxfp8Weight, map_tensors
 from .matmul import matmul, tile_indices
@@ -21,6 +21,7 @@ from .tiles import ANY, Table, Tile, fitted, from_table
 DEPTH = tl.constexpr(MX_DEPTH)  # whose scales are one int32
 HALF = tl.constexpr(MX_DEPTH // 2)  # the columns that are shuffled together
 RUN = tl.constexpr(MX_RUN)
+FACTOR_BIAS = tl.constexpr(120)  # by which the exponents of E4M3 and bfloat16 differ
 WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 4)
 # By the rows of x. A depth is a multiple of 128, and a warp has 16 columns.
 TILES: Table = (
@@ -63,7 +64,7 @@ def _widened(
     scales = scales >> (16 * HALF_INDEX + lanes % 4 // 2 * 8) & 255
     w = ()  # type: tuple
     if dtype == tl.bfloat16:
-        factors = tl.minimum(scales + 120, 255) * 0x800080
+        factors = (scales + FACTOR_BIAS) * 0x800080
         w = tl.inline_asm_elementwise(
             WIDEN, "=h,=h,=h,=h,r,r", [words, factors], WIDENED_TYPES, True, pack=1
         )
@@ -182,7 +183,13 @@ def mxfp8_group_linear(x: Tensor, weight: Mxfp8Weight, *, tile: Tile | None = No
     """Multiply x [tokens, groups, depth] by each group's matrix [groups, width, depth]."""
     height, groups, depth = x.shape
     width = weight.shape[1]
+    x = x.contiguous()
     out = x.new_empty(height, groups, width)
+    if tile is None and has_hopper_kernels(x.device):
+        from ..hopper.few_rows_mxfp8 import few_mxfp8_rows_linear, suits_few_mxfp8_rows
+
+        if suits_few_mxfp8_rows(x, weight):
+            return few_mxfp8_rows_linear(x, weight, out)
     if tile is None and height > MOST_ROWS:
         matmul(x.transpose(0, 1), _dequantized(weight, x).mT, out=out.transpose(0, 1))
         return out
@@ -190,7 +197,7 @@ def mxfp8_group_linear(x: Tensor, weight: Mxfp8Weight, *, tile: Tile | None = No
     launch(
         _mxfp8_linear_kernel,
         (ceil_div(height, tile.rows) * ceil_div(width, tile.columns), groups),
-        *(x.contiguous(), *weight.words(), out, height, groups, width, depth, weight.block_rows),
+        *(x, *weight.words(), out, height, groups, width, depth, weight.block_rows),
         *(tile.rows, tile.columns, tile.depth, tile.stages, PREFETCHED_LINES),
         num_warps=tile.warps,
     )

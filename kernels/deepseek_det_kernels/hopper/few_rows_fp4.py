@@ -28,6 +28,7 @@ BLOCK = gl.constexpr(MX_DEPTH)
 STEP_BLOCKS = gl.constexpr(4)  # whose scales are 16 bytes
 STEP = gl.constexpr(STEP_BLOCKS.value * MX_DEPTH)
 WORDS = gl.constexpr((gl.int32,) * 4)
+TWO_WORDS = gl.constexpr((gl.int32,) * 2)
 TOTALS = gl.constexpr((gl.float32,) * 4)
 STREAMED = gl.constexpr("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")
 CACHED = gl.constexpr("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];")
@@ -47,13 +48,30 @@ def _words(CODE: gl.constexpr, ptrs: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load_step(code_ptrs: gl.tensor, scale_ptrs: gl.tensor, step: gl.tensor) -> gl.tuple:
-    """Of one row: each block's codes, and then the blocks' scales."""
+def _two_words(ptrs: gl.tensor) -> gl.tuple:
+    code: gl.constexpr = "ld.global.v2.b32 {$0, $1}, [$2];"
+    first, second = gl.inline_asm_elementwise(code, "=r,=r,l", [ptrs], TWO_WORDS, False, 1)
+    return first, second
+
+
+@gluon.jit
+def _load_step(
+    code_ptrs: gl.tensor, scale_ptrs: gl.tensor, step: gl.tensor, DEPTH: gl.constexpr
+) -> gl.tuple:
+    """Of one row: each block's codes, and then the blocks' scales.
+
+    A last step that has only two blocks reads them twice.
+    """
+    first = step * STEP_BLOCKS
+    pairs = (first, first + 2 if DEPTH % STEP == 0 else gl.minimum(first + 2, DEPTH // BLOCK - 2))
     loaded = ()  # type: tuple
     for block in gl.static_range(STEP_BLOCKS):
-        loaded += (_words(STREAMED, code_ptrs + step * (STEP // 2) + block * (BLOCK // 2)),)
-    loaded += (_words(CACHED, scale_ptrs + step * (STEP // 32)),)
-    return loaded
+        loaded += (_words(STREAMED, code_ptrs + (pairs[block // 2] + block % 2) * (BLOCK // 2)),)
+    if DEPTH % STEP == 0:
+        scales = _words(CACHED, scale_ptrs + first * 4)
+    else:  # the rows' scales start at multiples of only 8 bytes
+        scales = _two_words(scale_ptrs + pairs[0] * 4) + _two_words(scale_ptrs + pairs[1] * 4)
+    return loaded + (scales,)
 
 
 @gluon.jit
@@ -99,17 +117,20 @@ def _add_block(
 def _totals(
     x_ptrs: gl.tensor,
     is_token: gl.tensor,
+    is_first_half: gl.tensor,  # of a step
     code_ptrs: gl.tuple,
     scale_ptrs: gl.tuple,
     run: gl.tensor,
-    STEPS: gl.constexpr,
+    DEPTH: gl.constexpr,
 ) -> gl.tuple:
     """x passes through shared memory, as a load from the cache would wait behind the weights."""
+    STEPS: gl.constexpr = (DEPTH + STEP - 1) // STEP
     xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
     gl.thread_barrier()
     async_copy.async_copy_global_to_shared(xs.index(0), x_ptrs, is_token)
     async_copy.commit_group()
-    rows = _load_step(code_ptrs[0], scale_ptrs[0], 0), _load_step(code_ptrs[1], scale_ptrs[1], 0)
+    upper = _load_step(code_ptrs[0], scale_ptrs[0], 0, DEPTH)
+    rows = upper, _load_step(code_ptrs[1], scale_ptrs[1], 0, DEPTH)
     zero = gl.zeros_like(code_ptrs[0], dtype=gl.float32)
     totals = (zero, zero, zero, zero)
     for step in range(STEPS):
@@ -118,14 +139,18 @@ def _totals(
         upper, lower = rows
         if step + 1 < STEPS:
             ahead = x_ptrs + (step + 1) * (STEP // 2)
-            async_copy.async_copy_global_to_shared(xs.index((step + 1) % 2), ahead, is_token)
+            live = is_token
+            if DEPTH % STEP != 0:
+                live = is_token & (is_first_half | (step + 2 < STEPS))
+            async_copy.async_copy_global_to_shared(xs.index((step + 1) % 2), ahead, live)
             async_copy.commit_group()
-            upper = _load_step(code_ptrs[0], scale_ptrs[0], step + 1)
-            lower = _load_step(code_ptrs[1], scale_ptrs[1], step + 1)
+            upper = _load_step(code_ptrs[0], scale_ptrs[0], step + 1, DEPTH)
+            lower = _load_step(code_ptrs[1], scale_ptrs[1], step + 1, DEPTH)
         for pair in gl.static_range(STEP_BLOCKS // 2):
-            x = _own_words(xs.index(step % 2).slice(32 * pair, 32, 1), run)
-            totals = _add_block(totals, rows, x, 2 * pair, run)
-            totals = _add_block(totals, rows, x, 2 * pair + 1, run)
+            if DEPTH % STEP == 0 or pair == 0 or step + 1 < STEPS:
+                x = _own_words(xs.index(step % 2).slice(32 * pair, 32, 1), run)
+                totals = _add_block(totals, rows, x, 2 * pair, run)
+                totals = _add_block(totals, rows, x, 2 * pair + 1, run)
         rows = upper, lower
     return totals
 
@@ -169,6 +194,7 @@ def _few_fp4_rows_kernel(
     # A step of x, in words, with a row for each lane that reads it.
     readers = gl.arange(0, 32, gl.SliceLayout(1, copying))[:, None]
     words = gl.arange(0, 64, gl.SliceLayout(0, copying))
+    is_first_half = words[None, :] < 32
     words = gl.max_contiguous(gl.multiple_of(words // 16 * (BLOCK // 2) + words % 16, 16), 16)
     x_ptrs = x_ptr.to(gl.pointer_type(gl.int32)) + (readers % 4 * 16 + words[None, :])
     await_inputs(PDL)
@@ -195,7 +221,9 @@ def _few_fp4_rows_kernel(
     for first in range(0, count, TOKENS):
         read = first + readers // 4
         starts = _picks(members_ptr, place, read, count) // PICKS_PER_ROW * (DEPTH // 2)
-        totals = _totals(x_ptrs + starts, read < count, code_ptrs, scale_ptrs, run, DEPTH // STEP)
+        totals = _totals(
+            x_ptrs + starts, read < count, is_first_half, code_ptrs, scale_ptrs, run, DEPTH
+        )
         for side in gl.static_range(2):
             upper = (totals[side] * 2.0**SHORTFALL).to(kind)
             lower = (totals[2 + side] * 2.0**SHORTFALL).to(kind)
@@ -215,7 +243,8 @@ def suits_few_fp4_rows(x: Tensor, weight: Fp4Weight, groups: Groups) -> bool:
     return (
         groups.ids.numel() <= MOST_MEAN_ROWS * experts
         and x.dtype == torch.bfloat16
-        and depth % STEP.value == 0
+        and depth % (STEP.value // 2) == 0
+        and depth >= STEP.value
         and rows % (16 * WARPS) == 0
         and all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in tensors)
     )
