@@ -13,28 +13,22 @@ from torch import Tensor
 from ..errors import StartupError
 
 GIB = 2**30
-PINNED_AT_A_TIME = 2**30  # bytes; some kernels refuse to pin more in one call
 PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
 
-def _unpin(storage: torch.UntypedStorage, starts: list[int]) -> None:
-    """The storage is passed only so that it outlives its pins."""
-    for start in starts:
-        torch.cuda.cudart().cudaHostUnregister(start)
-
-
 def _pin(memory: Tensor) -> None:
-    pinned: list[int] = []
-    weakref.finalize(memory, _unpin, memory.untyped_storage(), pinned).atexit = False
-    for part in memory.split(PINNED_AT_A_TIME):
-        runtime = torch.cuda.cudart()
-        status = runtime.cudaHostRegister(part.data_ptr(), len(part), PORTABLE_AND_MAPPED)
-        if int(status):
-            raise StartupError(
-                f"cannot pin {len(memory) / GIB:.1f} GiB of host memory for Engram's tables: "
-                f"{runtime.cudaGetErrorString(status)}"
-            )
-        pinned.append(part.data_ptr())
+    """Pin it in one piece, as only then are its addresses on the GPU consecutive too."""
+    runtime = torch.cuda.cudart()
+    status = runtime.cudaHostRegister(memory.data_ptr(), len(memory), PORTABLE_AND_MAPPED)
+    if int(status):
+        raise StartupError(
+            f"cannot pin {len(memory) / GIB:.1f} GiB of host memory for Engram's tables: "
+            f"{runtime.cudaGetErrorString(status)}"
+        )
+    unpin = weakref.finalize(
+        memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()
+    )
+    unpin.atexit = False
 
 
 @dataclass

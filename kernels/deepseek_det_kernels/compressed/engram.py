@@ -31,8 +31,8 @@ def _look_up_kernel(
     multipliers_ptr: tl.tensor,
     primes_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    values_address: tl.tensor,  # they may be the host's, which Triton would refuse as a tensor
-    scales_address: tl.tensor,
+    values_ptr: tl.tensor,  # it and the next lie in pinned host memory
+    scales_ptr: tl.tensor,
     table_stride: int,
     first_run: int,
     RUNS: tl.constexpr,
@@ -40,12 +40,10 @@ def _look_up_kernel(
     LONGEST: tl.constexpr,
     HEADS: tl.constexpr,
     PAD_ID: tl.constexpr,
-    IS_FP8: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    dtype: tl.constexpr = out_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     own_runs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     runs = first_run + tl.minimum(own_runs, RUNS - 1)
@@ -61,10 +59,9 @@ def _look_up_kernel(
     rows = tl.load(offsets_ptr + heads) + hashes % tl.load(primes_ptr + heads)
     stored_runs = rows * (DIM // RUN) + runs % (DIM // RUN)
     columns = tl.arange(0, RUN)[None, :]
-    values_ptr = values_address.to(tl.int64).to(tl.pointer_type(tl.uint8 if IS_FP8 else dtype))
-    values = tl.load(tl.multiple_of(values_ptr, 16) + stored_runs[:, None] * RUN + columns)
-    if IS_FP8:
-        scales = tl.load(scales_address.to(tl.int64).to(tl.pointer_type(tl.uint8)) + stored_runs)
+    values = tl.load(values_ptr + stored_runs[:, None] * RUN + columns)
+    if scales_ptr is not None:
+        scales = tl.load(scales_ptr + stored_runs)
         values = from_fp8(values, False) * powers(scales)[:, None]
     targets = out_ptr + (token * RUNS + own_runs[:, None]) * RUN + columns
     tl.store(targets, values, own_runs[:, None] < RUNS)
@@ -89,10 +86,9 @@ def look_up_ngrams(
         _look_up_kernel,
         (count, ceil_div(len(runs), RUNS_PER_PROGRAM)),
         *(out, tokens.positions, tokens.table_rows, history.table, history.token_ids, classes),
-        *(table.multipliers, table.primes, table.offsets),
-        *(table.values.data_ptr(), 0 if table.scales is None else table.scales.data_ptr()),
+        *(table.multipliers, table.primes, table.offsets, table.values, table.scales),
         *(history.table.stride(0), runs.start, len(runs), table.values.shape[1], longest),
-        *(len(table.primes) // (longest - 1), table.pad_id, table.scales is not None),
+        *(len(table.primes) // (longest - 1), table.pad_id),
         RUNS_PER_PROGRAM,
         num_warps=2,
     )
