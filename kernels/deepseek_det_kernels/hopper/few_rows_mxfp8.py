@@ -154,6 +154,7 @@ def suits_few_mxfp8_rows(x: Tensor, weight: Mxfp8Weight) -> bool:
         0 < len(x) <= MOST_ROWS
         and x.dtype == torch.bfloat16
         and depth % STEP.value == 0
+        and depth > STEP.value  # Triton fails on a ring of one stage
         and width % WARP_COLUMNS.value == 0
         and x.data_ptr() % 16 == 0
     )
