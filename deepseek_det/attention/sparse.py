@@ -1,6 +1,6 @@
 """Sparse attention, over a dense backend.
 
-In each layer the indexer writes a page table with a row for each token: the slots of the keys that
+An indexer writes a page table with a row for each token: the slots of the keys that
 it chose, by position. The dense backend then sees each token as a decode behind those keys.
 """
 
@@ -23,7 +23,7 @@ SCORE_ELEMENTS = 2**25  # held at a time
 ALIGNED_TOKENS = 16  # a slab starts at a multiple, so that the same kernels serve every slab
 
 
-class _SparsePlan(NamedTuple):
+class SparsePlan(NamedTuple):
     choose_keys: ChooseKeys
     table: Tensor
     table_rows: Tensor
@@ -32,8 +32,7 @@ class _SparsePlan(NamedTuple):
     chosen: Tensor
     dense: AttentionPlan
 
-    def attend(self, operands: Operands) -> Tensor:
-        index = cast(IndexOperands, operands.indexed)
+    def _choose(self, index: IndexOperands) -> None:
         size = ceil_div(SCORE_ELEMENTS // self.width, ALIGNED_TOKENS) * ALIGNED_TOKENS
         for start in range(0, len(self.lengths), size):
             own = slice(start, start + size)
@@ -42,6 +41,10 @@ class _SparsePlan(NamedTuple):
             self.choose_keys(
                 index.take(own), self.table, rows, lengths, self.width, self.chosen[own]
             )
+
+    def attend(self, operands: Operands) -> Tensor:
+        if operands.indexed:
+            self._choose(operands.indexed)
         return self.dense.attend(operands)
 
 
@@ -81,7 +84,7 @@ class SparseBackend(Backend):
             width = int(each.stops.max())
         self._dense.table = chosen
         dense = self._dense.plan(self._among_chosen(each), upload, graph)
-        return _SparsePlan(self._choose_keys, self.table, table_rows, lengths, width, chosen, dense)
+        return SparsePlan(self._choose_keys, self.table, table_rows, lengths, width, chosen, dense)
 
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
         raise NotImplementedError("sparse attention is always absorbed")

@@ -22,6 +22,7 @@ class IndexerConfig:
     top_k: int
     interleaved: bool  # of its RoPE pairs
     rounds: bool  # its queries and keys to FP8
+    reusing_layers: tuple[int, ...] = ()  # these have none, and reuse the choice before theirs
 
 
 @dataclass(frozen=True, kw_only=True)

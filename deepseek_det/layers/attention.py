@@ -37,7 +37,8 @@ class LatentAttention:
     qk_rope_head_dim: int
     scale: float
     norm_eps: float
-    indexer: Indexer | None = None  # makes it sparse
+    is_sparse: bool = False
+    indexer: Indexer | None = None  # a sparse layer without one reuses the last choice of keys
 
     def cache_spec(self, dtype: torch.dtype) -> CacheSpec:
         latent = BufferSpec(VALUES, 1, self.kv_up.shape[2], dtype)
@@ -66,14 +67,17 @@ class LatentAttention:
         nope = self.qk_nope_head_dim
         q_nope, q_pe, index = self.store(step, x)
         if step.wanted is not None:
-            rows, step = step.wanted
+            rows, narrowed = step.wanted
+            if self.is_sparse and index is None:
+                cast(SparseStep, narrowed).chosen.copy_(cast(SparseStep, step).chosen[rows])
+            step = narrowed
             q_nope = q_nope[rows]
             q_pe = q_pe[rows]
             index = index and index.take(rows)
         if step.method is AttnForwardMethod.MLA:
             q_latent = ops.head_product(q_nope, self.kv_up[:, :nope])
             del q_nope
-            if index is None:
+            if not self.is_sparse:
                 out_latent = step.attend(q_latent, self.scale, q_pe)
             else:
                 out_latent = cast(SparseStep, step).attend_sparse(q_latent, self.scale, q_pe, index)

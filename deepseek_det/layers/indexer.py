@@ -32,8 +32,14 @@ class IndexCache(NamedTuple):
 class SparseStep(Step, Protocol):
     def index_cache(self) -> IndexCache: ...
 
-    def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
-        """As `attend`, to the keys that score highest."""
+    @property
+    def chosen(self) -> Tensor:
+        """The slots [tokens, top_k] that the latest indexer chose."""
+
+    def attend_sparse(
+        self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands | None
+    ) -> Tensor:
+        """As `attend`, to the keys that score highest. Without `index`, to those `chosen`."""
 
 
 @dataclass(frozen=True, kw_only=True)

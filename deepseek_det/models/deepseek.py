@@ -1,7 +1,7 @@
 """DeepSeek V2, V3 and V3.2, and the GLM models that have their layers."""
 
 from dataclasses import replace
-from typing import Annotated, Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 
@@ -16,7 +16,7 @@ from ..config.model_config import (
     ModelConfig,
 )
 from ..config.rope import Scaling, read_rope, rope_section, yarn_magnitude
-from ..config.validation import Document, integer
+from ..config.validation import Document
 from ..layers.attention import LatentAttention
 from ..layers.decoder import Decoder
 from ..layers.indexer import Indexer
@@ -60,9 +60,16 @@ class _IndexerKeys(Document):
     index_head_dim: SmallSize
     index_topk: Size
     round_kv_cache: bool
-    # Layers that take over another's choice of keys:
-    indexer_types: list[Literal["full"]] = []
-    index_topk_freq: Annotated[int, integer(1, 1)] = 1
+
+
+class _SharingKeys(Document):
+    """GLM's three ways to list the layers that reuse another's choice of keys. The first wins."""
+
+    num_hidden_layers: SmallSize
+    indexer_types: list[Literal["full", "shared"]] | None = None
+    index_topk_pattern: Any = None
+    index_topk_freq: Count = 1
+    index_skip_topk_offset: Size = 2
 
 
 class _ScoreScaling(Document):
@@ -85,6 +92,23 @@ class _GroupKeys(Document):
     topk_group: Size = 1
 
 
+def _reusing_layers(config: Fields) -> tuple[int, ...]:
+    keys = config.read(_SharingKeys)
+    layers = range(keys.num_hidden_layers)
+    key = "indexer_types" if keys.indexer_types else "index_topk_pattern"
+    kinds = keys.indexer_types or keys.index_topk_pattern
+    if kinds is None:
+        steps = [max(layer + 1 - keys.index_skip_topk_offset, 0) for layer in layers]
+        return tuple(layer for layer in layers if steps[layer] % max(keys.index_topk_freq, 1))
+    is_listed = isinstance(kinds, str | list) and len(kinds) >= len(layers)
+    if not is_listed or any(kind not in ("F", "S", "full", "shared") for kind in kinds):
+        raise config.refuse(key, f"it must say F (full) or S (shared) for {len(layers)} layers")
+    reusing = tuple(layer for layer in layers if kinds[layer] in ("S", "shared"))
+    if 0 in reusing:
+        raise config.refuse(key, "the first layer has no earlier choice of keys to share")
+    return reusing
+
+
 def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerConfig | None:
     if architecture not in SPARSE:
         if "index_topk" in config:
@@ -98,8 +122,6 @@ def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerCo
         raise config.refuse(
             "index_head_dim", "rounding to FP8 needs a power of two; or set round_kv_cache false"
         )
-    if "index_topk_pattern" in config:
-        raise config.refuse("index_topk_pattern", "every layer must have its own indexer")
     if keys.index_head_dim <= rope_dim:
         raise config.refuse("index_head_dim", "it must be more than qk_rope_head_dim")
     return IndexerConfig(
@@ -108,6 +130,7 @@ def _read_indexer(config: Fields, architecture: str, rope_dim: int) -> IndexerCo
         top_k=keys.index_topk,
         interleaved=SPARSE[architecture],
         rounds=keys.round_kv_cache,
+        reusing_layers=_reusing_layers(config),
     )
 
 
@@ -195,9 +218,9 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     return replace(described, has_mtp=keys.num_nextn_predict_layers > 0)
 
 
-def _indexer(config: ModelConfig, table: WeightTable, prefix: str) -> Indexer | None:
+def _indexer(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Indexer | None:
     shape = cast(LatentAttentionConfig, config.attention)
-    if shape.indexer is None:
+    if shape.indexer is None or layer in shape.indexer.reusing_layers:
         return None
     heads = shape.indexer.heads
     dim = shape.indexer.head_dim
@@ -246,7 +269,8 @@ def _latent_attention(
         qk_rope_head_dim=shape.qk_rope_head_dim,
         scale=shape.scale,
         norm_eps=shape.latent_norm_eps,
-        indexer=_indexer(config, table, f"{prefix}.indexer"),
+        indexer=_indexer(config, table, f"{prefix}.indexer", layer),
+        is_sparse=shape.indexer is not None,
     )
 
 

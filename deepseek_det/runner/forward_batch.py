@@ -10,6 +10,7 @@ from deepseek_det_kernels.compressed_format import Places
 from deepseek_det_kernels.formats import History, IndexOperands, NgramTable, Operands, StepTokens
 
 from ..attention.backend import AttentionPlan, GraphShape
+from ..attention.sparse import SparsePlan
 from ..cache.pool import LayerCache, paged_operands
 from ..layers.cache_spec import ROUTED_EXPERTS
 from ..layers.indexer import IndexCache
@@ -100,7 +101,13 @@ class PagedStep:
         tokens = self._tokens
         return IndexCache(self.ops, self.cache.buffers, self.rotary, tokens.positions, tokens.slots)
 
-    def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
+    @property
+    def chosen(self) -> Tensor:
+        return cast(SparsePlan, self._plan).chosen
+
+    def attend_sparse(
+        self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands | None
+    ) -> Tensor:
         cache = self.cache
         operands = paged_operands(q, q_rot, cache.keys, cache.values, None, scale, window=0)
         return self._plan.attend(operands._replace(indexed=index))

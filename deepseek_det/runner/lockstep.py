@@ -61,7 +61,7 @@ class LockstepRunner(ModelRunner):
         return self._common_graph(offers)
 
     def join_other_ranks(self) -> None:
-        # Without a drafter of its own a step has one pass, so no rank needs to announce the step's end.
+        # Without a drafter a step has one pass, so no rank needs to announce the step's end.
         has_more_passes = self.model.draft is not None and self.model.draft.dispatches
         while has_more_passes or not self._has_agreed:
             offers = self._offers(Offer())

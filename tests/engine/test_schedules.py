@@ -156,6 +156,12 @@ def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
     check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 60, True), 4)
 
 
+def test_they_do_when_layers_share_a_choice_of_keys(checkpoint, device):
+    shared = {"architectures": ["GlmMoeDsaForCausalLM"], "index_topk_pattern": "FSS"}
+    bench = Bench(checkpoint("v32", **shared), device)
+    check_random_schedules(bench, mixed_requests(1300 if device == "cuda" else 60, False), 2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"), [("v41-fp4", {}), ("v4-fp4", V4_DSPARK)], ids=["v41", "v4-0731"]

@@ -43,6 +43,7 @@ GLM = {
     "rms_norm_eps": 0.1,  # large enough to show which norms use it
     "mlp_layer_types": ["dense", "dense", "sparse"],
 }
+GLM_5 = GLM | {"architectures": ["GlmMoeDsaForCausalLM"]}
 VARIANTS = {
     "latent norms ignore rms_norm_eps": ("v3", {"rms_norm_eps": 0.1}),
     "Llama's RoPE pairs in V3": ("v3", {"rope_interleave": False}),
@@ -56,7 +57,9 @@ VARIANTS = {
         {"model_type": "kimi_k2", "rope_scaling": CONFIGS["v3"]["rope_scaling"] | {"beta_fast": 1}},
     ),
     "V3.2 in FP8": ("v32", {"quantization_config": CONFIGS["v3-fp8"]["quantization_config"]}),
-    "GLM-5": ("v32", GLM | {"architectures": ["GlmMoeDsaForCausalLM"]}),
+    "GLM-5": ("v32", GLM_5),
+    "GLM-5.2": ("v32", GLM_5 | {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+    "GLM-5.2 with a pattern": ("v32", GLM_5 | {"index_topk_pattern": "FFS"}),
     "GLM-4.7-Flash": ("v3", GLM | {"architectures": ["Glm4MoeLiteForCausalLM"]}),
     "Llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "Qwen2 with windows": ("qwen2", {"use_sliding_window": True}),

@@ -34,6 +34,7 @@ MODELS = {
     | GLM
     | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite"},
 }
+MODELS["glm-5.2"] = MODELS["glm-5"] | {"index_topk_pattern": "FSF"}
 # As published, but for the numbers of heads and experts.
 WIDE = {
     "hidden_size": 256,
@@ -127,7 +128,7 @@ def test_gradients_over_all_keys_would_be_far(folder):
     assert worst_error(trained(gradients(model, rollouts)), expected)[0] > 0.1
 
 
-@pytest.mark.parametrize("name", ["v32", pytest.param("glm-5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["v32", "glm-5.2"])
 def test_bfloat16_gradients_repeat_with_checkpointing_or_without(folder, name, device):
     rollouts = made_up(9, 60)
     model = load(folder(name), torch.bfloat16, device).train()
@@ -177,12 +178,6 @@ def test_no_gradient_is_claimed_through_a_cache(folder):
     logits = model(ids, past_key_values=model(ids).past_key_values).logits
     with pytest.raises(RuntimeError, match="past_key_values"):
         logits.sum().backward()
-
-
-def test_layers_that_share_an_indexer_are_refused(folder):
-    model = load(folder("glm-5"), indexer_types=["full", "shared", "full"])
-    with pytest.raises(StartupError, match="indexer_types"):
-        patch_model(model)
 
 
 def test_v4_is_refused_by_name():

@@ -77,6 +77,7 @@ class PackedBatch:
         mask: Any,
         position_ids: Tensor | None,
     ) -> None:
+        self.choices: dict[int, Tensor] = {}  # the keys that each layer's indexer chose
         self.numerics = numerics
         self.shape = shape
         self.past = past

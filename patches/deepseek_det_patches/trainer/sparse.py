@@ -4,12 +4,13 @@ The backward pass gathers the chosen keys of one slab of tokens at a time, so it
 and its work linear in the length. A key's gradient is summed in the order of the tokens.
 """
 
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from deepseek_det.attention.backend import AttentionPlan, concatenated
+from deepseek_det.attention.backend import concatenated
+from deepseek_det.attention.sparse import SparsePlan
 from deepseek_det.cache.pool import paged_operands
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.layers.step import Step
@@ -20,10 +21,6 @@ from .gradients import add_rows, backward_pass, check_no_past
 from .packed_batch import PackedBatch
 
 SLAB = 2**26  # elements of gathered keys, or of scores, at a time
-
-
-class _SparsePlan(AttentionPlan, Protocol):
-    chosen: Tensor  # [tokens, top_k]: the slots that the last layer attended to
 
 
 class FrozenIndexer(Indexer):
@@ -69,7 +66,8 @@ class AttendSparse(torch.autograd.Function):
     def forward(
         ctx: Any,
         packed: PackedBatch,
-        index: IndexOperands,
+        layer: int,
+        index: IndexOperands | None,
         scale: float,
         q: Tensor,
         q_rot: Tensor,
@@ -77,10 +75,14 @@ class AttendSparse(torch.autograd.Function):
         values: Tensor,
     ) -> Tensor:
         operands = paged_operands(q, q_rot, keys, values, None, scale, window=0)
-        out = packed.attention.attend(operands._replace(indexed=index))
+        plan = cast(SparsePlan, packed.attention)
         longest = int(packed.sequences.lengths[0])
-        # The next layer writes over the plan's.
-        chosen = cast(_SparsePlan, packed.attention).chosen[:, :longest].clone()
+        if index is None:  # gradient checkpointing runs layers again, in another order
+            chosen = packed.choices[max(other for other in packed.choices if other < layer)]
+            plan.chosen[:, :longest] = chosen
+        out = plan.attend(operands._replace(indexed=index))
+        if index is not None:  # the next indexer writes over the plan's
+            chosen = packed.choices[layer] = plan.chosen[:, :longest].clone()
         ctx.save_for_backward(out, q, q_rot, keys, values, chosen)
         ctx.packed = packed
         ctx.scale = scale
@@ -95,4 +97,4 @@ class AttendSparse(torch.autograd.Function):
         q_grad, k_grad = _gradients(grad, out, operands, chosen, ctx.packed.positions)
         dims = [q.shape[2], q_rot.shape[2]]
         latent_grad, rotary_grad = k_grad.split(dims, 2)
-        return None, None, None, *q_grad.split(dims, 2), rotary_grad, latent_grad
+        return None, None, None, None, *q_grad.split(dims, 2), rotary_grad, latent_grad

@@ -184,10 +184,14 @@ class TrainerStep:
             self.packed, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
         )
 
-    def attend_sparse(self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands) -> Tensor:
-        rotary_keys, keys = self._index_keys()  # by now with those of the past
-        index = index._replace(k=keys, k_rot=rotary_keys)
-        return AttendSparse.apply(self.packed, index, scale, q, q_rot, self.keys, self.values)
+    def attend_sparse(
+        self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands | None
+    ) -> Tensor:
+        if index is not None:
+            rotary_keys, keys = self._index_keys()  # by now with those of the past
+            index = index._replace(k=keys, k_rot=rotary_keys)
+        operands = scale, q, q_rot, self.keys, self.values
+        return AttendSparse.apply(self.packed, self._layer, index, *operands)
 
     def latents(self) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")
