@@ -89,7 +89,7 @@ def measure(backend, name):
     with tempfile.TemporaryDirectory() as folder:
         weights = (write_checkpoint(Path(folder), values) / "model.safetensors").read_bytes()
         bench = Bench(
-            folder, _device(backend), attention_backend=backend, dtype=values["torch_dtype"]
+            folder, _device(backend), attention_backend=backend, dtype=parse_config(values).dtype
         )
     outcomes = run(bench.core(), requests).values()
     assert all(outcome.finish == "length" for outcome in outcomes)

@@ -183,7 +183,7 @@ def test_the_context_length_and_not_the_prompt_picks_longropes_factors(checkpoin
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CONFIGS if "quantization_config" not in CONFIGS[name]]
+    "name", [name for name in IN_TRANSFORMERS if "quantization_config" not in CONFIGS[name]]
 )
 def test_a_checkpoint_that_transformers_saved_gives_the_same_logits(checkpoint, tmp_path, name):
     reference_model(checkpoint(name)).save_pretrained(tmp_path, max_shard_size="1MB")

@@ -191,7 +191,7 @@ class TrainerStep:
             rotary_keys, keys = self._index_keys()  # by now with those of the past
             index = index._replace(k=keys, k_rot=rotary_keys)
         operands = scale, q, q_rot, self.keys, self.values
-        return AttendSparse.apply(self.packed, self._layer, index, *operands)
+        return AttendSparse.apply(self.packed, self.layer, index, *operands)
 
     def latents(self) -> Tensor:
         raise NotImplementedError("a trainer's attention is pinned to MLA")
