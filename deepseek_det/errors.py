@@ -9,6 +9,15 @@ class RequestError(ValueError):
     """One request is refused. The message names the field; other requests are not affected."""
 
 
+class ContextOverflow(RequestError):
+    """A prompt and its answer cannot fit. Each API has words for this, on which agents act."""
+
+    def __init__(self, message: str, most: int, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.most = most
+        self.tokens = tokens  # unless it was refused uncounted
+
+
 class EngineError(RuntimeError):
     """The engine could not answer a valid request."""
 

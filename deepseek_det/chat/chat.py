@@ -12,6 +12,7 @@ from ..config.files import model_folder, read_json
 from ..config.server_args import ServerArgs
 from ..config.validation import Invalid, check_text
 from ..errors import RequestError
+from ..generation.builder import too_many_characters
 from ..generation.offload import size_of
 from ..generation.protocol import refusal, sampling_defaults
 from ..tokenizer.template import FIXED_DATE, ChatTemplate, Turn
@@ -24,7 +25,7 @@ from .parsers import harmony
 from .parsers.answer_format import AnswerFormat
 from .parsers.markers import Markers
 from .reasoning import CLOSE, OPEN
-from .thinking import thinking_variables
+from .thinking import thinking_variables, thinks_unasked
 from .tools import check_json
 from .turns import as_turns, tools_for_template
 
@@ -135,7 +136,7 @@ def _check_messages(conversation: Conversation, longest_text: int) -> None:
         raise RequestError(f"{field} has no message")
     length = sum(len(text) for message in messages for text in message.texts or ())
     if length > longest_text:
-        raise refusal(field, f"may have at most {longest_text} characters", length)
+        raise too_many_characters(field, longest_text, length)
     if (
         size_of([message.calls for message in messages if message.calls], longest_text)
         > longest_text
@@ -161,6 +162,13 @@ class Chat:
             logger.warning("Without --reasoning-parser gpt-oss, reasoning runs into the answer")
         if self.parsers.tool_call_parser and self.template and not self.template.shows_tools:
             logger.info("The chat template leaves tools out, so the system message will list them")
+
+    @property
+    def can_think(self) -> bool:
+        if self.template is None:
+            return False
+        has_switch = bool(self.template.thinking_switches)
+        return has_switch or thinks_unasked(self.template, self.answer_format)
 
     def _bound_template(self, conversation: Conversation) -> _BoundTemplate:
         template = self.template
@@ -197,8 +205,10 @@ class Chat:
             prompt = bound.continued(turns, conversation.messages[-1].text)
         else:
             prompt = bound.closed(turns, conversation.add_generation_prompt is not False)
+        if len(prompt.text) > longest_text:
+            raise too_many_characters(field, longest_text, prompt.text)
         try:
-            check_text(prompt.text, longest_text)
+            check_text(prompt.text)
         except Invalid as error:
             raise refusal(field, str(error), prompt.text) from None
         return prompt

@@ -81,6 +81,7 @@ def chat_request(
     stream: bool,
     cache_salt: str,
     reports: Reports = NO_REPORTS,
+    may_end_early: bool = False,
 ) -> ChatSamples:
     tokenizer = builder.tokenizer_for("this route")
     answer_format = chat.answer_format
@@ -101,6 +102,7 @@ def chat_request(
         stream=stream,
         cache_salt=cache_salt,
         reports=reports,
+        may_end_early=may_end_early,
         grammar=_grammar(conversation, answer_format, rules, expected) if rules else None,
         conversation=conversation,
         defaults=chat.defaults,

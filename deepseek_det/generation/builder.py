@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine.messages import Ready
-from ..errors import RequestError
+from ..errors import ContextOverflow, RequestError
 from ..sampling.params import GREEDY_BELOW, SamplingParams
 from ..scheduler.request import Request
 from ..tokenizer.tokenizer import Tokenizer
@@ -23,7 +23,14 @@ def naming_prompt(index: int, is_batch: bool) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"prompt {index}: {error}" if is_batch else str(error)) from None
+        if is_batch:
+            error.args = (f"prompt {index}: {error}",)
+        raise
+
+
+def too_many_characters(field: str, longest_text: int, value: object) -> ContextOverflow:
+    message = str(refusal(field, f"may have at most {longest_text} characters", value))
+    return ContextOverflow(message, longest_text // limits.CHARACTERS_PER_TOKEN)
 
 
 def _check_at_most(field: str, value: int, least: int, most: int) -> None:
@@ -106,7 +113,7 @@ class RequestBuilder:
 
     def check_text(self, field: str, text: str) -> None:
         if len(text) > self.longest_text:
-            raise refusal(field, f"may have at most {self.longest_text} characters", text)
+            raise too_many_characters(field, self.longest_text, text)
 
     def check_ids(self, field: str, token_ids: Sequence[int]) -> None:
         last = self.ready.vocab_size - 1
@@ -145,9 +152,10 @@ class RequestBuilder:
             self._new_tokens(generation, length)
         totals.add(generation, length, min(generation.sampling.max_new_tokens or 0, self.longest))
 
-    def _too_long(self, cause: str) -> RequestError:
+    def _too_long(self, cause: str, tokens: int | None = None) -> ContextOverflow:
         limit = "context length" if self.longest == self.ready.args.context_length else "KV pool"
-        return RequestError(f"{cause}, but the {limit} is {self.longest} tokens")
+        message = f"{cause}, but the {limit} is {self.longest} tokens"
+        return ContextOverflow(message, self.longest, tokens)
 
     def _prompt_ids(self, generation: Generation) -> list[int]:
         field = generation.prompt_field
@@ -164,11 +172,14 @@ class RequestBuilder:
 
     def _new_tokens(self, generation: Generation, prompt: int) -> int:
         asked = generation.sampling.max_new_tokens
+        if asked and generation.may_end_early and prompt + asked > self.longest:
+            asked = None
         count = max(self.longest - prompt, 1) if asked is None else asked
         if prompt + count > self.longest:
             limit = generation.sampling.spelling("max_new_tokens")
             cause = f"{generation.prompt_field} has {prompt} tokens"
-            raise self._too_long(cause if asked is None else f"{cause} and {limit} is {count}")
+            cause += "" if asked is None else f" and {limit} is {count}"
+            raise self._too_long(cause, prompt + count)
         return count
 
     def _stop_ids(self, generation: Generation) -> list[int]:

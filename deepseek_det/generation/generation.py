@@ -46,6 +46,7 @@ class Generation:
     cache_salt: str = ""
     reports: Reports = Reports()
     grammar: Grammar | None = None
+    may_end_early: bool = False  # at the context's end, if the limit on new tokens lies beyond it
     # A chat brings these.
     conversation: Recordable | None = None  # whose template has written the special tokens
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for unset sampling parameters

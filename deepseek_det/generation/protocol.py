@@ -120,6 +120,11 @@ def _biases_by_id(value: object) -> dict[str, object]:
 
 _Ids = Annotated[list[Annotated[int, integer(0, exact=True)]], Field(fail_fast=True)]
 _Stop = Annotated[str, text(limits.STOP_LENGTH, empty=False)]
+Stops = Annotated[
+    list[_Stop],
+    listing("strings", most=limits.STOP_STRINGS),
+    BeforeValidator(_one_or_more, json_schema_input_type=_Stop | list[_Stop]),
+]
 DecodedIds = Annotated[
     _Ids, listing("token ids", most=limits.TOKENIZED_IDS), _long_ids(limits.TOKENIZED_IDS)
 ]
@@ -153,11 +158,7 @@ class Sampling(Body):
     logit_bias: Annotated[
         dict[str, Annotated[float, number(-1e9, 1e9)]], BeforeValidator(_biases_by_id)
     ] = Field(default_factory=dict)
-    stop: Annotated[
-        list[_Stop],
-        listing("strings", most=limits.STOP_STRINGS),
-        BeforeValidator(_one_or_more, json_schema_input_type=_Stop | list[_Stop]),
-    ] = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
     stop_token_ids: ListedIds = Field(default_factory=list)
     ignore_eos: bool = False
     no_stop_trim: bool = False

@@ -1,4 +1,4 @@
-"""Puts the routes together, and gives every refusal one shape."""
+"""Puts the routes together, and words every refusal as its route's API does."""
 
 from functools import partial
 
@@ -10,17 +10,19 @@ from ..chat.chat import Chat
 from ..client.client import Client
 from ..version import __version__
 from . import apis, controls, openapi, status, transcripts
+from .anthropic import count_tokens
 from .native import routes as native
 from .openai import models
-from .replies import STATUSES, error_reply, status_of
+from .replies import STATUSES, status_of
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    dialect = apis.dialect_of(request.scope["path"])
     if isinstance(error, HTTPException):
-        return error_reply(error.status_code, error.detail, error.headers)
+        return dialect.refuse(error.status_code, error.detail, error.headers)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)  # no one reads it
-    return error_reply(status_of(error), str(error))
+    return dialect.refuse(status_of(error), error)
 
 
 def make_app(client: Client, chat: Chat) -> FastAPI:
@@ -32,6 +34,7 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     app.openapi = partial(openapi.describe, app)  # type: ignore[method-assign]
     apis.add_routes(app, client, chat)
     native.add_routes(app, client, chat)
+    count_tokens.add_routes(app, client, chat)
     models.add_routes(app, client)
     status.add_routes(app, client, chat)
     controls.add_routes(app, client)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..config.server_args import ServerArgs
 from ..config.validation import shown
-from .replies import error_reply
+from .apis import dialect_of
 
 KEYLESS_PATHS = ("/health", "/health_generate", "/metrics")
 # The routes that only ask or read start with these. Any other needs --admin-api-key, if it is set.
@@ -48,12 +48,16 @@ class _Keys:
         self._admin_key = args.admin_api_key
 
     def _refusal(self, scope: Scope) -> Response | None:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        dialect = dialect_of(scope["path"])
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        sent = [token] if scheme.lower() == b"bearer" else []
+        if dialect.key_header in headers:
+            sent.append(headers[dialect.key_header])
 
         def has(key: str | None) -> bool:
-            is_bearer = scheme.lower() == b"bearer"
-            return (
-                key is not None and is_bearer and hmac.compare_digest(token.strip(), key.encode())
+            return key is not None and any(
+                hmac.compare_digest(item.strip(), key.encode()) for item in sent
             )
 
         if scope["path"] in KEYLESS_PATHS or has(self._admin_key):
@@ -65,7 +69,9 @@ class _Keys:
         else:
             return None
         advice = f"send {needed} as 'Authorization: Bearer KEY'"
-        return error_reply(401, advice, {"WWW-Authenticate": "Bearer"})
+        if dialect.key_header:
+            advice += f" or '{dialect.key_header.decode()}: KEY'"
+        return dialect.refuse(401, advice, {"WWW-Authenticate": "Bearer"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refusal(scope) or self._app)(scope, receive, send)
@@ -109,4 +115,5 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         problem = self._problem(Headers(scope=scope))
-        await (error_reply(403, problem) if problem else self._app)(scope, receive, send)
+        app = dialect_of(scope["path"]).refuse(403, problem) if problem else self._app
+        await app(scope, receive, send)

@@ -23,9 +23,9 @@ from ..logs import configure_logging
 from ..transcripts.folder import RecordingFolder
 from ..transcripts.header import Headers
 from ..transcripts.recorder import Recorder
+from .apis import dialect_of
 from .app import make_app
 from .guard import Guard
-from .replies import error_reply
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ class _Availability:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._app is None:
-            return await error_reply(503, self._why_closed)(scope, receive, send)
+            refusal = dialect_of(scope["path"]).refuse(503, self._why_closed)
+            return await refusal(scope, receive, send)
         self.in_progress += 1
         try:
             await self._app(scope, receive, send)

@@ -16,7 +16,7 @@ COMPONENT = "#/components/schemas/{model}"
 class Error(BaseModel):
     message: str
     type: str
-    code: int
+    code: int | str | None = None  # Anthropic's errors have none
 
 
 class ErrorReply(BaseModel):

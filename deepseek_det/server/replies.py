@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -64,14 +64,27 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
     return Response(to_json(value), status, headers, "application/json")
 
 
-def _error(status: int, message: str) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+class Failure(NamedTuple):
+    status: int
+    cause: str | Exception
+
+    @property
+    def message(self) -> str:
+        # It may quote a lone surrogate.
+        return str(self.cause).encode(errors="backslashreplace").decode()
 
 
-def error_reply(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return json_reply(_error(status, message), status, headers)
+class Dialect(NamedTuple):
+    """What the routes of one maker's API share."""
+
+    error: Callable[[Failure], Json]  # makes the body of a refusal
+    stream_end: bytes
+    key_header: bytes | None = None  # that may carry the key in the place of Authorization
+
+    def refuse(
+        self, status: int, cause: str | Exception, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        return json_reply(self.error(Failure(status, cause)), status, headers)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -101,10 +114,11 @@ class EventStream(StreamingResponse):
 
     media_type = "text/event-stream"
 
-    def __init__(self, renderer: Renderer, submission: Submission) -> None:
+    def __init__(self, renderer: Renderer, submission: Submission, dialect: Dialect) -> None:
         super().__init__(self._writes(), headers={"Cache-Control": "no-cache"})
         self._renderer = renderer
         self._submission = submission
+        self._dialect = dialect
 
     def _frames(self, events: list[Json]) -> bytes:
         frames = b""
@@ -127,22 +141,24 @@ class EventStream(StreamingResponse):
             last = renderer.closing()
         except (RequestError, EngineError) as error:
             self._submission.close()
-            last = renderer.failure(_error(status_of(error), str(error)))
-        yield self._frames(last) + b"data: [DONE]\n\n"
+            last = renderer.failure(self._dialect.error(Failure(status_of(error), error)))
+        yield self._frames(last) + self._dialect.stream_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._submission, suppress(ClientDisconnect, OSError):
             await while_connected(receive, self.stream_response(send))
 
 
-async def answer(request: Request, client: Client, read: Callable[[Json], Renderer]) -> Response:
+async def answer(
+    request: Request, client: Client, read: Callable[[Json], Renderer], dialect: Dialect
+) -> Response:
     """Serve a request of any API. `read` makes that API's renderer from the body."""
 
     async def reply(body: Json) -> Response:
         renderer, submission = await client.submit(body, read)
         del body  # it may be large
         if renderer.is_streamed:
-            return EventStream(renderer, submission)
+            return EventStream(renderer, submission, dialect)
         with submission:
             return await submission.whole(renderer, json_reply)
 

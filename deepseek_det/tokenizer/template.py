@@ -179,9 +179,18 @@ class ChatTemplate:
         return "probed_text" in self._probe([_SYSTEM, _QUESTION])
 
     @cached_property
+    def _later_system(self) -> str:
+        return self._probe([_SYSTEM, _SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION])
+
+    @property
     def writes_later_system(self) -> bool:
-        chat = [_SYSTEM, _SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]
-        return self._probe(chat).count("probed_text") == 3
+        return self._later_system.count("probed_text") == 3
+
+    @property
+    def keeps_system_in_place(self) -> bool:
+        return (
+            self.writes_later_system and "probed_text" in self._later_system.rpartition("answer")[2]
+        )
 
     @cached_property
     def generation_prompt(self) -> str:

@@ -76,3 +76,16 @@ def test_trouble_exits_with_2(diff, tmp_path):
     assert diff([{"text": "a"}])[0] == 2
     status, output = diff(lines_of(VERSION_1), "--html", tmp_path / "other.jsonl")
     assert status == 2 and "would overwrite a transcript" in output
+
+
+def test_two_runs_of_an_agent_part_at_a_tools_result(command, tmp_path):
+    header, line, *_ = lines_of(VERSION_1)
+    paths = []
+    for clock in ("10:01", "10:02"):
+        messages = [{"role": "user", "content": "Go."}, {"role": "tool", "content": f"at {clock}"}]
+        turns = [line | {"request": {"messages": messages[:end]}} for end in (1, 2)]
+        turns[1]["prompt_ids"] = list(clock.encode())
+        paths.append(write_rows(tmp_path / f"{clock[-1]}.jsonl", [header, *turns]))
+    status, output = command("diff", *paths)
+    assert status == 1 and "A line 3; B line 3: the chats first differ in messages[1]" in output
+    assert """at 10:0'\n  A      '1"}'""" in output

@@ -55,19 +55,28 @@ class DetokenizeBatch(DetokenizeRequest):
     tokens: Annotated[list[DecodedIds], _ENTRIES]  # type: ignore[assignment]
 
 
+def countable_ids(
+    builder: RequestBuilder, field: str, text: str, add_special_tokens: bool
+) -> list[int]:
+    """Tokenize a text for a route that only reports on it, and so takes more than would fit."""
+    tokenizer = builder.tokenizer_for("this route")
+    most = max(limits.TOKENIZED_IDS, builder.longest)
+    builder.check_text(field, text)
+    ids = None if tokenizer.exceeds(text, most) else tokenizer.encode(text, add_special_tokens)
+    if ids is None or len(ids) > most:
+        raise refusal(field, f"may have at most {most} tokens", text)
+    return ids
+
+
 def _tokenize(builder: RequestBuilder, chat: Chat, fields: Json) -> Response:
     if fields.get("messages") and fields.get("prompt"):
         raise RequestError("give either prompt or messages")
-    tokenizer = builder.tokenizer_for("this route")
-    most = max(limits.TOKENIZED_IDS, builder.longest)
+    builder.tokenizer_for("this route")
     total = 0
 
     def encode(field: str, text: str, add_special_tokens: bool) -> list[int]:
         nonlocal total
-        builder.check_text(field, text)
-        ids = None if tokenizer.exceeds(text, most) else tokenizer.encode(text, add_special_tokens)
-        if ids is None or len(ids) > most:
-            raise refusal(field, f"may have at most {most} tokens", text)
+        ids = countable_ids(builder, field, text, add_special_tokens)
         total += len(ids)
         if total > limits.TOTAL_IDS:
             raise RequestError(f"prompt may have at most {limits.TOTAL_IDS} tokens in all")

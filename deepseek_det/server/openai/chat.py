@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from dataclasses import replace
+from typing import Literal
 
 from ...chat.chat import Chat
 from ...chat.chat_request import chat_request
@@ -26,6 +27,7 @@ class ChatRequest(ChoicesRequest, ChatFields):
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     parallel_tool_calls: bool = True
+    verbosity: Literal["medium"] = "medium"
 
     def spelling(self, name: str) -> str:
         if name == "max_new_tokens" and self.max_completion_tokens is not None:

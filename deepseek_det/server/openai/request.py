@@ -23,7 +23,7 @@ from ...generation.schemas import Schema
 
 
 class StreamOptions(Body):
-    labels = ["include_obfuscation"]
+    labels = ["include_obfuscation", "reasoning_summary_delivery"]
     always_off = ["include_internal_content"]
 
     include_usage: bool = False
@@ -31,7 +31,12 @@ class StreamOptions(Body):
 
 
 class OpenAIRequest(Sampling):
-    labels = LABELS
+    # None of these can change an answer. Nothing is stored, and no hosted tool is called.
+    labels = [
+        *LABELS,
+        *("client_metadata", "max_tool_calls", "prediction", "store"),
+        *("prompt_cache_options", "prompt_cache_retention"),
+    ]
 
     max_new_tokens: TokenCount | None = Field(None, alias="max_tokens")
     min_new_tokens: TokenCount = Field(0, alias="min_tokens")
@@ -39,6 +44,7 @@ class OpenAIRequest(Sampling):
     model: Text = ""
     rid: Rid | None = None
     cache_salt: CacheSalt = ""
+    modalities: list[Literal["text"]] = Field(default_factory=list, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 

@@ -5,6 +5,8 @@ import time
 
 from ...chat.chat import Chat
 from ...chat.chat_request import chat_request
+from ...chat.parsers.answer import digest
+from ...chat.tools import check_json
 from ...generation.builder import RequestBuilder
 from ...generation.offload import LOOP_COST, size_of
 from ...generation.protocol import Json
@@ -15,7 +17,7 @@ from .responses_items import Items
 from .responses_request import ResponsesRequest
 
 
-def _echoed(body: ResponsesRequest) -> Json:
+def _echoed(body: ResponsesRequest, fields: Json) -> Json:
     """Return the settings that a response repeats."""
     choice = body.tool_choice
     form: Json = {"type": body.text.format.type}
@@ -30,8 +32,8 @@ def _echoed(body: ResponsesRequest) -> Json:
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "store": False,
         "text": {"format": form},
-        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
-        "tools": [{"type": "function", **tool.given} for tool in body.tools],
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+        "tools": fields.get("tools") or [],
         "truncation": body.truncation,
     }
 
@@ -43,6 +45,7 @@ class ResponsesRenderer(Renderer):
 
     def __init__(self, builder: RequestBuilder, chat: Chat, fields: Json) -> None:
         body = ResponsesRequest.read(fields)
+        check_json(fields.get("tools"), "tools", builder.longest_text)  # they are repeated
         head = body.head(builder, "resp_")
         request = chat_request(
             builder,
@@ -55,6 +58,7 @@ class ResponsesRenderer(Renderer):
         )
         super().__init__(request.samples)
         (self._parser,) = request.parsers
+        self._tools = body.client_tools
         self._items: Items
         self._numbers = itertools.count()
         params = self.samples[0].request.params
@@ -69,7 +73,7 @@ class ResponsesRenderer(Renderer):
             "seed": params.seed,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            **_echoed(body),
+            **_echoed(body, fields),
         }
 
     def _numbered(self, events: list[Json]) -> list[Json]:
@@ -98,7 +102,8 @@ class ResponsesRenderer(Renderer):
         params = output.request.params
         raise_if_failed(output)
         if update.is_first:
-            self._items = Items(self._parser.prompt_digest, params.seed, params.sample_index)
+            sample = digest(self._parser.prompt_digest, params.seed, params.sample_index)
+            self._items = Items(sample, self._tools)
         for part in self._parser.read(update):
             self._items.add(part)
         if output.finish_reason is None:

@@ -1,5 +1,6 @@
 """What differs between two transcripts, in words that both reports use."""
 
+import json
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from ...config.validation import shown
 from ...transcripts.format import changed_keys
 from ...transcripts.reading import Transcript
 from ..scored_tokens import ScoredTokens
-from .pairing import Pair, PlacedAnswer, pair_up
+from .pairing import Pair, Pairing, PlacedAnswer, pair_up
 
 BEFORE = 60  # characters of context
 AFTER = 40
@@ -124,6 +125,31 @@ def _difference(pair: Pair) -> Difference | None:
     )
 
 
+def _chat_parts(entry: PlacedAnswer) -> dict[str, str]:
+    messages = enumerate(entry.request["messages"])
+    parts = {"tools": entry.request.get("tools")} | {f"messages[{i}]": item for i, item in messages}
+    return {name: json.dumps(part, ensure_ascii=False) for name, part in parts.items()}
+
+
+def _parting(pairing: Pairing) -> list[Difference]:
+    """Show where the first chats that have no partner differ, as where two agents' runs part."""
+    sides = (pairing.only_first, pairing.only_second)
+    chats = [next((item for item in side if "messages" in item.request), None) for side in sides]
+    if not (chats[0] and chats[1]):
+        return []
+    first, second = _chat_parts(chats[0]), _chat_parts(chats[1])
+    name = next((name for name in first | second if first.get(name) != second.get(name)), "")
+    texts = [first.get(name, ""), second.get(name, "")]
+    shared = commonprefix(texts)
+    parting = Difference(
+        title=f"A {chats[0].place}; B {chats[1].place}: the chats first differ in {name}",
+        prompt=_prompt(chats[0]),
+        shared=_end(shared),
+        branches=[Branch("", text[len(shared) :][:AFTER]) for text in texts],
+    )
+    return [parting]
+
+
 def _setup(first: Transcript, second: Transcript) -> list[str]:
     has_chats = first.has_chats or second.has_chats
     header = first.header if has_chats else first.header.replace(chat=None)
@@ -156,4 +182,4 @@ def compare(first: Transcript, second: Transcript) -> Comparison:
         if transcript.is_cut:
             summary.append(f"The last line of {name} is unfinished, and is left out.")
     names = [f"A: {first.path}", f"B: {second.path}"]
-    return Comparison(names, _setup(first, second), summary, parted + others)
+    return Comparison(names, _setup(first, second), summary, parted + _parting(pairing) + others)

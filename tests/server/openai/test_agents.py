@@ -247,7 +247,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}
             ["text.format", "uniqueItems"],
         ),
         ("responses", {"previous_response_id": "resp_1"}, ["previous_response_id", "stored"]),
-        ("responses", {"store": True}, ["store", "stored"]),
+        ("responses", {"modalities": ["audio"]}, ["modalities[0]"]),
         ("responses", {"truncation": "auto"}, ["truncation"]),
         ("responses", {"metadata": {"a": float("nan")}}, ["metadata.a"]),
         ("responses", {"n": 2}, ["n must"]),
@@ -259,7 +259,7 @@ IMAGE = {"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}
             {"input": [{"type": "item_reference", "id": "a"}]},
             ["input[0]", "types message"],
         ),
-        ("responses", {"tools": [{"type": "web_search"}]}, ["tools[0].type"]),
+        ("responses", {"tools": [{"type": "computer"}]}, ["tools[0]", "types function"]),
         ("responses", {"include": ["message.output_text.logprobs"]}, ["include[0]"]),
     ],
 )
