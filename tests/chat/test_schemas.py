@@ -102,6 +102,21 @@ def test_a_schema_is_enforced(route, parser, case):
     assert allows(right) and not allows(wrong)
 
 
+@pytest.mark.parametrize("parser", ["deepseekv41", "glm47", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [("regex", r"(a/b\n)+end"), ("lark", 'start: ("a/b" LF)+ "end"\n%import common.LF')],
+)
+def test_a_custom_tools_grammar_holds_its_input(route, parser, syntax, definition):
+    text = {"type": "string", "x-grammar": {"syntax": syntax, "definition": definition}}
+    chat, start = check_enforced(route, parser, {"properties": {"input": text}})
+    for value, is_allowed in (("a/b\na/b\nend", True), ("a/c\nend", False)):
+        call = ParsedCall("f", json.dumps({"input": value}))
+        matcher = start.deep_copy()
+        matcher.consume_tokens(chat.ids(chat.chat.answer_format.calls.write([call])))
+        assert matcher.is_accepting() == is_allowed
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_plain_schema_allows_the_same_values(case):
     schema, *values = CASES[case]

@@ -179,12 +179,6 @@ def test_a_custom_tool_in_a_namespace_streams_its_input(scripted):
     deltas = [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"]
     assert "".join(deltas) == call["input"] == "".join(LONG) and len(deltas) > 1
 
-    form["definition"] = "[a-z]{3}"  # which the script does not fit
-    forced = {"tool_choice": {"type": "custom", "namespace": "files", "name": "write"}}
-    plain = {"stream": False, "reasoning": {"effort": "none"}, "max_output_tokens": 300}
-    (call,) = scripted.ok("/v1/responses", body | forced | plain)["output"]
-    assert len(call.get("input", "")) == 3, call
-
 
 @pytest.mark.parametrize("size", [1, 5, 1000])
 def test_a_custom_input_is_decoded_wherever_it_is_cut(size):
