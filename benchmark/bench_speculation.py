@@ -5,7 +5,8 @@
         --enable-deterministic-inference --speculative-algorithm EAGLE --speculative-num-steps 1
 
 Random weights predict nothing. So the drafter does all its work, and its drafts are then replaced
-with the plain run's tokens, or with wrong ones. The core runs in this process, without HTTP.
+with the plain run's tokens, or with wrong ones. DSpark's confidences are set to the rate.
+The core runs in this process, without HTTP.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import random
 import time
 from collections import deque
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from workloads import EVEN, Workload, jobs_of
@@ -27,6 +28,7 @@ from deepseek_det.sampling.params import SamplingParams
 from deepseek_det.scheduler.batch import Drafts
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.speculation.drafter import Drafter
+from deepseek_det.speculation.dspark import DsparkDrafter
 
 
 class Run(NamedTuple):
@@ -74,6 +76,14 @@ def set_acceptance(drafter: Drafter, answers: dict[int, list[int]], rate: float)
         return Drafts(drafts.counts, np.array(token_ids, int))
 
     drafter.propose = replaced
+    if isinstance(drafter, DsparkDrafter):
+        guess = drafter.guess
+
+        def calibrated(*arguments: Any) -> tuple[np.ndarray, np.ndarray]:
+            token_ids, confidences = guess(*arguments)
+            return token_ids, np.full_like(confidences, rate)
+
+        drafter.guess = calibrated
 
 
 def compare(

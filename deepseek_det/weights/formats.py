@@ -180,7 +180,7 @@ class Mxfp8(BlockFp8):
 
     def fill(self, target: Any, source: Source, piece: Piece) -> None:
         values = piece.read(source).to(target.values.device).view(torch.uint8)
-        target.values.copy_(Mxfp8Weight.shuffled(values))
+        target.values.copy_(Mxfp8Weight.laid_out(values))
         steps = target.block_rows, MX_RUN
         scales = _fp8_scales(source, piece, self.block, steps, target.scales)
         target.scales.copy_(scales.contiguous().view(torch.int32) >> 23)
@@ -211,19 +211,26 @@ class HostRows:
             target[start : rows.stop] = piece._replace(rows=rows).read(source).cpu()
 
 
+class _Fp4Codes(Dense):
+    def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
+        target.copy_(Fp4Weight.laid_out(piece.read(source).to(target.device)))
+
+
 class PackedFp4:
     """DeepSeek's FP4 matrices. A byte of `weight` holds two codes, and one of `scale` a run's."""
 
     def allocate(
         self, pieces: Sequence[Piece], device: torch.device
     ) -> tuple[Fp4Weight, list[Placement]]:
-        def as_bytes(suffix: str, weights_per_byte: int) -> tuple[Tensor, list[Placement]]:
+        def as_bytes(
+            suffix: str, weights_per_byte: int, format: Dense
+        ) -> tuple[Tensor, list[Placement]]:
             stored = [
                 Piece(name.removesuffix("weight") + suffix, (rows, depth // weights_per_byte), own)
                 for name, (rows, depth), own, *_ in pieces
             ]
-            return Dense(torch.uint8).allocate(stored, device)
+            return format.allocate(stored, device)
 
-        values, of_values = as_bytes("weight", 2)
-        scales, of_scales = as_bytes("scale", MX_RUN)
+        values, of_values = as_bytes("weight", 2, _Fp4Codes(torch.uint8))
+        scales, of_scales = as_bytes("scale", MX_RUN, Dense(torch.uint8))
         return Fp4Weight(values.unflatten(1, (-1, MX_RUN // 2)), scales), of_values + of_scales

@@ -11,12 +11,13 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from .bit_layouts import FP4_LAYOUT, FP8_LAYOUT, packed, unpacked_values
+
 FP8_BLOCK = 128
 FP8_MAX = 448.0
 MX_RUN = 32  # the weights that share a scale in the MX formats
 LARGEST_MXFP8_SCALE = 2.0**7  # with the 2 ** 120 that widening needs, it fits a bfloat16
 MX_DEPTH = 128  # the depth of an `Fp4Weight` or an `Mxfp8Weight` is a multiple of this
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Fp8Weight(Quantized):
 class Mxfp8Weight(Quantized):
     """E4M3 bytes, of which each run of 32 is scaled by 2 ** (its scale - 127).
 
-    The scales are uint8 [..., rows / block_rows, runs]. The values are `shuffled`.
+    The scales are uint8 [..., rows / block_rows, runs]. The values are `laid_out`.
     """
 
     block_rows: int
@@ -76,16 +77,17 @@ class Mxfp8Weight(Quantized):
         return self.values.shape
 
     @staticmethod
-    def shuffled(values: Tensor) -> Tensor:
-        """Put column 16 a + 8 b + 2 c + d of every 64 in place 16 c + 4 a + 2 d + b.
+    def laid_out(codes: Tensor) -> Tensor:
+        """Put column 16 a + 8 b + 2 c + d of every 64 in place 16 c + 4 a + 2 b + d, and pack.
 
         Then 16 bytes in a row are what one thread gives to four tensor-core instructions.
         """
-        return values.unflatten(-1, (-1, 4, 2, 4, 2)).movedim((-4, -3), (-3, -1)).flatten(-5)
+        shuffled = codes.unflatten(-1, (-1, 4, 2, 4, 2)).movedim(-2, -4).flatten(-5)
+        return packed(shuffled, FP8_LAYOUT)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        values = self.values.unflatten(-1, (-1, 4, 4, 2, 2)).movedim((-3, -1), (-4, -3))
-        runs = values.flatten(-5).view(torch.float8_e4m3fn).float().unflatten(-1, (-1, MX_RUN))
+        values = unpacked_values(self.values, FP8_LAYOUT).unflatten(-1, (-1, 4, 4, 2, 2))
+        runs = values.movedim(-4, -2).flatten(-5).unflatten(-1, (-1, MX_RUN))
         factors = _powers_of_two(self.scales).repeat_interleave(self.block_rows, -2)
         return runs.mul_(factors[..., None]).flatten(-2).to(dtype)
 
@@ -102,16 +104,24 @@ class Mxfp4Weight(Quantized):
     def shape(self) -> torch.Size:
         return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * MX_RUN))
 
-    def dequantized(self, dtype: torch.dtype) -> Tensor:
-        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=self.values.device)
-        by_code = torch.cat([magnitudes, -magnitudes])
+    def _unscaled(self) -> Tensor:
+        by_code = torch.tensor(FP4_LAYOUT.values, device=self.values.device)
         by_byte = torch.cartesian_prod(by_code, by_code).flip(1)
-        runs = torch.embedding(by_byte, self.values.int()).flatten(-2)
-        return runs.mul_(_powers_of_two(self.scales)[..., None]).flatten(-2).to(dtype)
+        return torch.embedding(by_byte, self.values.int()).flatten(-2)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        return self._unscaled().mul_(_powers_of_two(self.scales)[..., None]).flatten(-2).to(dtype)
 
 
 class Fp4Weight(Mxfp4Weight):
-    """DeepSeek's MXFP4. Its depth is a multiple of MX_DEPTH, which allows a quicker product."""
+    """DeepSeek's MXFP4, for a quicker product: its values are `laid_out`, in whole MX_DEPTHs."""
+
+    @staticmethod
+    def laid_out(codes: Tensor) -> Tensor:
+        return packed(codes, FP4_LAYOUT)
+
+    def _unscaled(self) -> Tensor:
+        return unpacked_values(self.values, FP4_LAYOUT)
 
 
 Weight = Tensor | Quantized

@@ -97,7 +97,7 @@ def test_a_few_fp8_rows(width, depth):
 def test_a_few_rows_for_each_fp4_expert(limit, runs):
     blocks = torch.randint(256, (20, 192, runs, 16), dtype=torch.uint8, device=GPU)
     scales = torch.randint(119, 124, (20, 192, runs), dtype=torch.uint8, device=GPU)
-    weight = Fp4Weight(blocks, scales)
+    weight = Fp4Weight(Fp4Weight.laid_out(blocks), scales)
     x = random(300, 32 * runs)
     liking = torch.rand(300, 20, device=GPU) * torch.arange(1, 21, device=GPU)
     ids = liking.topk(2).indices.int()

@@ -288,13 +288,14 @@ def random_experts(device, dtype, tokens):
     blocks = torch.randint(256, (5, 2 * 40, 16, 16), dtype=torch.uint8, device=device)
     scales = torch.randint(119, 124, (5, 2 * 40, 16), dtype=torch.uint8, device=device)
     ids = torch.rand(tokens, 5).argsort()[:, :2].to(device, torch.int32)
-    return torch.randn(tokens, 512).to(device, dtype), Fp4Weight(blocks, scales), ids
+    weight = Fp4Weight(Fp4Weight.laid_out(blocks), scales)
+    return torch.randn(tokens, 512).to(device, dtype), weight, ids, dequantize_mxfp4(blocks, scales)
 
 
 def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtype):
-    x, weight, ids = random_experts(device, dtype, 7)
+    x, weight, ids, exact = random_experts(device, dtype, 7)
     groups = ops.group(ids, 5)
-    matrices = dequantize_mxfp4(weight.values, weight.scales)[ids.long()]
+    matrices = exact[ids.long()]
     expected = torch.einsum("tkwd,td->tkw", matrices, x.double()).flatten(0, 1)
     products = ops.expert_linear(x, weight, groups, None)
     assert relative_error(products, expected) < TOLERANCE[dtype]
@@ -307,7 +308,7 @@ def test_fp4_experts_and_the_clamped_gate_are_close_to_float64(ops, device, dtyp
 
 
 def test_an_fp4_expert_has_the_same_bits_for_any_number_of_tokens(ops, device, dtype):
-    x, weight, ids = random_experts(device, dtype, 400)
+    x, weight, ids, _ = random_experts(device, dtype, 400)
     whole = ops.expert_linear(x, weight, ops.group(ids, 5), CLAMPED)
     for tokens in (1, 9, 40, 90):
         found = ops.expert_linear(x[:tokens], weight, ops.group(ids[:tokens], 5), CLAMPED)

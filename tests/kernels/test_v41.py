@@ -30,11 +30,11 @@ def random_weight(device, groups, width, depth, block_rows=32):
     scales = torch.randint(113, 119, (groups, width // block_rows, depth // 32), dtype=torch.uint8)
     factors = (scales.double() - 127).exp2().repeat_interleave(block_rows, 1)
     exact = codes.view(torch.float8_e4m3fn).double() * factors.repeat_interleave(32, 2)
-    weight = Mxfp8Weight(Mxfp8Weight.shuffled(codes), scales, block_rows)
+    weight = Mxfp8Weight(Mxfp8Weight.laid_out(codes), scales, block_rows)
     return map_tensors(weight, lambda x: x.to(device)), exact.to(device)
 
 
-def test_a_shuffled_weight_dequantizes_exactly_to_bfloat16():
+def test_an_mxfp8_weight_dequantizes_exactly_to_bfloat16():
     weight, exact = random_weight("cpu", 2, 24, 256, block_rows=8)
     assert torch.equal(weight.dequantized(torch.bfloat16).double(), exact)
 

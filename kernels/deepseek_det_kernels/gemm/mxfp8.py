@@ -11,48 +11,29 @@ import triton.language as tl
 from torch import Tensor
 
 from ..chips import Chip
-from ..compressed.rows import from_fp8, powers
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_inputs, opaque, prefetch
-from ..weight_formats import MX_DEPTH, MX_RUN, Mxfp8Weight, map_tensors
+from ..weight_formats import MX_DEPTH, Mxfp8Weight, map_tensors
+from ..widening import FOUR_NUMBERS, FP8_AS_NUMBERS, FP8_DEFICIT, FP8_TERMS, TWICE, widened_slowly
 from .matmul import matmul, tile_indices
 from .tiles import ANY, Table, Tile, fitted, from_table
 
 DEPTH = tl.constexpr(MX_DEPTH)  # whose scales are one int32
 HALF = tl.constexpr(MX_DEPTH // 2)  # the columns that are shuffled together
-RUN = tl.constexpr(MX_RUN)
-FACTOR_BIAS = tl.constexpr(120)  # by which the exponents of E4M3 and bfloat16 differ
-WIDENED_TYPES = tl.constexpr((tl.bfloat16,) * 4)
-# By the rows of x. A depth is a multiple of 128, and a warp has 16 columns.
+# By the rows of x. A warp has 16 columns.
 TILES: Table = (
-    (16, Tile(16, 64, 256, 4, 5, swapped=True)),
+    (16, Tile(16, 64, 128, 4, 6, swapped=True)),
     (32, Tile(32, 64, 128, 4, 6, swapped=True)),
-    (ANY, Tile(64, 64, 128, 4, 5, swapped=True)),
+    (128, Tile(64, 64, 128, 4, 5, swapped=True)),
+    (ANY, Tile(128, 128, 128, 8, 3, swapped=True)),
 )
 MOST_ROWS = 384  # from here on it is quicker to dequantize the whole weight first
 PREFETCHED_LINES = 32  # of each row, while the kernel before still runs
 DEQUANTIZED_ROWS = 32  # to a program
 
 
-def widening(word: str, factors: str, pairs: list[str]) -> str:
-    """Move a word's even bytes, and then its odd ones, into the bits of two bfloat16 numbers.
-
-    They are then 2 ** 120 too small, which the factors make up for.
-    """
-    code = f"{{ .reg .b32 even, pair, zero; shl.b32 even, {word}, 8; mov.b32 zero, 0x80008000;"
-    for target, source in zip(pairs, ("even", word), strict=True):
-        code += f"shr.u32 pair, {source}, 4; and.b32 pair, pair, 0x07F007F0;"
-        code += f"lop3.b32 pair, {source}, zero, pair, 0xEA;"
-        code += f"fma.rn.bf16x2 pair, pair, {factors}, zero; mov.b32 {target}, pair;"
-    return code + "}"
-
-
-WIDEN = tl.constexpr(widening("$4", "$5", ["{$0, $2}", "{$1, $3}"]))
-
-
-def mxfp8_tile(rows: int, depth: int, chip: Chip) -> Tile:
-    tile = fitted(from_table(TILES, rows), 1 if chip.is_hopper else 2, chip)
-    return tile if depth % tile.depth == 0 else tile._replace(depth=MX_DEPTH)
+def mxfp8_tile(rows: int, chip: Chip) -> Tile:
+    return fitted(from_table(TILES, rows), 1 if chip.is_hopper else 2, chip)
 
 
 @triton.jit
@@ -62,18 +43,14 @@ def _widened(
     """The weights [rows, 64] of words [rows, 16], in the order of the sum."""
     lanes = tl.arange(0, HALF // 4)[None, :]
     scales = scales >> (16 * HALF_INDEX + lanes % 4 // 2 * 8) & 255
-    w = ()  # type: tuple
     if dtype == tl.bfloat16:
-        factors = (scales + FACTOR_BIAS) * 0x800080
-        w = tl.inline_asm_elementwise(
-            WIDEN, "=h,=h,=h,=h,r,r", [words, factors], WIDENED_TYPES, True, pack=1
-        )
+        operands = [words, (scales + FP8_DEFICIT) * TWICE]
+        code: tl.constexpr = FP8_AS_NUMBERS
+        w = tl.inline_asm_elementwise(code[0], code[1], operands, FOUR_NUMBERS, True, 1)
     else:
-        for byte in tl.static_range(4):
-            w += ((from_fp8(words >> 8 * byte, False) * powers(scales)).to(dtype),)
-    weights = tl.reshape(
-        tl.join(tl.join(w[0], w[1]), tl.join(w[2], w[3])), (words.shape[0], 4, 4, 2, 2)
-    )
+        w = widened_slowly(words, scales, FP8_TERMS, FP8_DEFICIT, dtype)
+    weights = tl.join(tl.join(w[0], w[2]), tl.join(w[1], w[3]))
+    weights = tl.reshape(weights, (words.shape[0], 4, 4, 2, 2))
     return tl.reshape(tl.permute(weights, (0, 2, 3, 1, 4)), (words.shape[0], HALF))
 
 
@@ -86,7 +63,6 @@ def mxfp8_tile_product(
     columns: tl.tensor,
     depth: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """The float32 products of the rows that start at the given pointers, and the weight's rows
@@ -102,16 +78,15 @@ def mxfp8_tile_product(
     word_ptrs = words_ptr + columns * (depth // 4) + tl.arange(0, HALF // 4)[None, :]
     scale_ptrs = scales_ptr + columns // BLOCK_ROWS * (depth // DEPTH)
     total = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
-    for first in tl.range(0, depth // DEPTH, BLOCK_K // DEPTH, num_stages=STAGES):
-        for ahead in tl.static_range(BLOCK_K // DEPTH):
-            scales = tl.load(scale_ptrs + first + ahead)
-            for half in tl.static_range(2):
-                start = (first + ahead) * DEPTH + half * HALF
-                x = tl.load(x_ptrs + start, live_rows[None, :], 0.0)
-                weights = _widened(tl.load(word_ptrs + start // 4), scales, half, dtype)
-                weights = tl.permute(tl.reshape(weights, (2, WARPS, 8, HALF)), (1, 0, 2, 3))
-                weights = opaque(tl.reshape(weights, (BLOCK_N, HALF)))
-                total = tl.dot(weights, x, total, input_precision="ieee")
+    for block in tl.range(depth // DEPTH, num_stages=STAGES):
+        scales = tl.load(scale_ptrs + block)
+        for half in tl.static_range(2):
+            start = block * DEPTH + half * HALF
+            x = tl.load(x_ptrs + start, live_rows[None, :], 0.0)
+            weights = _widened(tl.load(word_ptrs + start // 4), scales, half, dtype)
+            weights = tl.permute(tl.reshape(weights, (2, WARPS, 8, HALF)), (1, 0, 2, 3))
+            weights = opaque(tl.reshape(weights, (BLOCK_N, HALF)))
+            total = tl.dot(weights, x, total, input_precision="ieee")
     return tl.trans(total)
 
 
@@ -128,7 +103,6 @@ def _mxfp8_linear_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     LINES: tl.constexpr,
     PDL: tl.constexpr,
@@ -141,7 +115,7 @@ def _mxfp8_linear_kernel(
     await_inputs(PDL)
     x_rows = x_ptr + (rows * GROUPS + group) * SIZE
     total = mxfp8_tile_product(
-        x_rows, rows < height, words_ptr, scales_ptr, stacked, SIZE, BLOCK_ROWS, BLOCK_K, STAGES
+        x_rows, rows < height, words_ptr, scales_ptr, stacked, SIZE, BLOCK_ROWS, STAGES
     )
     targets = out_ptr + (rows[:, None] * GROUPS + group) * WIDTH + columns[None, :]
     tl.store(targets, total, (rows[:, None] < height) & (columns[None, :] < WIDTH))
@@ -193,12 +167,12 @@ def mxfp8_group_linear(x: Tensor, weight: Mxfp8Weight, *, tile: Tile | None = No
     if tile is None and height > MOST_ROWS:
         matmul(x.transpose(0, 1), _dequantized(weight, x).mT, out=out.transpose(0, 1))
         return out
-    tile = tile or mxfp8_tile(height, depth, chip_of(x.device))
+    tile = tile or mxfp8_tile(height, chip_of(x.device))
     launch(
         _mxfp8_linear_kernel,
         (ceil_div(height, tile.rows) * ceil_div(width, tile.columns), groups),
         *(x, *weight.words(), out, height, groups, width, depth, weight.block_rows),
-        *(tile.rows, tile.columns, tile.depth, tile.stages, PREFETCHED_LINES),
+        *(tile.rows, tile.columns, tile.stages, PREFETCHED_LINES),
         num_warps=tile.warps,
     )
     return out

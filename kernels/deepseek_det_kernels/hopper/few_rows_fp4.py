@@ -16,10 +16,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..formats import Activation
 from ..launch import launch
-from ..moe.fp4_product import SHORTFALL, WIDEN_PAIRS
+from ..moe.fp4_product import SHORTFALL
 from ..moe.grouping import Groups
 from ..primitives import activated, await_inputs
 from ..weight_formats import MX_DEPTH, Fp4Weight
+from ..widening import FP4_AS_PAIRS, FP4_DEFICIT, TWICE
 
 MOST_MEAN_ROWS = 4  # of an expert
 WARPS = 4
@@ -32,12 +33,10 @@ TWO_WORDS = gl.constexpr((gl.int32,) * 2)
 TOTALS = gl.constexpr((gl.float32,) * 4)
 STREAMED = gl.constexpr("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")
 CACHED = gl.constexpr("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];")
-WIDEN = gl.constexpr(WIDEN_PAIRS)
-# Totals, four pairs of weights, and two words of x whose halves it regroups to match.
+# Totals, four pairs of weights, and two pairs of x.
 MULTIPLY = gl.constexpr(
-    "{ .reg .b32 even, odd; prmt.b32 even, $12, $13, 0x5410; prmt.b32 odd, $12, $13, 0x7632;"
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-    " {$0, $1, $2, $3}, {$8, $9, $10, $11}, {even, odd}, {$4, $5, $6, $7}; }"
+    " {$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$4, $5, $6, $7};"
 )
 MULTIPLIED = gl.constexpr("=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r")
 
@@ -92,9 +91,9 @@ def _own_words(xs: gl.shared_memory_descriptor, like: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _widened(row: gl.tuple, BLOCK: gl.constexpr, WORD: gl.constexpr, run: gl.tensor) -> gl.tuple:
     scale = row[STEP_BLOCKS][BLOCK] >> 8 * run & 255
-    factors = gl.minimum(scale + (126 - SHORTFALL), 255) * 0x800080
+    factors = gl.minimum(scale + (FP4_DEFICIT - SHORTFALL), 255) * TWICE
     operands = [row[BLOCK][WORD], factors]
-    return gl.inline_asm_elementwise(WIDEN, "=r,=r,=r,=r,r,r", operands, WORDS, True, 1)
+    return gl.inline_asm_elementwise(FP4_AS_PAIRS[0], FP4_AS_PAIRS[1], operands, WORDS, True, 1)
 
 
 @gluon.jit
@@ -108,51 +107,70 @@ def _add_block(
         for half in gl.static_range(2):
             operands = totals
             operands += upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]
-            operands += x[BLOCK % 2 * 16 + 4 * word + half], x[BLOCK % 2 * 16 + 4 * word + half + 2]
+            operands += (
+                x[BLOCK % 2 * 16 + 4 * word + 2 * half],
+                x[BLOCK % 2 * 16 + 4 * word + 2 * half + 1],
+            )
             totals = gl.inline_asm_elementwise(MULTIPLY, MULTIPLIED, operands, TOTALS, False, 1)
     return totals
 
 
 @gluon.jit
-def _totals(
-    x_ptrs: gl.tensor,
-    is_token: gl.tensor,
-    is_first_half: gl.tensor,  # of a step
-    code_ptrs: gl.tuple,
-    scale_ptrs: gl.tuple,
+def _add_step(
+    totals: gl.tuple,
+    rows: gl.tuple,
+    xs: gl.shared_memory_descriptor,
     run: gl.tensor,
-    DEPTH: gl.constexpr,
+    BLOCKS: gl.constexpr,
 ) -> gl.tuple:
-    """x passes through shared memory, as a load from the cache would wait behind the weights."""
-    STEPS: gl.constexpr = (DEPTH + STEP - 1) // STEP
-    xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
-    gl.thread_barrier()
-    async_copy.async_copy_global_to_shared(xs.index(0), x_ptrs, is_token)
-    async_copy.commit_group()
-    upper = _load_step(code_ptrs[0], scale_ptrs[0], 0, DEPTH)
-    rows = upper, _load_step(code_ptrs[1], scale_ptrs[1], 0, DEPTH)
-    zero = gl.zeros_like(code_ptrs[0], dtype=gl.float32)
-    totals = (zero, zero, zero, zero)
-    for step in range(STEPS):
-        async_copy.wait_group(0)
-        gl.thread_barrier()
-        upper, lower = rows
-        if step + 1 < STEPS:
-            ahead = x_ptrs + (step + 1) * (STEP // 2)
-            live = is_token
-            if DEPTH % STEP != 0:
-                live = is_token & (is_first_half | (step + 2 < STEPS))
-            async_copy.async_copy_global_to_shared(xs.index((step + 1) % 2), ahead, live)
-            async_copy.commit_group()
-            upper = _load_step(code_ptrs[0], scale_ptrs[0], step + 1, DEPTH)
-            lower = _load_step(code_ptrs[1], scale_ptrs[1], step + 1, DEPTH)
-        for pair in gl.static_range(STEP_BLOCKS // 2):
-            if DEPTH % STEP == 0 or pair == 0 or step + 1 < STEPS:
-                x = _own_words(xs.index(step % 2).slice(32 * pair, 32, 1), run)
-                totals = _add_block(totals, rows, x, 2 * pair, run)
-                totals = _add_block(totals, rows, x, 2 * pair + 1, run)
-        rows = upper, lower
+    for pair in gl.static_range(BLOCKS // 2):
+        x = _own_words(xs.slice(32 * pair, 32, 1), run)
+        totals = _add_block(totals, rows, x, 2 * pair, run)
+        totals = _add_block(totals, rows, x, 2 * pair + 1, run)
     return totals
+
+
+@gluon.jit
+def _start_step(
+    operands: gl.tuple, xs: gl.shared_memory_descriptor, step: gl.tensor, DEPTH: gl.constexpr
+) -> gl.tuple:
+    """Wait for x of the step before, and start this step's loads. Returns its two rows."""
+    x_ptrs, is_token, is_first_half, code_ptrs, scale_ptrs = operands
+    async_copy.wait_group(0)
+    gl.thread_barrier()
+    if DEPTH % STEP != 0:
+        is_token = is_token & (is_first_half | (step < DEPTH // STEP))
+    async_copy.async_copy_global_to_shared(
+        xs.index(step % 2), x_ptrs + step * (STEP // 2), is_token
+    )
+    async_copy.commit_group()
+    upper = _load_step(code_ptrs[0], scale_ptrs[0], step, DEPTH)
+    return upper, _load_step(code_ptrs[1], scale_ptrs[1], step, DEPTH)
+
+
+@gluon.jit
+def _totals(operands: gl.tuple, run: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+    """x passes through shared memory, as a load from the cache would wait behind the weights.
+
+    The loop takes two steps at a time, so that no weight moves from one register to another.
+    """
+    LAST: gl.constexpr = (DEPTH - 1) // STEP
+    xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
+    rows = _start_step(operands, xs, 0, DEPTH)
+    zero = gl.zeros_like(operands[3][0], dtype=gl.float32)
+    totals = (zero, zero, zero, zero)
+    for pair in range(LAST // 2):
+        for side in gl.static_range(2):
+            following = _start_step(operands, xs, 2 * pair + side + 1, DEPTH)
+            totals = _add_step(totals, rows, xs.index(side), run, STEP_BLOCKS)
+            rows = following
+    if LAST % 2:
+        last_rows = _start_step(operands, xs, LAST, DEPTH)
+        totals = _add_step(totals, rows, xs.index(0), run, STEP_BLOCKS)
+        rows = last_rows
+    async_copy.wait_group(0)
+    gl.thread_barrier()
+    return _add_step(totals, rows, xs.index(LAST % 2), run, DEPTH // BLOCK - LAST * STEP_BLOCKS)
 
 
 @gluon.jit
@@ -221,9 +239,8 @@ def _few_fp4_rows_kernel(
     for first in range(0, count, TOKENS):
         read = first + readers // 4
         starts = _picks(members_ptr, place, read, count) // PICKS_PER_ROW * (DEPTH // 2)
-        totals = _totals(
-            x_ptrs + starts, read < count, is_first_half, code_ptrs, scale_ptrs, run, DEPTH
-        )
+        operands = x_ptrs + starts, read < count, is_first_half, code_ptrs, scale_ptrs
+        totals = _totals(operands, run, DEPTH)
         for side in gl.static_range(2):
             upper = (totals[side] * 2.0**SHORTFALL).to(kind)
             lower = (totals[2 + side] * 2.0**SHORTFALL).to(kind)

@@ -104,7 +104,7 @@ def _expert_kernel(
         )
     elif PRODUCT == "mxfp8":
         total = mxfp8_tile_product(
-            x_rows, live, weight_ptr, scales_ptr, stacked, DEPTH, SIZES[0], BLOCK_K, STAGES
+            x_rows, live, weight_ptr, scales_ptr, stacked, DEPTH, SIZES[0], STAGES
         )
     elif PRODUCT == "mxfp4":
         runs: tl.constexpr = DEPTH // 32
@@ -167,7 +167,7 @@ def _fp8_product(weight: Fp8Weight, job: _Job) -> _Product:
 
 @_product.register
 def _mxfp8_product(weight: Mxfp8Weight, job: _Job) -> _Product:
-    tile = job.tile or mxfp8_tile(job.rows_per_expert, weight.shape[2], chip_of(job.x.device))
+    tile = job.tile or mxfp8_tile(job.rows_per_expert, chip_of(job.x.device))
     operands = job.x.contiguous(), None, *weight.words()
     return _Product("mxfp8", tile, operands, (weight.block_rows,))
 
