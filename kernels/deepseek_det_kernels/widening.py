@@ -44,6 +44,11 @@ EIGHT_NUMBERS = tl.constexpr((tl.bfloat16,) * 8)
 TWICE = tl.constexpr(0x800080)  # times a biased exponent, it gives a pair of that power of two
 
 
+@triton.constexpr_function
+def _length(items: Sequence[object]) -> int:
+    return len(items)
+
+
 @triton.jit
 def widened_slowly(
     words: tl.tensor,
@@ -55,11 +60,11 @@ def widened_slowly(
     """The weights of each word, in order. `scales` are biased exponents."""
     factors = tl.maximum(scales << 23, 1 << 22).to(tl.float32, bitcast=True)
     weights = ()  # type: tuple
-    for pair in tl.static_range(len(TERMS)):
+    for pair in tl.static_range(_length(TERMS)):
         for half in tl.static_range(2):
             own = words >> 16 * half & 0xFFFF
             bits = tl.zeros_like(words)
-            for term in tl.static_range(len(TERMS[pair])):
+            for term in tl.static_range(_length(TERMS[pair])):
                 bits |= own << 8 + TERMS[pair][term][0] >> 8 & TERMS[pair][term][1]
             values = (bits << 16).to(tl.float32, bitcast=True) * 2.0**DEFICIT
             weights += ((values * factors).to(dtype),)
