@@ -11,11 +11,11 @@ import triton.language as tl
 # The codes' exponents land in a bfloat16's lowest bits, so the values lack this power of two.
 FP4_DEFICIT = tl.constexpr(126)
 FP8_DEFICIT = tl.constexpr(120)
-# For each pair: the terms that are joined, each a shift to the left and a mask for both halves.
-FP4_TERMS = tl.constexpr(
-    (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((1, 0x8000), (-3, 0x0180), (-7, 0x0040)))
-)
-FP8_TERMS = tl.constexpr((((0, 0x87F0),), ((4, 0x80F0), (-4, 0x0700))))
+# By a code's bits, for each pair: the terms that it joins, each a shift to the left and a mask.
+TERMS = {
+    4: (((0, 0x81C0),), ((3, 0x81C0),), ((6, 0x81C0),), ((1, 0x8000), (-3, 0x180), (-7, 0x40))),
+    8: (((0, 0x87F0),), ((4, 0x80F0), (-4, 0x700))),
+}
 
 
 def _assembly(terms: Sequence[Sequence[tuple[int, int]]], by_pair: bool) -> tuple[str, str]:
@@ -36,36 +36,36 @@ def _assembly(terms: Sequence[Sequence[tuple[int, int]]], by_pair: bool) -> tupl
     return code + "}", ("=r," if by_pair else "=h,") * outputs + "r,r"
 
 
-FP4_AS_PAIRS = tl.constexpr(_assembly(FP4_TERMS.value, by_pair=True))
-FP4_AS_NUMBERS = tl.constexpr(_assembly(FP4_TERMS.value, by_pair=False))
-FP8_AS_NUMBERS = tl.constexpr(_assembly(FP8_TERMS.value, by_pair=False))
+FP4_AS_PAIRS = tl.constexpr(_assembly(TERMS[4], by_pair=True))
+FP4_AS_NUMBERS = tl.constexpr(_assembly(TERMS[4], by_pair=False))
+FP8_AS_NUMBERS = tl.constexpr(_assembly(TERMS[8], by_pair=False))
 FOUR_NUMBERS = tl.constexpr((tl.bfloat16,) * 4)
 EIGHT_NUMBERS = tl.constexpr((tl.bfloat16,) * 8)
 TWICE = tl.constexpr(0x800080)  # times a biased exponent, it gives a pair of that power of two
 
 
 @triton.constexpr_function
-def _length(items: Sequence[object]) -> int:
-    return len(items)
+def _term(code_bits: int, pair: int, index: int, field: int) -> int:
+    """A term's shift or its mask. The terms that a pair lacks have a mask of 0."""
+    terms = TERMS[code_bits][pair]
+    return terms[index][field] if index < len(terms) else 0
 
 
 @triton.jit
 def widened_slowly(
-    words: tl.tensor,
-    scales: tl.tensor,
-    TERMS: tl.constexpr,
-    DEFICIT: tl.constexpr,
-    dtype: tl.constexpr,
+    words: tl.tensor, scales: tl.tensor, CODE_BITS: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tuple:
     """The weights of each word, in order. `scales` are biased exponents."""
+    DEFICIT: tl.constexpr = FP4_DEFICIT if CODE_BITS == 4 else FP8_DEFICIT
     factors = tl.maximum(scales << 23, 1 << 22).to(tl.float32, bitcast=True)
     weights = ()  # type: tuple
-    for pair in tl.static_range(_length(TERMS)):
+    for pair in tl.static_range(16 // CODE_BITS):
         for half in tl.static_range(2):
             own = words >> 16 * half & 0xFFFF
             bits = tl.zeros_like(words)
-            for term in tl.static_range(_length(TERMS[pair])):
-                bits |= own << 8 + TERMS[pair][term][0] >> 8 & TERMS[pair][term][1]
+            for term in tl.static_range(3):
+                moved = own << 8 + _term(CODE_BITS, pair, term, 0) >> 8
+                bits |= moved & _term(CODE_BITS, pair, term, 1)
             values = (bits << 16).to(tl.float32, bitcast=True) * 2.0**DEFICIT
             weights += ((values * factors).to(dtype),)
     return weights

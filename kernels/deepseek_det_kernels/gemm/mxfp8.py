@@ -14,7 +14,7 @@ from ..chips import Chip
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch
 from ..primitives import await_inputs, opaque, prefetch
 from ..weight_formats import MX_DEPTH, Mxfp8Weight, map_tensors
-from ..widening import FOUR_NUMBERS, FP8_AS_NUMBERS, FP8_DEFICIT, FP8_TERMS, TWICE, widened_slowly
+from ..widening import FOUR_NUMBERS, FP8_AS_NUMBERS, FP8_DEFICIT, TWICE, widened_slowly
 from .matmul import matmul, tile_indices
 from .tiles import ANY, Table, Tile, fitted, from_table
 
@@ -48,7 +48,7 @@ def _widened(
         code: tl.constexpr = FP8_AS_NUMBERS
         w = tl.inline_asm_elementwise(code[0], code[1], operands, FOUR_NUMBERS, True, 1)
     else:
-        w = widened_slowly(words, scales, FP8_TERMS, FP8_DEFICIT, dtype)
+        w = widened_slowly(words, scales, 8, dtype)
     weights = tl.join(tl.join(w[0], w[2]), tl.join(w[1], w[3]))
     weights = tl.reshape(weights, (words.shape[0], 4, 4, 2, 2))
     return tl.reshape(tl.permute(weights, (0, 2, 3, 1, 4)), (words.shape[0], HALF))

@@ -14,7 +14,7 @@ from ..gemm.tiles import ANY, Table, Tile, fitted, from_table
 from ..launch import ceil_div, launch
 from ..primitives import await_inputs
 from ..weight_formats import MX_DEPTH
-from ..widening import EIGHT_NUMBERS, FP4_AS_NUMBERS, FP4_DEFICIT, FP4_TERMS, TWICE, widened_slowly
+from ..widening import EIGHT_NUMBERS, FP4_AS_NUMBERS, FP4_DEFICIT, TWICE, widened_slowly
 
 DEPTH = tl.constexpr(MX_DEPTH)
 BLOCKS_PER_PROGRAM = 8
@@ -67,7 +67,7 @@ def _widened(words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tup
         code: tl.constexpr = FP4_AS_NUMBERS
         return tl.inline_asm_elementwise(code[0], code[1], operands, EIGHT_NUMBERS, True, 1)
     else:
-        return widened_slowly(words, scales, FP4_TERMS, FP4_DEFICIT, dtype)
+        return widened_slowly(words, scales, 4, dtype)
 
 
 @triton.jit
