@@ -3,7 +3,6 @@
 For a few requests the whole chain is one CUDA graph, as the host would otherwise hold it up.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -14,7 +13,6 @@ from torch import Tensor
 from deepseek_det_kernels.formats import IN_FLIGHT, History, StepTokens
 from deepseek_det_kernels.transfer import Uploader
 
-from ..attention.backend import pad_rows
 from ..config.model_config import DsparkConfig
 from ..layers.dspark import DsparkDecoder
 from ..models.model import Model
@@ -37,29 +35,35 @@ class BlockDraws:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def _upload(
-        self, sites: Sequence[SampleSites], slots: np.ndarray, size: int, upload: Uploader
-    ) -> list[list[Tensor]]:
-        """For each depth: the token before the guess, as `StepTokens`, and the draw's columns."""
-        columns = []
-        for own, own_slots in zip(sites, slots.T, strict=True):
-            before = np.full(own.size, IN_FLIGHT), own.positions - 1, own_slots, own.table_rows
-            columns += [pad_rows(column, size) for column in before]
-            columns += plain_columns(self._model, self._history, own, size)
-        uploaded = upload(*columns)
-        width = len(uploaded) // len(sites)
-        return [uploaded[start : start + width] for start in range(0, len(uploaded), width)]
+        self, sites: SampleSites, slots: np.ndarray, size: int, upload: Uploader
+    ) -> list[Tensor]:
+        """The token before each guess, as `StepTokens`, and then the draws' columns.
 
-    def _run(self, depths: list[list[Tensor]], hidden: Tensor, out: Tensor) -> None:
+        Each depth has `size` rows. The spare ones repeat the last, in padding's table row.
+        """
+        count = sites.size // self._block
+        is_real = np.tile(np.arange(size) < count, self._block)
+        order = (
+            np.arange(self._block)[:, None] + np.minimum(np.arange(size), count - 1) * self._block
+        )
+        sites = sites.take(order.ravel())
+        sites.table_rows[~is_real] = 0
+        ids = np.full(sites.size, IN_FLIGHT)
+        before = ids, sites.positions - 1, slots[order.ravel()] * is_real, sites.table_rows
+        return upload(*before, *plain_columns(self._model, self._history, sites))
+
+    def _run(self, uploaded: list[Tensor], hidden: Tensor, out: Tensor) -> None:
         """Fill `out` [2, requests, block size] with the token ids and the confidences."""
         model = self._model
         decoder = cast(DsparkDecoder, model.decoder)
         logits = model.logits(hidden).unflatten(0, (-1, self._block))
+        depths = zip(*(column.chunk(self._block) for column in uploaded), strict=True)
         draws = []
         for depth, (ids, positions, slots, table_rows, *columns) in enumerate(depths):
             model.ops.enter_tokens(StepTokens(ids, positions, slots, table_rows), self._history)
             biased = decoder.markov_bias(model.ops, model.parallel, ids).add_(logits[:, depth])
             draws.append(plain_draw(model, self._history, biased, columns))
-        before = torch.stack([columns[0] for columns in depths], 1).flatten()
+        before = uploaded[0].view(self._block, -1).T.flatten()
         out[0] = torch.stack(draws, 1).clamp_(min=0)
         out[1] = decoder.confidences(model.ops, hidden, before).view(-1, self._block)
 
@@ -68,22 +72,21 @@ class BlockDraws:
 
     def capture(self, graphs: Graphs) -> None:
         for size in reversed(GRAPH_SIZES):
-            sites = padding_sites(size)
+            sites = padding_sites(size * self._block)
             sites = sites._replace(positions=sites.positions + 1)
             upload = Uploader(self._inputs.device, self._inputs)
-            slots = np.zeros((size, self._block), int)
-            depths = self._upload([sites] * self._block, slots, size, upload)
+            uploaded = self._upload(sites, np.zeros(sites.size, int), size, upload)
             out = self._results(size)
-            run = partial(self._run, depths, self._hidden[: size * self._block], out)
+            run = partial(self._run, uploaded, self._hidden[: sites.size], out)
             run()  # nothing may compile during a capture
             self._graphs[size] = graphs.capture_whole(run), out
 
-    def draw(self, sites: Sequence[SampleSites], slots: np.ndarray, hidden: Tensor) -> Tensor:
+    def draw(self, sites: SampleSites, slots: np.ndarray, hidden: Tensor) -> Tensor:
         """Return [2, requests, block size]: the guesses' token ids, and their confidences.
 
-        `sites` has an entry for each depth, and `slots` [requests, block size] are the block's.
+        The sites, the slots and the hidden states are those of the blocks' tokens, in order.
         """
-        count = len(slots)
+        count = sites.size // self._block
         device = self._inputs.device
         size = rounded_up(GRAPH_SIZES, count)
         if size is not None and size in self._graphs:

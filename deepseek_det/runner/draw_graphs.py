@@ -27,14 +27,8 @@ def padding_sites(size: int) -> SampleSites:
     return SampleSites(zeros, zeros, zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
 
 
-def plain_columns(
-    model: Model, history: History, sites: SampleSites, size: int
-) -> list[np.ndarray]:
-    """What `plain_draw` reads. Spare rows repeat the last site, and draw into table row 0."""
-    count = sites.size
-    if count < size:
-        sites = sites.take(np.minimum(np.arange(size), count - 1))
-        sites.table_rows[count:] = 0
+def plain_columns(model: Model, history: History, sites: SampleSites) -> list[np.ndarray]:
+    """What `plain_draw` reads of its sites."""
     return [*draw_columns(sites, history), *filter_columns(sites, model.config.vocab_size)]
 
 
@@ -62,8 +56,13 @@ class DrawGraphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def _upload(self, sites: SampleSites, size: int) -> list[Tensor]:
+        """The spare rows repeat the last site, and leave their draws in table row 0."""
+        count = sites.size
+        if count < size:
+            sites = sites.take(np.minimum(np.arange(size), count - 1))
+            sites.table_rows[count:] = 0
         upload = Uploader(self._inputs.device, self._inputs)
-        return upload(*plain_columns(self._model, self._history, sites, size))
+        return upload(*plain_columns(self._model, self._history, sites))
 
     def _run(self, columns: list[Tensor]) -> None:
         size = len(columns[0])

@@ -42,11 +42,6 @@ class ForwardBatch:
     narrowings: "dict[int, tuple[Tensor, ForwardBatch]]" = field(default_factory=dict)
     graph_key: GraphKey | None = None  # None runs eagerly
 
-    @property
-    def last(self) -> "ForwardBatch":
-        """The batch of the rows that leave the last layer."""
-        return self.narrowings[max(self.narrowings)][1] if self.narrowings else self
-
 
 class PagedStep:
     """The server's `Step`."""

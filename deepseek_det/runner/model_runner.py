@@ -1,6 +1,5 @@
 """A step on the device: `agree`, `prepare`, `forward`, then `sample`. None waits for the device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, cast
 
@@ -217,21 +216,26 @@ class ModelRunner:
                 narrowed = PagedStep(model, step_batch, cache, self.history, token_ids)
                 step.wanted = WantedRows(rows, narrowed)
             steps.append(step)
-        return model.decoder.forward(steps, batch.tokens.ids, previous)
+        hidden = model.decoder.forward(steps, batch.tokens.ids, previous)
+        if model.decoder.taps:  # DSpark's keys need no draw, so the step's graph can hold them
+            self.draft.store_keys(step_batch, hidden)
+        return hidden
 
-    def store(self, batch: ForwardBatch, token_ids: np.ndarray | None, previous: Tensor) -> None:
-        """Keep a drafter's keys for the served model's batch. MTP reads `token_ids` for them."""
-        tokens = StepTokens(*(column[: batch.size] for column in batch.tokens))
-        if token_ids is not None:
-            tokens = tokens._replace(ids=Uploader(self.model.device)(token_ids)[0])
-            self.model.ops.enter_tokens(tokens, self.history)
-        own = replace(batch, tokens=tokens)
-        known = self.history, tokens.ids
-        steps = [PagedStep(self.model, own, cache, *known) for cache in self.pool.layers]
-        self.model.decoder.store(steps, tokens.ids, previous)
+    def store_keys(self, batch: ForwardBatch, previous: Tensor) -> None:
+        """Keep a drafter's keys, from the served model's output for the batch."""
+        ids = batch.tokens.ids
+        steps = [PagedStep(self.model, batch, own, self.history, ids) for own in self.pool.layers]
+        self.model.decoder.store(steps, ids, previous)
+
+    def store(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
+        """Keep an MTP layer's keys for the served model's batch, and compute no more."""
+        (ids,) = Uploader(self.model.device)(token_ids)
+        tokens = StepTokens(ids, *(column[: batch.size] for column in batch.tokens[1:]))
+        self.model.ops.enter_tokens(tokens, self.history)
+        self.store_keys(replace(batch, tokens=tokens), previous)
 
     def draw_block(
-        self, sites: Sequence[SampleSites], slots: np.ndarray, hidden: Tensor
+        self, sites: SampleSites, slots: np.ndarray, hidden: Tensor
     ) -> Pending[np.ndarray]:
         """DSpark's guesses and their confidences, as `BlockDraws.draw` gives them."""
         results = cast(BlockDraws, self.block_draws).draw(sites, slots, hidden)

@@ -12,16 +12,23 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.weight_formats import tensors_of
 
 from ..config.model_config import DsparkConfig, ExpertsConfig
+from ..layers.decoder import Decoder
 from ..layers.mlp import ExpertMlp
 from ..models.model import Model
 from ..runner.model_runner import ModelRunner
 from ..scheduler.batch import Drafts, ModelInputs
 from ..scheduler.scheduler import Scheduler
-from .drafter import Drafter, Launched, guessing_sites, one_token_each
+from .drafter import Drafter, guessing_sites, one_token_each
+
+
+def _routed_bytes(decoder: Decoder) -> int:
+    stacks = [cast(ExpertMlp, layer.mlp).experts for layer in decoder.layers]
+    weights = [weight for stack in stacks for weight in (stack.gate_up, stack.down)]
+    return sum(tensor.nbytes for weight in weights for tensor in tensors_of(weight))
 
 
 class StepCost(NamedTuple):
-    """The bytes of weights that a step reads, if its tokens pick experts at random."""
+    """The bytes of weights that a step and its drafter read, if tokens pick experts at random."""
 
     fixed_bytes: int
     expert_bytes: int  # of all routed experts
@@ -30,13 +37,15 @@ class StepCost(NamedTuple):
     @staticmethod
     def of(model: Model) -> "StepCost":
         experts = cast(ExpertsConfig, model.config.experts)
-        stacks = [cast(ExpertMlp, layer.mlp).experts for layer in model.decoder.layers]
-        weights = [weight for stack in stacks for weight in (stack.gate_up, stack.down)]
-        routed = sum(tensor.nbytes for weight in weights for tensor in tensors_of(weight))
+        dspark = cast(DsparkConfig, model.config.dspark)
+        drafter = cast(Model, model.draft).decoder
         held = sum(tensor.nbytes for tensor in model.weights.held_tensors())
+        unread = 1 - dspark.experts_per_token / dspark.experts
+        fixed = held - _routed_bytes(model.decoder) - model.decoder.embedding.nbytes
+        fixed += drafter.head.nbytes - round(_routed_bytes(drafter) * unread**dspark.block_size)
         # Under DP attention, the other groups have about as many tokens.
         missed = (1 - experts.routing.top_k / experts.count) ** model.parallel.requests.size
-        return StepCost(held - routed - model.decoder.embedding.nbytes, routed, missed)
+        return StepCost(fixed, _routed_bytes(model.decoder), missed)
 
     def bytes_for(self, tokens: np.ndarray) -> np.ndarray:
         return self.fixed_bytes + self.expert_bytes * (1 - self.missed_share**tokens)
@@ -59,10 +68,6 @@ class DsparkDrafter(Drafter):
         self._config = cast(DsparkConfig, model.config.dspark)
         self._cost = StepCost.of(model)
 
-    def follow(self, runner: ModelRunner, step: Launched, will_propose: bool) -> None:
-        """Keep the keys of the step's tokens. A rejected draft's are overwritten later."""
-        runner.draft.store(step.forward_batch.last, None, runner.all_hidden)
-
     def _block_inputs(self, rows: np.ndarray, room: np.ndarray) -> ModelInputs:
         """Each row's last token, and then noise. Beyond its room, a row has padding's slot."""
         table = self.table
@@ -84,11 +89,9 @@ class DsparkDrafter(Drafter):
         """A block of token ids for each row, and their confidences."""
         inputs = self._block_inputs(rows, room)
         hidden = draft.run(inputs)
-        firsts = inputs.spans.positions + 1
-        depths = range(self._config.block_size)
-        sites = [guessing_sites(self.table, rows, firsts + depth) for depth in depths]
-        slots = inputs.slots.reshape(len(rows), -1)
-        token_ids, confidences = draft.draw_block(sites, slots, hidden).wait()
+        each = inputs.spans.each()
+        sites = guessing_sites(self.table, each.table_rows, each.positions + 1)
+        token_ids, confidences = draft.draw_block(sites, inputs.slots, hidden).wait()
         return token_ids.astype(int), confidences
 
     def propose(self, runner: ModelRunner, rows: np.ndarray, room: np.ndarray) -> Drafts:

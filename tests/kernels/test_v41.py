@@ -82,9 +82,7 @@ def outputs(model, folder, length):
     rows = []
     for start, stop in ((0, length - 1), (length - 1, length)):
         own = ModelInputs(Spans.single(start, stop, 1), ids[start:stop], np.arange(start, stop) + 1)
-        batch = runner.prepare(own)
-        rows.append(runner.forward(batch))
-        runner.draft.store(batch, None, rows[-1])
+        rows.append(runner.run(own))
     page = (length - 1) // runner.pool.page + 1
     pages = np.array([[page, page - 1]] * 5)
     block = ModelInputs(

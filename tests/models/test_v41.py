@@ -76,8 +76,7 @@ def draft_logits(folder):
     runner = bench.core(len(PROMPT)).pipeline.runner
     model = runner.draft.model
     ids = np.array(PROMPT)
-    batch = runner.prepare(ModelInputs(Spans.single(0, len(ids), 1), ids, np.arange(len(ids)) + 1))
-    runner.draft.store(batch, None, runner.forward(batch))
+    runner.run(ModelInputs(Spans.single(0, len(ids), 1), ids, np.arange(len(ids)) + 1))
     blocks = []
     for anchor in ANCHORS:
         page = (anchor - 1) // runner.pool.page + 1

@@ -46,7 +46,7 @@ MOST_ROWS = 256
 MEAN_REGISTERS = 128  # of the two groups of warps, so that two programs fit a processor
 # Of shared memory, for a program that has a processor to itself and for one that does not.
 LONE_BYTES = 120 * 2**10
-SHARED_BYTES = 104 * 2**10
+SHARED_BYTES = 74 * 2**10
 LONE_STAGES = 4  # at least
 
 
