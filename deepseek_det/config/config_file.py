@@ -17,6 +17,8 @@ def _words(flag: str, node: yaml.Node, loader: yaml.SafeLoader) -> list[str]:
         return [f"{flag}={json.dumps(value)}"]
     if isinstance(value, list):
         return [flag, *map(str, value)]
+    if flag.endswith("api-key"):  # an empty one must be refused, or the server would be open
+        return [f"{flag}={'' if value is None else node.value}"]
     if value is None or isinstance(value, bool):
         return [flag] if value else []
     return [f"{flag}={node.value}"]  # as it was written: YAML would read 1.10 as 1.1

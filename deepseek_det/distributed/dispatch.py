@@ -123,7 +123,7 @@ class Dispatcher:
     def _send_all(
         self, x: Tensor, ids: Tensor, own: range, experts: Experts, encode: Encode
     ) -> Tensor:
-        """Every row goes to every rank, and each sends back room for all of its picks."""
+        """Dispatch with fixed sizes: every rank gets every row, and returns one for each pick."""
         groups = self._home.size
         rows: Rows = x
         all_ids = ids
@@ -141,7 +141,7 @@ class Dispatcher:
         return returned.index_select(0, owners * picks + torch.arange(picks, device=x.device))
 
     def _send_needed(self, x: Tensor, ids: Tensor, own: range, experts: Experts) -> Tensor:
-        """A row goes once to each rank that it needs. The host waits here, to learn the counts."""
+        """Send a row only to the ranks with its experts. The host waits to learn the counts."""
         tokens, picks = ids.shape
         hidden = x.shape[1]
         home = self._home.rank

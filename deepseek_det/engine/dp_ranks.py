@@ -59,7 +59,7 @@ class AttentionGroups:
         """Run this rank's experts for the other groups, until their step has ended too."""
 
     def collect(self, events: list[Event]) -> list[Event]:
-        """Rank 0 gets its own events, and then the other groups' output."""
+        """Return, on rank 0, its own events followed by the other groups' output."""
         return events
 
     def note_endings(self, events: list[Event]) -> None:
@@ -93,7 +93,7 @@ class DpAttentionGroups(AttentionGroups):
         return any(self._parallel.exchange(self._pipeline.working))
 
     def draft_length(self) -> int:
-        """A step lasts as long as its slowest rank, so the busiest chooses one length for all."""
+        """Take the busiest group's choice for all, as a step lasts as long as its slowest rank."""
         return max(self._statuses, key=lambda status: status.running).draft_length
 
     def end_step(self) -> None:

@@ -39,7 +39,7 @@ class DraftLength:
 
 @dataclass
 class Assignment:
-    """From rank 0: the attention group of each request among the commands that follow."""
+    """Rank 0's choice of an attention group for each request among the commands that follow."""
 
     dp_ranks: list[int]
 
@@ -120,13 +120,13 @@ _LOGPROBS = msgpack.Decoder(TokenLogprobs)
 
 
 def encode(messages: Sequence[Command | Event]) -> bytes:
-    """MessagePack keeps every bit of a float. Other threads may run between two messages."""
+    """Encode as MessagePack, which keeps a float's bits. Other threads run between messages."""
     items = [(_NUMBERS[type(message)], Raw(_ENCODER.encode(message))) for message in messages]
     return msgpack.encode(items)
 
 
 def _decode_large_delta(data: Raw) -> OutputDelta:
-    """One call would hold the GIL, and so stall every stream, for all of a million log-probs."""
+    """Decode a delta in pieces. One long call would hold the GIL, and so stall every stream."""
     fields = msgpack.decode(data, type=dict[str, Raw])
     lists: dict[str, Any] = {
         name: [_LOGPROBS.decode(item) for item in msgpack.decode(fields.pop(name), type=list[Raw])]
@@ -145,7 +145,7 @@ def decode(data: bytes) -> list[Any]:
 
 
 def framed(messages: Sequence[Command | Event]) -> bytes:
-    """The messages as they go into a socket: their length, and then their bytes."""
+    """Encode the messages for a socket, with their length in front."""
     data = encode(messages)
     return len(data).to_bytes(_LENGTH_BYTES) + data
 
@@ -163,5 +163,5 @@ def _without_tensors(command: Command) -> Command:
 
 
 def encode_for_ranks(commands: list[Command]) -> bytes:
-    """A trainer's tensors stay on rank 0 until they have been checked."""
+    """Encode commands for the other ranks, without a trainer's tensors, which follow later."""
     return encode([_without_tensors(command) for command in commands]) if commands else b""

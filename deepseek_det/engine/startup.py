@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 
 def _check_libraries(args: ResolvedArgs) -> None:
-    """Before the weights, which may take long to load."""
+    """Check that the backend loads, before the weights, which may take long."""
     on_gpu = ["triton", args.attention_backend] if args.device == "cuda" else []
     for notice in untested_libraries(dict.fromkeys(["torch", *on_gpu])):
         logger.warning("%s", notice)
@@ -74,7 +74,7 @@ def _check_libraries(args: ResolvedArgs) -> None:
 
 
 def _at_fixed_commits(args: ServerArgs) -> ServerArgs:
-    """The other ranks and the front end get these flags, and so read the same commits."""
+    """Resolve hub revisions to commits, so that every rank and the front end read the same."""
     args = args.replace(revision=resolve_revision(args.model_path, args.revision))
     if args.speculative_algorithm != "STANDALONE" or args.speculative_draft_model_path is None:
         return args
@@ -226,7 +226,7 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
 
 
 def start_core(args: ServerArgs) -> tuple[Core, Ready]:
-    """Rank 0's core. With several ranks, the others repeat its steps until `Core.close`."""
+    """Start rank 0's core. Any other ranks repeat its steps until `Core.close`."""
     if local_ranks(args).start:
         raise StartupError(
             f"--node-rank {args.node_rank} takes no requests; "

@@ -70,7 +70,7 @@ def run_core(args: ServerArgs, inbox: Inbox, send: Callable[[list[Event]], None]
 
 
 def main() -> None:
-    """The socket carries a line of flags, then messages. Its end means that the parent is gone."""
+    """Serve over the parent's socket, which brings a line of flags and then commands."""
     ignore_signals()
     connection = socket.socket(fileno=int(sys.argv[1]))
     stream = connection.makefile("rb")

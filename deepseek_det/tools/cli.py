@@ -30,7 +30,7 @@ COMMANDS = {
 
 
 def _serve(argv: list[str]) -> int:
-    """The server reads its own flags, since it also knows SGLang's."""
+    """Start the server. It parses its own flags, since it also knows SGLang's."""
     from .. import launch_server
 
     launch_server.main(["--model-path", *argv] if argv and not argv[0].startswith("-") else argv)

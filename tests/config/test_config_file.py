@@ -55,3 +55,10 @@ def test_a_bad_file_is_refused_with_its_cause_and_without_its_keys(tmp_path, tex
     with pytest.raises(StartupError, match=cause) as raised:
         with_config([f"--config={path}"])
     assert "secret" not in str(raised.value)
+
+
+def test_a_key_that_was_left_empty_is_refused(tmp_path):
+    path = tmp_path / "flags.yaml"
+    path.write_text("model: m\napi-key:\n")
+    with pytest.raises(StartupError, match="--api-key: .* not empty"):
+        parse_args(with_config(["--config", str(path)]))

@@ -71,7 +71,7 @@ def test_requests_fail_even_if_it_is_rank_0_that_hangs(checkpoint, monkeypatch):
     layout = {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}
     with small_engine(checkpoint("v3"), watchdog_timeout=2.0, **layout) as engine:
         ranks = worker_ranks()
-        monkeypatch.setattr(Pipeline, "keep_step", lambda _: released.wait(100))
+        monkeypatch.setattr(Pipeline, "step", lambda _: released.wait(100) and [])
         with pytest.raises(EngineError, match="timeout 2 s; the others wait for rank 0"):
             engine.generate(**ENDLESS)
         assert_all_end(ranks.values())

@@ -156,7 +156,7 @@ class WeightUpdater:
             yield Portion(TensorSource(received), [name])
 
     def _continues(self, checked: Checked, version: str | None) -> bool:
-        """Whether these are more of the update under way, and not the start of another."""
+        """Tell whether these tensors continue the update under way, or start another."""
         if not self.missing or self.model.weights.required <= set(checked.names):
             return False
         if self._next_version is None or version is not None:
@@ -173,7 +173,7 @@ class WeightUpdater:
         return all(self.parallel.exchange(all(found)))
 
     def _names_to_write(self, checked: Checked, continues: bool) -> list[str]:
-        """A tied model's embedding and head may come in different calls, and must then agree."""
+        """Pick the tensors to write. A tied embedding and head that come apart must be equal."""
         if checked.is_lone_head:
             follows_other = EMBEDDING not in self.missing
         else:

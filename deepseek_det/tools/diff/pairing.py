@@ -34,7 +34,7 @@ class PlacedAnswer:
 
     @cached_property
     def settings(self) -> Json:
-        """The settings that would ask for this answer alone."""
+        """Return the settings that would ask for this answer alone."""
         fields = self.request | self.request.get("sampling_params", {})
         first = fields.get("sample_index")
         left_out = (*PROMPT_KEYS, "sampling_params", "n")
