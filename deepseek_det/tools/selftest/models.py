@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from deepseek_det_kernels.weight_formats import FP8_BLOCK
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_RUN
 
 from ...distributed.layout import Layout
 from ...models.synthetic import CONFIGS
@@ -39,6 +39,8 @@ def widened(config: dict[str, Any], ranks: int, is_fp8: bool = False) -> dict[st
         for key in SPLIT_KEYS
         if key in config
     }
+    if "engram_head_dim" in config:  # a rank reads whole runs of a row, with their scales
+        changes["engram_head_dim"] = math.lcm(config["engram_head_dim"], MX_RUN * ranks)
     if "text_config" in config:
         changes["text_config"] = widened(config["text_config"], ranks, is_fp8)
     return config | changes
