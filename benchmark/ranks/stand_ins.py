@@ -57,6 +57,10 @@ def counting_products(ops: Ops, counts: Counter) -> Ops:
         count(weight, len(x), 1)
         return torch.rand(len(x), weight.shape[0], dtype=out_dtype or x.dtype)
 
+    def group_linear(x: Tensor, weight: Weight) -> Tensor:
+        count(weight, x.shape[:2].numel(), 1)
+        return x.new_zeros(*x.shape[:2], weight.shape[1])
+
     def expert_linear(
         x: Rows, weight: Weight, groups: Any, activation: Any = None, bias: Any = None
     ) -> Tensor:
@@ -74,4 +78,10 @@ def counting_products(ops: Ops, counts: Counter) -> Ops:
         values = torch.zeros(x.shape, dtype=torch.float8_e4m3fn)
         return Fp8Rows(values, torch.ones(len(x), x.shape[1] // run), x.dtype)
 
-    return replace(ops, linear=linear, expert_linear=expert_linear, quantize_for=quantize_for)
+    return replace(
+        ops,
+        linear=linear,
+        group_linear=group_linear,
+        expert_linear=expert_linear,
+        quantize_for=quantize_for,
+    )
