@@ -113,7 +113,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
         source = checkpoint_source(folder, config)
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     table.expert_shard = Layout.of(args).experts(parallel.world.rank)
-    table.host_memory = HostMemory(parallel.world.rank, local_ranks(args), parallel.exchange)
+    table.host_memory = HostMemory(parallel, args.nnodes)
     if keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
     decoder = build_decoder(config, table)

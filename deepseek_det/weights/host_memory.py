@@ -3,13 +3,12 @@
 import math
 import os
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ..distributed.parallel import Parallel
 from ..errors import StartupError
 
 GIB = 2**30
@@ -35,14 +34,20 @@ def _pin(memory: Tensor) -> None:
 class HostMemory:
     """Allocates one copy for each machine. Every rank makes the same calls in the same order."""
 
-    rank: int = 0
-    neighbours: range = range(1)  # the ranks of this machine
-    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+    parallel: Parallel = field(default_factory=Parallel)
+    machines: int = 1
     total_bytes: int = 0
+
+    @property
+    def neighbours(self) -> range:
+        """The ranks of this machine."""
+        rank, ranks = self.parallel.world
+        count = ranks // self.machines
+        return range(rank - rank % count, rank - rank % count + count)
 
     def own(self, rows: int) -> range:
         """The rows of a table that this rank fills."""
-        index = self.neighbours.index(self.rank)
+        index = self.neighbours.index(self.parallel.world.rank)
         count = len(self.neighbours)
         return range(rows * index // count, rows * (index + 1) // count)
 
@@ -53,9 +58,10 @@ class HostMemory:
                 raise StartupError("ranks can share Engram's tables only on Linux")
             return torch.empty(size, dtype=torch.uint8)
         with open(os.memfd_create("engram"), "rb") as own:
-            path = self.exchange(f"/proc/{os.getpid()}/fd/{own.fileno()}")[self.neighbours.start]
+            paths = self.parallel.exchange(f"/proc/{os.getpid()}/fd/{own.fileno()}")
+            path = paths[self.neighbours.start]
             memory = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
-            self.exchange(None)  # the first rank's file stays open until all have mapped it
+            self.parallel.barrier()  # the first rank's file stays open until all have mapped it
         return memory
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from deepseek_det.distributed.layout import Layout
+from deepseek_det.models.families import read_config
 from tests.engine.driver import Bench, run
 from tests.engine.test_schedules import mixed_requests, with_drafts
 from tests.helpers import changed
@@ -28,12 +29,18 @@ def as_sent(outcome):
     return replace(outcome, outputs=outputs, inputs=inputs)
 
 
+def has_cone(folder):
+    """For V4.1 with FP4 experts, prompts are longer, and no routed experts rule its cone out."""
+    config = read_config(folder)
+    return bool(config.engram and config.experts.fp4)
+
+
 @functools.cache
 def lone_runs(folder, with_experts, deterministic=True):
     bench = Bench(folder, "cpu", deterministic, enable_return_routed_experts=with_experts)
     requests = [
         changed(request, max_new_tokens=min(request.params.max_new_tokens, MOST_TOKENS))
-        for request in mixed_requests(30, with_experts)
+        for request in mixed_requests(70 if has_cone(folder) else 30, with_experts)
     ]
     return bench, requests, {request.id: as_sent(bench.alone(request)) for request in requests}
 
@@ -95,7 +102,7 @@ def check_schedule(cluster, seed, requests, alone, **flags):
 
 def check_layout(folder, layout, monkeypatch=None, schedules=2, deterministic=True, **flags):
     """With `monkeypatch`, as if in CUDA graphs. It goes on until each kind of event was seen."""
-    with_experts = "deepseek" in (folder / "config.json").read_text()
+    with_experts = "deepseek" in (folder / "config.json").read_text() and not has_cone(folder)
     bench, requests, alone = lone_runs(folder, with_experts, deterministic)
     flags |= {
         "enable_deterministic_inference": deterministic,
@@ -136,6 +143,8 @@ def slow(*values):
         slow("v32", Layout(2, dp=2, ep=2)),
         slow("v4", Layout(4, dp=2, ep=2)),
         slow("v4-fp4", Layout(2, ep=2)),
+        slow("v41", Layout(4, dp=2, ep=2)),
+        slow("v41-fp4", Layout(2, dp=2)),
         slow("qwen3-moe", Layout(3, dp=3, ep=3)),
         slow("gpt-oss", Layout(4, dp=4, ep=2)),
         slow("gpt-oss-mxfp4", Layout(2, dp=2, ep=2)),
@@ -167,9 +176,18 @@ def test_they_do_in_graphs_and_with_a_draft_model(checkpoint, monkeypatch, algor
 
 
 @pytest.mark.slow
-def test_v4_does_in_graphs(checkpoint, monkeypatch):
-    folder = checkpoint("v4-fp4", num_nextn_predict_layers=1)
-    check_layout(folder, Layout(2, dp=2, ep=2), monkeypatch, speculative_algorithm="EAGLE")
+@pytest.mark.parametrize(
+    ("name", "algorithm", "layout"),
+    [
+        ("v4-fp4", "EAGLE", Layout(2, dp=2, ep=2)),
+        ("v41-fp4", "DSPARK", Layout(2, dp=2, ep=2)),
+        ("v41", "DSPARK", Layout(2)),
+    ],
+    ids=["v4", "v41-dp2-ep2", "v41-tp2"],
+)
+def test_v4_and_v41_do_in_graphs(checkpoint, monkeypatch, name, algorithm, layout):
+    folder = checkpoint(name, num_nextn_predict_layers=1)
+    check_layout(folder, layout, monkeypatch, speculative_algorithm=algorithm)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.models.synthetic import CONFIGS, write_tokenizer
 from tests.helpers import ROOT, child_environment
 from tests.models.shapes import V2_LITE, V3
 
@@ -22,12 +22,15 @@ MODELS = {
     "v2-lite": V2_LITE | FEW | {"n_routed_experts": 16},
     "v3-fp8": V3 | FEW | {"n_routed_experts": 16},
     "small": CONFIGS["v3"] | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1},
+    "v4": CONFIGS["v4-fp4"],
+    "v41": CONFIGS["v41-fp4"],
 }
 DP = {"dp_size": 2, "enable_dp_attention": True}
 LAYOUTS = {
     "tp2": {"tp_size": 2},
     "dp2": {"tp_size": 2} | DP,
     "dp2-ep2": {"tp_size": 2, "ep_size": 2} | DP,
+    "dp2-ep2-dspark": {"tp_size": 2, "ep_size": 2, "speculative_algorithm": "DSPARK"} | DP,
     "tp4-dp2-ep2-eagle": {"tp_size": 4, "ep_size": 2, "speculative_algorithm": "EAGLE"} | DP,
 }
 
@@ -67,11 +70,15 @@ def started(folder, name, flags):
     [
         *((model, layout) for model in ("v2-lite", "v3-fp8") for layout in ("tp2", "dp2-ep2")),
         ("v3-fp8", "dp2"),
+        ("v4", "dp2-ep2"),
+        ("v41", "tp2"),
+        ("v41", "dp2-ep2-dspark"),
         ("small", "tp4-dp2-ep2-eagle"),
     ],
 )
 def test_nccl_ranks_give_one_ranks_bits(model, layout, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
+    write_tokenizer(tmp_path, 520)  # Engram reads it
     flags = LAYOUTS[layout] | {"cuda_graph_max_bs": 4}
     with (
         started(tmp_path, "one", {"disable_cuda_graph": True}) as one_rank,
