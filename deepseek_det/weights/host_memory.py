@@ -41,8 +41,8 @@ class HostMemory:
     @property
     def neighbours(self) -> range:
         """The ranks of this machine."""
-        rank, ranks = self.parallel.world
-        count = ranks // self.machines
+        rank = self.parallel.world.rank
+        count = self.parallel.world.size // self.machines
         return range(rank - rank % count, rank - rank % count + count)
 
     def own(self, rows: int) -> range:

@@ -108,6 +108,8 @@ def check_layout(folder, layout, monkeypatch=None, schedules=2, deterministic=Tr
         "enable_deterministic_inference": deterministic,
         "enable_return_routed_experts": with_experts,
     }
+    if has_cone(folder):
+        flags["context_length"] = 96
     with Cluster(layout, folder, bench.vocabulary, **SHORT | flags) as cluster:
         graph_flags = {}
         if monkeypatch:
