@@ -71,6 +71,8 @@ class BlockDraws:
         return self._hidden.new_zeros(2, size, self._block, dtype=torch.float64)
 
     def capture(self, graphs: Graphs) -> None:
+        if self._model.device.type != "cuda":
+            return
         for size in reversed(GRAPH_SIZES):
             sites = padding_sites(size * self._block)
             sites = sites._replace(positions=sites.positions + 1)

@@ -38,7 +38,7 @@ def mimic_graphs(monkeypatch, cluster):
         def replay(self, batch, previous):
             key = batch.graph_key
             if self._model.dispatches:
-                own = repr((key, self._model.decoder.mtp_input is None))
+                own = repr((key, self._model.decoder.is_drafter))
                 assert set(self._model.parallel.exchange(own)) == {own}
             replays[key.shape == PIECEWISE] += 1
             if previous is not None:
