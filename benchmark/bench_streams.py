@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import json
 import multiprocessing
+import re
 import resource
 import selectors
 import socket
@@ -37,12 +38,40 @@ from deepseek_det.server.lifecycle import SWITCH_SECONDS
 from deepseek_det.tools.arguments import positive
 
 WORD = 300  # a token of the small model's
+MESSAGES = [{"role": "user", "content": "hi"}]
 BODIES = {
     "/generate": {"input_ids": [WORD], "sampling_params": {"temperature": 0}},
     "/v1/completions": {"prompt": [WORD], "temperature": 0},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "temperature": 0},
+    "/v1/chat/completions": {"messages": MESSAGES, "temperature": 0},
+    "/v1/responses": {"input": MESSAGES, "temperature": 0},
+    "/v1/messages": {"messages": MESSAGES, "temperature": 0},
 }
+# The other routes send no event but a token's.
+TOKEN_EVENTS = {"/v1/responses": rb"_text\.delta\n", "/v1/messages": rb'"(thinking|text)_delta"'}
 END = b"0\r\n\r\n"  # of a chunked reply
+
+
+def fake_ready(args: ServerArgs, vocab_size: int, context_length: int) -> Ready:
+    chosen = {
+        "device": "cpu",
+        "dtype": "float32",
+        "context_length": context_length,
+        "attention_backend": "torch_native",
+        "chunked_prefill_size": -1,
+        "max_running_requests": 2**14,
+        "mem_fraction_static": 1.0,
+    }
+    return Ready(
+        args=ResolvedArgs(**dict(args) | chosen),
+        fingerprint="0" * 16,
+        fingerprint_parts={},
+        architecture="",
+        model_type="",
+        vocab_size=vocab_size,
+        eos_token_ids=[],
+        max_total_tokens=2**30,
+        routed_experts_per_token=0,
+    )
 
 
 class FakeCore:
@@ -52,27 +81,7 @@ class FakeCore:
         self._options = options
         self._deliver = deliver
         self._ids: list[int] = []
-        chosen = {
-            "device": "cpu",
-            "dtype": "float32",
-            "context_length": 2**16,
-            "attention_backend": "torch_native",
-            "chunked_prefill_size": -1,
-            "max_running_requests": 2**14,
-            "mem_fraction_static": 1.0,
-        }
-        ready = Ready(
-            args=ResolvedArgs(**dict(args) | chosen),
-            fingerprint="0" * 16,
-            fingerprint_parts={},
-            architecture="",
-            model_type="",
-            vocab_size=CONFIGS["llama"]["vocab_size"],
-            eos_token_ids=[],
-            max_total_tokens=2**30,
-            routed_experts_per_token=0,
-        )
-        deliver([ready])
+        deliver([fake_ready(args, CONFIGS["llama"]["vocab_size"], context_length=2**16)])
 
     def send(self, commands: list[Command]) -> None:
         self._ids += [command.id for command in commands if isinstance(command, Request)]
@@ -102,6 +111,7 @@ def serve(options: argparse.Namespace, listener: socket.socket, parent: Connecti
 
     async def run(folder: str) -> None:
         flags = {"incremental_streaming_output": True} if options.incremental else {}
+        flags["reasoning_parser"] = options.reasoning_parser
         args = ServerArgs(folder, enable_deterministic_inference=True, **flags)
         client = Client(args, lambda args, deliver: FakeCore(options, args, deliver))
         await client.start()
@@ -130,7 +140,7 @@ def open_streams(address: tuple[str, int], route: str, count: int) -> list[socke
     return streams
 
 
-def count_events(streams: list[socket.socket]) -> int:
+def count_events(streams: list[socket.socket], route: str) -> int:
     replies = {stream: bytearray() for stream in streams}
     with selectors.DefaultSelector() as selector:
         for stream in streams:
@@ -145,7 +155,9 @@ def count_events(streams: list[socket.socket]) -> int:
                 if replies[key.fileobj].endswith(END):
                     selector.unregister(key.fileobj)
                     key.fileobj.close()
-    return sum(reply.count(b"data: {") for reply in replies.values())
+    return sum(
+        len(re.findall(TOKEN_EVENTS.get(route, b"data: {"), reply)) for reply in replies.values()
+    )
 
 
 def main() -> None:
@@ -154,6 +166,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=positive, default=128)
     parser.add_argument("--step-ms", type=positive, default=40)
     parser.add_argument("--incremental", action="store_true", help="for /generate")
+    parser.add_argument("--reasoning-parser", default="deepseek-r1", help="or none")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -176,7 +189,7 @@ def main() -> None:
                 streams = open_streams(listener.getsockname(), route, options.streams)
                 start = time.perf_counter()
                 cpu_before = cpu_seconds()
-                events = count_events(streams)
+                events = count_events(streams, route)
                 cpu = cpu_seconds() - cpu_before
                 seconds = time.perf_counter() - start
                 delay = max(seconds - options.tokens * options.step_ms / 1000, 0)

@@ -56,6 +56,15 @@ def _without_tags(value: Any) -> Any:
     return value.replace(">", " ") if isinstance(value, str) else value
 
 
+def _may_write_tag(value: Any) -> bool:
+    """Return whether a text in the value holds a thinking tag, or could complete one."""
+    if isinstance(value, list | dict):
+        return any(map(_may_write_tag, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str) or ">" not in value:
+        return False
+    return OPEN[1:] in value or OPEN.endswith(value.strip())
+
+
 def _ends_in_reasoning(text: str) -> bool | None:
     text = text.rstrip()
     return text.endswith(OPEN) if text.endswith((OPEN, CLOSE)) else None
@@ -74,8 +83,9 @@ class _BoundTemplate:
 
     def closed(self, turns: list[Turn], add_generation_prompt: bool) -> ChatPrompt:
         text = self._render(turns, add_generation_prompt)
-        if _ends_in_reasoning(text) is None:
-            return ChatPrompt(text, None)
+        in_reasoning = _ends_in_reasoning(text)
+        if in_reasoning is None or not _may_write_tag(turns):
+            return ChatPrompt(text, in_reasoning)
         # Only a tag that the template wrote counts.
         untagged = self._render(_without_tags(turns), add_generation_prompt)
         return ChatPrompt(text, _ends_in_reasoning(untagged))

@@ -101,7 +101,7 @@ class Client:
         self._link: Link | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
-        self._to_wake: set[Submission] = set()
+        self._to_wake: dict[Submission, None] = {}
         self._arrivals = Arrivals()
         self._arriving = 0  # requests that have their room, and are not open yet
         self._calls: dict[int, asyncio.Future[Reply]] = {}
@@ -198,11 +198,12 @@ class Client:
             if not delta.finish:
                 self._send(Abort([delta.id]))
         submission.put(output, merges)
-        self._to_wake.add(submission)
+        self._to_wake[submission] = None
 
     def _release(self) -> None:
-        while self._to_wake:
-            self._to_wake.pop().wake()
+        for submission in self._to_wake:
+            submission.wake()
+        self._to_wake.clear()
 
     def _end(self, request_id: int) -> None:
         output, _ = self._open.pop(request_id)

@@ -164,7 +164,9 @@ class RequestBuilder:
             tokenizer = self.tokenizer_for(field)
             if tokenizer.exceeds(prompt, self.longest):
                 raise self._too_long(f"{field} has more than {self.longest} tokens")
-            prompt = tokenizer.encode(prompt, add_special_tokens=generation.conversation is None)
+            prompt = tokenizer.encode(
+                prompt, generation.conversation is None, generation.cache_salt
+            )
         if not prompt:
             raise refusal(field, "is empty", prompt)
         self.check_ids(field, prompt)

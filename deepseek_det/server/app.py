@@ -5,6 +5,7 @@ from functools import partial
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from ..chat.chat import Chat
 from ..client.client import Client
@@ -13,7 +14,7 @@ from . import apis, controls, openapi, status, transcripts
 from .anthropic import count_tokens
 from .native import routes as native
 from .openai import models
-from .replies import STATUSES, status_of
+from .replies import PLAIN_SEND, STATUSES, status_of
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -25,10 +26,17 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return dialect.refuse(status_of(error), error)
 
 
+class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The app's layers wrap `send` to see whether a reply has begun, which a stream's has.
+        scope[PLAIN_SEND] = send
+        await super().__call__(scope, receive, send)
+
+
 def make_app(client: Client, chat: Chat) -> FastAPI:
     """Return the app of a client that has started."""
     # The pages at /docs and /redoc would load scripts from other hosts.
-    app = FastAPI(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
+    app = _App(title="deepseek-det", version=__version__, docs_url=None, redoc_url=None)
     for kind in (*STATUSES, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     app.openapi = partial(openapi.describe, app)  # type: ignore[method-assign]

@@ -21,6 +21,8 @@ from .bodies import read_body
 
 T = TypeVar("T")
 
+PLAIN_SEND = "deepseek_det.send"  # the key of a scope that holds `send` as the app received it
+
 # JSON allows these in a string, but some readers of a stream take them for the end of a line.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
@@ -113,6 +115,7 @@ class EventStream(StreamingResponse):
     """Sends a renderer's events as server-sent events. A caller that leaves aborts them."""
 
     media_type = "text/event-stream"
+    _send: Send
 
     def __init__(self, renderer: Renderer, submission: Submission, dialect: Dialect) -> None:
         super().__init__(self._writes(), headers={"Cache-Control": "no-cache"})
@@ -131,12 +134,16 @@ class EventStream(StreamingResponse):
                 frames = frames.replace(line_break, escaped)
         return frames
 
+    def _write(self, frames: list[bytes]) -> Any:
+        body = b"".join(frames)
+        return self._send({"type": "http.response.body", "body": body, "more_body": True})
+
     async def _writes(self) -> AsyncIterator[bytes]:
         renderer = self._renderer
         opening = renderer.opening()
         yield await offloaded(size_of(opening, LOOP_COST, 64), self._frames, opening)
         try:
-            async for frames in self._submission.stream(renderer, self._frames):
+            async for frames in self._submission.stream(renderer, self._frames, self._write):
                 yield b"".join(frames)
             last = renderer.closing()
         except (RequestError, EngineError) as error:
@@ -145,6 +152,7 @@ class EventStream(StreamingResponse):
         yield self._frames(last) + self._dialect.stream_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = scope.get(PLAIN_SEND, send)
         with self._submission, suppress(ClientDisconnect, OSError):
             await while_connected(receive, self.stream_response(send))
 

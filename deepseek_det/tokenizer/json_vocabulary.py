@@ -72,6 +72,11 @@ class JsonVocabulary:
         added = backend.get_added_tokens_decoder()
         self.special_ids = {index for index, token in added.items() if token.special}
         self.added = {token.content: index for index, token in added.items()}
+        self.plain_added = {
+            token.content
+            for token in added.values()
+            if not (token.normalized or token.lstrip or token.single_word)
+        }
         # The post-processor would trim offsets, so keep only the ids that it puts around a text.
         own = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
         probe = backend.post_process(own)
@@ -83,6 +88,9 @@ class JsonVocabulary:
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def may_cut(self, text: str) -> bool:
+        return True
 
     def describe(self, vocab_size: int) -> dict[str, object]:
         """llguidance would take every added `<...>` for special, and encode a text to those."""

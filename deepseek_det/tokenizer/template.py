@@ -20,6 +20,7 @@ Encode = Callable[[Mapping[str, Any]], str]  # from a template's variables to th
 
 # A template that reads the clock would change its answers every day.
 FIXED_DATE = datetime.datetime(2025, 1, 1)
+MOST_VERDICTS = 1024
 
 _QUESTION = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": "answer"}
@@ -34,9 +35,28 @@ SWITCHES = ("thinking", "enable_thinking")  # DeepSeek's and Qwen's
 EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
+def _remember_verdicts(sandbox: Any) -> None:
+    """Make Jinja's sandbox judge each attribute of a type once. That halves a long chat's time."""
+    judge = sandbox.is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        key = (type(owner), name)
+        if key in verdicts:
+            return verdicts[key]
+        verdict = bool(judge(owner, name, value))
+        if len(verdicts) < MOST_VERDICTS:
+            verdicts[key] = verdict
+        return verdict
+
+    sandbox.is_safe_attribute = is_safe_attribute
+
+
 def _compiled(source: str) -> Encode:
     """Compile a template as transformers does, so that a trainer's prompts are the server's."""
-    from transformers.utils.chat_template_utils import render_jinja_template  # a slow import
+    from transformers.utils import chat_template_utils  # a slow import
+
+    render_jinja_template = chat_template_utils.render_jinja_template
 
     # These are given here so that a request's variable of the same name is refused, not obeyed.
     fixed = {"return_assistant_tokens_mask": False, "continue_final_message": False}
@@ -48,6 +68,9 @@ def _compiled(source: str) -> Encode:
         return str(text)
 
     render_jinja_template([], chat_template=source)  # which raises a syntax error now
+    # This function is private, and the prompts are the same without it.
+    if compiled := getattr(chat_template_utils, "_compile_jinja_template", None):
+        _remember_verdicts(compiled(source).environment)
     return encode
 
 

@@ -21,6 +21,7 @@ RESERVED = 256  # ids after the file's last, some of which tokenizer_config.json
 # The models' own tokenizer cuts text at the same places.
 LONGEST_TEXT = 400_000
 LONGEST_RUN = 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{LONGEST_RUN}}}|(?<!\S)\S{{{LONGEST_RUN}}}")
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -89,6 +90,7 @@ class TiktokenVocabulary:
                 "tokenizer_config.json adds"
             )
         self.added = {text: index for index, text in added.items()}
+        self.plain_added = set(self.added)
         self._bytes = {rank: token for token, rank in ranks.items()} | {
             i: text.encode() for i, text in added.items()
         }
@@ -98,6 +100,10 @@ class TiktokenVocabulary:
 
     def token_to_id(self, token: str) -> int | None:
         return self.added.get(token)
+
+    def may_cut(self, text: str) -> bool:
+        """Return whether the text is encoded in one go, so that no place in it is counted."""
+        return len(text) <= LONGEST_TEXT and not _LONG_RUN.search(text)
 
     def describe(self, vocab_size: int) -> dict[str, object]:
         tokens = {index: data for index, data in self._bytes.items() if index < vocab_size}

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from .json_vocabulary import JsonVocabulary
+from .piece_cache import PieceCache, safe_cuts
 from .template import own_template
 from .tiktoken_vocabulary import TiktokenVocabulary
 from .tokenizer_config import TokenizerConfig
@@ -69,9 +70,23 @@ class Tokenizer:
             return [self.bos_id, *prefix]
         return prefix
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    @cached_property
+    def _pieces(self) -> PieceCache:
+        vocabulary = self._vocabulary
+        return PieceCache(self._encode, safe_cuts(vocabulary.plain_added, vocabulary.added))
+
+    def _encode(self, text: str) -> list[int]:
         with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
-            ids = self._vocabulary.encode(text)
+            return self._vocabulary.encode(text)
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, cache_salt: str | None = None
+    ) -> list[int]:
+        """With a `cache_salt`, the text's pieces are remembered for later texts with that salt."""
+        if cache_salt is None or not self._vocabulary.may_cut(text):
+            ids = self._encode(text)
+        else:
+            ids = self._pieces.encode(text, cache_salt)
         return [*self._prefix(ids), *ids, *self._vocabulary.suffix] if add_special_tokens else ids
 
     def exceeds(self, text: str, tokens: int) -> bool:

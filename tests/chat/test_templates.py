@@ -201,7 +201,7 @@ def test_a_users_text_never_sets_the_parsers_state(prompter, source):
                     chat_template_kwargs={"thinking": thinking},
                     **fields,
                 ).in_reasoning
-                for text in ("plain", "What does <think> mean?", "<think>", "a</think>\n")
+                for text in ("plain", "What does <think> mean?", "<think>", "a</think>\n", "k>")
             }
             assert len(states) == 1
 

@@ -5,6 +5,7 @@ import pytest
 from deepseek_det.client import pacing
 from deepseek_det.client.pacing import MESSAGE_IDS, STEPS_IN_A_WRITE, EventQueue, as_messages
 from deepseek_det.generation.offload import LOOP_COST, body_cost
+from deepseek_det.scheduler.request import OutputDelta
 
 from ..helpers import make_request
 
@@ -15,9 +16,9 @@ def handled(steps):
     async def run():
         log = []
         queue = EventQueue(lambda step, pace: log.append((step, pace)), lambda: log.append("out"))
-        for step in range(steps):
+        for step in steps:
             queue.put([step])
-        for _ in range(2 * steps):
+        for _ in range(2 * len(steps)):
             await asyncio.sleep(0)
         return log
 
@@ -28,13 +29,20 @@ def test_steps_that_wait_share_a_write_and_none_is_merged():
     last = STEPS_IN_A_WRITE
     held = [(step, False) for step in range(1, last + 1)]
     expected = [(0, False), "out", *held, "out", (last + 1, False), "out"]
-    assert handled(last + 2) == expected
+    assert handled(range(last + 2)) == expected
 
 
 @pytest.mark.parametrize("bound", ["EVENTS_BEHIND", "SECONDS_BEHIND"])
 def test_a_backlog_beyond_a_bound_is_merged(bound, monkeypatch):
     monkeypatch.setattr(pacing, bound, -1)
-    assert handled(50) == [(0, True), "out", *((step, True) for step in range(1, 50)), "out"]
+    assert handled(range(50)) == [(0, True), "out", *((step, True) for step in range(1, 50)), "out"]
+
+
+def test_waiting_deltas_are_grouped_by_request_but_pass_no_other_event():
+    steps = ["first", *(OutputDelta(token % 2, [token]) for token in range(4)), "reply"]
+    steps.append(OutputDelta(0, [4]))
+    events = [item[0] for item in handled(steps) if item != "out"]
+    assert events == [steps[place] for place in (0, 1, 3, 2, 4, 5, 6)]
 
 
 def test_only_a_huge_batch_goes_in_several_messages():

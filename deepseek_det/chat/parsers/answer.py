@@ -47,10 +47,13 @@ class AnswerParser:
             text = update.text
             return [TextPart("content", text)] if text else []
         output = update.output
-        parts = self._reader.read(self._marked.read(output), output.finish_reason is not None)
-        self.reasoning_tokens = self._marked.tokens_before(self._reader.reasoning_end)
-        if self._reader.is_reasoning:
+        reader = self._reader
+        earlier_end = reader.reasoning_end
+        parts = reader.read(self._marked.read(output), output.finish_reason is not None)
+        if reader.is_reasoning:
             self.reasoning_tokens = len(output.token_ids)
+        elif reader.reasoning_end != earlier_end:
+            self.reasoning_tokens = self._marked.tokens_before(output, reader.reasoning_end)
         return [self._with_id(part) if isinstance(part, ParsedCall) else part for part in parts]
 
     def _with_id(self, call: ParsedCall) -> ToolCall:

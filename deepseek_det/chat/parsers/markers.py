@@ -17,6 +17,7 @@ from ...tokenizer.tokenizer import Tokenizer
 
 TAG = re.compile(r"<[^<>\s]+>")
 FIRST_SURROGATE = 0xD800
+MOST_UNPLACED = 256  # tokens; placing them in runs is cheaper than one by one
 
 
 class Markers:
@@ -56,6 +57,7 @@ class MarkedText:
         self._signs = markers.signs_by_id
         self._detokenizer: Detokenizer | None = None
         self._waiting: deque[_Place] = deque()
+        self._seen = 0  # tokens
         self._shown = 0  # characters of the output's text that have been read
         self._starts: list[int] = []  # of each token, in the marked text
         self._shift = 0  # how much longer the marked text is
@@ -78,7 +80,11 @@ class MarkedText:
 
     def read(self, output: RequestOutput) -> str:
         """Return the marked text that is new since the last call."""
-        self._place_tokens(output)
+        tokens = output.token_ids
+        has_marker = not self._signs.keys().isdisjoint(tokens[self._seen :])
+        self._seen = len(tokens)
+        if has_marker or self._seen - len(self._starts) > MOST_UNPLACED:
+            self._place_tokens(output)
         text = output.text
         pieces = []
         while self._waiting and self._waiting[0].end <= len(text):
@@ -92,6 +98,7 @@ class MarkedText:
         self._shown = end
         return "".join(pieces)
 
-    def tokens_before(self, position: int) -> int:
+    def tokens_before(self, output: RequestOutput, position: int) -> int:
         """Count the tokens that start before a character of the marked text."""
+        self._place_tokens(output)
         return bisect_left(self._starts, position)

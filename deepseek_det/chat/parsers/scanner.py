@@ -65,6 +65,7 @@ class Scanner:
         If the answer ends first, the result is empty. No word may lie within another.
         """
         pattern = re.compile("|".join(map(re.escape, words))) if words else None
+        initials = {word[0] for word in words}
         while True:
             if pattern and (match := pattern.search(self._text, self._at)):
                 sink(self._take(match.start()))
@@ -72,7 +73,9 @@ class Scanner:
             if self._has_ended:
                 sink(self._take(len(self._text)))
                 return ""
-            sink(self._take(self._first_undecided(words)))
+            rest = self._text[self._at :]
+            is_plain = initials.isdisjoint(rest)
+            sink(self._take(len(self._text) if is_plain else self._first_undecided(words)))
             yield
 
     def _first_undecided(self, words: Sequence[str]) -> int:
