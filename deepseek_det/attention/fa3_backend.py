@@ -68,7 +68,7 @@ def _sequences(
 
 
 def _merge_layout(earlier: np.ndarray) -> np.ndarray:
-    """For results that hold each token's last segment, then each token's earlier ones."""
+    """Lay out the merge of results that hold each token's last segment, then its earlier ones."""
     return np.stack([len(earlier) + offsets(earlier)[:-1], np.ones_like(earlier), earlier], 1)
 
 
@@ -145,7 +145,7 @@ class Fa3Backend(Backend):
         return self.split_kv_blocks // self._tiles if suits else 0
 
     def graph_shape(self, decodes: Spans) -> GraphShape | None:
-        """None for decodes with more segments than one call may hold. They run as a prefill."""
+        """Return None if the decodes have too many segments for one call: they run as a prefill."""
         tokens = len(decodes.tokens)
         blocks = int((decodes.positions // BLOCK_KEYS).sum()) + tokens
         earlier = int((decodes.positions // self.segment).sum())
@@ -183,7 +183,7 @@ class Fa3Backend(Backend):
         return self.has_own_kernels and (self._tiles == 1 or has_room)
 
     def _plan_own_prefill(self, spans: Spans, upload: Uploader) -> AttentionPlan | None:
-        """None where FA3 is quicker: it can give one tile's segments to several processors."""
+        """Plan our prefill kernel, or return None where FA3 is quicker, as it can split a tile."""
         is_prompt = spans.counts >= self.prompt_tokens
         if not (self.has_own_kernels and suits_own_prefill(self.shape.heads) and is_prompt.any()):
             return None
@@ -285,7 +285,7 @@ class Fa3Backend(Backend):
         return PrefillPlan(self._pager(), own, slabs)
 
     def _own_slabs(self, runs: Spans, upload: Uploader) -> Iterator[OwnSlab]:
-        """One for each run of one sequence."""
+        """Make a slab for each run of one sequence's tokens."""
         table_row = runs.table_rows[0]
         all_earlier = runs.positions // self.segment
         slots = self.table[int(table_row), : int(all_earlier.max()) * self.segment]

@@ -76,7 +76,7 @@ def _tiles(spans: Spans, first_keys: np.ndarray, heads: int) -> np.ndarray:
 
 
 def _dealt(tiles: np.ndarray, processors: int) -> np.ndarray:
-    """They come longest first. Every other round is reversed, which evens out the work."""
+    """Deal out tiles that come longest first. Reversing every other round evens out the work."""
     rounds = tiles[: len(tiles) // processors * processors].reshape(-1, processors, 4)
     rounds[1::2] = rounds[1::2, ::-1]
     return tiles

@@ -95,7 +95,7 @@ class CacheManager:
         self._put_back(self.tree.evict(self.tree.idle_count))
 
     def leaked(self) -> int:
-        """With no request running: how many slots are lost, held, or owned twice."""
+        """Count the slots that are lost, held or owned twice. No request may be running."""
         owned = np.concatenate([self._free[: self._free_count], self.tree.idle_pages()])
         owners = np.bincount(owned, minlength=len(self._free) + 1)[1:]
         return int(np.abs(owners - 1).sum()) * self.page_size

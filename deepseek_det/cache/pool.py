@@ -58,14 +58,14 @@ def paged_operands(
     scale: float,
     window: int,
 ) -> Operands:
-    """With `q_rot` the attention is latent: the values are its keys too."""
+    """Gather the operands of attention. With `q_rot` it is latent: the values are its keys too."""
     if q_rot is None:
         return Operands(q, keys, values, scale, window=window, sinks=sinks)
     return Operands(q, values, values, scale, q_rot=q_rot, k_rot=keys)
 
 
 def pool_bytes(specs: Sequence[CacheSpec], slots: int, requests: int) -> int:
-    """Without the page table."""
+    """The size of a pool, without its page table."""
     window_pages = window_page_count(slots, requests, specs[0].page)
     buffers = [item for spec in specs for item in spec.buffers]
     sizes = [item.row_bytes * item.extent.rows(slots, window_pages, requests) for item in buffers]
@@ -94,6 +94,6 @@ class KvPool:
         self.table = table
 
     def routed_experts(self, slots: Tensor) -> Tensor:
-        """[slots, expert layers, top_k]"""
+        """The experts that these slots' tokens picked, as [slots, expert layers, top_k]."""
         kept = [layer.buffers.get(ROUTED_EXPERTS) for layer in self.layers]
         return torch.cat([experts[slots] for experts in kept if experts is not None], 1)

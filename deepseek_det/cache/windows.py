@@ -47,7 +47,7 @@ class Cone(NamedTuple):
         return (self.layers - 1) * self.window
 
     def idle_layers(self, distances: np.ndarray) -> np.ndarray:
-        """Of how many last layers a token needs no output, this far before a wanted one."""
+        """Count the last layers that a token need not leave, this far before a wanted one."""
         return np.clip(-(-distances // self.window), 0, self.layers)
 
 

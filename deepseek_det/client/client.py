@@ -26,7 +26,7 @@ from ..scheduler.request import OutputDelta, Request
 from ..tokenizer.tokenizer import Tokenizer
 from .arrivals import Arrival, Arrivals
 from .grammar_compiler import GrammarCompiler
-from .ipc import Deliver, Link
+from .ipc import ClientLink, Deliver
 from .pacing import EventQueue, as_messages
 from .submission import Submission
 from .weights_digest import ServedWeights
@@ -88,7 +88,9 @@ class Client:
     _grammars: GrammarCompiler
     weights: ServedWeights
 
-    def __init__(self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], Link]) -> None:
+    def __init__(
+        self, args: ServerArgs, make_link: Callable[[ServerArgs, Deliver], ClientLink]
+    ) -> None:
         self.args = args.without_keys()  # the engine reports all that it is given
         preferred = json.loads(args.preferred_sampling_params or "{}")
         self._preferred = sampling_defaults(preferred, "--preferred-sampling-params")
@@ -98,7 +100,7 @@ class Client:
         self.tokenizer: Tokenizer | None = None
         self.failure: str | None = None
         self.stopped = asyncio.Event()  # set once `failure` is
-        self._link: Link | None = None
+        self._link: ClientLink | None = None
         self._ids = itertools.count(1)
         self._open: dict[int, _Open] = {}
         self._to_wake: dict[Submission, None] = {}
@@ -154,7 +156,7 @@ class Client:
         if link:
             link.close()
 
-    def _check_running(self) -> Link:
+    def _check_running(self) -> ClientLink:
         if self.failure or not self._link:
             raise EngineError(self.failure or "the engine has not started")
         return self._link

@@ -20,7 +20,7 @@ STOP_SECONDS = 5
 CLEAN_UP_SECONDS = 30  # for a core's thread after its failure, which may be that it hangs
 
 
-class Link(Protocol):
+class ClientLink(Protocol):
     def send(self, commands: list[Command]) -> None:
         """Queue the commands for the core, without blocking."""
 

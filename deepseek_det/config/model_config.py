@@ -15,7 +15,7 @@ DEEPSEEK_LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms ignore rms_norm_e
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig:
-    """With one, a token attends to its `top_k` best keys alone."""
+    """An indexer picks the `top_k` keys to which a token attends."""
 
     heads: int
     head_dim: int
@@ -50,12 +50,12 @@ class LatentAttentionConfig:
 
     @property
     def query_dim(self) -> int:
-        """Of a head's query as it meets the cache."""
+        """The width of a head's query as it meets the cache."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
     def output_dim(self) -> int:
-        """Of a head's result as it leaves the cache."""
+        """The width of a head's result as it leaves the cache."""
         return self.kv_lora_rank
 
 

@@ -104,7 +104,7 @@ def _rounded(frequencies: np.ndarray) -> tuple[float, ...]:
 
 
 def _slowed(base: np.ndarray, ramp: np.ndarray, factor: float) -> tuple[float, ...]:
-    """`ramp` goes from 0, which keeps a frequency, to 1, which divides it by `factor`."""
+    """Slow the frequencies: a `ramp` of 0 keeps one, and 1 divides it by `factor`."""
     ramp = np.clip(ramp, 0, 1)
     return _rounded(base * (1 - ramp + ramp / factor))
 

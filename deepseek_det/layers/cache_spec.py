@@ -23,7 +23,7 @@ class Extent(NamedTuple):
     per_request: int = 0
 
     def rows(self, slots: int, window_pages: int, requests: int) -> int:
-        """With padding's, which come first in each part."""
+        """Count the buffer's rows. Each part starts with a share for padding."""
         of_slots = slots // self.slots_per_row + 1 if self.slots_per_row else 0
         of_pages = (window_pages + 1) * self.per_window_page
         return of_pages + (requests + 1) * self.per_request + of_slots
@@ -48,7 +48,7 @@ class BufferSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """With pages of one token, the buffers of one dtype lie side by side, in this order."""
+    """A layer's buffers. With pages of one token, those of one dtype lie side by side."""
 
     buffers: tuple[BufferSpec, ...]
     window: int = 0  # a query reads this many tokens, its own included; 0 for all

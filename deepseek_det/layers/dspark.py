@@ -21,7 +21,7 @@ from .step import Step
 
 @dataclass(frozen=True, kw_only=True)
 class DsparkDecoder(Decoder):
-    """Its output is not normalized, as the confidence head reads it so."""
+    """DSpark's layers and heads. `forward` leaves out the norm, which only the logits need."""
 
     context_projection: Weight
     context_norm: Tensor

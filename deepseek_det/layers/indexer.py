@@ -39,7 +39,7 @@ class SparseStep(Step, Protocol):
     def attend_sparse(
         self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands | None
     ) -> Tensor:
-        """As `attend`, to the keys that score highest. Without `index`, to those `chosen`."""
+        """Attend to the keys that score highest or, without `index`, to those already `chosen`."""
 
 
 @dataclass(frozen=True, kw_only=True)

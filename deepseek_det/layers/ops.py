@@ -195,20 +195,17 @@ def _triton_ops() -> Ops:
 def _cpu_ops() -> Ops:
     from deepseek_det_kernels.cpu import (
         activation,
-        compressed_attention,
-        compressor,
-        contexts,
-        engram,
         experts,
-        gumbel,
         hyper_connections,
         indexer,
         matmul,
         norm,
         rope,
         router,
-        softmax,
     )
+    from deepseek_det_kernels.cpu.compressed import attention as compressed_attention
+    from deepseek_det_kernels.cpu.compressed import compressor, engram
+    from deepseek_det_kernels.cpu.sampling import contexts, gumbel, softmax
 
     return Ops(
         **products_by(matmul.matmul),

@@ -49,7 +49,7 @@ class _V3Keys(Document):
 
 
 class _LayerKinds(Document):
-    """transformers writes this, and then follows it alone."""
+    """The list of dense and expert layers that transformers saves, which overrides other keys."""
 
     mlp_layer_types: list[Literal["dense", "sparse"]]
 

@@ -17,7 +17,7 @@ from ..config.validation import Document
 
 
 class StopIds(Document):
-    """generation_config.json has them too."""
+    """The stop tokens, which both config.json and generation_config.json may list."""
 
     eos_token_id: Ids = []
 
@@ -133,7 +133,7 @@ def model_config(
     experts: ExpertsConfig | None = None,
     quant_method: QuantMethod = "fp8",
 ) -> ModelConfig:
-    """`quant_method` is the one quantization that the family has."""
+    """Read the common keys. `quant_method` is the one quantization that the family has."""
     keys = config.read(CommonKeys)
     return ModelConfig(
         architecture=architecture,

@@ -42,7 +42,7 @@ class Model:
 
     @property
     def attention(self) -> AttentionConfig:
-        """With this rank's share of the heads."""
+        """The attention's config, with this rank's share of the heads."""
         whole = self.config.attention
         shard = self.weights.shard
         heads = whole.heads // shard.size

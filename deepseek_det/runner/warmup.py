@@ -45,7 +45,7 @@ class Probe(NamedTuple):
 
 
 def probe_length(args: ResolvedArgs) -> int:
-    """As many tokens as the largest step, so that the probe meets every tile that a step can."""
+    """The probe is as long as the largest step, so that it meets every tile that a step can."""
     if args.device == "cpu":
         return CPU_PROBE
     chunk = args.chunked_prefill_size if args.chunked_prefill_size > 0 else UNCHUNKED_BATCH

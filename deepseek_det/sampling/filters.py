@@ -10,7 +10,7 @@ from deepseek_det_kernels.formats import MASS_UNIT, Cutoffs
 
 
 def cutoffs(logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Cutoffs:
-    """Each filter keeps a head of the sorted row, judged before any of them; the shortest wins.
+    """Find the last token that each row keeps: each filter keeps a head, and the shortest wins.
 
     All but `logits` are [rows]. A `top_k` of the vocabulary's size or more keeps everything.
     """

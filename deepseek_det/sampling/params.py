@@ -41,7 +41,7 @@ class SamplingParams:
 
 
 class TokenLogprobs(NamedTuple):
-    """One position's. `top` and `chosen` list (log-prob, token id) pairs."""
+    """The log-probs at one position. `top` and `chosen` list (log-prob, token id) pairs."""
 
     logprob: float
     token_id: int

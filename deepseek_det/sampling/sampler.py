@@ -90,7 +90,7 @@ def _draw(
 
 
 def _top_ids(logits: Tensor, count: int) -> Tensor:
-    """`topk` leaves ties open, so it gets keys that have none: the logit, then the lower id."""
+    """Find the likeliest ids. `topk` leaves ties open, so its keys join the logit and the id."""
     bits = (logits + 0.0).view(torch.int32)
     keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long().bitwise_left_shift_(32)
     return keys.sub_(torch.arange(logits.shape[1], device=logits.device)).topk(count).indices

@@ -73,7 +73,7 @@ class Draws(NamedTuple):
     logprobs: np.ndarray | None = None
 
     def token_logprobs(self) -> list[TokenLogprobs]:
-        """For the sites that want them, in order."""
+        """The log-probs of the sites that want them, in order."""
         if self.logprob_ids is None or self.logprobs is None:
             return []
         logprobs = self.logprobs

@@ -110,7 +110,7 @@ def sample_sites(table: RequestTable, logits: Spans) -> SampleSites:
 
 
 def _expert_reads(table: RequestTable, spans: Spans) -> tuple[np.ndarray, list[ExpertsRead]]:
-    """Each read starts at what is not yet reported, which may lie in a cached prefix."""
+    """Plan the reads of routed experts. Each starts at the first token that is not reported."""
     slots = [np.zeros(0, np.int32)]
     reads = []
     offset = 0

@@ -123,7 +123,7 @@ class V4Source(ABC):
 
     @abstractmethod
     def _dtype(self, stored: Stored) -> str:
-        """As safetensors spells it."""
+        """The tensor's type, as safetensors spells it."""
 
     @abstractmethod
     def _tensor(self, stored: Stored) -> Tensor: ...
@@ -211,7 +211,7 @@ def with_v4_names(
 
 
 class RandomV4Source:
-    """As `RandomSource`, in the published formats."""
+    """Random weights in the published formats. Each tensor is seeded by its name."""
 
     def __init__(self, device: torch.device, config: ModelConfig) -> None:
         self._device = device

@@ -45,7 +45,7 @@ class SafetensorsSource:
         self.files = open_files(folder)
 
     def tie_embeddings(self) -> None:
-        """For a config that ties them. A file may hold the tensor under either name, or both."""
+        """Tie the embedding and the head. A file may hold the tensor under either name, or both."""
         if HEAD in self.files and EMBEDDING not in self.files:
             self._embedding = HEAD
         elif HEAD in self.files:
@@ -105,7 +105,7 @@ def open_checkpoint(folder: Path, config: ModelConfig) -> SafetensorsSource:
 
 
 class RandomSource:
-    """Each tensor is seeded by its name alone, and scaled so that activations stay of order one."""
+    """Random weights, each seeded by its name and scaled so that activations stay of order one."""
 
     def __init__(self, device: torch.device, config: ModelConfig) -> None:
         self.device = device

@@ -105,7 +105,7 @@ def _by_name(pairs: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 def with_experts_unstacked(
     tensors: dict[str, Tensor], config: ModelConfig, table: WeightTable
 ) -> dict[str, Tensor]:
-    """For the families whose published names are transformers', but for its stacks of experts."""
+    """Split transformers' stacks of experts. Its other names are the published ones."""
     for name, tensor in tensors.items():
         if tensor.dtype not in ((torch.uint8,) if is_packed(name) else DTYPES):
             raise RequestError(f"tensor {name} has the unsupported type {tensor.dtype}")

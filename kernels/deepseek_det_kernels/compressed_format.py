@@ -28,7 +28,7 @@ class Minifloat(NamedTuple):
 
     @property
     def codes_per_byte(self) -> int:
-        """Of two codes, the first is the byte's low half."""
+        """How many codes a byte holds. The first of two is its low half."""
         return 2 if self.mantissa_bits == 1 else 1
 
 

@@ -147,7 +147,7 @@ class DrawSettings(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """Each keeps a head of a row's tokens, judged before any of them. All are [rows]."""
+    """Top-k, top-p and min-p, each of which sees the unfiltered distribution. All are [rows]."""
 
     top_k: Tensor  # int32; the vocabulary's size keeps everything
     top_p: Tensor

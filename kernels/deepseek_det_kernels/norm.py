@@ -71,7 +71,7 @@ def _layer_norm_kernel(
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """For x [rows, width]. The mean is a `tree_sum` too."""
+    """LayerNorm of x [rows, width]. The mean is a `tree_sum` too."""
     rows, width = x.shape
     out = x.new_empty(rows, width)
     block = power_of_two(width, 2)

@@ -80,7 +80,7 @@ def _best(case, inputs, turns, visible):
 
 
 def attention_by_definition(case):
-    """For a `Case` of tests/kernels/test_v4.py."""
+    """For a `Case` of tests/kernels/v4/test_v4.py."""
     shape = case.shape
     layer = case.layer
     cos, sin = (

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from deepseek_det_patches import patch_model, token_logprobs
-from deepseek_det_patches.trainer import attention_gradient, experts
+from deepseek_det_patches.trainer.backward import attention, experts
 from tests.helpers import (
     ROOT,
     assert_same_bits,
@@ -32,8 +32,8 @@ def test_gradients_are_close_to_the_unpatched_models(checkpoint, name, device, m
     if device == "cuda" and name != "v3":
         pytest.skip("the backward pass is the same torch code on both devices")
     # Several slabs, each of a few sequences.
-    monkeypatch.setattr(attention_gradient, "MOST_QUERIES", 32)
-    monkeypatch.setattr(attention_gradient, "SLAB", 2**15)
+    monkeypatch.setattr(attention, "MOST_QUERIES", 32)
+    monkeypatch.setattr(attention, "SLAB", 2**15)
     rollouts = made_up(20, 2, 75, 64, 33)
     model = load(checkpoint(name), device=device, pad_token_id=7).train()
     expected = gradients(model, rollouts)

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from deepseek_det.errors import StartupError
 from deepseek_det_patches import patch_model, require_zero_gap, sequence_logprobs, token_logprobs
-from deepseek_det_patches.trainer import head
-from deepseek_det_patches.trainer.head import Targets, scoring_head
+from deepseek_det_patches.trainer.backward import head
+from deepseek_det_patches.trainer.backward.head import Targets, scoring_head
 from tests.helpers import assert_same_bits, random_prompt, relative_error
 
 from .trainers import batched, load

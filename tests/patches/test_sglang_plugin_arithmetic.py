@@ -8,7 +8,7 @@ import torch
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_patches.sglang_plugin.arithmetic import SLAB_ROWS, Arithmetic
 from deepseek_det_patches.sglang_plugin.contexts import ContextHashes
-from deepseek_det_patches.sglang_plugin.sampler import Sampling, count_steadily
+from deepseek_det_patches.sglang_plugin.sampler import SamplerHooks, count_steadily
 
 from ..helpers import assert_same_bits, relative_error
 
@@ -150,7 +150,7 @@ def sample(logits, settings, seeds, top=0, ignores_temperature=False, contexts=N
     )
     output = SimpleNamespace(next_token_logits=logits)
     ops = pick_ops(logits.device.type, deterministic=True)
-    forward = Sampling(
+    forward = SamplerHooks(
         ops, contexts or joined([[1] * 8] * len(logits), logits.device), ignores_temperature
     ).forward_0_5
     positions = torch.full_like(info.sampling_seed, position)

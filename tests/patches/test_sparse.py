@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from deepseek_det.errors import StartupError
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det_patches import patch_model
-from deepseek_det_patches.trainer import sparse
+from deepseek_det_patches.trainer.backward import sparse
 from tests.helpers import assert_same_bits, random_prompt, same_bits, small_engine
 from tests.models.reference import with_glm_latent_norms
 

@@ -14,7 +14,7 @@ from deepseek_det.sampling.sites import SampleSites
 from deepseek_det.scheduler.request_table import RequestTable, Sequence
 
 # Checked against its published answers in tests/kernels.
-from deepseek_det_kernels.cpu.gumbel import philox
+from deepseek_det_kernels.cpu.sampling.gumbel import philox
 from deepseek_det_kernels.formats import History
 from tests.helpers import changed, make_request
 

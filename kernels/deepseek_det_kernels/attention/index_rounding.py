@@ -67,7 +67,7 @@ def _round_index_kernel(
 
 
 def round_index(index: IndexOperands, slots: Tensor) -> None:
-    """In place: the queries, and the keys in `slots`. A head's width is a power of two."""
+    """Round the queries, and the keys in `slots`, in place. A head's width is a power of two."""
     tokens, heads, dim = index.q.shape
     rot_dim = index.q_rot.shape[2]
     launch(

@@ -101,7 +101,7 @@ def _score_kernel(
 def _ranks(
     ranks_ptr: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """0 beyond `stop`, which is below every score's rank."""
+    """Load a block of ranks. Those beyond `stop` are 0, which is below every score's."""
     keys = start + tl.arange(0, BLOCK)
     return tl.load(ranks_ptr + keys, keys < stop, 0).to(tl.uint32, bitcast=True)
 

@@ -84,7 +84,7 @@ def _merge_segments_kernel(
 
 
 def merge_segments(earlier: Partial, last: Partial, merges: Tensor, out: Tensor) -> None:
-    """`last` has a row per token.
+    """Merge each token's segments. `last` has a row for each token.
 
     A row of `merges` says which rows of `earlier` come before a token's last segment: (first,
     stride, count). `earlier` may also be out [segments, tokens, heads, dim] and lse [segments,

@@ -77,7 +77,7 @@ class Spans(NamedTuple):
 
 
 def offsets(counts: np.ndarray) -> np.ndarray:
-    """[0, c0, c0 + c1, ...]"""
+    """The running totals of the counts, from 0 on: [0, c0, c0 + c1, ...]."""
     sums = np.zeros(len(counts) + 1, int)
     counts.cumsum(out=sums[1:])
     return sums

@@ -23,7 +23,7 @@ HEADS_PER_PROGRAM = 16
 def _factors(
     angles_ptr: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For each dimension, its own and its partner's."""
+    """The factors of each dimension's own value, and of its partner's."""
     dims = tl.arange(0, BLOCK)[None, :]
     if INTERLEAVED:
         is_first = dims % 2 == 0

@@ -29,7 +29,7 @@ class AttentionTiles(NamedTuple):
 
 @functools.cache
 def attention_tiles(group: int, query_dim: int, item_size: int, chip: Chip) -> AttentionTiles:
-    """For `group` query heads to each key head."""
+    """Choose the tiles for a model with `group` query heads to each key head."""
     roomy = chip.is_hopper
     if item_size == 4:
         decode = AttentionTile(rows=16, keys=16, warps=4, stages=1)

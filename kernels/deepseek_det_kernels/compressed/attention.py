@@ -36,17 +36,17 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 SCORES, WEIGH, BOTH = map(tl.constexpr, range(3))  # what a launch does
 
 
-class AttentionTile(NamedTuple):
+class HeadTile(NamedTuple):
     heads: int
     warps: int
     stages: int
 
 
 # Only `key_block` is part of the numerics. These are Hopper's, for 16 bits.
-WHOLE_TILE = AttentionTile(64, 8, 2)
-SCORE_TILE = AttentionTile(16, 4, 1)
-WEIGH_TILE = AttentionTile(16, 4, 4)
-OTHER_TILE = AttentionTile(16, 8, 1)
+WHOLE_TILE = HeadTile(64, 8, 2)
+SCORE_TILE = HeadTile(16, 4, 1)
+WEIGH_TILE = HeadTile(16, 4, 4)
+OTHER_TILE = HeadTile(16, 8, 1)
 SPLIT_ROWS = 1024  # a step of at most this many tokens times heads is split
 SPLIT_COLUMNS = 64  # to a program, in whole runs
 SCORE_PROGRAMS = 16  # for a token's block of heads
@@ -281,9 +281,7 @@ def attend(
         *(layer.is_draft_block, chip.abilities.has_fp8, block, power_of_two(layer.rope_dim, 16)),
     )
 
-    def run(
-        task: int, tile: AttentionTile, scores: Tensor | None, columns: int, programs: int
-    ) -> None:
+    def run(task: int, tile: HeadTile, scores: Tensor | None, columns: int, programs: int) -> None:
         tile = tile if chip.is_hopper and q.itemsize == 2 else OTHER_TILE
         block_heads = min(tile.heads, power_of_two(heads, 16))
         launch(

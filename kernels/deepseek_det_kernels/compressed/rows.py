@@ -80,7 +80,7 @@ def hadamard(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def powers(exponents: tl.tensor) -> tl.tensor:
-    """Of biased exponents."""
+    """The powers of two that have these biased exponents."""
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 
@@ -115,7 +115,7 @@ def encoded(runs: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def from_fp4(codes: tl.tensor) -> tl.tensor:
-    """Of each int32's lowest four bits, which become a tiny float32's sign and leading bits."""
+    """Decode each int32's lowest four bits, through a tiny float32 that has them as its own."""
     return (codes << 28 >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
 
 

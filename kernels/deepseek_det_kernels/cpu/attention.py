@@ -28,8 +28,8 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _picked(cache: Tensor, slots: Tensor) -> Tensor:
-    """[slots, kv_heads, dim] at slots [blocks, tiles, KEYS],
-    as [blocks, tiles, kv_heads, KEYS, dim].
+    """Gather [slots, kv_heads, dim] at [blocks, tiles, KEYS] to [blocks, tiles, kv_heads, KEYS,
+    dim].
     """
     return (
         cache.index_select(0, slots.view(-1)).view(*slots.shape, *cache.shape[1:]).transpose(2, 3)
@@ -60,7 +60,7 @@ def _products(a: Tensor, b: Tensor) -> Tensor | Iterable[Tensor]:
 def _attend_slab(
     operands: Operands, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, slab: Slab
 ) -> Tensor:
-    """[tiles, heads, ROWS, v_dim] for those `rows` of q."""
+    """Attend for those `rows` of q. The result is [tiles, heads, ROWS, v_dim]."""
     window = operands.window
     tiles = q.index_select(0, rows.flatten()).view(*rows.shape, -1)
     scores = _products(tiles.expand(k.shape[0], -1, -1, -1, -1), k.mT)
@@ -88,7 +88,7 @@ def _attend_slab(
 
 
 def attend(operands: Operands, table: Tensor, spans: Spans) -> Tensor:
-    """[tokens, heads, v_dim] for the tokens of `spans`, which cover the batch."""
+    """Attend for the tokens of `spans`, which cover the batch. Returns [tokens, heads, v_dim]."""
     require_true_float32()
     q = operands.q if operands.q_rot is None else torch.cat([operands.q, operands.q_rot], -1)
     tokens, heads, dim = q.shape

@@ -39,7 +39,7 @@ def join_copies(state: HiddenState) -> Tensor:
 
 
 def _balanced(logits: Tensor, weights: HyperConnectionWeights) -> Tensor:
-    """[tokens, from, to], with rows and columns that each sum to about 1."""
+    """Sinkhorn's balancing: in the flows [tokens, from, to], rows and columns sum to about 1."""
     flows = (logits - logits.amax(2, keepdim=True)).exp()
     flows = flows / tree_sum(flows) + weights.eps
     for iteration in range(weights.iterations):

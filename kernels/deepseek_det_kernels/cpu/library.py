@@ -21,7 +21,7 @@ def _has(feature: str) -> bool:
 
 @functools.cache
 def library() -> Library:
-    """oneDNN's AVX2 and AVX-512 kernels cut K by its length alone.
+    """Choose this CPU's library. oneDNN's AVX2 and AVX-512 kernels cut K by its length alone.
 
     Its others, AMX's too, follow the whole shape.
     """

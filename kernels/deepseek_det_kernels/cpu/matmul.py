@@ -25,7 +25,7 @@ SLAB = 2**21  # elements of b made float32 at a time
 
 
 def _dense(x: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
-    """x row by row in memory, with zero rows up to a multiple of `rows`."""
+    """Lay x out row by row, with zero rows up to a multiple of `rows`."""
     if x.dtype != dtype or not x.is_contiguous():
         x = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
     return pad(x, (0, 0, 0, -x.shape[0] % rows)) if x.shape[0] % rows else x

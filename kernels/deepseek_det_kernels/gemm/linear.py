@@ -18,7 +18,7 @@ from .mxfp8 import mxfp8_group_linear, mxfp8_linear
 def linear(
     x: Tensor, weight: Weight, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """For a plain weight, this has the bits of `matmul(x, weight.T, bias)`."""
+    """A linear layer. With a plain weight, it has the bits of `matmul(x, weight.T, bias)`."""
     if isinstance(weight, Mxfp8Weight) and bias is None and out_dtype is None:
         return mxfp8_linear(x, weight)
     if not isinstance(weight, Tensor):

@@ -66,7 +66,7 @@ def _chunk(ring: _Ring, item: gl.tensor, index: gl.constexpr) -> gl.shared_memor
 
 @gluon.jit
 def _scores(ring: _Ring, item: gl.tensor) -> gl.shared_memory_descriptor:
-    """[keys, heads], in the place of the rotary keys: the ring leaves no other room."""
+    """The scores [keys, heads], which replace the rotary keys: the ring has no other room."""
     memory: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     return _chunk(ring, item, 0)._reinterpret(gl.float32, [ROWS, KEYS], memory).permute((1, 0))
 

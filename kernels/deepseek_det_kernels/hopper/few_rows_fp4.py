@@ -57,7 +57,7 @@ def _two_words(ptrs: gl.tensor) -> gl.tuple:
 def _load_step(
     code_ptrs: gl.tensor, scale_ptrs: gl.tensor, step: gl.tensor, DEPTH: gl.constexpr
 ) -> gl.tuple:
-    """Of one row: each block's codes, and then the blocks' scales.
+    """Load one row's step: each block's codes, and then the blocks' scales.
 
     A last step that has only two blocks reads them twice.
     """
@@ -100,7 +100,7 @@ def _widened(row: gl.tuple, BLOCK: gl.constexpr, WORD: gl.constexpr, run: gl.ten
 def _add_block(
     totals: gl.tuple, rows: gl.tuple, x: gl.tuple, BLOCK: gl.constexpr, run: gl.tensor
 ) -> gl.tuple:
-    """`x` has the words of two blocks."""
+    """Add one block's products to the totals. `x` has the words of two blocks."""
     for word in gl.static_range(4):
         upper = _widened(rows[0], BLOCK, word, run)
         lower = _widened(rows[1], BLOCK, word, run)

@@ -48,7 +48,7 @@ def _new_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def new_ring(latent: gl.tensor, rotary: gl.tensor) -> Ring:
-    """For these tensor descriptors."""
+    """Allocate a ring of stages for these tensor descriptors."""
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     ring = Ring(
         gl.allocate_shared_memory(rotary.dtype, [STAGES, KEYS, CHUNK], rotary.layout),

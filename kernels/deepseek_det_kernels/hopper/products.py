@@ -89,7 +89,7 @@ def _place(problem: _Problem, index: gl.tensor) -> tuple[gl.tensor, ...]:
 def _output_rows(
     problem: _Problem, top: gl.tensor, COUNT: gl.constexpr, layout: gl.constexpr
 ) -> gl.tensor:
-    """-1 for a spare one."""
+    """The output row of each of a tile's rows, or -1 for a spare one."""
     rows = top + gl.arange(0, COUNT, gl.SliceLayout(1, layout))
     if problem.picks_ptr is None:
         return gl.where(rows < problem.height, rows, -1)
@@ -235,7 +235,7 @@ def _scaled_product(
 
 @gluon.jit
 def _fma_in_place(x: gl.tensor, y: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """As assembly, so that it stays before the next product, whose registers it frees."""
+    """A multiply-add in assembly, so that it stays before the next product and frees registers."""
     code: gl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
     return gl.inline_asm_elementwise(code, "=f,f,f,f", [x, y, total], gl.float32, False, 1)
 

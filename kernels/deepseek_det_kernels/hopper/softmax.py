@@ -51,7 +51,7 @@ def flushed_product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _times(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """By a factor for each head."""
+    """Multiply by a factor for each head."""
     factors = gl.convert_layout(factors, gl.SliceLayout(0, values.type.layout))
     return flushed_product(values, factors[None, :])
 

@@ -51,7 +51,7 @@ def _reorder_kernel(
 
 
 def reordered(x: Tensor) -> Tensor:
-    """x [rows, depth], in the order of the sum."""
+    """Reorder the columns of x [rows, depth] into the order of the sum."""
     out = x.new_empty(x.shape)
     blocks = x.numel() // MX_DEPTH
     grid = (ceil_div(blocks, BLOCKS_PER_PROGRAM),)

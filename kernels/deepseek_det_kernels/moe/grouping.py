@@ -157,7 +157,7 @@ def _list_blocks_kernel(
 
 
 def list_blocks(groups: Groups, experts: int, block_rows: int) -> Blocks:
-    """For groups of more than one token."""
+    """List each expert's blocks of picks. The groups must have more than one token."""
     most = most_blocks(groups, experts, block_rows)
     new = groups.ids.new_empty
     blocks = Blocks(new(most, block_rows), new(most), new(2))

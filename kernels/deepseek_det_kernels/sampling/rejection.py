@@ -24,7 +24,7 @@ MOST_COLUMNS = 8192
 
 @triton.jit
 def relative_probability(logits: tl.tensor, scale: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """With the bits of torch's `exp`."""
+    """A token's probability over the likeliest one's, with the bits of torch's `exp`."""
     exponent = logits * scale - peak * scale
     return tl.exp(exponent) if INTERPRETED else libdevice.exp(exponent)
 

@@ -59,7 +59,7 @@ def _join_kernel(
 
 
 def normalizer(logits: Tensor, scales: Tensor) -> Normalizer:
-    """For logits [rows, width], each row multiplied by its float32 scale."""
+    """Find the peak and log-sum of logits [rows, width], each row times its float32 scale."""
     rows, width = logits.shape
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     chunks = ceil_div(width, CHUNK)

@@ -16,7 +16,7 @@ from .hooks import Hook
 
 
 class ContextHashes:
-    """Its tensors are indexed by the rows of SGLang's request pool."""
+    """The hash of each request's context, by the rows of SGLang's request pool."""
 
     _rows: Tensor  # of the batch that is being sampled
 

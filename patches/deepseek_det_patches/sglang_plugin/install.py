@@ -19,7 +19,7 @@ from . import flags
 from .arithmetic import Arithmetic, uncompiled
 from .contexts import ContextHashes
 from .hooks import Hook, Hooks, lookup
-from .sampler import Sampling, count_steadily
+from .sampler import SamplerHooks, count_steadily
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Plugin(ABC):
         """Fill in --attention-backend."""
 
     @abstractmethod
-    def own_hooks(self, arithmetic: Arithmetic, sampling: Sampling) -> dict[str, Hook]:
+    def own_hooks(self, arithmetic: Arithmetic, sampling: SamplerHooks) -> dict[str, Hook]:
         """The model's hooks that differ between releases."""
 
     def install(self) -> None:
@@ -95,7 +95,9 @@ class Plugin(ABC):
     def _model_hooks(self, ops: Ops) -> dict[str, Hook]:
         arithmetic = Arithmetic(ops)
         contexts = ContextHashes()
-        sampling = Sampling(ops, contexts, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB"))
+        sampling = SamplerHooks(
+            ops, contexts, lookup("layers.sampler.SGLANG_RETURN_ORIGINAL_LOGPROB")
+        )
         return {
             f"{INVARIANT}.matmul_persistent": arithmetic.mm,
             f"{INVARIANT}._mm_dtype_compat": arithmetic.mm_to_dtype,
@@ -141,7 +143,7 @@ class Plugin05(Plugin):
     def set_backend(self, server_args: Any, backend: str) -> None:
         server_args.attention_backend = backend
 
-    def own_hooks(self, arithmetic: Arithmetic, sampling: Sampling) -> dict[str, Hook]:
+    def own_hooks(self, arithmetic: Arithmetic, sampling: SamplerHooks) -> dict[str, Hook]:
         """Besides the sampler, the things that this release still lets the batch decide."""
         sum_experts = lookup(f"{FUSED_MOE}.moe_sum_reduce")
         return {
@@ -167,7 +169,7 @@ class Plugin10(Plugin):
             server_args, "deepseek_det", attention_backend=backend
         )
 
-    def own_hooks(self, arithmetic: Arithmetic, sampling: Sampling) -> dict[str, Hook]:
+    def own_hooks(self, arithmetic: Arithmetic, sampling: SamplerHooks) -> dict[str, Hook]:
         return {"layers.sampler.Sampler.forward": sampling.forward_1_0}
 
 

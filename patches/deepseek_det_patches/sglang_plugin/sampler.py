@@ -69,8 +69,8 @@ def count_steadily(original: Hook, penalizers: Any, output_ids: Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """One hook for each release.
+class SamplerHooks:
+    """Replaces SGLang's sampler, with one hook for each of its releases.
 
     `info` is SGLang's SamplingBatchInfo, where a greedy row has a top-k of 1.
     """

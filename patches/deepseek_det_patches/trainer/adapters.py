@@ -36,7 +36,7 @@ def _path(prefix: str, name: str) -> str:
 
 
 def own_modules(module: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """As `named_modules`, under the names from before PEFT.
+    """The model's named modules, under the names that they had before PEFT.
 
     A LoRA layer comes first, and then the layer that it wraps, under the same name.
     """

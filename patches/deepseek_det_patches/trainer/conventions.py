@@ -47,7 +47,7 @@ def take_cache(options: dict[str, Any], by_position: Any = None) -> Any:
 
 
 def finished_mask(body: Any, is_sparse: bool, like: Tensor) -> Tensor | dict[str, Tensor]:
-    """One that transformers takes as it is, and so builds none that is quadratic in the length."""
+    """A mask that transformers takes as it is, so that it builds no quadratic one."""
     mask = like.new_empty(0, 0, 0, 0)
     return dict.fromkeys(body.config.layer_types, mask) if is_sparse else mask
 

@@ -107,7 +107,7 @@ class Forwards:
         return self._numerics[device]
 
     def direct_logits(self, token_ids: Tensor) -> Tensor:
-        """With no code of transformers' between the modules."""
+        """Compute the logits with no code of transformers' between the modules."""
         body = self._model.model
         shape = token_ids.shape[0], token_ids.shape[1]
         packed = PackedBatch(self.numerics(), shape, 0, None, None)
@@ -269,7 +269,7 @@ class Forwards:
 
 
 def _report_router_logits(mlp: nn.Module, x: Tensor) -> None:
-    """transformers collects them, for its balancing loss, with a hook on its own router.
+    """Run transformers' own router, whose logits a hook collects for the balancing loss.
 
     They choose no expert.
     """

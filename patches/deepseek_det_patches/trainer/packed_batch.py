@@ -15,7 +15,7 @@ from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
 from deepseek_det_kernels.transfer import Uploader
 
-from .attention_gradient import Sequences
+from .attention_gradient import PackedSequences
 from .numerics import Numerics
 
 
@@ -105,7 +105,7 @@ class PackedBatch:
             ends[longest_first],
             ends[longest_first + 1],
         )
-        self.sequences = Sequences(lengths[longest_first], first_slots, end_slots)
+        self.sequences = PackedSequences(lengths[longest_first], first_slots, end_slots)
         width = table_width(int(lengths.max()))
         table = first_slots[:, None] + torch.arange(
             width, dtype=torch.int32, device=numerics.device
@@ -128,7 +128,7 @@ class PackedBatch:
             self.has_gaps = bool((real[:, :-1] & ~real[:, 1:]).any())
 
     def pack(self, x: Tensor) -> Tensor:
-        """[batch, length, ...] as [tokens, ...]."""
+        """Pack the real tokens of [batch, length, ...] into [tokens, ...]."""
         return (
             x.flatten(0, 1) if self.cells is None else x.flatten(0, 1).index_select(0, self.cells)
         )

@@ -32,7 +32,7 @@ NO_QUANTIZATION = (
 
 
 def own_class(module: nn.Module) -> type:
-    """Without the subclass that FSDP makes."""
+    """The model's class, without the subclass that FSDP makes."""
     return next(
         kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed")
     )

@@ -37,7 +37,7 @@ def roll_out(
     temperature: float,
     place: str,
 ) -> Rollouts:
-    """`place` names this call within the run. The seeds follow from it and from the order."""
+    """Sample answers. Their seeds follow from `place`, which names this call, and their order."""
     seeds = [_seed(f"{place} {index}") for index in range(len(prompts))]
     body = {
         "input_ids": prompts,

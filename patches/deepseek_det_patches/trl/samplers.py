@@ -31,7 +31,7 @@ class Sampler(Protocol):
         """Finished answers."""
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
-        """After a failure the engine stays paused, so that no mixture of weights is served."""
+        """Send the weights. After a failure the engine stays paused, so no mixture is served."""
 
     def disconnect(self) -> None:
         """Until the next update."""
@@ -73,7 +73,7 @@ class LocalSampler:
         self._engine.continue_generation()
 
     def disconnect(self) -> None:
-        """It holds nothing between updates."""
+        """Do nothing, as this sampler holds no connection between updates."""
 
 
 class RemoteSampler(Remote):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..attention.plan import Spans
-from ..compressed_format import (
+from ...attention.plan import Spans
+from ...compressed_format import (
     E2M1,
     POSITION,
     RUN_START,
@@ -23,12 +23,12 @@ from ..compressed_format import (
     Places,
     Selection,
 )
-from ..formats import Operands
-from . import attention
+from ...formats import Operands
+from .. import attention
+from ..indexer import SLAB, best_positions, index_scores
+from ..minifloats import decode, encode, hadamard, read_keys
+from ..norm import rms_norm
 from .compressor import rotated, window_pages
-from .indexer import SLAB, best_positions, index_scores
-from .minifloats import decode, encode, hadamard, read_keys
-from .norm import rms_norm
 
 MOST_LISTED = 2**22  # keys of all tokens at a time
 

@@ -16,9 +16,9 @@ from deepseek_det.layers.indexer import Indexer
 from deepseek_det.layers.step import Step
 from deepseek_det_kernels.formats import IndexOperands, Operands
 
-from .attention_gradient import wide_bmm
+from ..packed_batch import PackedBatch
+from .attention import wide_bmm
 from .gradients import add_rows, backward_pass, check_no_past
-from .packed_batch import PackedBatch
 
 SLAB = 2**26  # elements of gathered keys, or of scores, at a time
 
@@ -32,7 +32,7 @@ class FrozenIndexer(Indexer):
 def _gradients(
     grad: Tensor, out: Tensor, operands: Operands, chosen: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For the queries and for the keys, whose latent part is the value too."""
+    """The gradients of the queries and of the keys, whose latent part is the value too."""
     q, k = concatenated(operands)
     _, heads, dim = q.shape
     rank = operands.v.shape[2]

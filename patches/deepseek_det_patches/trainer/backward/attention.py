@@ -20,7 +20,7 @@ MOST_QUERIES = 512
 ALIGNMENT = 16
 
 
-class Sequences(NamedTuple):
+class PackedSequences(NamedTuple):
     """Longest first. Token t lies in slot t + 1, and slot 0 holds zeros."""
 
     lengths: np.ndarray
@@ -78,7 +78,7 @@ def _by_token(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def attention_gradients(
-    grad: Tensor, out: Tensor, operands: Operands, sequences: Sequences
+    grad: Tensor, out: Tensor, operands: Operands, sequences: PackedSequences
 ) -> Gradients:
     q, k = concatenated(operands)
     v = operands.v

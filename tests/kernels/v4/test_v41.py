@@ -15,9 +15,9 @@ from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import SWIGLU
 from deepseek_det_kernels.weight_formats import Mxfp8Weight, map_tensors
 
-from ..helpers import assert_same_bits, random_prompt, relative_error, resolved_args
-from ..models.driver import load
-from .conftest import ACCELERATED, INTERPRETED, TOLERANCE
+from ...helpers import assert_same_bits, random_prompt, relative_error, resolved_args
+from ...models.driver import load
+from ..conftest import ACCELERATED, INTERPRETED, TOLERANCE
 
 accelerated = pytest.mark.parametrize("device", [ACCELERATED])
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import Cutoffs, DrawSettings
+from ...formats import Cutoffs, DrawSettings
 
 WORD = 0xFFFFFFFF
 

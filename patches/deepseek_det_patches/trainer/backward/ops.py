@@ -12,9 +12,9 @@ from torch import Tensor
 from deepseek_det.layers.ops import Ops, pick_ops
 from deepseek_det_kernels.formats import SWIGLU, Activation
 
+from ..live import Rows, Stack
 from . import experts
 from .gradients import RmsNorm, add_rows, backward_pass
-from .live import Rows, Stack
 
 
 class _Linear(torch.autograd.Function):
@@ -144,7 +144,7 @@ def _expert_linear(
     for index, part in enumerate(weight.parts if isinstance(weight, Stack) else [weight]):
         picks = groups(first, first + len(part))
         rows = x if isinstance(x, Tensor) else x[index]
-        out = experts.ExpertLinear.apply(rows, part, bias, picks)
+        out = experts.DifferentiableExperts.apply(rows, part, bias, picks)
         outputs.append(_activate(out, activation) if activation else out)
         first += len(part)
     return outputs
@@ -184,7 +184,7 @@ def trainer_ops(device_type: str) -> Ops:
         return rms_norm(total, weight, eps), total
 
     def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """Only the indexer has one, and that is frozen."""
+        """LayerNorm without a gradient: only the indexer has one, and that is frozen."""
         if torch.is_grad_enabled():
             _without_gradient("layer_norm")
         return exact.layer_norm(x, weight, bias, eps)

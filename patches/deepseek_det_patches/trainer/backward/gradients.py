@@ -44,7 +44,7 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
 def rms_norm_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """For x and for the weight."""
+    """The gradients of x and of the weight."""
     width = x.shape[-1]
     wide = x.float()
     factor = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / width + eps).rsqrt()

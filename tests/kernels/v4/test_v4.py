@@ -27,10 +27,10 @@ from deepseek_det_kernels.formats import (
 from deepseek_det_kernels.transfer import Uploader
 from deepseek_det_kernels.weight_formats import Fp4Weight
 
-from ..helpers import assert_same_bits, relative_error
-from ..models.reference import dequantize_mxfp4
-from ..models.v4_reference import attention_by_definition
-from .conftest import INTERPRETED, TOLERANCE
+from ...helpers import assert_same_bits, relative_error
+from ...models.reference import dequantize_mxfp4
+from ...models.v4_reference import attention_by_definition
+from ..conftest import INTERPRETED, TOLERANCE
 
 SMALL = CompressedAttentionConfig(
     heads=3,

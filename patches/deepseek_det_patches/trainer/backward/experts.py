@@ -64,7 +64,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> T
     return out
 
 
-class ExpertLinear(torch.autograd.Function):
+class DifferentiableExperts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -139,7 +139,7 @@ def exactly_activated(gate_up: Tensor, activation: Activation) -> Tensor:
 
 
 class Combine(torch.autograd.Function):
-    """`outputs` holds a tensor [tokens * picks, width] for each stack."""
+    """Sums a token's picks. `outputs` holds a tensor [tokens * picks, width] for each stack."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, *outputs: Tensor) -> Tensor:

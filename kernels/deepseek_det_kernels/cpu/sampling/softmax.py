@@ -5,8 +5,8 @@ Reduction order: exp(x - the row's peak) is summed by `tree_sum`.
 
 from torch import Tensor
 
-from ..formats import Normalizer
-from .primitives import tree_sum
+from ...formats import Normalizer
+from ..primitives import tree_sum
 
 
 def normalizer(logits: Tensor, scales: Tensor) -> Normalizer:

@@ -50,7 +50,7 @@ class _Rows(NamedTuple):
 def _logits_gradient(
     x: Tensor, weight: Tensor, first_id: int, rows: _Rows, scale: float, through_entropy: bool
 ) -> Tensor:
-    """For the ids from `first_id`, whose rows of the head `weight` holds."""
+    """The gradient of the logits from `first_id` on, whose rows of the head are `weight`."""
     logits = pick_ops(x.device.type, False).matmul(x, weight.T, out_dtype=torch.float32)
     logprobs = logits.mul_(scale).sub_(rows.log_total[:, None])
     factor = -scale * rows.logprob_grad[:, None]

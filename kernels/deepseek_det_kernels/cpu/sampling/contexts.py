@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..attention.plan import unroll
-from ..context_hash import hash_terms
-from ..formats import Contexts, History, StepTokens
+from ...attention.plan import unroll
+from ...context_hash import hash_terms
+from ...formats import Contexts, History, StepTokens
 
 
 def enter_tokens(tokens: StepTokens, history: History) -> None:

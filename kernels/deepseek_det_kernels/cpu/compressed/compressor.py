@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..compressed_format import (
+from ...compressed_format import (
     EARLIER_PAGE,
     OWN_PAGE,
     POSITION,
@@ -23,9 +23,9 @@ from ..compressed_format import (
     Places,
     Pooling,
 )
-from .minifloats import hadamard, write_keys
-from .norm import rms_norm
-from .primitives import tree_sum
+from ..minifloats import hadamard, write_keys
+from ..norm import rms_norm
+from ..primitives import tree_sum
 
 
 def rotated(x: Tensor, angles: Tensor, positions: Tensor, sign: int = 1) -> Tensor:

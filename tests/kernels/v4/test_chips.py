@@ -14,9 +14,9 @@ from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.launch import recorded
 
-from ..helpers import resolved_args
-from ..models.v4_shapes import FLASH, PRO, V41_FLASH
-from .compiling import FLOAT_ATOMIC, compile_launches, each_chip
+from ...helpers import resolved_args
+from ...models.v4_shapes import FLASH, PRO, V41_FLASH
+from ..compiling import FLOAT_ATOMIC, compile_launches, each_chip
 
 META = torch.device("meta")
 OWN = (

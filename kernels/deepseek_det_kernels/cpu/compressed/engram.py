@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..compressed_format import MXFP8
-from ..formats import History, NgramTable, StepTokens
-from ..weight_formats import MX_RUN
-from .minifloats import decode
-from .primitives import tree_sum
+from ...compressed_format import MXFP8
+from ...formats import History, NgramTable, StepTokens
+from ...weight_formats import MX_RUN
+from ..minifloats import decode
+from ..primitives import tree_sum
 
 
 def look_up_ngrams(

@@ -1,0 +1,1 @@
+"""The CPU forms of compressed attention and of Engram."""

@@ -1,0 +1,1 @@
+"""The CPU forms of the sampler's kernels."""

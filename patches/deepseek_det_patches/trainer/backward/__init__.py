@@ -1,0 +1,1 @@
+"""The engine's operations with their backward passes."""
