@@ -18,7 +18,7 @@ from deepseek_det.layers.ops import pick_ops
 # Takes torch's own bmm at import, so before any override.
 from deepseek_det_kernels.cpu.primitives import tree_sum
 
-from .trainer.gradients import RmsNorm, on_device_of
+from .trainer.backward.gradients import RmsNorm, on_device_of
 
 Operator = Callable[..., Tensor]  # with the arguments of the ATen operator that it stands for
 

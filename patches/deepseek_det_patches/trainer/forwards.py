@@ -13,6 +13,9 @@ from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
 from deepseek_det_kernels.formats import HiddenState
 
+from .backward.gradients import on_device_of
+from .backward.head import Targets, scoring_head
+from .backward.ops import Embedding, trainer_ops
 from .conventions import (
     cache_name,
     check_arguments,
@@ -21,11 +24,8 @@ from .conventions import (
     returns_chosen_keys,
     take_cache,
 )
-from .gradients import on_device_of
-from .head import Targets, scoring_head
 from .live import Shapes, layer_forms
 from .numerics import Numerics
-from .ops import Embedding, trainer_ops
 from .packed_batch import PackedBatch
 from .self_check import Trace
 from .step import TrainerStep

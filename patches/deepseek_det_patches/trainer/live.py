@@ -21,7 +21,7 @@ from deepseek_det.weights.formats import Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
 from deepseek_det_kernels.weight_formats import Weight
 
-from .sparse import FrozenIndexer
+from .backward.sparse import FrozenIndexer
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -10,7 +10,7 @@ from deepseek_det.layers.ops import pick_ops
 from deepseek_det.sampling.logprobs import logprobs_at
 from deepseek_det.sampling.params import GREEDY_BELOW
 
-from .gradients import backward_pass, on_device_of
+from .backward.gradients import backward_pass, on_device_of
 
 
 class _Logprobs(torch.autograd.Function):

@@ -15,7 +15,7 @@ from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
 from deepseek_det_kernels.transfer import Uploader
 
-from .attention_gradient import PackedSequences
+from .backward.attention import PackedSequences
 from .numerics import Numerics
 
 

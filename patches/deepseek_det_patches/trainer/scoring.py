@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deepseek_det.errors import StartupError
 
-from .head import Targets
+from .backward.head import Targets
 from .logprobs import check_temperature
 
 

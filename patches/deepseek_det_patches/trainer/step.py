@@ -17,11 +17,11 @@ from deepseek_det.layers.step import AttnForwardMethod, WantedRows
 from deepseek_det_kernels.cpu.rope import rotate
 from deepseek_det_kernels.formats import IndexOperands, Rotary
 
-from .attention_gradient import attention_gradients
-from .gradients import backward_pass, check_no_past, rms_norm_gradients
-from .ops import trainer_ops
+from .backward.attention import attention_gradients
+from .backward.gradients import backward_pass, check_no_past, rms_norm_gradients
+from .backward.ops import trainer_ops
+from .backward.sparse import AttendSparse
 from .packed_batch import PackedBatch
-from .sparse import AttendSparse
 
 
 class _Store(torch.autograd.Function):
