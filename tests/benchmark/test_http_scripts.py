@@ -16,7 +16,8 @@ def table(script, *flags):
 
 
 def test_the_streams_benchmark_counts_an_event_for_each_token():
-    rows = table("bench_streams.py", "--streams", "3", "--tokens", "5", "--incremental")
+    flags = ["--streams", "3", "--tokens", "5", "--incremental", "--reasoning-parser", "none"]
+    rows = table("bench_streams.py", *flags)
     assert [row[1:3] for row in rows] == [["3", "1.000"]] * 5
 
 

@@ -8,6 +8,7 @@ import re
 import jsonschema
 import psutil
 import pytest
+import tokenizers
 from llguidance import gbnf_to_lark
 
 from deepseek_det import RequestError
@@ -17,6 +18,7 @@ from deepseek_det.sampling.grammars import Grammars
 from deepseek_det.tokenizer.tokenizer import Tokenizer
 
 from ..helpers import scored_output, small_engine
+from ..tokenizer.test_laws import backend_of
 from ..tokenizer.test_tokenizer import kimi  # noqa: F401
 
 EOS = 1
@@ -239,6 +241,18 @@ def test_no_text_is_forced_into_a_special_token(smollm, kimi):  # noqa: F811
     for tokenizer, size in ((Tokenizer(smollm), 49152), (Tokenizer(kimi), 1024)):
         text = f"a{tokenizer.named_tokens['eos_token']}b"
         assert spelled_by_force(tokenizer, size, text) == text
+
+
+def test_a_sentencepiece_vocabulary_spells_added_tokens_too(tmp_path):
+    backend = backend_of("fallback")
+    pieces = ["<s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    backend.model = tokenizers.models.BPE(ids, [], byte_fallback=True)
+    backend.add_tokens(["<call>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+    text = "a<s>b<call>"
+    assert spelled_by_force(Tokenizer(tmp_path), backend.get_vocab_size(), text) == text
 
 
 def test_a_tokenizer_may_have_more_tokens_than_the_model(folder):

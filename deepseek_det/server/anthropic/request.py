@@ -119,6 +119,9 @@ class MessagesRequest(OpenAIRequest):
             rule = "must have a name if, and only if, its type is tool"
             raise refusal("tool_choice", rule, choice.type)
         thinking = self.thinking.type != "disabled" if self.thinking else None
+        is_continued = self.messages[-1].role == "assistant"
+        if is_continued and thinking is None and chat.template and chat.template.thinking_switches:
+            thinking = False  # or the text would be taken for the start of the reasoning
         effort = self.output_config.effort if thinking is not False else None
         if not chat.can_think:  # this API allows thinking, and never demands it
             thinking = effort = None
@@ -137,7 +140,7 @@ class MessagesRequest(OpenAIRequest):
             effort=effort,
             thinking=thinking,
             template_variables=self.chat_template_kwargs,
-            continue_final_message=self.messages[-1].role == "assistant",
+            continue_final_message=is_continued,
             schema_field="output_config.format",
             effort_field="output_config.effort",
         )

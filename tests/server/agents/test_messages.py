@@ -162,6 +162,12 @@ def test_a_later_system_message_keeps_its_place(route):  # noqa: F811
         assert expected in chat.prompt(conversation, 10**6).text
 
 
+def test_a_last_answer_is_continued_as_an_answer(route):  # noqa: F811
+    chat = route("added", deepseek_v41.encode).chat
+    body = MessagesRequest.read({"messages": [ASK, {"role": "assistant", "content": "{"}]})
+    assert chat.prompt(body.conversation(chat), 10**6).text.endswith("<｜Assistant｜></think>{")
+
+
 def test_a_model_that_cannot_think_takes_a_request_that_allows_it(strict):
     body = {"messages": [ASK], "max_tokens": 1, "output_config": {"effort": "high"}}
     assert strict.call(MESSAGES, body | {"thinking": {"type": "adaptive"}}).status == 200
