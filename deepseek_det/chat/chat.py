@@ -212,7 +212,9 @@ class Chat:
             )
         turns = as_turns(conversation, bound.template, answer_format)
         if conversation.continue_final_message:
-            prompt = bound.continued(turns, conversation.messages[-1].text)
+            content = turns[-1]["content"]  # which may have gained text that the template drops
+            text = content if isinstance(content, str) else conversation.messages[-1].text
+            prompt = bound.continued(turns, text)
         else:
             prompt = bound.closed(turns, conversation.add_generation_prompt is not False)
         if len(prompt.text) > longest_text:

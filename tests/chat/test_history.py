@@ -130,6 +130,12 @@ def test_the_thought_before_a_call_reaches_the_prompt(chat_of, name, key):
     assert "Hmm." in rendered(chat_of(name), messages, tools=TOOLS, reasoning_effort="high")
 
 
+def test_a_continued_chat_loses_nothing_either(chat_of):
+    messages = [{"role": "user", "content": "Ask."}, {"role": "system", "content": "Late."}]
+    prompt = rendered(chat_of("gpt-oss-20b"), messages, continue_final_message=True)
+    assert prompt.count("Late.") == 1 and prompt.endswith("Ask.")
+
+
 def test_kimi_gets_ids_in_its_own_form(chat_of):
     answer = {"role": "assistant", "tool_calls": [call("functions.get:7", "x"), call("b", "y")]}
     messages = [QUESTION, answer, result("b", "two"), result("functions.get:7", "one")]
