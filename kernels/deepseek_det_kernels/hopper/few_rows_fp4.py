@@ -31,7 +31,7 @@ STEP = gl.constexpr(STEP_BLOCKS.value * MX_DEPTH)
 WORDS = gl.constexpr((gl.int32,) * 4)
 TWO_WORDS = gl.constexpr((gl.int32,) * 2)
 TOTALS = gl.constexpr((gl.float32,) * 4)
-STREAMED = gl.constexpr("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")
+STREAMED = gl.constexpr("ld.global.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];")
 CACHED = gl.constexpr("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];")
 # Totals, four pairs of weights, and two pairs of x.
 MULTIPLY = gl.constexpr(
@@ -134,8 +134,13 @@ def _add_step(
 def _start_step(
     operands: gl.tuple, xs: gl.shared_memory_descriptor, step: gl.tensor, DEPTH: gl.constexpr
 ) -> gl.tuple:
-    """Wait for x of the step before, and start this step's loads. Returns its two rows."""
+    """Start this step's loads, and wait for x of the step before. Returns this step's two rows.
+
+    The barrier pins the loads here. The assembler would move `.nc` loads down to their first use.
+    """
     x_ptrs, is_token, is_first_half, code_ptrs, scale_ptrs = operands
+    upper = _load_step(code_ptrs[0], scale_ptrs[0], step, DEPTH)
+    lower = _load_step(code_ptrs[1], scale_ptrs[1], step, DEPTH)
     async_copy.wait_group(0)
     gl.thread_barrier()
     if DEPTH % STEP != 0:
@@ -144,30 +149,21 @@ def _start_step(
         xs.index(step % 2), x_ptrs + step * (STEP // 2), is_token
     )
     async_copy.commit_group()
-    upper = _load_step(code_ptrs[0], scale_ptrs[0], step, DEPTH)
-    return upper, _load_step(code_ptrs[1], scale_ptrs[1], step, DEPTH)
+    return upper, lower
 
 
 @gluon.jit
 def _totals(operands: gl.tuple, run: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
-    """x passes through shared memory, as a load from the cache would wait behind the weights.
-
-    The loop takes two steps at a time, so that no weight moves from one register to another.
-    """
+    """x passes through shared memory, as a load from the cache would wait behind the weights."""
     LAST: gl.constexpr = (DEPTH - 1) // STEP
     xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
     rows = _start_step(operands, xs, 0, DEPTH)
     zero = gl.zeros_like(operands[3][0], dtype=gl.float32)
     totals = (zero, zero, zero, zero)
-    for pair in range(LAST // 2):
-        for side in gl.static_range(2):
-            following = _start_step(operands, xs, 2 * pair + side + 1, DEPTH)
-            totals = _add_step(totals, rows, xs.index(side), run, STEP_BLOCKS)
-            rows = following
-    if LAST % 2:
-        last_rows = _start_step(operands, xs, LAST, DEPTH)
-        totals = _add_step(totals, rows, xs.index(0), run, STEP_BLOCKS)
-        rows = last_rows
+    for step in range(LAST):
+        following = _start_step(operands, xs, step + 1, DEPTH)
+        totals = _add_step(totals, rows, xs.index(step % 2), run, STEP_BLOCKS)
+        rows = following
     async_copy.wait_group(0)
     gl.thread_barrier()
     return _add_step(totals, rows, xs.index(LAST % 2), run, DEPTH // BLOCK - LAST * STEP_BLOCKS)
