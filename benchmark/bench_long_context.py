@@ -12,7 +12,7 @@ import time
 import torch
 from profile_steps import kernel_table, run_steps
 
-from deepseek_det.cache.windows import LAST_LAYER_ALONE
+from deepseek_det.cache.cone import LAST_LAYER_ALONE
 from deepseek_det.config.server_args import add_arguments, from_namespace
 from deepseek_det.engine.core import Core
 from deepseek_det.engine.messages import Abort

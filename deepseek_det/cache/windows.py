@@ -5,15 +5,9 @@ window's keys and the last group's inputs, lies in a window page, and there are 
 A request can resume after a cached page only while that page still has its window page.
 """
 
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import NamedTuple
-
 import numpy as np
 
 from deepseek_det_kernels.compressed_format import SHORT_RUN
-
-from ..layers.cache_spec import CacheSpec
 
 LONGEST_STEP = 16384  # prompt tokens that the window pages must hold in one step
 RESUME_SPACING = 32  # the pool has one spare window page for this many pages
@@ -22,36 +16,6 @@ RESUME_SPACING = 32  # the pool has one spare window page for this many pages
 UNFINISHED = 0
 BELOW_CONE = 1  # the keys of the layers that every token passes
 ALL_LAYERS = 2
-
-
-class Cone(NamedTuple):
-    """The last layers of a model, whose output only the tokens near a wanted one need.
-
-    All but the first of them keep nothing but a window. So the tokens up to one window before a
-    wanted one need not leave the last layer, those up to two windows the last two, and so on.
-    """
-
-    layers: int = 1
-    window: int = 1
-
-    @staticmethod
-    def of(specs: Sequence[CacheSpec]) -> "Cone":
-        if not specs[0].paged_window:
-            return LAST_LAYER_ALONE
-        windowed = list(takewhile(lambda spec: spec.slot_bytes == 0, reversed(specs[1:])))
-        return Cone(1 + len(windowed), specs[0].paged_window)
-
-    @property
-    def length(self) -> int:
-        """How many tokens before a wanted one pass some of the layers."""
-        return (self.layers - 1) * self.window
-
-    def idle_layers(self, distances: np.ndarray) -> np.ndarray:
-        """Count the last layers that a token need not leave, this far before a wanted one."""
-        return np.clip(-(-distances // self.window), 0, self.layers)
-
-
-LAST_LAYER_ALONE = Cone()
 
 
 def window_page_count(slots: int, requests: int, page_size: int) -> int:

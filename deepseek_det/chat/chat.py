@@ -81,7 +81,7 @@ class _BoundTemplate:
     def _render(self, turns: list[Turn], add_generation_prompt: bool) -> str:
         return self.template.render(turns, add_generation_prompt, self.variables, self.now)
 
-    def closed(self, turns: list[Turn], add_generation_prompt: bool) -> ChatPrompt:
+    def for_new_answer(self, turns: list[Turn], add_generation_prompt: bool) -> ChatPrompt:
         text = self._render(turns, add_generation_prompt)
         in_reasoning = _ends_in_reasoning(text)
         if in_reasoning is None or not _may_write_tag(turns):
@@ -101,7 +101,7 @@ class _BoundTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()  # the template trims messages
 
-    def continued(self, turns: list[Turn], content: str) -> ChatPrompt:
+    def for_continuation(self, turns: list[Turn], content: str) -> ChatPrompt:
         """Render a prompt from which the model goes on with the last message.
 
         Templates write a message as history, with its reasoning cut or closed. So an answer that
@@ -109,7 +109,7 @@ class _BoundTemplate:
         """
         if turns[-1]["role"] != "assistant" or len(turns) == 1:
             return ChatPrompt(self._left_open(turns, content), False)
-        opening = self.closed(turns[:-1], True)
+        opening = self.for_new_answer(turns[:-1], True)
         opens_itself = content.lstrip().startswith(OPEN)
         if not (opening.in_reasoning or opens_itself or CLOSE in content):
             return ChatPrompt(self._left_open(turns, content), False)
@@ -155,6 +155,8 @@ def _check_messages(conversation: Conversation, longest_text: int) -> None:
 
 
 class Chat:
+    """Turns a conversation into a prompt, and knows the format of the model's answers."""
+
     def __init__(
         self, tokenizer: Tokenizer | None, args: ServerArgs, template: ChatTemplate | None = None
     ) -> None:
@@ -214,9 +216,9 @@ class Chat:
         if conversation.continue_final_message:
             content = turns[-1]["content"]  # which may have gained text that the template drops
             text = content if isinstance(content, str) else conversation.messages[-1].text
-            prompt = bound.continued(turns, text)
+            prompt = bound.for_continuation(turns, text)
         else:
-            prompt = bound.closed(turns, conversation.add_generation_prompt is not False)
+            prompt = bound.for_new_answer(turns, conversation.add_generation_prompt is not False)
         if len(prompt.text) > longest_text:
             raise too_many_characters(field, longest_text, prompt.text)
         try:

@@ -11,7 +11,7 @@ from ..generation.schemas import Schema
 from .chat import Chat
 from .conversation import Conversation
 from .grammars.answer_grammar import AnswerRules, answer_grammar
-from .parsers.answer import AnswerParser, digest
+from .parsers.answer import AnswerParser, short_id
 from .parsers.answer_format import AnswerFormat
 from .parsers.reader import Expected
 from .tools import Function, check_json, schema_rule
@@ -71,7 +71,7 @@ def _grammar(
     return Grammar(source, field, start_ids)
 
 
-def chat_request(
+def chat_samples(
     builder: RequestBuilder,
     chat: Chat,
     conversation: Conversation,
@@ -109,7 +109,7 @@ def chat_request(
         end_ids=answer_format.end_ids(expected),
     )
     samples = builder.samples([generation])
-    prompt_digest = digest(prompt.text)
+    prompt_digest = short_id(prompt.text)
     earlier_ids = conversation.call_ids
     parsers = [
         AnswerParser(tokenizer, answer_format, expected, prompt_digest, earlier_ids)

@@ -112,7 +112,7 @@ class Client:
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
-        queue = EventQueue(self._dispatch, self._release)
+        queue = EventQueue(self._dispatch, self._wake_submissions)
 
         def deliver(events: list[Event]) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -164,9 +164,9 @@ class Client:
     def _send(self, *commands: Any) -> None:
         self._check_running().send(list(commands))
 
-    def _dispatch(self, event: Event, merges: bool) -> None:
+    def _dispatch(self, event: Event, coalesces: bool) -> None:
         if isinstance(event, OutputDelta):
-            self._apply(event, merges)
+            self._apply(event, coalesces)
         elif isinstance(event, KeptLogprobs):
             if self.recorder:
                 self.recorder.scored(event)
@@ -187,7 +187,7 @@ class Client:
         if waiter and not waiter.done():  # or its caller has left
             waiter.set_result(reply)
 
-    def _apply(self, delta: OutputDelta, merges: bool) -> None:
+    def _apply(self, delta: OutputDelta, coalesces: bool) -> None:
         opened = self._open.get(delta.id)
         if opened is None:  # it met a stop string, or its caller left
             return
@@ -199,10 +199,10 @@ class Client:
             self._end(delta.id)
             if not delta.finish:
                 self._send(Abort([delta.id]))
-        submission.put(output, merges)
+        submission.put(output, coalesces)
         self._to_wake[submission] = None
 
-    def _release(self) -> None:
+    def _wake_submissions(self) -> None:
         for submission in self._to_wake:
             submission.wake()
         self._to_wake.clear()
@@ -252,12 +252,12 @@ class Client:
             if cost > LOOP_COST:
                 self._check_room(1)
             renderer = await offloaded(cost, read, body)
-            return renderer, await self._admit(renderer.samples, arrival)
+            return renderer, await self._send_samples(renderer.samples, arrival)
 
     async def complete(self, samples: list[Sample]) -> list[RequestOutput]:
         """Send samples that are already built, and return their finished outputs in order."""
         with self._arrivals.request() as arrival:
-            submission = await self._admit(samples, arrival)
+            submission = await self._send_samples(samples, arrival)
         with submission:
             return await submission.finished()
 
@@ -304,7 +304,7 @@ class Client:
         compiled = "" if is_aborted else self._grammars.converted(grammar)
         return replace(request, params=replace(request.params, grammar=compiled))
 
-    async def _admit(self, samples: list[Sample], arrival: Arrival) -> Submission:
+    async def _send_samples(self, samples: list[Sample], arrival: Arrival) -> Submission:
         with self._holding(samples):
             if arrival.earlier_controls or any(sample.generation.grammar for sample in samples):
                 work = asyncio.create_task(self._prepare(samples, arrival.earlier_controls))

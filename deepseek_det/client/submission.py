@@ -63,11 +63,11 @@ class Submission:
     def close(self) -> None:
         self._abandon(self._outputs)
 
-    def put(self, output: RequestOutput, merges: bool) -> None:
+    def put(self, output: RequestOutput, coalesces: bool) -> None:
         """Note that an output has grown. `wake` must follow, but may wait for more."""
         if output.finish_reason:
             self._unfinished -= 1
-        elif self._is_reader_waiting and not merges and output.index not in self._changed:
+        elif self._is_reader_waiting and not coalesces and output.index not in self._changed:
             update = self._next.get(output.index) or Update(output)
             self._rendered_cost += self._cost(update) or 1
             if self._rendered_cost <= LOOP_COST:

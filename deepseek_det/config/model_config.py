@@ -119,6 +119,10 @@ class CompressedAttentionConfig:
     windows: ClassVar[tuple[int, ...]] = ()
 
     @property
+    def is_v41(self) -> bool:
+        return self.sharing is not None
+
+    @property
     def scale(self) -> float:
         return self.head_dim**-0.5
 

@@ -49,9 +49,9 @@ class Core:
         self.scheduler = Scheduler(cache, table, args.chunked_prefill_size, runner.cone)
         self.pipeline = Pipeline(args, self.scheduler, runner)
         self.weights = WeightUpdater(model, args)
-        self.groups = AttentionGroups(self.pipeline)
+        self.dp_groups = AttentionGroups(self.pipeline)
         if self.parallel.requests.size > 1:
-            self.groups = DpAttentionGroups(self.pipeline, args, self.parallel)
+            self.dp_groups = DpAttentionGroups(self.pipeline, args, self.parallel)
         self._queue: deque[Request | _WaitingControl] = deque()  # a waiting control, and all after
         self._controls = Controls(args, self.pipeline, self.weights, self._report)
         self._events: list[Event] = []
@@ -64,7 +64,7 @@ class Core:
             self._responder = BusyResponder(receive, send)
             receive = self._responder.receive
         while True:
-            self.pipeline.linger()
+            self.pipeline.wait_for_arrivals()
             commands = receive(not self.busy)
             if any(isinstance(command, Shutdown) for command in commands):
                 return
@@ -81,35 +81,35 @@ class Core:
     @property
     def busy(self) -> bool:
         """Whether a step without commands would do anything."""
-        return self.groups.were_working or bool(self._queue)
+        return self.dp_groups.were_working or bool(self._queue)
 
     @torch.no_grad()
     def step(self, commands: list[Command]) -> list[Event]:
         with self.parallel.watched():
             if self.parallel.world.rank == 0:
-                commands = self._lead(commands)
+                commands = self._broadcast_commands(commands)
             self._take_commands(commands)
             if fault := self._controls.fault():
                 self._report(self.pipeline.finish_all("error", fault))
             self._report(self.pipeline.step())
-            self.groups.end_step()
+            self.dp_groups.end_step()
             self._collect()
         self.parallel.check()  # a gather that was cut short leaves wrong numbers
         return self._take_events()
 
-    def _lead(self, commands: list[Command]) -> list[Command]:
+    def _broadcast_commands(self, commands: list[Command]) -> list[Command]:
         """Add what rank 0 decides for all, and tell the others."""
         speculator = self.pipeline.speculator
-        if speculator and (length := self.groups.draft_length()) != speculator.length:
+        if speculator and (length := self.dp_groups.draft_length()) != speculator.length:
             commands = [*commands, DraftLength(length)]
-        commands = self.groups.assign(commands)
+        commands = self.dp_groups.assign(commands)
         if self.parallel.world.size > 1:
             self.parallel.broadcast_bytes(encode_for_ranks(commands))
         return commands
 
     def _take_commands(self, commands: list[Command]) -> None:
         self._advance_queue()
-        for command in self.groups.own(commands):
+        for command in self.dp_groups.own(commands):
             # Whether a control may begin is asked of all ranks, so never for one group's request.
             is_held_back = bool(self._queue) and isinstance(command, Request)
             self._handle(command)
@@ -118,12 +118,12 @@ class Core:
 
     def _collect(self) -> None:
         """Bring all output so far to rank 0, so that no later reply overtakes it."""
-        self._events = self.groups.collect(self._events)
+        self._events = self.dp_groups.collect(self._events)
 
     def _take_events(self) -> list[Event]:
         events = self._events
         self._events = []
-        self.groups.note_endings(events)
+        self.dp_groups.note_endings(events)
         return events
 
     def _report(self, deltas: Iterable[OutputDelta]) -> None:
@@ -161,7 +161,7 @@ class Core:
                 compiled.add_done_callback(partial(self._report_compiled, call_id))
                 return
             case _:
-                with self._occupied(asked):
+                with self._answering_load(asked):
                     work = self._controls.accept(asked, self._waiting_controls())
                 if work:
                     self._enqueue(_WaitingControl(call_id, asked, work))
@@ -177,7 +177,7 @@ class Core:
     def _waiting_controls(self) -> list[calls.Control]:
         return [item.control for item in self._queue if isinstance(item, _WaitingControl)]
 
-    def _occupied(self, *arriving: calls.Control) -> AbstractContextManager[None]:
+    def _answering_load(self, *arriving: calls.Control) -> AbstractContextManager[None]:
         """Go on answering `GetLoad` during a control's checks or work, which may take minutes."""
         self._collect()
         load = self.load()
@@ -200,7 +200,7 @@ class Core:
             first = self._queue[0]
             if isinstance(first, Request):
                 self.scheduler.add(first, self.pipeline.grammars.constraint(first.params))
-            elif first.work.drains and self.groups.are_working():
+            elif first.work.drains and self.dp_groups.are_working():
                 return
             else:
                 self._apply(first)
@@ -209,7 +209,7 @@ class Core:
     def _apply(self, waiting: _WaitingControl) -> None:
         reply = Reply(waiting.call_id)
         try:
-            with self._occupied():
+            with self._answering_load():
                 waiting.work.run()
         except RequestError as error:
             reply.refusal = str(error)
@@ -235,14 +235,14 @@ class Core:
 
     def flush_cache(self) -> None:
         scheduler = self.scheduler
-        running, waiting = self.groups.totals(len(scheduler.running), len(scheduler.waiting))
+        running, waiting = self.dp_groups.totals(len(scheduler.running), len(scheduler.waiting))
         if running or (waiting and scheduler.admitting):
             raise RequestError(
                 f"the cache was not flushed: {running} requests are running "
                 f"and {waiting} are waiting"
             )
         scheduler.cache.flush()
-        self.groups.forget_prefixes()
+        self.dp_groups.forget_prefixes()
 
     def load(self, audit: bool = False) -> dict[str, Any]:
         """Return the state that /get_load shows. `audit` is as in `GetLoad`."""
@@ -264,4 +264,4 @@ class Core:
             "memory_released": self.pipeline.runner is None,
             "released_tags": sorted(self._controls.memory.released),
         }
-        return self.groups.total_load(load)
+        return self.dp_groups.total_load(load)

@@ -54,7 +54,7 @@ class Pipeline:
         self._overlap = not args.disable_overlap_schedule
         self._in_flight: Launched | None = None
         self._spare_seconds = deque([0.0], maxlen=4)  # that the host had in the last steps
-        self._lingered = 0.0
+        self._slept = 0.0
 
     @property
     def working(self) -> bool:
@@ -68,7 +68,7 @@ class Pipeline:
         if runner is None:
             return self._commit()
         with _step_mode(runner):
-            forwarded = self._forward(runner)
+            forwarded = self._schedule_and_forward(runner)
             deltas = self._commit()
             if forwarded is None:
                 self._spare_seconds.append(0.0)
@@ -78,7 +78,7 @@ class Pipeline:
             deltas += self._commit()
         return deltas
 
-    def _forward(self, runner: ModelRunner) -> _Forwarded | None:
+    def _schedule_and_forward(self, runner: ModelRunner) -> _Forwarded | None:
         speculator = self.speculator
         reserved = self.scheduler.reserve(speculator.next_length if speculator else 0)
         drafts = speculator.propose(runner, reserved) if speculator else None
@@ -114,7 +114,7 @@ class Pipeline:
         result = due.result.wait()
         waited = time.perf_counter() - started
         was_late = waited < MARGIN_SECONDS / 4
-        self._spare_seconds.append(0.0 if was_late else self._lingered + waited)
+        self._spare_seconds.append(0.0 if was_late else self._slept + waited)
         deltas, accepted = commit(self.scheduler, due.batch, result)
         if self.speculator:
             self.speculator.observe(due.batch, accepted)
@@ -127,16 +127,16 @@ class Pipeline:
             with _step_mode(self.runner):
                 self.runner.join_other_ranks()
 
-    def linger(self) -> None:
+    def wait_for_arrivals(self) -> None:
         """Let most of the step in flight pass, so that what arrives meanwhile joins the next.
 
         That saves a newcomer a whole step. The clock decides only when commands are taken.
         """
         seconds = min(self._spare_seconds) * (1 - MARGIN_SHARE) - MARGIN_SECONDS
         has_next_step = self._in_flight and not self.scheduler.waiting
-        self._lingered = max(seconds, 0.0) if has_next_step else 0.0
-        if self._lingered:
-            time.sleep(self._lingered)
+        self._slept = max(seconds, 0.0) if has_next_step else 0.0
+        if self._slept:
+            time.sleep(self._slept)
 
     def finish_all(self, reason: FinishReason, error: str = "") -> list[OutputDelta]:
         scheduler = self.scheduler

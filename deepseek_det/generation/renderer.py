@@ -1,4 +1,4 @@
-"""What each API implements to turn a request's outputs into its own reply or stream."""
+"""The base class of each API's side of a request, from its body to its reply or stream."""
 
 from abc import ABC, abstractmethod
 
@@ -8,9 +8,10 @@ from .request_output import Update
 
 
 class Renderer(ABC):
-    """Renders the answers to one body. A long list in what it returns may be an iterator.
+    """A subclass's constructor reads one body into samples, and its methods render their answers.
 
-    Its methods are called one at a time, on the event loop or on a thread.
+    A long list in what they return may be an iterator. They are called one at a time, on the event
+    loop or on a thread.
     """
 
     names_events = False  # whether a stream spells each event's `type` on a line of its own

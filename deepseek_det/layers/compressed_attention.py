@@ -10,15 +10,9 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.compressed_format import (
-    E2M1,
-    E4M3,
-    MXFP8,
-    NVFP4,
     CompressedLayer,
     Compression,
     Entries,
-    KeyRows,
-    Minifloat,
     Places,
     Pooling,
     Selection,
@@ -29,13 +23,8 @@ from deepseek_det_kernels.weight_formats import Weight
 
 from ..config.model_config import CompressedAttentionConfig
 from .cache_spec import GROUP_INPUTS, BufferSpec, CacheSpec, Extent
+from .key_formats import Cache, KeyFormats
 from .step import Step
-
-
-class Cache(Protocol):
-    window_pages: int
-
-    def matrix(self, name: str) -> Tensor: ...
 
 
 class CompressedStep(Step, Protocol):
@@ -46,50 +35,6 @@ class CompressedStep(Step, Protocol):
 
     @property
     def places(self) -> Places: ...
-
-
-class KeyFormat(NamedTuple):
-    """How one kind of key is stored, in up to three buffers."""
-
-    name: str
-    coded_dim: int
-    rotary_dim: int  # of the last columns, if they are kept apart
-    rounding: Minifloat | None
-
-    def buffers(self, dtype: torch.dtype, extent: Extent) -> list[BufferSpec]:
-        parts = [("codes", self.coded_dim, dtype)]
-        if kind := self.rounding:
-            runs = 1 << ((self.coded_dim - 1) // kind.run).bit_length()  # rows stay aligned
-            width = self.coded_dim // kind.codes_per_byte
-            parts = [("codes", width, torch.uint8), ("scales", runs, torch.uint8)]
-        if self.rotary_dim:
-            parts.append(("rotary", self.rotary_dim, dtype))
-        return [
-            BufferSpec(f"{self.name}_{part}", 1, size, own, extent) for part, size, own in parts
-        ]
-
-    def rows(self, cache: Cache) -> KeyRows:
-        rotary = cache.matrix(f"{self.name}_rotary") if self.rotary_dim else None
-        scales = cache.matrix(f"{self.name}_scales") if self.rounding else None
-        return KeyRows(cache.matrix(f"{self.name}_codes"), rotary, scales, self.rounding)
-
-
-class KeyFormats(NamedTuple):
-    window: KeyFormat
-    entries: KeyFormat
-    index_keys: KeyFormat
-
-    @staticmethod
-    def of(shape: CompressedAttentionConfig) -> "KeyFormats":
-        """V4 keeps the rotary columns in 16 bits. V4.1 rounds them too, and its entries to FP4."""
-        apart = 0 if shape.sharing else shape.rope_dim
-        roundings = (MXFP8, NVFP4, E2M1) if shape.sharing else (E4M3, E4M3, E2M1)
-        window, entries, index = roundings if shape.rounds_keys else (None, None, None)
-        return KeyFormats(
-            KeyFormat("window", shape.head_dim - apart, apart, window),
-            KeyFormat("entry", shape.head_dim - apart, apart, entries),
-            KeyFormat("index", shape.index_head_dim, 0, index),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +52,7 @@ class Compressor:
 
 
 class _Stored(NamedTuple):
-    """What is left to do once a layer's keys are stored."""
+    """The queries' inputs and the kernels' operands, which attention needs after `store`."""
 
     q_latent: Tensor
     index_weights: Tensor | None
@@ -124,10 +69,10 @@ class CompressedAttention:
     q_up: Weight  # the own heads, stacked on the indexer's
     key_norm: Tensor
     sinks: Tensor
-    side_projection: Tensor | None  # the compressors' inputs, stacked on the indexer's head weights
+    compressor_projection: Tensor | None  # stacked on that of the indexer's head weights
     compressor: Compressor | None  # if it makes its entries itself
     selection: Selection | None  # if it chooses among them itself
-    groups: range  # of heads, that this rank projects
+    head_groups: range  # that this rank projects
     group_output: Weight  # [own groups, own columns of a group, a group's heads * head_dim]
     output: Weight
     norm_eps: float
@@ -144,7 +89,7 @@ class CompressedAttention:
                 buffers.append(self.compressor.kept_inputs(self.ratio))
         return CacheSpec(tuple(buffers), page=page, paged_window=self.shape.window)
 
-    def _layer(self, step: CompressedStep, side: Tensor | None) -> CompressedLayer:
+    def _operands(self, step: CompressedStep, compressor_inputs: Tensor | None) -> CompressedLayer:
         """The kernels' view of the layer's own weights and buffers."""
         shape = self.shape
         cache = step.cache
@@ -158,17 +103,17 @@ class CompressedAttention:
             page=shape.page,
             window_pages=cache.window_pages + 1,
             keys=self.formats.window.rows(cache),
-            normalizes_queries=not shape.sharing,
-            uses_hadamard=not shape.sharing,
+            normalizes_queries=not shape.is_v41,
+            uses_hadamard=not shape.is_v41,
         )
-        if self.compressor is None or side is None:
+        if self.compressor is None or compressor_inputs is None:
             return layer
         index_keys = self.formats.index_keys.rows(cache) if self.selection else None
         kept = cache.matrix(GROUP_INPUTS) if self.ratio > 1 else None
         pooling = self.compressor.keys, self.compressor.indexer
         return layer._replace(
             entries=Entries(self.ratio, self.formats.entries.rows(cache), index_keys),
-            compression=Compression(self.ratio, side, kept, *pooling),
+            compression=Compression(self.ratio, compressor_inputs, kept, *pooling),
         )
 
     def _make_entries(self, step: CompressedStep, layer: CompressedLayer, key: Tensor) -> None:
@@ -185,22 +130,26 @@ class CompressedAttention:
             ops.keep_inputs(layer, step.places)
 
     def store(self, step: Step, x: Tensor, as_block: bool = False) -> _Stored:
-        """Keep the keys, and make the entries of the groups that end in this step."""
+        """Project x, keep the keys, and make the entries of the groups that end in this step."""
         step = cast(CompressedStep, step)
         ops = step.ops
         shape = self.shape
         q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
-        side = None
-        if self.side_projection is not None:
-            side = ops.linear(x, self.side_projection, out_dtype=torch.float32)
-        layer = self._layer(step, side)
+        compressor_inputs = None
+        if self.compressor_projection is not None:
+            compressor_inputs = ops.linear(x, self.compressor_projection, out_dtype=torch.float32)
+        layer = self._operands(step, compressor_inputs)
         if as_block:
             block = Entries(1, layer.keys.unfilled(len(x)))
             layer = layer._replace(entries=block, is_draft_block=True)
         ops.store_keys(key, layer, step.places)
         if self.compressor:
             self._make_entries(step, layer, key)
-        weights = side[:, -shape.index_heads :] if self.selection and side is not None else None
+        weights = (
+            compressor_inputs[:, -shape.index_heads :]
+            if self.selection and compressor_inputs is not None
+            else None
+        )
         return _Stored(q_latent, weights, layer)
 
     def _project_output(self, step: Step, out: Tensor) -> Tensor:
@@ -208,7 +157,7 @@ class CompressedAttention:
         depth = self.group_output.shape[2]
         out = out.flatten(1)
         if out.shape[1] < depth:  # several ranks share a group
-            out = gather(out)[:, self.groups.start * depth : self.groups.stop * depth]
+            out = gather(out)[:, self.head_groups.start * depth : self.head_groups.stop * depth]
         low_rank = step.ops.group_linear(out.unflatten(1, (-1, depth)), self.group_output)
         all_groups = step.parallel.gather_input(low_rank.flatten(1), step.ops.encoder(self.output))
         return gather(step.ops.linear(all_groups, self.output))

@@ -55,14 +55,16 @@ class DecoderLayer:
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
         if self.engram:
             state = self.engram.forward(step, state)
-        x, state = self.attention_input.read(step.ops, state)
+        x, state = self.attention_input.block_input(step.ops, state)
         if self.is_tapped:
             state = state.tapped()
         output, entries = self.attention.forward(step, x, state.entries)
         if step.wanted is not None:
             rows, step = step.wanted
             state = state.take(rows)
-        x, state = self.mlp_input.read(step.ops, state._replace(pending=output, entries=entries))
+        x, state = self.mlp_input.block_input(
+            step.ops, state._replace(pending=output, entries=entries)
+        )
         return state._replace(pending=self.mlp.forward(step, x))
 
 
@@ -105,7 +107,7 @@ class Decoder:
         """Fill an MTP layer's cache, which needs no attention."""
         (layer,) = self.layers
         (step,) = steps
-        x, _ = layer.attention_input.read(step.ops, self._inputs(step, token_ids, previous))
+        x, _ = layer.attention_input.block_input(step.ops, self._inputs(step, token_ids, previous))
         layer.attention.store(step, x)
 
     def forward(
@@ -115,7 +117,7 @@ class Decoder:
         states = [self._inputs(steps[0], token_ids, previous)]
         for layer, step in zip(self.layers, steps, strict=True):
             states.append(layer.forward(step, states.pop()))  # so that the layer can free its input
-        hidden, state = self.head_input.read(steps[-1].ops, states[0])
+        hidden, state = self.head_input.block_input(steps[-1].ops, states[0])
         if len(self.layers) in self.taps:
             state = state.tapped()
         extras = (state.residual.flatten(1),) if self.returned_copies else state.taps

@@ -31,7 +31,7 @@ from . import signatures
 
 @dataclass(frozen=True, kw_only=True)
 class Ops:
-    """The arithmetic. The Triton kernel of the same name documents each operation."""
+    """The arithmetic. `_triton_ops` names each operation's GPU function, which documents it."""
 
     matmul: signatures.Matmul
     linear: signatures.Linear

@@ -18,7 +18,7 @@ class PreNorm:
     eps: float
     copies: ClassVar = 0
 
-    def read(self, ops: Ops, state: HiddenState) -> tuple[Tensor, HiddenState]:
+    def block_input(self, ops: Ops, state: HiddenState) -> tuple[Tensor, HiddenState]:
         """The block's input, and the state once the pending output has joined it."""
         if state.pending is None:
             return ops.rms_norm(state.residual, self.weight, self.eps), state
@@ -33,7 +33,7 @@ class HyperConnection:
     weights: HyperConnectionWeights
     copies: ClassVar = HC_COPIES
 
-    def read(self, ops: Ops, state: HiddenState) -> tuple[Tensor, HiddenState]:
+    def block_input(self, ops: Ops, state: HiddenState) -> tuple[Tensor, HiddenState]:
         if state.residual.dim() == 2:  # the embedding, from which every copy starts
             state = HiddenState(state.residual[:, None].repeat(1, HC_COPIES, 1))
         return ops.hyper_connect(state, self.weights)

@@ -17,7 +17,7 @@ class AttnForwardMethod(Enum):
 
 
 class Step(Protocol):
-    """One layer's view of a forward pass, and of its own cache.
+    """One layer's view of the engine's step, and of its own cache. Each layer gets its own.
 
     Tensors are [tokens, heads, dim]. For latent attention k is the rotary key and v the latent.
     """

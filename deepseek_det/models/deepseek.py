@@ -24,7 +24,7 @@ from ..layers.mtp import MtpInput
 from ..weights.formats import Piece
 from ..weights.table import WeightTable
 from . import blocks
-from .keys import CommonKeys, model_config
+from .config_fields import CommonKeys, model_config
 
 V3_DEFAULTS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 V2 = "DeepseekV2ForCausalLM"

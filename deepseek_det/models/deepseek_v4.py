@@ -18,9 +18,10 @@ from ..config.model_config import (
     ModelConfig,
 )
 from ..distributed.layout import Shard
-from ..layers.compressed_attention import CompressedAttention, Compressor, KeyFormats
+from ..layers.compressed_attention import CompressedAttention, Compressor
 from ..layers.decoder import Decoder, DecoderLayer
 from ..layers.dspark import DsparkDecoder
+from ..layers.key_formats import KeyFormats
 from ..layers.mlp import DenseMlp, ExpertMlp
 from ..layers.mtp import HyperConnectedMtpInput
 from ..layers.residual import HyperConnection
@@ -64,19 +65,19 @@ def _compressor(
     ratio = shape.ratios[layer]
     if not ratio or (shape.sharing and layer not in shape.sharing.makers):
         return None, []
-    overlaps = shape.indexed[layer] and not shape.sharing
+    overlaps = shape.indexed[layer] and not shape.is_v41
     pieces: list[Piece] = []
 
     def pooling(name: str, dim: int) -> Pooling:
         width = dim * (1 + overlaps)
-        for part in ("wkv", "wgate") if ratio > 1 or not shape.sharing else ("wkv",):
+        for part in ("wkv", "wgate") if ratio > 1 or not shape.is_v41 else ("wkv",):
             pieces.append(Piece(f"{name}.{part}.weight", (width, config.hidden_size)))
-        bias = None if shape.sharing else _float32(table, f"{name}.ape", ratio, width)
+        bias = None if shape.is_v41 else _float32(table, f"{name}.ape", ratio, width)
         return Pooling(bias, table.vector(f"{name}.norm.weight", dim))
 
     keys = pooling(f"{prefix}.compressor", shape.head_dim)
     dim = shape.index_head_dim
-    if shape.sharing:
+    if shape.is_v41:
         weight = table.tensor(Piece(f"{prefix}.indexer.wk.weight", (dim, shape.head_dim)))
         norm = table.vector(f"{prefix}.indexer.k_norm.weight", dim)
         return Compressor(keys=keys, index_projection=weight, index_norm=norm), pieces
@@ -128,10 +129,10 @@ def _attention(
         q_up=table.matrix(*q_up),
         key_norm=table.vector(f"{prefix}.kv_norm.weight", shape.head_dim),
         sinks=table.tensor(sinks, dtype=torch.float32),
-        side_projection=table.tensor(*side) if side else None,
+        compressor_projection=table.tensor(*side) if side else None,
         compressor=compressor,
         selection=_selection(shape, layer),
-        groups=groups,
+        head_groups=groups,
         group_output=map_tensors(group_output, lambda x: x.unflatten(0, (len(groups), -1))),
         output=table.matrix(projection(table, f"{prefix}.wo_b", hidden, low_rank)),
         norm_eps=config.norm_eps,

@@ -17,8 +17,8 @@ from ..weights.deepseek_v4 import RandomV4Source, V4Files, with_v4_names
 from ..weights.sources import RandomSource, Source, open_checkpoint
 from ..weights.table import WeightTable
 from ..weights.tensor_source import Rename, with_experts_unstacked
-from . import deepseek, deepseek_v4, deepseek_v4_keys, deepseek_v41_keys, gpt_oss, llama, qwen
-from .keys import StopIds
+from . import deepseek, deepseek_v4, deepseek_v4_config, deepseek_v41_config, gpt_oss, llama, qwen
+from .config_fields import StopIds
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Family:
 
 _DEEPSEEK = Family(deepseek.read, deepseek.build, deepseek.build_mtp)
 _V4 = Family(
-    deepseek_v4_keys.read,
+    deepseek_v4_config.read,
     deepseek_v4.build,
     deepseek_v4.build_mtp,
     open_checkpoint=V4Files,
@@ -48,7 +48,7 @@ FAMILIES = {
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     "DeepseekV32ForCausalLM": _DEEPSEEK,
     "DeepseekV4ForCausalLM": _V4,
-    "DeepseekV41ForCausalLM": replace(_V4, read=deepseek_v41_keys.read),
+    "DeepseekV41ForCausalLM": replace(_V4, read=deepseek_v41_config.read),
     "Glm4MoeLiteForCausalLM": _DEEPSEEK,
     "GlmMoeDsaForCausalLM": _DEEPSEEK,
     "GptOssForCausalLM": Family(gpt_oss.read, gpt_oss.build),

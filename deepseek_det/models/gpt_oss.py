@@ -17,7 +17,13 @@ from ..layers.mlp import ExpertMlp, ExpertStack
 from ..weights.formats import Piece
 from ..weights.table import WeightTable
 from . import blocks
-from .keys import CommonKeys, model_config, read_expert_counts, read_grouped_attention, read_windows
+from .config_fields import (
+    CommonKeys,
+    model_config,
+    read_expert_counts,
+    read_grouped_attention,
+    read_windows,
+)
 
 GATE_SLOPE = 1.702
 DEFAULTS = {

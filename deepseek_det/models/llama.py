@@ -6,7 +6,7 @@ from ..config.rope import read_rope
 from ..layers.decoder import Decoder
 from ..weights.table import WeightTable
 from . import blocks
-from .keys import model_config, read_grouped_attention
+from .config_fields import model_config, read_grouped_attention
 
 
 def read(config: Fields, architecture: str) -> ModelConfig:

@@ -11,7 +11,13 @@ from ..config.validation import Document
 from ..layers.decoder import Decoder
 from ..weights.table import WeightTable
 from . import blocks
-from .keys import CommonKeys, model_config, read_expert_counts, read_grouped_attention, read_windows
+from .config_fields import (
+    CommonKeys,
+    model_config,
+    read_expert_counts,
+    read_grouped_attention,
+    read_windows,
+)
 
 
 class _WindowKeys(Document):

@@ -15,8 +15,8 @@ from deepseek_det_kernels.transfer import Uploader, download
 from ..attention.backend import AttentionPlan, pad_rows, padded_decodes
 from ..attention.places import token_places
 from ..attention.registry import make_backend
+from ..cache.cone import LAST_LAYER_ALONE, Cone
 from ..cache.pool import KvPool
-from ..cache.windows import LAST_LAYER_ALONE, Cone
 from ..config.server_args import ResolvedArgs
 from ..layers.dspark import DsparkDecoder
 from ..layers.step import AttnForwardMethod, WantedRows
@@ -218,21 +218,21 @@ class ModelRunner:
             steps.append(step)
         hidden = model.decoder.forward(steps, batch.tokens.ids, previous)
         if model.decoder.taps:  # DSpark's keys need no draw, so the step's graph can hold them
-            self.draft.store_keys(step_batch, hidden)
+            self.draft.store_drafter_keys(step_batch, hidden)
         return hidden
 
-    def store_keys(self, batch: ForwardBatch, previous: Tensor) -> None:
+    def store_drafter_keys(self, batch: ForwardBatch, previous: Tensor) -> None:
         """Keep a drafter's keys, from the served model's output for the batch."""
         ids = batch.tokens.ids
         steps = [PagedStep(self.model, batch, own, self.history, ids) for own in self.pool.layers]
         self.model.decoder.store(steps, ids, previous)
 
-    def store(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
+    def store_mtp_keys(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
         """Keep an MTP layer's keys for the served model's batch, and compute no more."""
         (ids,) = Uploader(self.model.device)(token_ids)
         tokens = StepTokens(ids, *(column[: batch.size] for column in batch.tokens[1:]))
         self.model.ops.enter_tokens(tokens, self.history)
-        self.store_keys(replace(batch, tokens=tokens), previous)
+        self.store_drafter_keys(replace(batch, tokens=tokens), previous)
 
     def draw_block(
         self, sites: SampleSites, slots: np.ndarray, hidden: Tensor

@@ -78,7 +78,7 @@ def _hidden_states(runner: ModelRunner, probe: Probe) -> Tensor:
     if runner.block_draws and model.config.dspark:
         width = model.config.hidden_size * (1 + len(model.config.dspark.taps))
         served = torch.zeros(probe.size, width, dtype=model.dtype, device=model.device)
-        runner.store_keys(runner.prepare(inputs), served)
+        runner.store_drafter_keys(runner.prepare(inputs), served)
     return runner.run(inputs, _previous(model, probe.size))
 
 

@@ -1,4 +1,4 @@
-"""The record of one scheduled step."""
+"""The records of a scheduled step, and `make_batch`, which lays one out."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,8 +60,8 @@ class ModelInputs:
     # [tokens, 2]: the window page of a token's page, and of the page before. If the pool has
     # window pages, None lets a lone sequence take them in order.
     window_pages: np.ndarray | None = None
-    # For each token, if some lie before a cone: how many of the last layers it need not leave.
-    # It must not enter the layers after those, where its windows are not filled.
+    # If some tokens lie before a cone: for each, how many of the last layers' outputs nothing
+    # reads. It enters only the first of those layers, as its windows in the others are not filled.
     idle_layers: np.ndarray | None = None
 
 
@@ -79,11 +79,11 @@ class Batch:
     decodes: int  # how many of the chunks, from the first, are decodes
     draft_length: int  # the most drafts that a decode might have had
     # For each chunk:
-    admissions: np.ndarray
+    admissions: np.ndarray  # the request's number, which differs once its table row is reused
     drafts: np.ndarray  # how many of its tokens are drafts
     awaited: np.ndarray  # whether its request waits for the commit, to learn where it goes on
     logits: Spans  # the tokens whose logits are sampled; a run may be empty
-    sites: SampleSites  # those logits, chunk after chunk
+    sites: SampleSites  # a site is a position whose logits are sampled or scored
     expert_slots: np.ndarray
     expert_reads: list[ExpertsRead]
 

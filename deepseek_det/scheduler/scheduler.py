@@ -9,8 +9,9 @@ import numpy as np
 
 from deepseek_det_kernels.attention.plan import unroll
 
+from ..cache.cone import LAST_LAYER_ALONE, Cone
 from ..cache.manager import CacheManager
-from ..cache.windows import LAST_LAYER_ALONE, LONGEST_STEP, Cone
+from ..cache.windows import LONGEST_STEP
 from ..sampling.grammars import Constraint
 from .batch import Batch, CachedPrefix, Chunk, Drafts, Reservation, make_batch
 from .request import FinishReason, OutputDelta, Request

@@ -5,8 +5,8 @@ import numpy as np
 from deepseek_det_kernels.attention.plan import Spans, unroll
 from deepseek_det_kernels.compressed_format import SHORT_RUN
 
+from ..cache.cone import Cone
 from ..cache.manager import CacheManager
-from ..cache.windows import Cone
 from .batch import CachedPrefix
 from .request_table import RequestTable, Sequence
 from .windows import WindowPlanner

@@ -12,8 +12,9 @@ import numpy as np
 
 from deepseek_det_kernels.attention.plan import Spans, unroll
 
+from ..cache.cone import Cone
 from ..cache.manager import CacheManager
-from ..cache.windows import ALL_LAYERS, BELOW_CONE, RESUME_SPACING, Cone, WindowAllocator
+from ..cache.windows import ALL_LAYERS, BELOW_CONE, RESUME_SPACING, WindowAllocator
 from .request_table import RequestTable
 
 

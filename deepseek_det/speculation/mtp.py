@@ -46,7 +46,7 @@ class MtpDrafter(Drafter):
         wanted = drawing.take(is_running & ~table.drafting[drawing.table_rows])
         self._first = None
         if not (will_propose and len(wanted.tokens)):
-            runner.draft.store(step.forward_batch, next_ids, runner.all_hidden)
+            runner.draft.store_mtp_keys(step.forward_batch, next_ids, runner.all_hidden)
             return
         is_all_wanted = len(wanted.tokens) == len(next_ids)
         inputs = replace(

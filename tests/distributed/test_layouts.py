@@ -80,7 +80,7 @@ def check_schedule(cluster, seed, requests, alone, **flags):
     aborts = {order[0].id: arrivals[0] + draw.randrange(4)}
     with cluster.serving(prepare=prepare, **settings | flags) as leader:
         if cluster.args.dp_size > 1 and seed % 3 < 2:
-            favouring(leader.cores[0].groups.balancer, draw, cluster.args.dp_size)
+            favouring(leader.cores[0].dp_groups.balancer, draw, cluster.args.dp_size)
         outcomes = run(leader, order, arrivals, aborts)
     seen = Counter()
     for number, outcome in outcomes.items():

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from deepseek_det.cache.windows import Cone
+from deepseek_det.cache.cone import Cone
 from deepseek_det.layers.decoder import DecoderLayer
 
 from ..helpers import changed, make_request, random_prompt

@@ -38,7 +38,7 @@ def test_it_waits_out_most_of_a_step_unless_a_request_is_queued(checkpoint, slee
     core = Bench(checkpoint("v2"), "cpu").core(max_running_requests=1)
     core.step([make_request(number, random_prompt(5), 20) for number in range(1 + has_queue)])
     for _ in range(12):
-        core.pipeline.linger()
+        core.pipeline.wait_for_arrivals()
         core.step([])
     assert bool(sleeps) != has_queue
     assert all(STEP_SECONDS / 2 < seconds < STEP_SECONDS for seconds in sleeps)

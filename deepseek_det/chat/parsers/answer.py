@@ -16,7 +16,7 @@ from .reader import CallEnd, Expected, TextPart
 AnswerPart = TextPart | ToolCall | CallEnd
 
 
-def digest(*values: object) -> str:
+def short_id(*values: object) -> str:
     """Make an id. A random one would enter the next turn's prompt, and change its answer."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
@@ -38,7 +38,7 @@ class AnswerParser:
         self.reasoning_tokens = 0  # through the tag that ends the reasoning
 
     @property
-    def calls(self) -> int:
+    def call_count(self) -> int:
         return len(self._own_ids)
 
     def read(self, update: Update) -> list[AnswerPart]:
@@ -58,13 +58,15 @@ class AnswerParser:
 
     def _with_id(self, call: ParsedCall) -> ToolCall:
         if call.number is None:
-            name = f"call_{digest(self.prompt_digest, self.calls, call.name, call.arguments)}"
+            name = (
+                f"call_{short_id(self.prompt_digest, self.call_count, call.name, call.arguments)}"
+            )
         else:
             # Kimi writes its own ids, and its template prints them. Clients need each to be new.
             number = call.number
             name = f"functions.{call.name}:{number}"
             while name in self._own_ids or name in self._earlier_ids:
-                number = max(number + 1, len(self._earlier_ids) + self.calls)
+                number = max(number + 1, len(self._earlier_ids) + self.call_count)
                 name = f"functions.{call.name}:{number}"
         self._own_ids.add(name)
         return ToolCall(name, call.name, call.arguments)

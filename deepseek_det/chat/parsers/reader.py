@@ -1,4 +1,4 @@
-"""The base class of the readers, with what they are told and what they return."""
+"""The base class of the parsers of an answer's text, and the parts that they return."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

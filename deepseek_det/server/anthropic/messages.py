@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from ...chat.chat import Chat
-from ...chat.chat_request import chat_request
+from ...chat.chat_request import chat_samples
 from ...chat.conversation import ToolCall
-from ...chat.parsers.answer import AnswerPart, digest
+from ...chat.parsers.answer import AnswerPart, short_id
 from ...chat.parsers.call_formats import as_object, json_object
 from ...chat.parsers.reader import CallEnd
 from ...generation.builder import RequestBuilder
@@ -70,7 +70,7 @@ class _Blocks:
         fields: Json = {"text": text}
         if self._kind == "reasoning":
             # Clients send only signed thinking back. The server does not check the signature.
-            fields = {"thinking": text, "signature": digest(text)}
+            fields = {"thinking": text, "signature": short_id(text)}
             self._emit("delta", delta={"type": "signature_delta", "signature": fields["signature"]})
         elif self._kind == "arguments":
             fields = {"input": as_object(text) if json_object(text) is None else msgspec.Raw(text)}
@@ -98,7 +98,7 @@ class MessagesRenderer(Renderer):
     def __init__(self, builder: RequestBuilder, chat: Chat, fields: Json) -> None:
         body = MessagesRequest.read(fields)
         self._head = body.head(builder, "msg_") | {"type": "message", "role": "assistant"}
-        request = chat_request(
+        request = chat_samples(
             builder,
             chat,
             body.conversation(chat),
@@ -121,7 +121,7 @@ class MessagesRenderer(Renderer):
         matched = reason.get("matched")
         if isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        name = "tool_use" if self._parser.calls else "end_turn"
+        name = "tool_use" if self._parser.call_count else "end_turn"
         if reason["type"] != "stop":
             asked = output.generation.sampling.max_new_tokens
             is_full = reason["type"] == "length" and len(output.token_ids) != asked

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from ...chat.chat import Chat
-from ...chat.chat_request import chat_request
+from ...chat.chat_request import chat_samples
 from ...chat.conversation import Conversation, ToolCall
 from ...chat.parsers.reader import CallEnd
 from ...generation.builder import RequestBuilder
@@ -56,7 +56,7 @@ class ChatRenderer(ChoicesRenderer):
             body = body.model_copy(update={"max_new_tokens": body.max_completion_tokens})
         self._tokenizer = builder.tokenizer_for("this route")
         head = body.head(builder, "chatcmpl-")
-        request = chat_request(
+        request = chat_samples(
             builder,
             chat,
             body.conversation(),
@@ -77,7 +77,7 @@ class ChatRenderer(ChoicesRenderer):
         """Return the message of a whole answer, or a stream's delta."""
         index = update.output.index
         parser = self._parsers[index]
-        earlier_calls = parser.calls
+        earlier_calls = parser.call_count
         places = itertools.count(earlier_calls)
         earlier_tokens = parser.reasoning_tokens
         content = ""
@@ -107,7 +107,7 @@ class ChatRenderer(ChoicesRenderer):
         return {"delta" if self.is_streamed else "message": self.message(update)}
 
     def finish_reason(self, index: int, ending: str) -> str:
-        return "tool_calls" if ending == "stop" and self._parsers[index].calls else ending
+        return "tool_calls" if ending == "stop" and self._parsers[index].call_count else ending
 
     def logprobs(self, update: Update) -> Json:
         return {"content": map(self._row, update.logprobs)}

@@ -4,8 +4,8 @@ import itertools
 import time
 
 from ...chat.chat import Chat
-from ...chat.chat_request import chat_request
-from ...chat.parsers.answer import digest
+from ...chat.chat_request import chat_samples
+from ...chat.parsers.answer import short_id
 from ...chat.tools import check_json
 from ...generation.builder import RequestBuilder
 from ...generation.offload import LOOP_COST, size_of
@@ -47,7 +47,7 @@ class ResponsesRenderer(Renderer):
         body = ResponsesRequest.read(fields)
         check_json(fields.get("tools"), "tools", builder.longest_text)  # they are repeated
         head = body.head(builder, "resp_")
-        request = chat_request(
+        request = chat_samples(
             builder,
             chat,
             body.conversation(),
@@ -102,7 +102,7 @@ class ResponsesRenderer(Renderer):
         params = output.request.params
         raise_if_failed(output)
         if update.is_first:
-            sample = digest(self._parser.prompt_digest, params.seed, params.sample_index)
+            sample = short_id(self._parser.prompt_digest, params.seed, params.sample_index)
             self._items = Items(sample, self._tools)
         for part in self._parser.read(update):
             self._items.add(part)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ...chat.conversation import ToolCall
-from ...chat.parsers.answer import AnswerPart, digest
+from ...chat.parsers.answer import AnswerPart, short_id
 from ...chat.parsers.call_formats import NAMESPACE_END, as_object, json_object
 from ...chat.parsers.reader import CallEnd
 from ...generation.protocol import Json
@@ -58,7 +58,7 @@ class Items:
         # A call that anything but its own end follows was malformed.
         self._end("completed" if self._kind in _TEXT_EVENTS else "incomplete")
         self._kind = kind
-        name = f"{prefix}_{digest(self._sample, len(self.done))}"
+        name = f"{prefix}_{short_id(self._sample, len(self.done))}"
         self._item = {"id": name, "status": "in_progress", **fields}
         self._emit("response.output_item.added", item=self._item)
 

@@ -246,7 +246,7 @@ class Forwards:
             step = TrainerStep(packed, layer.cache_spec(self._dtype), index, past_key_values)
             state = layer.forward(step, HiddenState(packed.pack(hidden_states).to(self._dtype)))
             if reports_router:
-                routed, _ = layer.mlp_input.read(step.ops, HiddenState(state.residual))
+                routed, _ = layer.mlp_input.block_input(step.ops, HiddenState(state.residual))
                 _report_router_logits(module.mlp, packed.unpack(routed))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
             return packed.unpack(state.residual) + packed.unpack(pending)

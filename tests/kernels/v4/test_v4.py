@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from deepseek_det.attention.places import token_places
 from deepseek_det.cache.pool import LayerCache
 from deepseek_det.config.model_config import CompressedAttentionConfig
-from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor, KeyFormats
+from deepseek_det.layers.compressed_attention import CompressedAttention, Compressor
+from deepseek_det.layers.key_formats import KeyFormats
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.compressed_format import SHORT_RUN, Places, Pooling, Selection
 from deepseek_det_kernels.formats import (
@@ -84,11 +85,11 @@ class Case:
             compressor = Compressor(keys=pooling(shape.head_dim), indexer=index)
             width = compressor.kept_inputs(self.ratio).width + shape.index_heads * is_indexed
         self.layer = CompressedAttention(
-            **dict.fromkeys(("down", "q_norm", "q_up", "groups", "group_output", "output")),
+            **dict.fromkeys(("down", "q_norm", "q_up", "head_groups", "group_output", "output")),
             shape=shape,
             formats=KeyFormats.of(shape),
             ratio=self.ratio,
-            side_projection=None,
+            compressor_projection=None,
             selection=Selection(shape.index_top_k) if is_indexed else None,
             key_norm=1 + random(shape.head_dim) / 10,
             sinks=random(shape.heads, dtype=torch.float32),
@@ -122,7 +123,7 @@ class Case:
                 token_places(Spans.single(start, stop, 1), None, spec.page)
             )
             places = Places(tokens, self.table, stop, stop - start > SHORT_RUN)
-            layer = self.layer._layer(self, self.inputs[own].clone())
+            layer = self.layer._operands(self, self.inputs[own].clone())
             layer = layer._replace(sinks=layer.sinks[heads])
             ops.store_keys(self.key[own], layer, places)
             if layer.compression:

@@ -18,7 +18,7 @@ from ..config.model_config import (
 )
 from ..config.rope import Rope, read_rope, rope_section
 from ..config.validation import Document, integer, number
-from .keys import CommonKeys, model_config
+from .config_fields import CommonKeys, model_config
 
 WINDOW = "sliding_attention"
 SPARSE = "compressed_sparse_attention"

@@ -8,8 +8,8 @@ from deepseek_det_kernels.weight_formats import MX_RUN
 from ..config.fields import Count, Fields, Size, SmallSize
 from ..config.model_config import EngramConfig, ModelConfig, SharedEntriesConfig
 from ..config.validation import Document, integer
-from . import deepseek_v4_keys
-from .deepseek_v4_keys import LayerPlan, first_entries
+from . import deepseek_v4_config
+from .deepseek_v4_config import LayerPlan, first_entries
 from .engram import head_primes
 
 CANDIDATE_BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -105,5 +105,5 @@ def read(config: Fields, architecture: str) -> ModelConfig:
     own = {key: value for key, value in config.values.items() if value is not None}
     config = Fields({**defaults, **config.section("text_config").values, **own})
     config = Fields({**config.values, "num_hash_layers": 0, "mlp_layer_types": None})
-    model = deepseek_v4_keys.read_model(config, architecture, _read_layers(config))
+    model = deepseek_v4_config.read_model(config, architecture, _read_layers(config))
     return replace(model, engram=_read_engram(config, model))
