@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .torch_ops import batch_invariant, disable_batch_invariant, enable_batch_invariant
-    from .trainer.adapters import merged_weights
     from .trainer.gap import require_zero_gap
     from .trainer.logprobs import token_logprobs
     from .trainer.patch import ModelPatch, patch_model, unpatch_model
+    from .trainer.quantized.masters import dequantize_checkpoint
     from .trainer.scoring import sequence_logprobs
+    from .trainer.updates import merged_weights
 
 __all__ = [
     "ModelPatch",
     "batch_invariant",
+    "dequantize_checkpoint",
     "disable_batch_invariant",
     "enable_batch_invariant",
     "merged_weights",
@@ -30,9 +32,10 @@ __all__ = [
 _HOMES = {
     "ModelPatch": "trainer.patch",
     "batch_invariant": "torch_ops",
+    "dequantize_checkpoint": "trainer.quantized.masters",
     "disable_batch_invariant": "torch_ops",
     "enable_batch_invariant": "torch_ops",
-    "merged_weights": "trainer.adapters",
+    "merged_weights": "trainer.updates",
     "patch_model": "trainer.patch",
     "require_zero_gap": "trainer.gap",
     "sequence_logprobs": "trainer.scoring",

@@ -108,15 +108,3 @@ class AdaptedTensors:
             for layer, adapter in self._adapters[name]:
                 total = _added(total, layer, adapter)
         return total.to(weight.dtype)
-
-
-def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The (name, tensor) pairs that a server needs to compute what the patched model does.
-
-    They are those of `state_dict()`, with active LoRA adapters merged in, one tensor at a time.
-    """
-    tensors = AdaptedTensors(without_peft(model))
-    for name, tensor in (tensors.parameters | tensors.buffers).items():
-        with torch.no_grad():
-            merged = tensors.merged(name, whole(tensor))
-        yield name, merged

@@ -27,6 +27,7 @@ from .conventions import (
 from .live import Shapes, layer_forms
 from .numerics import Numerics
 from .packed_batch import PackedBatch
+from .quantized.quantizer import Quantizer
 from .self_check import Trace
 from .step import TrainerStep
 from .support import live_tensors, read_model
@@ -41,9 +42,13 @@ class Forwards:
         attention_backend: str | None,
         dtype: torch.dtype | None,
         context_length: int | None,
+        quantizer: Quantizer | None,
     ) -> None:
         self._model = model
-        self._config = read_model(model)
+        self._quantizer = quantizer
+        self._config = read_model(model, quantizer.settings if quantizer else None)
+        if quantizer:
+            quantizer.check_fits(self._config)
         body = model.model
         config = self._config
         self._converts = dtype is not None
@@ -55,7 +60,7 @@ class Forwards:
             attention_backend=attention_backend,
             context_length=context_length,
         )
-        self._forms = layer_forms(config, self._dtype)
+        self._forms = layer_forms(config, self._dtype, quantizer)
         self._numerics = dict[torch.device, Numerics]()
         if len(body.layers) != config.layers:
             raise StartupError(
@@ -105,6 +110,12 @@ class Forwards:
         if device not in self._numerics:
             self._numerics[device] = Numerics(self._config, self._args, device)
         return self._numerics[device]
+
+    def as_served(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """The tensors that an engine needs in place of one of the model's."""
+        if self._quantizer and self._quantizer.covers(name):
+            return self._quantizer.quantize(name, tensor.to(self._dtype)).named(name)
+        return {name: tensor}
 
     def direct_logits(self, token_ids: Tensor) -> Tensor:
         """Compute the logits with no code of transformers' between the modules."""
@@ -238,7 +249,8 @@ class Forwards:
         form = self._forms[index]
         device = hidden_states.device
         with torch.autocast(device.type, enabled=False), on_device_of(hidden_states):
-            layer = form.fill(live_tensors(module, f"model.layers.{index}", form.needs, device))
+            tensors = live_tensors(module, f"model.layers.{index}", form.needs, device)
+            layer = form.fill(tensors, packed.numerics.keeps_fp8)
             if packed.past and past_key_values is None:
                 raise ValueError(
                     "past_key_values cannot be used with gradient checkpointing; call model.eval()"

@@ -2,13 +2,14 @@
 
 The family's own `build` runs once, without memory, and notes which tensors make each weight. Every
 forward pass then fills those blanks from the module, since an optimizer, FSDP or the user may have
-replaced its parameters.
+replaced its parameters. Masters are quantized on the way, into the server's own formats.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,11 +18,14 @@ from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.models.families import build_decoder
-from deepseek_det.weights.formats import Piece, WeightFormat
+from deepseek_det.weights.formats import Dense, Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
-from deepseek_det_kernels.weight_formats import Weight
+from deepseek_det.weights.tensor_source import TensorSource, with_experts_unstacked
+from deepseek_det_kernels.weight_formats import Mxfp4Weight, Weight, map_tensors
 
+from .backward.gradients import StraightThrough
 from .backward.sparse import FrozenIndexer
+from .quantized.quantizer import Quantizer, Rounded
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,6 +51,17 @@ class Stack(NamedTuple):
         return sum(map(len, self.parts)), *self.parts[0].shape[1:]
 
 
+class QuantizedWeight(NamedTuple):
+    """A weight whose forward product is quantized. Gradients go through its dequantized form."""
+
+    dequantized: Tensor | Rows | Stack
+    served: tuple[Weight, ...]  # one for each part of a `Stack`, or else just one
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return cast(Tensor | Stack, self.dequantized).shape
+
+
 @dataclass(frozen=True)
 class _Blank:
     """One weight of a layer."""
@@ -57,6 +72,8 @@ class _Blank:
     shape: tuple[int, ...]
     is_transposed: bool
     dtype: torch.dtype
+    format: WeightFormat  # on a server that keeps FP8
+    published: tuple[tuple[Piece, ...], ...]  # the routed experts' pieces, and the others
 
     def needs(self) -> Shapes:
         stacked = {self.routed: (self.routed_count, *self.shape[1:])} if self.routed else {}
@@ -71,6 +88,19 @@ class _Blank:
             return Rows(tuple(parts)) if len(self.shape) == 2 else torch.cat(parts)
         return parts[0].mT if self.is_transposed else parts[0].reshape(self.shape)
 
+    def in_fp8(self, source: TensorSource, device: torch.device) -> tuple[Weight, ...]:
+        """Lay the weight out as the server's loader does."""
+        served = []
+        for pieces in filter(None, self.published):
+            weight, placements = self.format.allocate(pieces, device)
+            for piece, format, target in placements:
+                format.fill(target, source, piece)
+            if self.routed:
+                experts = weight.shape[0] // self.shape[1]
+                weight = map_tensors(weight, partial(torch.unflatten, dim=0, sizes=(experts, -1)))
+            served.append(weight)
+        return tuple(served)
+
 
 def _cut(tensor: Tensor, piece: Piece) -> Tensor:
     if tuple(map(len, piece.ranges)) == piece.shape:
@@ -81,16 +111,18 @@ def _cut(tensor: Tensor, piece: Piece) -> Tensor:
 class _NotingTable(WeightTable):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype, torch.device("meta"))
-        self.made_of: dict[Weight, tuple[Piece, ...]] = {}
+        self._made_of: dict[Weight, tuple[tuple[Piece, ...], WeightFormat]] = {}
 
     def allocate(self, pieces: Sequence[Piece], format: WeightFormat) -> Weight:
-        weight = super().allocate(pieces, format)
-        self.made_of[weight] = tuple(pieces)
+        """Allocate a plain tensor in any case, since a blank stands for masters."""
+        plain = format if isinstance(format, Dense) else Dense(self.dtype)
+        weight = super().allocate(pieces, plain)
+        self._made_of[weight] = tuple(pieces), format
         return weight
 
     def blank(self, weight: Tensor) -> _Blank:
-        whole = weight if weight._base is None else weight._base
-        pieces = [piece._replace(name=_LAYER.sub("", piece.name)) for piece in self.made_of[whole]]
+        published, format = self._made_of[weight if weight._base is None else weight._base]
+        pieces = [piece._replace(name=_LAYER.sub("", piece.name)) for piece in published]
         routed = [piece for piece in pieces if _EXPERT.search(piece.name)]
         name = None
         count = 0
@@ -98,9 +130,15 @@ class _NotingTable(WeightTable):
             kind = "down_proj" if routed[0].name.endswith("down_proj.weight") else "gate_up_proj"
             name = _EXPERT.sub(f".experts.{kind}", routed[0].name)
             count = sum(piece.shape[0] for piece in routed) // weight.shape[1]
-        others = tuple(pieces[len(routed) :])
         return _Blank(
-            name, count, others, tuple(weight.shape), not weight.is_contiguous(), weight.dtype
+            routed=name,
+            routed_count=count,
+            pieces=tuple(pieces[len(routed) :]),
+            shape=tuple(weight.shape),
+            is_transposed=not weight.is_contiguous(),
+            dtype=weight.dtype,
+            format=format,
+            published=(published[: len(routed)], published[len(routed) :]),
         )
 
 
@@ -119,17 +157,58 @@ def _mapped(record: Any, kind: type, change: Any) -> Any:
 class LayerForm:
     """A layer without its weights. `needs` lists the module's tensors that it takes."""
 
-    def __init__(self, layer: DecoderLayer, table: _NotingTable) -> None:
+    def __init__(
+        self, layer: DecoderLayer, index: int, table: _NotingTable, quantizer: Quantizer | None
+    ) -> None:
         layer = _mapped(layer, Indexer, lambda indexer: FrozenIndexer(**vars(indexer)))
         self._layer = _mapped(layer, Tensor, table.blank)
+        self._prefix = f"model.layers.{index}."
+        self._table = table
+        self._quantizer = quantizer
         self.needs: Shapes = {}
         _mapped(self._layer, _Blank, lambda blank: self.needs.update(blank.needs()))
 
-    def fill(self, tensors: dict[str, Tensor]) -> DecoderLayer:
+    def fill(self, tensors: dict[str, Tensor], keeps_fp8: bool) -> DecoderLayer:
+        if self._quantizer:
+            return self._fill_quantized(self._quantizer, dict(tensors), keeps_fp8)
         return _mapped(self._layer, _Blank, lambda blank: blank.fill(tensors))
+
+    def _fill_quantized(
+        self, quantizer: Quantizer, tensors: dict[str, Tensor], keeps_fp8: bool
+    ) -> DecoderLayer:
+        dtype = self._table.dtype
+        device = next(iter(tensors.values())).device
+        rounded: dict[str, Rounded] = {}
+        fp8: dict[str, Tensor] = {}
+        for own_name in self.needs:
+            if quantizer.covers(name := self._prefix + own_name):
+                master = tensors[own_name].to(dtype)
+                rounded[own_name] = own = quantizer.quantize(name, master)
+                dequantized = quantizer.dequantize(name, own, dtype)
+                tensors[own_name] = StraightThrough.apply(master, dequantized)
+                fp8 |= own.named(name) if keeps_fp8 else {}
+        source = TensorSource(with_experts_unstacked(fp8, quantizer.config, self._table))
+
+        def fill(blank: _Blank) -> Tensor | Rows | Stack | QuantizedWeight:
+            plain = blank.fill(tensors)
+            if keeps_fp8 and not isinstance(blank.format, Dense):
+                return QuantizedWeight(plain, blank.in_fp8(source, device))
+            own = rounded.get(next(iter(blank.needs())))
+            if own and not own.is_fp8:
+                return QuantizedWeight(plain, (Mxfp4Weight(*own),))
+            return plain
+
+        return _mapped(self._layer, _Blank, fill)
 
 
 @torch.inference_mode(False)  # under which a view would not know its base
-def layer_forms(config: ModelConfig, dtype: torch.dtype) -> list[LayerForm]:
+def layer_forms(
+    config: ModelConfig, dtype: torch.dtype, quantizer: Quantizer | None = None
+) -> list[LayerForm]:
     table = _NotingTable(dtype)
-    return [LayerForm(layer, table) for layer in build_decoder(config, table).layers]
+    if quantizer:
+        table.stays_fp8 = quantizer.fp8_names.__contains__
+    if not config.is_fp8:  # MXFP4's masters have the names and shapes of an unquantized model's
+        config = replace(config, quantization=None)
+    layers = build_decoder(config, table).layers
+    return [LayerForm(layer, index, table, quantizer) for index, layer in enumerate(layers)]

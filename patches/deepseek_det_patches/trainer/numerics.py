@@ -10,7 +10,7 @@ import torch
 from deepseek_det.config.fingerprint import fingerprint_parts
 from deepseek_det.config.hardware import detect_hardware
 from deepseek_det.config.model_config import ModelConfig
-from deepseek_det.config.resolution import resolve
+from deepseek_det.config.resolution import keeps_fp8, resolve
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
 from deepseek_det_kernels.formats import Rotary
@@ -28,6 +28,7 @@ class Numerics:
         self.config = config
         self.device = device
         self.dtype = getattr(torch, resolved.dtype)
+        self.keeps_fp8 = keeps_fp8(resolved, config, hardware)
         self.backend = resolved.attention_backend
         self.context_length = resolved.context_length
         self.fingerprint_parts = fingerprint_parts(resolved, config, hardware)

@@ -4,6 +4,7 @@ It replaces `forward` on the model's own modules, so their parameters and hooks 
 """
 
 import logging
+import os
 from functools import cache
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from deepseek_det.errors import StartupError
 from .adapters import without_peft
 from .conventions import uses_hub_kernels
 from .forwards import Forwards
+from .quantized.quantizer import Quantizer
 from .self_check import check_transformers
 from .support import own_class, read_model
 
@@ -32,9 +34,10 @@ class ModelPatch:
         attention_backend: str | None,
         dtype: torch.dtype | None,
         context_length: int | None,
+        quantizer: Quantizer | None = None,
     ) -> None:
         self._model = model
-        self._forwards = Forwards(model, attention_backend, dtype, context_length)
+        self._forwards = Forwards(model, attention_backend, dtype, context_length, quantizer)
         self._patched = list(self._forwards.by_module)
         # Nothing is changed until nothing can fail.
         self._had_hub_kernels = uses_hub_kernels(model)
@@ -99,18 +102,21 @@ def patch_model(
     *,
     dtype: torch.dtype | None = None,
     context_length: int | None = None,
+    quantize_like: str | os.PathLike[str] | None = None,
 ) -> ModelPatch:
     """Make a transformers model compute what a deterministic server does, bit for bit.
 
     The options are the server's flags of the same names. With a `dtype`, weights are rounded to it
-    on each pass. A refusal is a StartupError, and leaves the model as it was.
+    on each pass. With `quantize_like`, the path of the served checkpoint, they are then quantized
+    as that is. A refusal is a StartupError, and leaves the model as it was.
     """
     model = without_peft(model)
     if "_deepseek_det_patch" in vars(model):
         raise StartupError("the model is already patched; call unpatch_model first")
     read_model(model)
     _check_once(own_class(model))
-    return ModelPatch(model, attention_backend, dtype, context_length)
+    quantizer = None if quantize_like is None else Quantizer(quantize_like)
+    return ModelPatch(model, attention_backend, dtype, context_length, quantizer)
 
 
 def unpatch_model(model: nn.Module) -> None:

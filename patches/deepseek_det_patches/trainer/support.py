@@ -25,9 +25,8 @@ OLDEST = (5, 6)
 TOO_NEW = (6, 0)
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NO_QUANTIZATION = (
-    "quantized weights are not supported: "
-    "the server's quantized products round their inputs and have no gradient; "
-    "load the checkpoint dequantized, and serve it so too"
+    "quantized weights have no gradient; load the masters that dequantize_checkpoint writes, "
+    "and give the quantized checkpoint as quantize_like"
 )
 
 
@@ -38,8 +37,11 @@ def own_class(module: nn.Module) -> type:
     )
 
 
-def read_model(model: Any) -> ModelConfig:
-    """The config of a model that is made of transformers' own modules."""
+def read_model(model: Any, quantization: dict[str, Any] | None = None) -> ModelConfig:
+    """The config of a model that is made of transformers' own modules.
+
+    `quantization` is the `quantization_config` with which it is served.
+    """
     import transformers
 
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < TOO_NEW:
@@ -83,7 +85,8 @@ def read_model(model: Any) -> ModelConfig:
                 f"{name} has had its forward replaced, "
                 "by another patch or by a device_map's offloading"
             )
-    return parse_config(model.config.to_dict() | {"architectures": [kind.__name__]})
+    served = {"architectures": [kind.__name__], "quantization_config": quantization}
+    return parse_config(model.config.to_dict() | served)
 
 
 def live_tensors(

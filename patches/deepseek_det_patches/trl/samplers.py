@@ -17,9 +17,7 @@ from deepseek_det.distributed.weight_group import TRANSFER, Membership, WeightGr
 from deepseek_det.errors import EngineError, RemoteError
 from deepseek_det.tools.remote import Json, Remote, base_url
 
-BUCKET_BYTES = 2**29
-
-Pairs = list[tuple[str, Tensor]]
+from ..trainer.updates import BUCKET_BYTES, buckets
 
 
 class Sampler(Protocol):
@@ -35,19 +33,6 @@ class Sampler(Protocol):
 
     def disconnect(self) -> None:
         """Until the next update."""
-
-
-def _buckets(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Pairs]:
-    bucket: Pairs = []
-    size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > BUCKET_BYTES:
-            yield bucket
-            bucket = []
-            size = 0
-        bucket.append((name, tensor.detach()))
-        size += tensor.nbytes
-    yield bucket
 
 
 class LocalSampler:
@@ -68,7 +53,7 @@ class LocalSampler:
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         self._engine.pause_generation("drain")
-        for bucket in _buckets(tensors):
+        for bucket in buckets(tensors, BUCKET_BYTES):
             self._engine.update_weights_from_tensor(bucket, weight_version=version, partial=True)
         self._engine.continue_generation()
 
@@ -131,7 +116,7 @@ class RemoteSampler(Remote):
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         self._post("/pause_generation", mode="drain")
-        for bucket in _buckets(tensors):
+        for bucket in buckets(tensors, BUCKET_BYTES):
             values = [tensor.contiguous() for _, tensor in bucket]
             self._group = self._group or self._connect(values[0].device)
             with self._posting(

@@ -4,6 +4,7 @@ They override private methods of TRL's. If a release goes round one, the check f
 """
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -17,10 +18,10 @@ from torch import Tensor, nn
 from deepseek_det import Engine
 from deepseek_det.errors import StartupError
 
-from ..trainer.adapters import merged_weights
 from ..trainer.gap import require_zero_gap
 from ..trainer.patch import patch_model, unpatch_model
 from ..trainer.scoring import score
+from ..trainer.updates import merged_weights
 from .rollouts import Rollouts, roll_out, sampling_params
 from .samplers import LocalSampler, RemoteSampler, Sampler
 
@@ -58,25 +59,25 @@ def _open_sampler(engine: Engine | str, api_key: str | None) -> Sampler:
     return LocalSampler(engine)
 
 
-def _patch_like(server: dict[str, Any], model: nn.Module) -> None:
+def _patch_like(
+    server: dict[str, Any], model: nn.Module, quantize_like: str | os.PathLike[str] | None
+) -> None:
     unpatch_model(model)
     patch = patch_model(
         model,
         server["attention_backend"],
         dtype=getattr(torch, server["dtype"]),
         context_length=server["context_length"],
+        quantize_like=quantize_like,
     )
-    for name, own in patch.fingerprint_parts.items():
-        if own != (theirs := server["fingerprint_parts"][name]):
+    parts = patch.fingerprint_parts
+    for name in ("quantization", *parts):  # it changes `model` too, and says more
+        if parts[name] != (theirs := server["fingerprint_parts"][name]):
             patch.undo()
-            advice = ""
-            if name == "quantization":
-                advice = (
-                    """; serve with --json-model-override-args '{"quantization_config":null}'"""
-                )
+            advice = "; give the served checkpoint as quantize_like" * (name == "quantization")
             raise StartupError(
                 f"the gap would not be 0: the engine's {name} is {theirs}, "
-                f"and the trainer's is {own}{advice}"
+                f"and the trainer's is {parts[name]}{advice}"
             )
 
 
@@ -110,6 +111,7 @@ class _EngineTrainer:
         *more: Any,
         engine: Engine | str,
         api_key: str | None = None,
+        quantize_like: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         if not trl.__version__.startswith(TESTED_TRL):
@@ -124,7 +126,7 @@ class _EngineTrainer:
         self._trl.__init__(model, reward_funcs, args, *more, **options)
         _check_settings({"deepspeed": self.is_deepspeed_enabled, "fsdp": self.is_fsdp_enabled})
         for own in filter(None, (self.model, self.ref_model)):
-            _patch_like(server, own)
+            _patch_like(server, own, quantize_like)
         self._served_step: int | None = None
         self._calls = Counter[str]()  # of the engine since that step, by mode
         self._passes: list[Tensor] | None = None

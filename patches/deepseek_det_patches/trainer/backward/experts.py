@@ -14,6 +14,7 @@ from torch import Tensor
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.cpu.activation import activate
 from deepseek_det_kernels.formats import Activation, Routing
+from deepseek_det_kernels.weight_formats import Weight
 
 from .gradients import backward_pass
 
@@ -65,11 +66,15 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> T
 
 
 class DifferentiableExperts(torch.autograd.Function):
+    """The forward product is with `served`, which is `weight` itself or its quantized form."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, picks: Picks, served: Weight
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.picks = picks
-        return pick_ops(x.device.type, True).expert_linear(x, weight, picks.groups, None, bias)
+        return pick_ops(x.device.type, True).expert_linear(x, served, picks.groups, None, bias)
 
     @staticmethod
     @backward_pass
@@ -92,7 +97,7 @@ class DifferentiableExperts(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             members = picks.ids.flatten() == torch.arange(picks.experts, device=x.device)[:, None]
             bias_grad = members.to(grad.dtype) @ grad
-        return x_grad, weight_grad, bias_grad, None
+        return x_grad, weight_grad, bias_grad, None, None
 
 
 class _Exactly(torch.autograd.Function):

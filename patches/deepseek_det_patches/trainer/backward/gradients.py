@@ -56,6 +56,18 @@ def rms_norm_gradients(
     return x_grad.to(x.dtype), (grad * normed).reshape(-1, width).sum(0).to(weight.dtype)
 
 
+class StraightThrough(torch.autograd.Function):
+    """Returns the rounded weights, and hands their gradient to the master unchanged."""
+
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
 class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(

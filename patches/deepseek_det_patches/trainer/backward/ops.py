@@ -11,20 +11,31 @@ from torch import Tensor
 
 from deepseek_det.layers.ops import Ops, pick_ops
 from deepseek_det_kernels.formats import SWIGLU, Activation
+from deepseek_det_kernels.weight_formats import Weight
 
-from ..live import Rows, Stack
+from ..live import QuantizedWeight, Rows, Stack
 from . import experts
 from .gradients import RmsNorm, add_rows, backward_pass
 
 
 class _Linear(torch.autograd.Function):
-    """An output's bits do not depend on the columns beside it, so each part writes its own."""
+    """An output's bits do not depend on the columns beside it, so each part writes its own.
+
+    With `served`, the parts' quantized form, the forward product is with that instead.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *parts: Tensor
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        out_dtype: torch.dtype | None,
+        served: Weight | None,
+        *parts: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(x, *parts)
+        if served is not None:
+            return pick_ops(x.device.type, True).linear(x, served, bias, out_dtype)
         widths = [len(part) for part in parts]
         matmul = pick_ops(x.device.type, True).matmul
         out = x.new_empty(*x.shape[:-1], sum(widths), dtype=out_dtype)
@@ -40,7 +51,7 @@ class _Linear(torch.autograd.Function):
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *parts = ctx.saved_tensors
-        for_x, for_bias, _, *for_parts = ctx.needs_input_grad
+        for_x, for_bias, _, _, *for_parts = ctx.needs_input_grad
         rows = x.flatten(0, -2)
         grad = grad.to(x.dtype).flatten(0, -2)
         grads = grad.split([len(part) for part in parts], 1)
@@ -53,7 +64,7 @@ class _Linear(torch.autograd.Function):
         part_grads = (
             own.T @ rows if wanted else None for own, wanted in zip(grads, for_parts, strict=True)
         )
-        return x_grad, grad.sum(0) if for_bias else None, None, *part_grads
+        return x_grad, grad.sum(0) if for_bias else None, None, None, *part_grads
 
 
 class _HeadProduct(torch.autograd.Function):
@@ -131,9 +142,17 @@ def _group(ids: Tensor, count: int) -> Callable[[int, int], experts.Picks]:
     return among
 
 
+def _parts(
+    weight: QuantizedWeight | Rows | Stack | Tensor,
+) -> tuple[tuple[Tensor, ...], tuple[Weight, ...]]:
+    """The tensors that get a weight's gradient, and its quantized form if it has one."""
+    plain, served = weight if isinstance(weight, QuantizedWeight) else (weight, ())
+    return (plain,) if isinstance(plain, Tensor) else plain.parts, served
+
+
 def _expert_linear(
     x: Tensor | list[Tensor],
-    weight: Stack | Tensor,
+    weight: QuantizedWeight | Stack | Tensor,
     groups: Callable[[int, int], experts.Picks],
     activation: Activation | None = None,
     bias: Tensor | None = None,
@@ -141,10 +160,11 @@ def _expert_linear(
     """Rows by pick stay apart, a tensor for each part of the stack, until `_combine`."""
     outputs = []
     first = 0
-    for index, part in enumerate(weight.parts if isinstance(weight, Stack) else [weight]):
+    parts, served = _parts(weight)
+    for index, (part, own) in enumerate(zip(parts, served or parts, strict=True)):
         picks = groups(first, first + len(part))
         rows = x if isinstance(x, Tensor) else x[index]
-        out = experts.DifferentiableExperts.apply(rows, part, bias, picks)
+        out = experts.DifferentiableExperts.apply(rows, part, bias, picks, own)
         outputs.append(_activate(out, activation) if activation else out)
         first += len(part)
     return outputs
@@ -163,8 +183,8 @@ def _combine(outputs: list[Tensor], weights: Tensor) -> Tensor:
 def _linear(
     x: Tensor, weight: Any, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    parts = weight.parts if isinstance(weight, Rows) else (weight,)
-    return _Linear.apply(x, bias, out_dtype, *parts)
+    parts, served = _parts(weight)
+    return _Linear.apply(x, bias, out_dtype, served[0] if served else None, *parts)
 
 
 def _without_gradient(name: str, *args: Any, **options: Any) -> Any:

@@ -1,0 +1,70 @@
+"""Writes a quantized checkpoint's weights in bfloat16, for any trainer to load as its masters."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from deepseek_det.config.files import model_folder, read_json
+from deepseek_det.errors import StartupError
+from deepseek_det.weights.files import INDEX, Files, open_files
+from deepseek_det.weights.names import SCALES
+from deepseek_det_kernels.weight_formats import Mxfp4Weight
+
+from ..updates import buckets
+from .quantizer import MX_SCALES, MX_VALUES, Quantizer
+from .rounding import from_fp8
+
+SHARD_BYTES = 2**32
+COPIED_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # the tokenizer's files, and the settings
+
+
+def _dequantized(files: Files, block: int) -> Iterator[tuple[str, Tensor]]:
+    def read(name: str) -> Tensor:
+        if name not in files:
+            raise StartupError(f"tensor {name} is missing")
+        return files[name].get_tensor(name)
+
+    for name in files:
+        if name.endswith((SCALES, MX_SCALES)):
+            continue
+        tensor = read(name)
+        if name.endswith(MX_VALUES):
+            name = name.removesuffix(MX_VALUES)
+            tensor = Mxfp4Weight(tensor, read(name + MX_SCALES)).dequantized(torch.bfloat16).mT
+        elif tensor.dtype == torch.float8_e4m3fn:
+            tensor = from_fp8(tensor, read(name + SCALES), block).bfloat16()
+        yield name, tensor.contiguous()
+
+
+def dequantize_checkpoint(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
+    """Write the FP8 or MXFP4 checkpoint at `path` into a new `folder`, as a plain bfloat16 one.
+
+    It holds a few gigabytes at a time. `config.json` is written last, so that a folder that was
+    left unfinished does not load.
+    """
+    source = model_folder(os.fspath(path), weights=True)
+    block = Quantizer(source).block  # which checks every tensor before any is written
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise StartupError(f"{folder} is not empty; name a new folder for the masters")
+    homes: dict[str, str] = {}
+    for index, shard in enumerate(buckets(_dequantized(open_files(source), block), SHARD_BYTES)):
+        file_name = f"model-{index + 1:05}.safetensors"
+        tensors = dict(shard)
+        save_file(tensors, folder / file_name, {"format": "pt"})
+        homes |= dict.fromkeys(tensors, file_name)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))
+    for file in source.iterdir():
+        if file.suffix in COPIED_SUFFIXES and file.name not in (INDEX, "config.json"):
+            shutil.copyfile(file, folder / file.name)
+    config = read_json(source / "config.json")
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder

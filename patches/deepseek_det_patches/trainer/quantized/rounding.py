@@ -1,0 +1,63 @@
+"""Rounds a matrix to FP8 or MXFP4, and back.
+
+A block keeps the checkpoint's scale, doubled as often as its largest weight needs. So dequantized
+weights round back to the checkpoint's own bytes, which a scale taken from their maximum would not
+give. Every step is exact or correctly rounded, so all devices agree.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from deepseek_det_kernels.bit_layouts import FP4_LAYOUT
+from deepseek_det_kernels.weight_formats import FP8_MAX, MX_RUN
+
+# Numbers below these limits round to the format's largest value, or to a smaller one.
+FP8_LIMIT = 464.0
+FP4_LIMIT = 7.0
+FP4_SIGN = 8
+FP4_MIDPOINTS = [(low + high) / 2 for low, high in pairwise(FP4_LAYOUT.values[:FP4_SIGN])]
+
+
+def _grown(scales: Tensor, largest: Tensor, limit: float) -> Tensor:
+    scales = scales.double().clamp(min=torch.finfo(torch.float32).tiny)
+    excess = (largest.double() / (scales * limit)).clamp(min=0.5)
+    return (scales * (excess / excess.frexp().mantissa)).float()
+
+
+def _blocks(matrix: Tensor, block: int) -> Tensor:
+    """The matrix in float32, padded, as [row blocks, block, column blocks, block]."""
+    rows, columns = matrix.shape
+    padded = F.pad(matrix.float(), (0, -columns % block, 0, -rows % block))
+    return padded.unflatten(1, (-1, block)).unflatten(0, (-1, block))
+
+
+def _matrix(blocks: Tensor, shape: torch.Size) -> Tensor:
+    return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
+
+
+def to_fp8(matrix: Tensor, scales: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Return E4M3 values and float32 scales. The last block of either dimension may be short."""
+    blocks = _blocks(matrix, block)
+    scales = _grown(scales, blocks.abs().amax((1, 3)), FP8_LIMIT)
+    values = (blocks / scales[:, None, :, None]).clamp_(-FP8_MAX, FP8_MAX)
+    return _matrix(values, matrix.shape).to(torch.float8_e4m3fn), scales
+
+
+def from_fp8(values: Tensor, scales: Tensor, block: int) -> Tensor:
+    """Return the weights in float32."""
+    return _matrix(_blocks(values, block) * scales.float()[:, None, :, None], values.shape)
+
+
+def to_mxfp4(matrix: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the values and the scales of an `Mxfp4Weight`. A tie rounds toward zero."""
+    runs = matrix.float().unflatten(1, (-1, MX_RUN))
+    sizes = runs.abs()
+    scales = _grown((exponents.int() << 23).view(torch.float32), sizes.amax(2), FP4_LIMIT)
+    midpoints = runs.new_tensor(FP4_MIDPOINTS)
+    codes = torch.bucketize((sizes / scales[..., None]).contiguous(), midpoints, out_int32=True)
+    codes += FP4_SIGN * runs.signbit()
+    values = codes[..., ::2] | codes[..., 1::2] << 4
+    return values.to(torch.uint8), (scales.view(torch.int32) >> 23).to(torch.uint8)
