@@ -27,6 +27,11 @@ CAPTIONS = {
     "agents": "16 long contexts",
     "one-4k": "4k context",
     "book": "30k prompts",
+    "three": "3 requests",
+    "shared-8k": "2 shared contexts",
+    "sessions": "16 agents' turns",
+    "one-session": "1 agent's turns",
+    "repository": "100k prompts",
 }
 # In tables only, since shorter is better.
 LATENCIES = [f"chat-{kind}-p{percent}-ms" for kind in ("first", "later") for percent in (50, 99)]

@@ -1,7 +1,7 @@
 """Time servers that speak SGLang's /generate in tokens per second.
 
-The default is five workloads of even lengths; --traffic gives seven uneven ones, of which `chat` is
-timed in milliseconds.
+The default is five workloads of even lengths. --traffic gives nine uneven ones, of which `chat` is
+timed in milliseconds, and --headline the twelve of the README's chart.
 
     python benchmark/compare_servers.py sglang=http://127.0.0.1:30001 \\
         ours=http://127.0.0.1:30000 --json results.jsonl
@@ -22,7 +22,7 @@ from pathlib import Path
 
 import aiohttp
 from chart import Results, baseline_first, describe, figures_of, read_results
-from workloads import EVEN, TRAFFIC, WORKLOADS, ServerError, jobs_of, run
+from workloads import EVEN, HEADLINE, TRAFFIC, WORKLOADS, ServerError, jobs_of, run
 
 
 async def measure(url: str, name: str, options: argparse.Namespace) -> dict[str, float]:
@@ -82,6 +82,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(EVEN))
     parser.add_argument("--traffic", dest="only", action="store_const", const=list(TRAFFIC))
+    parser.add_argument("--headline", dest="only", action="store_const", const=HEADLINE)
     parser.add_argument(
         "--vocab",
         type=int,

@@ -25,6 +25,8 @@ class Workload(NamedTuple):
     logprob_start: int | None = None
     per_second: float = 0.0  # Poisson arrivals, streamed and timed by latency
     json_every: int = 0  # one request in so many must follow SCHEMA
+    turns: int = 1  # each later one sends the prompt and the answer before it, and more
+    added: Lengths = (100, 4000)  # tokens that a later turn brings
 
     def scaled(self, factor: float) -> "Workload":
         def shrunk(size: int) -> int:
@@ -36,6 +38,7 @@ class Workload(NamedTuple):
             own=(shrunk(self.own[0]), shrunk(self.own[1])),
             new=(shrunk(self.new[0]), shrunk(self.new[1])),
             shared=shrunk(self.shared),
+            added=(shrunk(self.added[0]), shrunk(self.added[1])),
         )
 
 
@@ -55,13 +58,24 @@ TRAFFIC = {
     "agents": Workload(16, 16, (4000, 12000), (192, 192), all_cached=True, temperature=0.7),
     "one-4k": Workload(1, 1, (4000, 4000), (384, 384), all_cached=True, temperature=0.7),
     "book": Workload(2, 2, (30000, 30000), (1, 1), temperature=0.7),
+    "three": Workload(3, 3, (300, 3000), (200, 200), all_cached=True, temperature=0.7),
+    "shared-8k": Workload(
+        64, 64, (7000, 9000), (160, 160), all_cached=True, group=32, temperature=0.7
+    ),
 }
+# These need a context of 131,072 tokens.
+SESSIONS = {
+    "sessions": Workload(16, 16, (20000, 70000), (100, 800), turns=6, **NUCLEUS),
+    "one-session": Workload(1, 1, (50000, 50000), (100, 800), turns=6, **NUCLEUS),
+    "repository": Workload(2, 2, (100000, 100000), (1, 1), temperature=0.7),
+}
+HEADLINE = [*EVEN, "serve", "agents", "three", "shared-8k", *SESSIONS]
 STRUCTURED = {
     "free": Workload(64, 64, (72, 72), (256, 256), temperature=1.0),
     "json": Workload(64, 64, (72, 72), (256, 256), temperature=1.0, json_every=1),
     "json-half": Workload(64, 64, (72, 72), (256, 256), temperature=1.0, json_every=2),
 }
-WORKLOADS = EVEN | TRAFFIC | STRUCTURED
+WORKLOADS = EVEN | TRAFFIC | SESSIONS | STRUCTURED
 _PERSON = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
@@ -82,11 +96,13 @@ class Job(NamedTuple):
     new: int
     seed: int = 0
     arrival: float = 0.0
+    additions: tuple[list[int], ...] = ()  # for each later turn
 
 
-class Timing(NamedTuple):
+class Answer(NamedTuple):
     first: float  # seconds to the first event
     later: float  # and for each token after it
+    token_ids: list[int]
 
 
 def jobs_of(workload: Workload, vocab: int, seed: str) -> list[Job]:
@@ -103,7 +119,10 @@ def jobs_of(workload: Workload, vocab: int, seed: str) -> list[Job]:
             prompt = prefix + rng.choices(range(2, vocab), k=length(workload.own))
         if workload.per_second:
             arrival += rng.expovariate(workload.per_second)
-        jobs.append(Job(prompt, length(workload.new), number, arrival))
+        additions = tuple(
+            rng.choices(range(2, vocab), k=length(workload.added)) for _ in range(1, workload.turns)
+        )
+        jobs.append(Job(prompt, length(workload.new), number, arrival, additions))
     return jobs
 
 
@@ -119,7 +138,7 @@ async def flush(session: aiohttp.ClientSession) -> None:
     raise ServerError(refusal)
 
 
-async def generate(session: aiohttp.ClientSession, workload: Workload, job: Job) -> Timing:
+async def generate(session: aiohttp.ClientSession, workload: Workload, job: Job) -> Answer:
     body: dict[str, Any] = {
         "input_ids": job.prompt,
         "stream": bool(workload.per_second),
@@ -146,15 +165,20 @@ async def generate(session: aiohttp.ClientSession, workload: Workload, job: Job)
     answer = b"".join(chunks)
     if workload.per_second:
         answer = b"{" + answer.rpartition(b"data: {")[2].partition(b"\n")[0]
-    made = json.loads(answer).get("meta_info", {}).get("completion_tokens")
+    fields = json.loads(answer)
+    made = fields.get("meta_info", {}).get("completion_tokens")
     if made != job.new:
         raise ServerError(f"asked for {job.new} tokens, got {made}")
-    return Timing(first - sent, (done - first) / max(job.new - 1, 1))
+    token_ids = fields.get("output_ids", [])[-job.new :]
+    if job.additions and len(token_ids) < job.new:
+        raise ServerError("the next turn needs the answer's output_ids")
+    return Answer(first - sent, (done - first) / max(job.new - 1, 1), token_ids)
 
 
-def latencies(name: str, timings: list[Timing]) -> dict[str, float]:
+def latencies(name: str, answers: list[Answer]) -> dict[str, float]:
     figures = {}
-    for kind, seconds in zip(Timing._fields, zip(*timings, strict=True), strict=True):
+    for kind in ("first", "later"):
+        seconds = [getattr(answer, kind) for answer in answers]
         for percent in (50, 99):
             figure = sorted(seconds)[len(seconds) * percent // 100]
             figures[f"{name}-{kind}-p{percent}-ms"] = 1000 * figure
@@ -166,21 +190,26 @@ async def run(
 ) -> dict[str, float]:
     """Tokens per second, or latencies where requests arrive at a rate."""
     await flush(session)
-    cached = [job.prompt for job in jobs] if workload.all_cached else []
+    cached = [job.prompt for job in jobs[:: workload.group]] if workload.all_cached else []
     if workload.shared:
         cached.append(jobs[0].prompt[: workload.shared])
     await asyncio.gather(*(generate(session, workload, Job(prompt, 1)) for prompt in cached))
     places = asyncio.Semaphore(workload.in_flight)
 
-    async def ask(job: Job) -> Timing:
+    async def ask(job: Job) -> Answer:
         await asyncio.sleep(job.arrival)
         async with places:
-            return await generate(session, workload, job)
+            answer = await generate(session, workload, job)
+            for addition in job.additions:
+                job = job._replace(prompt=job.prompt + answer.token_ids + addition)
+                answer = await generate(session, workload, job)
+            return answer
 
     start = time.perf_counter()
-    timings = await asyncio.gather(*map(ask, jobs))
+    answers = await asyncio.gather(*map(ask, jobs))
     seconds = time.perf_counter() - start
     if workload.per_second:
-        return latencies(name, timings)
+        return latencies(name, answers)
     counts_prompts = workload.new == (1, 1)
-    return {name: sum(len(job.prompt) if counts_prompts else job.new for job in jobs) / seconds}
+    tokens = sum(len(job.prompt) if counts_prompts else job.new * workload.turns for job in jobs)
+    return {name: tokens / seconds}

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import threading
 from xml.etree import ElementTree
@@ -19,7 +20,8 @@ def fake_server():
     async def generate(request):
         bodies.append(body := await request.json())
         made = body["sampling_params"]["max_new_tokens"] - (request.match_info["kind"] == "short")
-        return web.json_response({"meta_info": {"completion_tokens": made}})
+        answer = {"output_ids": [1] * made, "meta_info": {"completion_tokens": made}}
+        return web.json_response(answer)
 
     async def flush(request):
         return web.Response()
@@ -54,6 +56,15 @@ def test_servers_get_the_same_work_and_runs_are_merged(run, fake_server, tmp_pat
     )
 
 
+def test_a_sessions_turn_goes_on_from_the_answer_before_it(run, fake_server):
+    url, bodies = fake_server
+    run("compare_servers.py", f"a={url}/a", "--only", "one-session", "--scale", 0.02)
+    assert len(bodies) == 2 * 6 and len(bodies[0]["input_ids"]) == 1000
+    for before, body in itertools.pairwise(bodies[:6]):
+        history = before["input_ids"] + [1] * before["sampling_params"]["max_new_tokens"]
+        assert body["input_ids"][: len(history)] == history != body["input_ids"]
+
+
 def test_a_server_that_does_less_work_gets_no_figure(run, fake_server, capsys):
     url, _ = fake_server
     with pytest.raises(SystemExit, match="^failed: bad, single$"):
@@ -65,6 +76,7 @@ def test_a_server_that_does_less_work_gets_no_figure(run, fake_server, capsys):
 @pytest.mark.slow
 def test_every_workload_runs_on_a_real_server(run, checkpoint):
     names = "gsm8k single rollout prefill long chat serve groups score agents one-4k book"
+    names += " three shared-8k one-session"
     with running_server(checkpoint("v2-lite"), "--api-key", "key") as server:
         output = run(
             "compare_servers.py",
@@ -78,7 +90,7 @@ def test_every_workload_runs_on_a_real_server(run, checkpoint):
             "--only",
             *names.split(),
         )
-    assert output.count(" tokens/s\n") == 11 and output.count("| chat-") == 4
+    assert output.count(" tokens/s\n") == 14 and output.count("| chat-") == 4
 
 
 def test_bars_are_as_long_as_their_speeds(run, tmp_path):

@@ -107,6 +107,13 @@ def test_more_requests_pick_more_experts(run, checkpoint, device):
     assert "ms per step, 16 keys each" in output and output.count("% of 3.0 TB/s") == 2
 
 
+def test_the_sweep_holds_each_random_step_against_a_larger_one(run, checkpoint):
+    flags = "--device cpu --max-total-tokens 1024 --trials 3 --most-requests 4 --longest 40"
+    output = run("bench_sweep.py", "--model-path", checkpoint("v3"), *flags.split(), "--steps", 2)
+    ratios = re.findall(r"× \| (\S+)× \|", output)
+    assert len(ratios) == 3 and f"The worst takes {max(ratios, key=float)}× a larger" in output
+
+
 @pytest.mark.parametrize("name", ["v2-lite", "qwen3"])
 def test_the_bytes_counted_are_the_checkpoints(checkpoint, name):
     bandwidth, memory = (

@@ -1,6 +1,6 @@
 """What the largest requests on each route do to a bystander.
 
-    python benchmark/bench_bystander.py
+    python benchmark/frontend/bench_bystander.py
 
 It starts a server on the CPU with a tiny random model that has SmolLM2's tokenizer and V3's context
 length, so that the model's own work is small. While each request runs, another process asks for

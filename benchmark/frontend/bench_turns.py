@@ -1,6 +1,6 @@
 """The HTTP process's CPU time for an agent's next turn on a long context, up to its first token.
 
-    python benchmark/bench_turns.py --tokenizer-path HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmark/frontend/bench_turns.py --tokenizer-path HuggingFaceTB/SmolLM2-135M-Instruct
 
 The context is this project's source, as the results of calls. A fake core decodes each request as
 the real one does, and answers at once. Every prompt's ids are checked against the whole text's.

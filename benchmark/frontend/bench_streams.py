@@ -1,6 +1,6 @@
 """The HTTP process's CPU time per streamed event, against a fake core that only keeps time.
 
-    python benchmark/bench_streams.py
+    python benchmark/frontend/bench_streams.py
 
 The core gives every stream one token per step. Its messages are decoded as the real link decodes
 them. The reader is another process, and keeps up, so an event is skipped only if the server falls
