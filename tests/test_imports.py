@@ -10,8 +10,8 @@ from .helpers import ROOT, child_environment
 
 # Each may import those after it.
 ORDER = """__main__ test tools launch_server server transcripts client chat generation
-    tokenizer engine speculation runner scheduler cache sampling models weights attention layers
-    distributed config logs errors version
+    tokenizer engine speculation runner scheduler cache sampling tracing models weights attention
+    layers distributed config logs errors version
     """.split()  # noqa: SIM905
 
 

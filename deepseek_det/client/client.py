@@ -8,11 +8,21 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from ..config.files import model_folder
 from ..config.server_args import PauseMode, ServerArgs
-from ..engine.calls import AnyControl, AnyQuery, Control, GetLoad, PauseGeneration, UpdateFromDisk
+from ..engine.calls import (
+    AnyControl,
+    AnyQuery,
+    Control,
+    GetLoad,
+    HashWeights,
+    PauseGeneration,
+    TracePrompt,
+    UpdateFromDisk,
+    UpdateFromGroup,
+)
 from ..engine.messages import Abort, Call, Event, Failed, KeptLogprobs, Ready, Reply
 from ..errors import EngineError, RequestError, StartupError
 from ..generation.builder import RequestBuilder
@@ -24,7 +34,9 @@ from ..generation.repeats import SampleCounts, choose_random_seed
 from ..generation.request_output import RequestOutput
 from ..scheduler.request import OutputDelta, Request
 from ..tokenizer.tokenizer import Tokenizer
+from ..tracing.records import Trace
 from .arrivals import Arrival, Arrivals
+from .control_bodies import DigestsRequest, TraceRequest
 from .grammar_compiler import GrammarCompiler
 from .ipc import ClientLink, Deliver
 from .pacing import EventQueue, as_messages
@@ -125,7 +137,12 @@ class Client:
             await started
             args = self.ready.args
             self.weights = ServedWeights(
-                args.model_path, args.load_format, args.revision, 0, self._closing
+                args.model_path,
+                args.load_format,
+                args.revision,
+                0,
+                self._closing,
+                self._hash_weights,
             )
             if not args.skip_tokenizer_init:
                 path = args.tokenizer_path or args.model_path
@@ -180,7 +197,7 @@ class Client:
 
     def _settle(self, reply: Reply) -> None:
         if reply.weights and reply.weights.updates != self.weights.updates:
-            self.weights = ServedWeights(*reply.weights, self._closing)
+            self.weights = ServedWeights(*reply.weights, self._closing, self._hash_weights)
             if self.recorder:
                 self.recorder.weights_changed()
         waiter = self._calls.pop(reply.id, None)
@@ -364,12 +381,28 @@ class Client:
             raise
         if reply.refusal is not None:
             raise RequestError(reply.refusal)
-        if self.recorder and isinstance(asked, UpdateFromDisk):
-            await self.weights.digest()  # before the caller removes the files
+        if self.recorder and isinstance(asked, UpdateFromDisk | UpdateFromGroup):
+            await self.weights.digest()  # before the caller removes the files, or updates again
         return reply
 
     async def load(self, audit: bool = False) -> dict[str, Any]:
         return (await self.call(GetLoad(audit))).load or {}
+
+    async def trace(self, body: TraceRequest) -> Trace:
+        reply = await self.call(TracePrompt(**body.model_dump()))
+        return Trace(cast(Trace, reply.trace).operations, self.ready.fingerprint)
+
+    async def weight_digests(self, body: DigestsRequest) -> dict[str, str]:
+        return (await self.call(HashWeights(body.names))).digests or {}
+
+    async def _hash_weights(self, updates: int) -> dict[str, str] | None:
+        """Return every tensor's digest, or None if those weights are replaced or out of reach."""
+        with suppress(RequestError, EngineError):
+            while self.weights.updates == updates:
+                reply = await self.call(HashWeights())
+                if reply.digests is not None and reply.weights and reply.weights.updates == updates:
+                    return reply.digests
+        return None
 
     async def pause(self, mode: PauseMode | None) -> None:
         await self.call(PauseGeneration.in_mode(mode or self.args.default_pause_mode))

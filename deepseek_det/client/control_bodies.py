@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ..config.server_args import PauseMode
 from ..config.validation import Invalid, integer, number, text
 from ..generation.protocol import ALWAYS_OFF, Body, listing
+from ..tracing import records
 
 LONGEST_NAME = 4096
 MOST_TENSORS = 2**18
@@ -115,6 +116,19 @@ class TensorUpdateOptions(Body):
     weight_version: Name | None = None
     abort_all_requests: bool = False
     partial: bool = False
+
+
+_Index = Annotated[int, integer(0, 2**31, exact=True)]
+
+
+class TraceRequest(Body):
+    input_ids: Annotated[list[_Index], listing("token ids", least=1, most=records.MOST_TOKENS)]
+    positions: Annotated[list[_Index], listing("positions", most=records.MOST_POSITIONS)] = []
+    operation: Name | None = None
+
+
+class DigestsRequest(Body):
+    names: Annotated[list[Name], listing("names", most=records.MOST_TENSORS)]
 
 
 class FlushQuery(Body):

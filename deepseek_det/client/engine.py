@@ -16,6 +16,7 @@ from ..generation.native_reply import GenerateRenderer, as_plain
 from ..generation.native_request import OPTIONS
 from ..generation.protocol import Body
 from ..logs import configure_logging
+from ..tracing.records import Trace
 from . import control_bodies as bodies
 from .client import Client
 from .info import server_info
@@ -266,6 +267,17 @@ class Engine:
         Raises RequestError, and may be called again, if too little is free.
         """
         self._checked_call(calls.ResumeMemory, bodies.MemoryRequest, tags=tags)
+
+    def trace(
+        self, input_ids: Sequence[int], positions: Sequence[int] = (), operation: str | None = None
+    ) -> Trace:
+        """Hash every operation's value for each token, as /trace does. `locate` calls this."""
+        fields = {"input_ids": input_ids, "positions": positions, "operation": operation}
+        return self._run(self._client.trace(bodies.TraceRequest.read(fields)))
+
+    def weight_digests(self, names: Sequence[str]) -> dict[str, str]:
+        """Hash the named tensors as they are in memory."""
+        return self._run(self._client.weight_digests(bodies.DigestsRequest.read({"names": names})))
 
     def get_server_info(self) -> Result:
         return self._run(server_info(self._client))

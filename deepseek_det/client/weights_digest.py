@@ -10,7 +10,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,8 @@ from ..config.files import model_folder, read_json
 logger = logging.getLogger(__name__)
 
 DUMMY = "dummy"  # random weights follow from the fingerprint
-UNKNOWN = "unknown"  # stands for the digest of weights that no file holds
+UNKNOWN = "unknown"  # stands for the digest of weights that changed before they were hashed
+FROM_MEMORY = "memory-"  # starts a digest of the tensors as they are served, and not as stored
 READ_BYTES = 2**23
 THREADS = 8
 
@@ -37,6 +38,12 @@ def digest(values: Iterable[Any]) -> str:
         )
         total.update(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode() + b"\n")
     return f"sha256:{total.hexdigest()}"
+
+
+def are_comparable(first: str, second: str) -> bool:
+    """Tell whether two digests of weights are equal exactly if the weights are."""
+    are_of_one_kind = first.startswith(FROM_MEMORY) == second.startswith(FROM_MEMORY)
+    return are_of_one_kind and UNKNOWN not in (first, second)
 
 
 class _Stored(NamedTuple):
@@ -112,17 +119,20 @@ class ServedWeights:
         revision: str | None,
         updates: int,
         stopping: threading.Event,
+        hash_tensors: Callable[[int], Awaitable[dict[str, str] | None]],
     ) -> None:
+        """`hash_tensors` asks the engine, unless it has had another number of updates."""
         self.model_path = model_path
         self.load_format = load_format
         self.revision = revision
         self.updates = updates  # how many came before these weights
         self._stopping = stopping
-        self.known_digest = {"dummy": DUMMY, "tensor": UNKNOWN}.get(load_format)
-        self._stamps = [] if self.known_digest else _stamps(model_path)
+        self._hash_tensors = hash_tensors
+        self.known_digest = DUMMY if load_format == "dummy" else None
+        self._stamps = [] if load_format in ("dummy", "tensor") else _stamps(model_path)
         self._hashing: asyncio.Task[str] | None = None
 
-    def _hash(self) -> str:
+    def _hash_files(self) -> str:
         logger.info("Hashing the weights from %s", self.model_path)
         try:
             found = weights_digest(model_folder(self.model_path, self.revision), self._stopping)
@@ -136,12 +146,29 @@ class ServedWeights:
         logger.warning("The weights from %s have no digest: %s", self.model_path, problem)
         return UNKNOWN
 
+    async def memory_digest(self) -> str:
+        tensors = await self._hash_tensors(self.updates)
+        if tensors is None:
+            return UNKNOWN
+        return FROM_MEMORY + await asyncio.to_thread(digest, sorted(tensors.items()))
+
+    async def _hash(self) -> str:
+        if self.load_format != "tensor":
+            self.known_digest = await asyncio.to_thread(self._hash_files)
+            return self.known_digest
+        found = await self.memory_digest()
+        if found == UNKNOWN:  # their memory may only be released, so the next caller tries again
+            self._hashing = None
+        else:
+            self.known_digest = found
+        return found
+
     async def digest(self) -> str:
         """Return the digest. The first call starts the hashing, which outlives its caller."""
-        if self.known_digest is None:
-            self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
-            self.known_digest = await asyncio.shield(self._hashing)
-        return self.known_digest
+        if self.known_digest is not None:
+            return self.known_digest
+        self._hashing = self._hashing or asyncio.create_task(self._hash())
+        return await asyncio.shield(self._hashing)
 
     async def digest_if_quick(self) -> str | None:
         """Return the digest if it is ready. Only the first call waits, for at most a second."""

@@ -31,6 +31,12 @@ class CompileGrammar(Query):
     forget: list[str]  # the grammars that no request needs any more
 
 
+class HashWeights(Query):
+    """Without names, the next portion of all tensors is hashed, and the last reply has them all."""
+
+    names: list[str] | None = None
+
+
 class Control(Struct, kw_only=True):
     """A control keeps its place among the requests."""
 
@@ -99,7 +105,13 @@ class ResumeMemory(Control, tag="resume_memory_occupation"):
     tags: list[str] = []
 
 
-AnyQuery = GetLoad | FlushCache | SetVocabulary | CompileGrammar
+class TracePrompt(Control, tag="trace"):
+    input_ids: list[int]
+    positions: list[int] = []
+    operation: str | None = None
+
+
+AnyQuery = GetLoad | FlushCache | SetVocabulary | CompileGrammar | HashWeights
 AnyControl = (
     PauseGeneration
     | ContinueGeneration
@@ -111,4 +123,5 @@ AnyControl = (
     | SetWeightVersion
     | ReleaseMemory
     | ResumeMemory
+    | TracePrompt
 )

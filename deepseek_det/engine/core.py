@@ -154,6 +154,9 @@ class Core:
                 reply.load = self.load(audit)
             case calls.FlushCache():
                 self.flush_cache()
+            case calls.HashWeights(names):
+                reply.digests = self._controls.digests(names)
+                reply.weights = self.weights.origin
             case calls.SetVocabulary(description):
                 self.pipeline.grammars.set_vocabulary(description)
             case calls.CompileGrammar(grammar, forget):
@@ -210,7 +213,7 @@ class Core:
         reply = Reply(waiting.call_id)
         try:
             with self._answering_load():
-                waiting.work.run()
+                reply.trace = waiting.work.run()
         except RequestError as error:
             reply.refusal = str(error)
         reply.weights = self.weights.origin

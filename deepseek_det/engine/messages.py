@@ -12,6 +12,7 @@ from msgspec import Raw, msgpack
 from ..config.server_args import ResolvedArgs
 from ..sampling.params import TokenLogprobs
 from ..scheduler.request import OutputDelta, Request
+from ..tracing.records import Trace
 from .calls import AnyControl, AnyQuery, UpdateFromTensors
 
 
@@ -65,6 +66,8 @@ class Reply:
     load: dict[str, Any] | None = None  # in reply to `GetLoad`
     # Where the weights come from, after a control's work, even if that was refused.
     weights: WeightsOrigin | None = None
+    trace: Trace | None = None  # in reply to `TracePrompt`
+    digests: dict[str, str] | None = None  # in reply to `HashWeights`
 
 
 @dataclass

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from ..chat.chat import Chat
 from ..client.client import Client
 from ..version import __version__
-from . import apis, controls, openapi, status, transcripts
+from . import apis, controls, openapi, status, traces, transcripts
 from .anthropic import count_tokens
 from .native import routes as native
 from .openai import models
@@ -46,6 +46,7 @@ def make_app(client: Client, chat: Chat) -> FastAPI:
     models.add_routes(app, client)
     status.add_routes(app, client, chat)
     controls.add_routes(app, client)
+    traces.add_routes(app, client)
     transcripts.add_routes(app, transcripts.TranscriptService(client, chat))
     if client.args.enable_metrics:
         from . import metrics  # nothing else needs prometheus_client

@@ -78,8 +78,12 @@ class TranscriptService:
             raise EngineError("the server's weights were updated meanwhile")
 
     async def _describe(self, task: Task) -> Described:
+        weights = self._client.weights
+        header = await self._headers.of(weights)
+        if task.from_memory:
+            header = header.replace(weights=await weights.memory_digest())
         return Described(
-            header=await self._headers.of(self._client.weights),
+            header=header,
             window=min(WINDOW * self._client.ready.args.max_running_requests, self._room),
             llguidance=llguidance_version(),
         )

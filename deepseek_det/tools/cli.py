@@ -26,6 +26,7 @@ COMMANDS = {
     "run": Command("run", "answer a file of prompts, and write a transcript"),
     "verify": Command("verify", "check a transcript, without generating it again"),
     "diff": Command("diff.command", "show where two transcripts differ"),
+    "locate": Command("locate", "name the first operation in which two servers differ"),
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
-from ..client.weights_digest import UNKNOWN
+from ..client.weights_digest import are_comparable
 from ..config.validation import Invalid
 
 Json = dict[str, Any]
@@ -82,7 +82,7 @@ class Header(StoredObject):
     def differences(
         self, other: "Header", ours: str = "in the transcript", theirs: str = "here"
     ) -> list[str]:
-        """List what differs between the setups. Unknown weights differ from none."""
+        """List what differs between the setups. Weights that cannot be compared do not."""
 
         def both(first: object, second: object) -> str:
             return f"{first} {ours}, {second} {theirs}"
@@ -95,7 +95,7 @@ class Header(StoredObject):
         if self.fingerprint != other.fingerprint:
             found.append(f"different fingerprint: {both(self.fingerprint, other.fingerprint)}")
             found += parts(self.fingerprint_parts, other.fingerprint_parts)
-        if self.weights != other.weights and UNKNOWN not in (self.weights, other.weights):
+        if self.weights != other.weights and are_comparable(self.weights, other.weights):
             found.append(f"different weights: {both(self.weights, other.weights)}")
         if self.tokenizer != other.tokenizer:
             found.append(f"different tokenizer: {both(self.tokenizer, other.tokenizer)}")

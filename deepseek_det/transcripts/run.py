@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from tqdm import tqdm
 
-from ..client.weights_digest import UNKNOWN, digest
+from ..client.weights_digest import are_comparable, digest
 from ..errors import InputError
 from .format import Header, Json, Line, encode, private
 from .header import CHAT_FLAGS
@@ -55,8 +55,8 @@ def _check_same_run(path: Path, theirs: Header, ours: Header) -> None:
         raise InputError(f"{path} is from release {theirs.release}, which can finish it")
     if differences := theirs.differences(ours):
         raise InputError(f"{path} has a {'; '.join(map(str.strip, differences))}")
-    if UNKNOWN in (theirs.weights, ours.weights):
-        raise InputError(f"{path} may have other weights, since no file holds the server's")
+    if not are_comparable(theirs.weights, ours.weights):
+        raise InputError(f"{path} may have other weights, since the digests cannot be compared")
     if theirs.requests_digest != ours.requests_digest:
         raise InputError(
             f"{path} answers other prompts, or has other sampling parameters or --random-seed"

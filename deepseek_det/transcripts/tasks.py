@@ -24,6 +24,7 @@ class Task(StoredObject):
 
     action: Literal["describe", "prepare", "answer", "judge"]
     weight_updates: int | None = None  # from `describe`; the task fails if there are more by now
+    from_memory: bool = False  # whether `describe` hashes the weights in memory, and not the files
     route: Route = GENERATE  # that `prepare` reads its body for
     body: Json = {}  # a route's body for `prepare`, or a line's request for `answer`
     line: Line | None = None  # for `judge`

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from ..client.weights_digest import UNKNOWN, digest
+from ..client.weights_digest import FROM_MEMORY, are_comparable, digest
 from ..version import NUMERICS_VERSION
 from .format import VERSION, Header, Line
 from .reading import Transcript
-from .tasks import Answerer, Judged, Question, Task
+from .tasks import Answerer, Described, Judged, Question, Task
 
 # Equal setups imply equal values of these flags. Others may differ, as a model's path does.
 IMPLIED_FLAGS = ("dtype", "device", "attention_backend", "skip_tokenizer_init")
@@ -108,10 +108,13 @@ def _recording_notes(transcript: Transcript) -> list[str]:
 async def verify(answerer: Answerer, transcript: Transcript) -> Verdict:
     header = transcript.header
     own = answerer.described.header
+    if header.weights.startswith(FROM_MEMORY):  # a trainer sent them, so no file's digest compares
+        task = Task(action="describe", from_memory=True, weight_updates=own.weight_updates)
+        own = Described.model_validate(await answerer.ask(task)).header
     if mismatches := header.differences(own if transcript.has_chats else own.replace(chat=None)):
         return Verdict(mismatches)
     verdict = Verdict(notes=_recording_notes(transcript) if header.is_recording else [])
-    are_weights_unknown = UNKNOWN in (header.weights, own.weights)
+    are_weights_unknown = not are_comparable(header.weights, own.weights)
     if are_weights_unknown:
         verdict.notes.append(
             "The weights cannot be compared: the transcript's, or this model's, are in no file."

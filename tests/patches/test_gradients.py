@@ -67,7 +67,7 @@ def test_gradient_checkpointing_changes_no_bit(checkpoint, reentrant):
     expected = gradients(model, rollouts, "left")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     found = gradients(model, rollouts, "left")
-    assert patch._forwards.trace.ran.count("model.layers.1") == 2
+    assert patch._forwards.modules_run.names.count("model.layers.1") == 2
     for name in expected:
         assert_same_bits(found[name], expected[name])
 

@@ -82,7 +82,7 @@ def test_what_is_no_origin_is_refused_at_the_start(origins):
 
 
 @pytest.mark.parametrize("api_key", [None, "user"])
-def test_only_the_admin_key_opens_a_route_that_changes_the_server(api, api_key):
+def test_only_the_admin_key_opens_a_route_that_changes_or_traces_the_server(api, api_key):
     flags = {"api_key": api_key, "admin_api_key": "admin"}
     closed = set()
     for path, method in routes(api):
@@ -90,7 +90,7 @@ def test_only_the_admin_key_opens_a_route_that_changes_the_server(api, api_key):
         if ask({"Authorization": "Bearer user"}, path, method, **flags).status_code == 401:
             closed.add(path)
     verbs = {path.split("_")[0] for path in closed}
-    changing = "abort continue destroy flush init pause release reset resume update"
+    changing = "abort continue destroy flush init pause release reset resume trace update weight"
     assert verbs == {f"/{verb}" for verb in changing.split()}
     assert not any(path.startswith(tuple(verbs)) for path in dict(routes(api)).keys() - closed)
 

@@ -326,19 +326,26 @@ def test_new_weights_start_a_new_file_and_a_kill_loses_nothing(
     altered = lines[0] | {"spans_update": True, "answers": lines[1]["answers"]}
     assert command("verify", write_rows(tmp_path / "rest", [header, altered, *lines[1:]]))[0] == 3
 
-    # As after an update from a trainer's memory.
+    # As earlier releases wrote after an update from a trainer's memory.
     unknown = write_rows(tmp_path / "unknown.jsonl", [header | {"weights": "unknown"}, *lines])
     for model, expected in ((other, 0), (checkpoint("v3"), 3)):
         status, output = command("verify", unknown, "--model-path", model)
         assert status == expected and "The weights cannot be compared" in output
 
 
-def test_weights_that_no_file_holds_have_no_digest(checkpoint, tmp_path):
+def test_weights_that_changed_before_they_were_hashed_have_no_digest(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("v3"), tmp_path / "model")
-    loaded = ServedWeights(str(folder), "auto", None, 0, threading.Event())
+    loaded = ServedWeights(str(folder), "auto", None, 0, threading.Event(), None)
     tensors = load_file(checkpoint("v3") / "model.safetensors")
     save_file(tensors, folder / "model.safetensors", {"saved": "again"})
-    sent = ServedWeights(str(checkpoint("v3")), "tensor", None, 1, threading.Event())
+    sent = ServedWeights(
+        str(checkpoint("v3")),
+        "tensor",
+        None,
+        1,
+        threading.Event(),
+        lambda updates: asyncio.sleep(0),
+    )
     assert [asyncio.run(weights.digest()) for weights in (loaded, sent)] == ["unknown"] * 2
 
 

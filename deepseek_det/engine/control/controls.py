@@ -14,8 +14,11 @@ from typing import NamedTuple, assert_never
 from ...config.server_args import ResolvedArgs
 from ...errors import RequestError
 from ...scheduler.request import OutputDelta
+from ...tracing.records import Trace
+from ...tracing.tracer import check_request
 from .. import calls
 from ..pipeline import Pipeline
+from . import inspection
 from .memory_saver import WEIGHTS, MemorySaver
 from .weight_groups import WeightGroups
 from .weight_updates import Checked, WeightUpdater, listed
@@ -24,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Work(NamedTuple):
-    run: Callable[[], None]
+    run: Callable[[], Trace | None]
     drains: bool = True  # whether the earlier requests must finish first
 
 
@@ -40,6 +43,7 @@ class Controls:
         weights: WeightUpdater,
         report: Callable[[Iterable[OutputDelta]], None],
     ) -> None:
+        self._args = args
         self._report = report
         self._pipeline = pipeline
         self._weights = weights
@@ -82,6 +86,8 @@ class Controls:
                 return Work(lambda: self.memory.release(control.tags))
             case calls.ResumeMemory():
                 return Work(lambda: self.memory.resume(control.tags), drains=False)
+            case calls.TracePrompt():
+                return self._trace(control)
             case _:
                 assert_never(control)
         return None
@@ -114,6 +120,25 @@ class Controls:
                 "the weights' memory is released; "
                 'call resume_memory_occupation with tags ["weights"] first'
             )
+
+    def digests(self, names: list[str] | None) -> dict[str, str] | None:
+        self._check_resident()
+        if names is None:
+            return inspection.all_digests(self._weights)
+        return inspection.named_digests(self._weights.model, names)
+
+    def _trace(self, asked: calls.TracePrompt) -> Work:
+        model = self._weights.model
+        longest = self._args.context_length
+        check_request(asked.input_ids, asked.positions, model.config.vocab_size, longest)
+
+        def run() -> Trace:
+            self._check_resident()
+            if missing := self._weights.missing:
+                raise RequestError(f"nothing is traced: the weight update lacks {listed(missing)}")
+            return inspection.trace(model, self._args, asked)
+
+        return Work(run, drains=False)
 
     def _copy(self, checked: Checked, version: str | None, partial: bool = False) -> None:
         self._check_resident()

@@ -68,6 +68,7 @@ class WeightUpdater:
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self.failure: str | None = None  # why the update under way will not be completed
+        self.digests: dict[str, str] = {}  # of the tensors that were hashed since they were written
         self._label = args.weight_version  # the last one that was given
         self._unlabelled_updates = 0
         self._next_version: str | None = None
@@ -201,6 +202,8 @@ class WeightUpdater:
             if not (partial or is_drafter_only):
                 self.missing = self.model.weights.required
         self.missing.update(names)
+        for name in names:
+            self.digests.pop(name, None)
         updates = self.origin.updates + 1
         # Until the update is whole, the weights are those of no checkpoint.
         self.origin = self.origin._replace(load_format="tensor", updates=updates)

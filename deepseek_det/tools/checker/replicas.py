@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...client.weights_digest import are_comparable
 from .probe import ServerProbe
 
 
@@ -25,7 +26,7 @@ def _weight_differences(first: ServerProbe, other: ServerProbe) -> Iterator[str]
     if ours != theirs:
         yield f"the weight version is {ours!r}, then {theirs!r}"
     ours, theirs = (probe.info.get("weights_digest") for probe in (first, other))
-    if ours != theirs and {ours, theirs}.isdisjoint({None, "unknown"}):
+    if ours and theirs and ours != theirs and are_comparable(str(ours), str(theirs)):
         yield f"the weights' digest is {ours}, then {theirs}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import NamedTuple
 
-from ...client.weights_digest import UNKNOWN
+from ...client.weights_digest import are_comparable
 from ...config.validation import shown
 from ...transcripts.format import changed_keys
 from ...transcripts.reading import Transcript
@@ -176,7 +176,7 @@ def compare(first: Transcript, second: Transcript) -> Comparison:
             Difference(title=f"{name} {entry.place}: only in {name}", prompt=_prompt(entry))
             for entry in entries
         ]
-    if UNKNOWN in (first.header.weights, second.header.weights):
+    if not are_comparable(first.header.weights, second.header.weights):
         summary.append("The weights cannot be compared, since some were in no file.")
     for name, transcript in (("A", first), ("B", second)):
         if transcript.is_cut:

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
+from deepseek_det.tracing.names import WeightNames
+from deepseek_det.tracing.traced_layer import Recording, TracedLayer
+from deepseek_det.tracing.tracer import Tracer
 from deepseek_det_kernels.formats import HiddenState
 
 from .backward.gradients import on_device_of
@@ -28,7 +31,7 @@ from .live import Shapes, layer_forms
 from .numerics import Numerics
 from .packed_batch import PackedBatch
 from .quantized.quantizer import Quantizer
-from .self_check import Trace
+from .self_check import ModulesRun
 from .step import TrainerStep
 from .support import live_tensors, read_model
 
@@ -45,7 +48,7 @@ class Forwards:
         quantizer: Quantizer | None,
     ) -> None:
         self._model = model
-        self._quantizer = quantizer
+        self.quantizer = quantizer
         self._config = read_model(model, quantizer.settings if quantizer else None)
         if quantizer:
             quantizer.check_fits(self._config)
@@ -89,20 +92,21 @@ class Forwards:
         }
         forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
         self.by_module = {module: partial(forward, module) for module, forward in forwards.items()}
-        self.trace = Trace()
+        self.modules_run = ModulesRun()
         self._targets: dict[int, Targets] = {}  # by thread
+        self.tracer: Tracer | None = None  # while `locate` runs a pass
 
     @contextmanager
     def scoring(self, targets: Targets) -> Iterator[None]:
         """In the block's one pass, the head gives `scoring_head`'s result in place of logits."""
         thread = threading.get_ident()
         self._targets[thread] = targets
-        self.trace.ran.clear()
+        self.modules_run.names.clear()
         try:
             yield
         finally:
             del self._targets[thread]
-        self.trace.expect(["model", "lm_head"])  # a wrapper may call past the model's hooks
+        self.modules_run.expect(["model", "lm_head"])  # a wrapper may call past the model's hooks
 
     def numerics(self, device: torch.device | None = None) -> Numerics:
         """The model may have moved since it was patched."""
@@ -113,8 +117,8 @@ class Forwards:
 
     def as_served(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """The tensors that an engine needs in place of one of the model's."""
-        if self._quantizer and self._quantizer.covers(name):
-            return self._quantizer.quantize(name, tensor.to(self._dtype)).named(name)
+        if self.quantizer and self.quantizer.covers(name):
+            return self.quantizer.quantize(name, tensor.to(self._dtype)).named(name)
         return {name: tensor}
 
     def direct_logits(self, token_ids: Tensor) -> Tensor:
@@ -128,7 +132,7 @@ class Forwards:
         return self._head(self._model.lm_head, self._norm(body.norm, hidden))
 
     def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
-        self.trace.ran.append(name)
+        self.modules_run.names.append(name)
         return live_tensors(module, name, self._needs[name], x.device)["weight"]
 
     def _embed(self, module: nn.Embedding, token_ids: Tensor) -> Tensor:
@@ -188,7 +192,7 @@ class Forwards:
             packed = PackedBatch(
                 self.numerics(given.device), shape, past, attention_mask, position_ids
             )
-        self.trace.ran[:] = ["model"]
+        self.modules_run.names[:] = ["model"]
         is_sparse = self._config.attention.indexer is not None
         output = type(module).forward(
             module,
@@ -202,7 +206,7 @@ class Forwards:
             **options,
         )
         skipped = ["lm_head"] if input_ids is not None else ["lm_head", "model.embed_tokens"]
-        self.trace.expect(name for name in self._needs if name not in skipped)
+        self.modules_run.expect(name for name in self._needs if name not in skipped)
         return output
 
     def _holds(self, name: str) -> bool:
@@ -245,12 +249,15 @@ class Forwards:
         hidden_states: Tensor,
         past_key_values: Any = None,
     ) -> Tensor:
-        self.trace.ran.append(f"model.layers.{index}")
+        self.modules_run.names.append(f"model.layers.{index}")
         form = self._forms[index]
         device = hidden_states.device
         with torch.autocast(device.type, enabled=False), on_device_of(hidden_states):
             tensors = live_tensors(module, f"model.layers.{index}", form.needs, device)
-            layer = form.fill(tensors, packed.numerics.keeps_fp8)
+            names = WeightNames() if self.tracer else None
+            layer = form.fill(tensors, packed.numerics.keeps_fp8, names)
+            if self.tracer and names:
+                layer = TracedLayer.of(layer, index, Recording(self.tracer, names, self._config))
             if packed.past and past_key_values is None:
                 raise ValueError(
                     "past_key_values cannot be used with gradient checkpointing; call model.eval()"

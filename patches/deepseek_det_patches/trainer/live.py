@@ -6,9 +6,10 @@ replaced its parameters. Masters are quantized on the way, into the server's own
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,6 +19,7 @@ from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.models.families import build_decoder
+from deepseek_det.tracing.names import WeightNames
 from deepseek_det.weights.formats import Dense, Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
 from deepseek_det.weights.tensor_source import TensorSource, with_experts_unstacked
@@ -168,14 +170,24 @@ class LayerForm:
         self.needs: Shapes = {}
         _mapped(self._layer, _Blank, lambda blank: self.needs.update(blank.needs()))
 
-    def fill(self, tensors: dict[str, Tensor], keeps_fp8: bool) -> DecoderLayer:
-        if self._quantizer:
-            return self._fill_quantized(self._quantizer, dict(tensors), keeps_fp8)
-        return _mapped(self._layer, _Blank, lambda blank: blank.fill(tensors))
-
-    def _fill_quantized(
-        self, quantizer: Quantizer, tensors: dict[str, Tensor], keeps_fp8: bool
+    def fill(
+        self, tensors: dict[str, Tensor], keeps_fp8: bool, names: WeightNames | None = None
     ) -> DecoderLayer:
+        """Return the layer with these tensors. A trace's `names` are told where each weight is."""
+        quantized = self._quantizer and self._quantizing(self._quantizer, dict(tensors), keeps_fp8)
+
+        def fill(blank: _Blank) -> object:
+            weight = quantized(blank) if quantized else blank.fill(tensors)
+            if names:
+                names.add(weight, chain(*blank.published))
+            return weight
+
+        return _mapped(self._layer, _Blank, fill)
+
+    def _quantizing(
+        self, quantizer: Quantizer, tensors: dict[str, Tensor], keeps_fp8: bool
+    ) -> Callable[[_Blank], object]:
+        """Quantize the layer's masters, and return the function that fills a blank from them."""
         dtype = self._table.dtype
         device = next(iter(tensors.values())).device
         rounded: dict[str, Rounded] = {}
@@ -198,7 +210,7 @@ class LayerForm:
                 return QuantizedWeight(plain, (Mxfp4Weight(*own),))
             return plain
 
-        return _mapped(self._layer, _Blank, fill)
+        return fill
 
 
 @torch.inference_mode(False)  # under which a view would not know its base

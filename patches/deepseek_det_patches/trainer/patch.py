@@ -20,6 +20,7 @@ from .conventions import uses_hub_kernels
 from .forwards import Forwards
 from .quantized.quantizer import Quantizer
 from .self_check import check_transformers
+from .side import TrainerSide
 from .support import own_class, read_model
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,10 @@ class ModelPatch:
     def attention_backend(self) -> str:
         return self._forwards.numerics().backend
 
+    def side(self, wrapped: nn.Module) -> TrainerSide:
+        """Return what `locate` traces. `wrapped` is the model as the trainer calls it."""
+        return TrainerSide(wrapped, self._model, self._forwards)
+
     def undo(self) -> None:
         """Give the model its own arithmetic back. A second call does nothing."""
         if not self._patched:
@@ -83,10 +88,10 @@ class ModelPatch:
         self.undo()
 
     def _before_pass(self, model: nn.Module, inputs: Any) -> None:
-        self._forwards.trace.ran.clear()
+        self._forwards.modules_run.names.clear()
 
     def _after_pass(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        self._forwards.trace.expect(["model", "lm_head"])
+        self._forwards.modules_run.expect(["model", "lm_head"])
 
 
 @cache

@@ -25,18 +25,18 @@ KIN = {
 }
 
 
-class Trace:
+class ModulesRun:
     """The patched modules that have run in each thread's current pass."""
 
     def __init__(self) -> None:
         self._ran: dict[int, list[str]] = {}
 
     @property
-    def ran(self) -> list[str]:
+    def names(self) -> list[str]:
         return self._ran.setdefault(threading.get_ident(), [])
 
     def expect(self, names: Iterable[str]) -> None:
-        ran = set(self.ran)
+        ran = set(self.names)
         for name in names:
             if name not in ran:
                 raise StartupError(
@@ -70,7 +70,7 @@ def _fault(twin: Any, forwards: Any) -> str | None:
     if not torch.equal(logits, whole):
         return "train mode changes the result"
     logits.sum().backward()
-    if forwards.trace.ran.count("model.layers.0") != 2:
+    if forwards.modules_run.names.count("model.layers.0") != 2:
         return "gradient checkpointing does not recompute a layer"
     return None
 

@@ -2,12 +2,13 @@
 and the server's backend reads them.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from deepseek_det.attention.sparse import SparsePlan
 from deepseek_det.cache.pool import LayerCache, paged_operands
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.layers.cache_spec import INDEX_KEYS, INDEX_ROTARY_KEYS, CacheSpec
@@ -130,12 +131,12 @@ class TrainerStep:
         self.spec = spec
         self.layer = layer
         self.past = past
-        self._cache = LayerCache(spec, len(packed.slots), packed.numerics.device)
+        self.cache = LayerCache(spec, len(packed.slots), packed.numerics.device)
 
     def store(
         self, q: Tensor, k: Tensor, v: Tensor, v_norm: Tensor | None = None, eps: float = 0.0
     ) -> Tensor:
-        q, self.keys, self.values = _Store.apply(self.packed, self._cache, q, k, v, v_norm, eps)
+        q, self.keys, self.values = _Store.apply(self.packed, self.cache, q, k, v, v_norm, eps)
         if self.past is not None:
             self._join_cache()
         return q
@@ -144,11 +145,11 @@ class TrainerStep:
         packed = self.packed
         ops = pick_ops(packed.numerics.device.type, True)
         rotary = packed.numerics.rotary
-        return IndexCache(ops, self._cache.buffers, rotary, packed.positions, packed.slots)
+        return IndexCache(ops, self.cache.buffers, rotary, packed.positions, packed.slots)
 
     def _index_keys(self) -> list[Tensor]:
         """Their rotary part and the rest, or nothing if attention is dense."""
-        buffers = self._cache.buffers
+        buffers = self.cache.buffers
         return [buffers[name] for name in (INDEX_ROTARY_KEYS, INDEX_KEYS) if name in buffers]
 
     @torch.no_grad()
@@ -164,9 +165,9 @@ class TrainerStep:
         dropped = packed.past + packed.shape[1] - joined[0].shape[2]
         if dropped and packed.has_gaps:
             raise ValueError("a sliding-window cache needs its padding on the left")
-        self._cache = LayerCache(self.spec, len(packed.key_rows), self.keys.device)
-        self.keys = self._cache.keys
-        self.values = self._cache.values
+        self.cache = LayerCache(self.spec, len(packed.key_rows), self.keys.device)
+        self.keys = self.cache.keys
+        self.values = self.cache.values
         key_parts = [self.keys, *self._index_keys()]
         wholes = [*joined[0].split([part.shape[2] for part in key_parts], 3), joined[1]]
         for target, whole in zip([*key_parts, self.values], wholes, strict=True):
@@ -183,6 +184,10 @@ class TrainerStep:
         return _Attend.apply(
             self.packed, q, q_rot, self.keys, self.values, sinks, scale, self.spec.window
         )
+
+    @property
+    def chosen(self) -> Tensor:
+        return cast(SparsePlan, self.packed.attention).chosen
 
     def attend_sparse(
         self, q: Tensor, scale: float, q_rot: Tensor, index: IndexOperands | None

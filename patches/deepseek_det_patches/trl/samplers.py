@@ -15,12 +15,15 @@ from torch import Tensor
 from deepseek_det import Engine
 from deepseek_det.distributed.weight_group import TRANSFER, Membership, WeightGroup, address_towards
 from deepseek_det.errors import EngineError, RemoteError
+from deepseek_det.tools.locate import RemoteSide
 from deepseek_det.tools.remote import Json, Remote, base_url
+from deepseek_det.tracing.records import Side
 
 from ..trainer.updates import BUCKET_BYTES, buckets
 
 
 class Sampler(Protocol):
+    side: Side  # which explains a gap
     is_shared: bool  # by all of the trainer's processes
 
     def server_info(self) -> Json: ...
@@ -40,6 +43,7 @@ class LocalSampler:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.side: Side = engine
 
     def server_info(self) -> Json:
         return self._engine.get_server_info()
@@ -66,6 +70,7 @@ class RemoteSampler(Remote):
 
     def __init__(self, url: str, api_key: str | None) -> None:
         super().__init__(base_url(url), api_key)
+        self.side: Side = RemoteSide(url, api_key)
         self._group: WeightGroup | None = None
         self._group_name = f"trl-{uuid.uuid4().hex}"
 

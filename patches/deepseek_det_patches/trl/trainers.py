@@ -228,7 +228,15 @@ class _EngineTrainer:
         trained = passes[0]
         sampled = batch[SAMPLED][:, : trained.shape[1]]  # TRL trims each minibatch
         mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
-        require_zero_gap(sampled, trained, mask, batch["completion_ids"])
+        sides = {}
+        if self.accelerator.num_processes == 1:  # or the others would miss the trace's collectives
+            sides = {
+                "engine": self._sampler.side,
+                "model": self.model,
+                "input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
+                "attention_mask": torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
+            }
+        require_zero_gap(sampled, trained, mask, batch["completion_ids"], **sides)
         gap = torch.where(mask, sampled - trained, 0).abs().max()
         self._metrics[self._mode]["sampling/gap"].append(gap.item())
 

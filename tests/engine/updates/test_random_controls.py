@@ -13,12 +13,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from deepseek_det.engine.calls import HashWeights
 from deepseek_det.engine.control import memory_saver, weight_updates
-from deepseek_det.engine.messages import Reply
+from deepseek_det.engine.messages import Call, Reply
+from deepseek_det.weights.hashing import tensor_digests
 from deepseek_det.weights.loader import is_loaded, load_weights
 from deepseek_det.weights.tensor_source import TensorSource
 from tests.engine.driver import Bench, call
 from tests.helpers import make_request, random_prompt
+from tests.tracing.sides import CoreSide
 
 from .broadcaster import described
 from .versions import other_checkpoint, tensors_of
@@ -54,6 +57,10 @@ class World:
         load_weights(self.reference.model.weights, self.source(held), progress=False)
         return self.reference.alone(request).outputs
 
+    def trace(self, input_ids, held):
+        load_weights(self.reference.model.weights, self.source(held), progress=False)
+        return CoreSide(self.reference.core(POOL)).trace(input_ids).operations
+
 
 @dataclass
 class Plain:
@@ -68,6 +75,7 @@ class Plain:
     # By id: a request's weights and label, or None for an error; whether a call is refused.
     answers: dict = field(default_factory=dict)
     refused: dict = field(default_factory=dict)
+    traced: dict = field(default_factory=dict)  # by id, the weights that a trace reads
     may_be_aborted: set = field(default_factory=set)
     broadcasts: list = field(default_factory=list)  # what the trainer's group will deliver
 
@@ -112,6 +120,12 @@ class Script:
         request = make_request(len(self.commands), prompt, 3, temperature=1.0, return_logprob=True)
         self.commands.append(request)
         self.plain.waiting.append(request)
+
+    def trace(self):
+        """It needs neither the served pool nor an end to a pause."""
+        if not self.plain.broken:
+            self.plain.traced[len(self.commands)] = dict(self.plain.held)
+        self.call("trace", self.plain.broken, input_ids=random_prompt(12, self.random.randrange(2)))
 
     def aborts(self):
         aborts = self.random.random() < 0.3
@@ -187,6 +201,7 @@ class Script:
         if self.random.random() < 0.5:
             self.resume(fails=True)
         self.broadcast(self.world.tensors[1], refused=True, weight_version="bad")
+        self.call("trace", refused=True, input_ids=[2])
         self.call("resume_memory_occupation", tags=["weights"])
         self.plain.released.remove("weights")
 
@@ -199,6 +214,7 @@ class Script:
         self.pause()
         self.send(which, names[:cut], weight_version=label)
         self.call("continue_generation", refused=True)
+        self.call("trace", refused=True, input_ids=[2])
         ending = self.random.choice([[names[cut:]], [names], [names[:cut], names[cut:]]])
         if ending != [names[cut:]]:
             which = 1 - which
@@ -243,7 +259,7 @@ class Script:
 
     ACTIONS = [
         *[request] * 8,
-        *[from_disk, go_on, resume, bad_update] * 2,
+        *[from_disk, go_on, resume, bad_update, trace] * 2,
         *[dummy, partial, buckets, failed_copy, pause, release, failed_resume],
         *[distributed, bad_distributed, relabel, hold, hold, lend_weights],
     ]
@@ -302,6 +318,9 @@ def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, m
     events = []
     for command in script.commands:
         events += core.step([command])
+        if script.random.random() < 0.3:  # a digest that outlives its tensor shows at the end
+            asked = Call(-1, HashWeights())
+            events += [event for event in core.step([asked]) if event.id != asked.id]
         for _ in range(script.random.choice([0, 0, 1, 5])):
             events += core.step([])
     while core.busy:
@@ -309,6 +328,10 @@ def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, m
 
     replies = [event for event in events if isinstance(event, Reply)]
     assert {reply.id: reply.refusal is not None for reply in replies} == plain.refused
+    for reply in replies:
+        if held := plain.traced.get(reply.id):
+            input_ids = script.commands[reply.id].asked.input_ids
+            assert reply.trace.operations == world.trace(input_ids, held)
     deltas = defaultdict(list)
     for event in events:
         if not isinstance(event, Reply):
@@ -328,4 +351,6 @@ def test_the_engine_serves_and_reports_what_the_plain_model_holds(world, seed, m
     load = core.load(audit=True)
     assert (load["model_path"], load["load_format"]) == plain.origin
     assert (load["weight_version"], load["leaked_slots"]) == (plain.label, 0)
+    digests = tensor_digests(table, core.parallel, world.names)
+    assert CoreSide(core).ask(HashWeights()).digests == digests
     assert all(is_loaded(table, world.source(plain.held), name) for name in world.names)
