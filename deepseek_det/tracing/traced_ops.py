@@ -40,8 +40,8 @@ _BLOCK = re.compile(r".*?layers\.\d+\.[^.]+")
 
 def stored_keys(keys: KeyRows, rows: Tensor) -> Tensor:
     """Decode some rows of a cache. The decoder runs on the host."""
-    codes, rotary, scales = (x if x is None else x[rows].cpu() for x in keys[:3])
-    some = KeyRows(codes, rotary, scales, keys.rounding)
+    rotary, scales = (x if x is None else x[rows].cpu() for x in (keys.rotary, keys.scales))
+    some = KeyRows(keys.codes[rows].cpu(), rotary, scales, keys.rounding)
     return read_keys(some, torch.arange(len(rows)), torch.float32)
 
 

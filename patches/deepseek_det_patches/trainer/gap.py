@@ -17,7 +17,7 @@ ADVICE = (
 
 def _explanation(engine: Any, model: Any, sequence: Tensor) -> str:
     try:
-        found = locate(engine, model, sequence[:MOST_TOKENS])
+        found = locate(engine, model, sequence[:MOST_TOKENS].tolist())
     except (RequestError, EngineError, RemoteError) as error:  # it must not hide the gap
         return f"It could not be located: {error}"
     text = f"With the engine as A and the trainer as B:\n{found}"
