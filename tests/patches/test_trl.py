@@ -92,7 +92,7 @@ def test_stale_weights_stop_the_run(folder, engine, tmp_path, monkeypatch, kind)
     engine.update_weights_from_disk(folder)
     monkeypatch.setattr(samplers.LocalSampler, "update", lambda *arguments: None)
     trainer = make_trainer(folder, engine, tmp_path, kind)
-    with pytest.raises(RuntimeError, match="log-probs differ.* The first is at"):
+    with pytest.raises(RuntimeError, match="(?s)log-probs differ.* The first is at.*engine as A"):
         trainer.train()
     assert trainer.state.global_step == 1
 

@@ -105,7 +105,7 @@ def test_a_tied_embedding_has_one_digest_in_any_layout(checkpoint):
 
 
 def reference_digest(values):
-    """The digest as docs/reference/transcripts.md gives it, in Python's integers."""
+    """The digest as weights/hashing.py defines it, in Python's integers."""
 
     def factor(axis, index):
         x = (index + 1) * 2**32 + axis

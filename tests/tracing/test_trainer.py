@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from deepseek_det import locate
+from deepseek_det.engine import startup
 from deepseek_det.tracing.report import steepest
 from deepseek_det_patches import (
     dequantize_checkpoint,
@@ -13,6 +14,9 @@ from deepseek_det_patches import (
     require_zero_gap,
     sequence_logprobs,
 )
+from deepseek_det_patches.trainer import numerics
+from deepseek_det_patches.trainer.backward import experts, ops
+from tests.distributed.fp8_ops import mimic_fp8
 from tests.engine.updates.versions import tensors_of
 from tests.helpers import random_prompt, small_engine
 from tests.patches.trainers import FAMILIES, load
@@ -44,6 +48,24 @@ def test_a_patched_model_has_every_operation_and_digest_of_the_engine(
         assert side.trace(PROMPT, [3, 39]) == trace
         names = sorted({name for operation in trace.operations for name in operation.weights})
         assert side.weight_digests(names) == engine.weight_digests(names) != {}
+
+
+@pytest.mark.slow
+def test_a_trainer_that_keeps_fp8_has_the_engines_operations_and_digests(
+    checkpoint, tmp_path, monkeypatch
+):
+    mimic_fp8(monkeypatch)
+    monkeypatch.setattr(numerics, "keeps_fp8", lambda *_: True)
+    for module in (ops, experts):
+        monkeypatch.setattr(module, "pick_ops", startup.pick_ops)
+    served = checkpoint("v3-fp8", hidden_size=256, moe_intermediate_size=128, n_shared_experts=2)
+    model = load(dequantize_checkpoint(served, tmp_path), torch.bfloat16)
+    side = patch_model(model, quantize_like=served).side(model)
+    with small_engine(served, **SMALL) as engine:
+        operations = engine.trace(PROMPT).operations
+        assert side.trace(PROMPT).operations == operations
+        names = sorted({name for operation in operations for name in operation.weights})
+        assert side.weight_digests(names) == engine.weight_digests(names)
 
 
 @pytest.fixture(scope="module")
