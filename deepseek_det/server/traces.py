@@ -19,8 +19,8 @@ def add_routes(app: FastAPI, client: Client) -> None:
         found = await while_connected(request.receive, client.trace(body))
         return await asyncio.to_thread(json_reply, found)
 
-    @app.post("/weight_digests", openapi_extra=taking(bodies.DigestsRequest))
-    async def weight_digests(request: Request) -> Response:
+    @app.post("/hash_weights", openapi_extra=taking(bodies.DigestsRequest))
+    async def hash_weights(request: Request) -> Response:
         """Return the digests of the named tensors, as they are in memory."""
         body = bodies.DigestsRequest.read(await read_body(request))
         return json_reply({"digests": await client.weight_digests(body)})

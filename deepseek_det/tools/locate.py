@@ -62,7 +62,7 @@ class RemoteSide:
         return trace
 
     def weight_digests(self, names: Sequence[str]) -> dict[str, str]:
-        return self._ask("/weight_digests", {"names": names}, _Digests).digests
+        return self._ask("/hash_weights", {"names": names}, _Digests).digests
 
 
 def _load_with_transformers(path: str) -> Any:

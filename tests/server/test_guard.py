@@ -90,7 +90,7 @@ def test_only_the_admin_key_opens_a_route_that_changes_or_traces_the_server(api,
         if ask({"Authorization": "Bearer user"}, path, method, **flags).status_code == 401:
             closed.add(path)
     verbs = {path.split("_")[0] for path in closed}
-    changing = "abort continue destroy flush init pause release reset resume trace update weight"
+    changing = "abort continue destroy flush hash init pause release reset resume trace update"
     assert verbs == {f"/{verb}" for verb in changing.split()}
     assert not any(path.startswith(tuple(verbs)) for path in dict(routes(api)).keys() - closed)
 

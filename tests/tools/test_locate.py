@@ -39,7 +39,7 @@ def test_both_routes_need_the_admins_key(command, server, other):
     status, output = command("locate", server.url, other.url, *KEYS[:2], "--max-tokens", 2)
     assert status == 2 and "401: send the admin API key" in output
     headers = {"Authorization": "Bearer user"}
-    reply = httpx.post(f"{other.url}/weight_digests", json={"names": [CHANGED]}, headers=headers)
+    reply = httpx.post(f"{other.url}/hash_weights", json={"names": [CHANGED]}, headers=headers)
     assert reply.status_code == 401
 
 

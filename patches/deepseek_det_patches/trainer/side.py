@@ -87,7 +87,7 @@ class TrainerSide:
         pairs = merged_weights(self._model)
         sent = {name: x.detach() for name, x in pairs if name.removesuffix(SCALES) in wanted}
         source = TensorSource(with_experts_unstacked(sent, numerics.config, table))
-        digests = {}
+        digests: dict[str, str] = {}
         for name in table.placements.keys() & source.tensors.keys() & set(names):
             loaded = WeightTable(numerics.dtype, numerics.device)
             for piece, format, _ in table.placements[name]:

@@ -228,7 +228,7 @@ class _EngineTrainer:
         trained = passes[0]
         sampled = batch[SAMPLED][:, : trained.shape[1]]  # TRL trims each minibatch
         mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
-        sides = {}
+        sides: dict[str, Any] = {}
         if self.accelerator.num_processes == 1:  # or the others would miss the trace's collectives
             sides = {
                 "engine": self._sampler.side,
