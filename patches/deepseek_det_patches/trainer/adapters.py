@@ -4,7 +4,7 @@ The trainer's passes and its updates both merge here, so they get the same bits.
 float32, and is rounded once, to W's type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ def without_peft(model: Any) -> Any:
     for name, config in getattr(model, "peft_config", {}).items():
         if config.peft_type != "LORA":
             raise StartupError(f"adapter {name!r} is a {type(config).__name__}; {ONLY_LORA}")
-    return model.get_base_model() if type(model).__module__.startswith("peft.") else model
+    is_peft = any(kind.__module__.startswith("peft.") for kind in type(model).__mro__)
+    return model.get_base_model() if is_peft else model
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -63,12 +64,7 @@ def _active(layer: Any, name: str) -> list[str]:
     return adapters
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Gathered, if FSDP2 has sharded it."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _added(total: Tensor, layer: Any, adapter: str) -> Tensor:
+def _added(total: Tensor, layer: Any, adapter: str, whole: Callable[[Tensor], Tensor]) -> Tensor:
     down = whole(layer.lora_A[adapter].weight).float()
     up = whole(layer.lora_B[adapter].weight).float()
     scaling = layer.scaling[adapter]
@@ -100,11 +96,15 @@ class AdaptedTensors:
                 if own_name not in part._non_persistent_buffers_set:
                     self.buffers[_path(name, own_name)] = buffer
 
-    def merged(self, name: str, weight: Tensor) -> Tensor:
+    def merged(
+        self, name: str, weight: Tensor, whole: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    ) -> Tensor:
+        """Add the weight's adapters. `whole` gathers a tensor that may be sharded."""
+        weight = whole(weight)
         if not self._adapters.get(name):
             return weight
         with torch.autocast(weight.device.type, enabled=False):
             total = weight.float()
             for layer, adapter in self._adapters[name]:
-                total = _added(total, layer, adapter)
+                total = _added(total, layer, adapter, whole)
         return total.to(weight.dtype)

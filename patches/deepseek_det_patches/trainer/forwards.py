@@ -32,6 +32,7 @@ from .numerics import Numerics
 from .packed_batch import PackedBatch
 from .quantized.quantizer import Quantizer
 from .self_check import ModulesRun
+from .sharding import computing_device
 from .step import TrainerStep
 from .support import live_tensors, read_model
 
@@ -110,7 +111,7 @@ class Forwards:
 
     def numerics(self, device: torch.device | None = None) -> Numerics:
         """The model may have moved since it was patched."""
-        device = device or self._model.model.embed_tokens.weight.device
+        device = device or computing_device(self._model.model.embed_tokens.weight)
         if device not in self._numerics:
             self._numerics[device] = Numerics(self._config, self._args, device)
         return self._numerics[device]

@@ -124,6 +124,17 @@ def patch_model(
     return ModelPatch(model, attention_backend, dtype, context_length, quantizer)
 
 
+def require_equal_numerics(engine: dict[str, Any], trainer: dict[str, Any]) -> None:
+    """Refuse two sets of fingerprint parts that differ, and name the part."""
+    for name in ("quantization", *trainer):  # it changes `model` too, and says more
+        if engine[name] != trainer[name]:
+            advice = "; give the served checkpoint as quantize_like" * (name == "quantization")
+            raise StartupError(
+                f"the gap would not be 0: the engine's {name} is {engine[name]}, "
+                f"and the trainer's is {trainer[name]}{advice}"
+            )
+
+
 def unpatch_model(model: nn.Module) -> None:
     """Undo `patch_model`, on the model or on a deep copy of it.
 

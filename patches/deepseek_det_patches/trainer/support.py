@@ -18,7 +18,7 @@ from .conventions import uses_hub_kernels
 from .live import Shapes
 
 V4 = "DeepseekV4ForCausalLM"
-PATCHABLE = [name for name in FAMILIES if name != V4]
+PATCHABLE = [name for name in FAMILIES if not name.startswith("DeepseekV4")]
 TORCH_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.SiLU)
 # transformers versions
 OLDEST = (5, 6)

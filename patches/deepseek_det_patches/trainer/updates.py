@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from deepseek_det.weights.names import SCALES
 
-from .adapters import AdaptedTensors, whole, without_peft
+from .adapters import AdaptedTensors, without_peft
+from .sharding import gatherer
 
 BUCKET_BYTES = 2**29
 
@@ -20,13 +21,20 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     They are those of `state_dict()`, one at a time: gathered if FSDP2 has sharded them, with active
     LoRA adapters merged in, and quantized if the patch quantizes them.
     """
+    whole = gatherer(model)
     model = without_peft(model)
     patch = vars(model).get("_deepseek_det_patch")
     tensors = AdaptedTensors(model)
     for name, tensor in (tensors.parameters | tensors.buffers).items():
         with torch.no_grad():
-            merged = tensors.merged(name, whole(tensor))
+            merged = tensors.merged(name, tensor, whole)
         yield from (patch._forwards.as_served(name, merged) if patch else {name: merged}).items()
+
+
+def join_gathering(weights: Iterable[tuple[str, Tensor]]) -> None:
+    """Do the part of a rank that sends nothing: all ranks must gather each sharded tensor."""
+    for _ in weights:
+        pass
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[Pairs]:

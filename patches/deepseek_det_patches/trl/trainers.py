@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ from deepseek_det import Engine
 from deepseek_det.errors import StartupError
 
 from ..trainer.gap import require_zero_gap
-from ..trainer.patch import patch_model, unpatch_model
+from ..trainer.patch import patch_model, require_equal_numerics, unpatch_model
 from ..trainer.scoring import score
-from ..trainer.updates import merged_weights
+from ..trainer.updates import join_gathering, merged_weights
 from .rollouts import Rollouts, roll_out, sampling_params
 from .samplers import LocalSampler, RemoteSampler, Sampler
 
@@ -32,7 +33,7 @@ SAMPLED = "sampling_per_token_logps"  # TRL's name
 SAMPLED_AT = "sampled_at_step"
 _OTHER_SAMPLER = "the engine makes the rollouts"
 _OTHER_ARITHMETIC = "the model must compute as the engine does"
-_SHARDED = "these trainers hold the whole model in each process"
+_OTHER_SHARDING = "shard the model with FSDP2"
 REFUSED_SETTINGS = {
     "use_vllm": _OTHER_SAMPLER,
     "use_transformers_continuous_batching": _OTHER_SAMPLER,
@@ -40,8 +41,9 @@ REFUSED_SETTINGS = {
     "cast_lm_head_to_fp32": _OTHER_ARITHMETIC,
     "use_liger_kernel": _OTHER_ARITHMETIC,
     "torch_compile": _OTHER_ARITHMETIC,
-    "deepspeed": _SHARDED,
-    "fsdp": _SHARDED,
+    "deepspeed": _OTHER_SHARDING,
+    "FSDP version 1": _OTHER_SHARDING,
+    "FSDP's activation_checkpointing": "use gradient_checkpointing",
 }
 
 
@@ -70,23 +72,18 @@ def _patch_like(
         context_length=server["context_length"],
         quantize_like=quantize_like,
     )
-    parts = patch.fingerprint_parts
-    for name in ("quantization", *parts):  # it changes `model` too, and says more
-        if parts[name] != (theirs := server["fingerprint_parts"][name]):
-            patch.undo()
-            advice = "; give the served checkpoint as quantize_like" * (name == "quantization")
-            raise StartupError(
-                f"the gap would not be 0: the engine's {name} is {theirs}, "
-                f"and the trainer's is {parts[name]}{advice}"
-            )
+    try:
+        require_equal_numerics(server["fingerprint_parts"], patch.fingerprint_parts)
+    except StartupError:
+        patch.undo()
+        raise
 
 
-def _load_experts(model: Any, checkpoint: str) -> None:
-    """transformers 5.17's Trainer saves experts one by one, and loads only stacked ones."""
-    has_stacks = any(name.endswith("experts.down_proj") for name in model.state_dict())
-    if has_stacks and not hasattr(model, "peft_config"):
-        saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
-        model.load_state_dict(saved.state_dict())
+def _freeze_indexers(model: nn.Module) -> None:
+    """Indexers get no gradient, and FSDP resumes no trainable weight without optimizer state."""
+    for name, parameter in model.named_parameters():
+        if ".indexer." in name:
+            parameter.requires_grad_(False)
 
 
 class _EngineTrainer:
@@ -124,12 +121,28 @@ class _EngineTrainer:
                 "the engine must be deepseek-det, started with --enable-deterministic-inference"
             )
         self._trl.__init__(model, reward_funcs, args, *more, **options)
-        _check_settings({"deepspeed": self.is_deepspeed_enabled, "fsdp": self.is_fsdp_enabled})
-        for own in filter(None, (self.model, self.ref_model)):
-            _patch_like(server, own, quantize_like)
+        fsdp = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        _check_settings(
+            {
+                "deepspeed": self.is_deepspeed_enabled,
+                "FSDP version 1": fsdp and fsdp.fsdp_version != 2,
+                "FSDP's activation_checkpointing": fsdp and fsdp.activation_checkpointing,
+            }
+        )
+        self._patch = partial(_patch_like, server, quantize_like=quantize_like)
+        self._is_patched = False
+        if fsdp:  # the patch waits, since the model reaches its device only when training starts
+            _freeze_indexers(self.model)
+        else:
+            self._patch_models()
         self._served_step: int | None = None
         self._calls = Counter[str]()  # of the engine since that step, by mode
         self._passes: list[Tensor] | None = None
+
+    def _patch_models(self) -> None:
+        for own in filter(None, (self.model, self.ref_model)):
+            self._patch(own)
+        self._is_patched = True
 
     @property
     def _trl(self) -> Any:
@@ -151,18 +164,30 @@ class _EngineTrainer:
 
     def _load_from_checkpoint(self, checkpoint: str, *more: Any, **options: Any) -> None:
         self._trl._load_from_checkpoint(checkpoint, *more, **options)
-        _load_experts(self.model, checkpoint)
+        self._load_experts(checkpoint)
 
     def _load_best_model(self) -> None:
         self._trl._load_best_model()
-        _load_experts(self.model, self.state.best_model_checkpoint)
+        self._load_experts(self.state.best_model_checkpoint)
+
+    def _load_experts(self, checkpoint: str) -> None:
+        """Load the experts, which transformers 5.17's Trainer saves one by one, and then skips."""
+        model: Any = self.model
+        has_stacks = any(name.endswith("experts.down_proj") for name in model.state_dict())
+        if has_stacks and not hasattr(model, "peft_config") and not self.is_fsdp_enabled:
+            saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
+            model.load_state_dict(saved.state_dict())
 
     def _send_weights(self) -> None:
         step = self.state.global_step
+        if not self._is_patched:
+            self._patch_models()
         self.accelerator.wait_for_everyone()
+        weights = merged_weights(self.accelerator.unwrap_model(self.model))
         if self.accelerator.is_main_process or not self._sampler.is_shared:
-            model = self.accelerator.unwrap_model(self.model)
-            self._sampler.update(merged_weights(model), f"step-{step}")
+            self._sampler.update(weights, f"step-{step}")
+        elif self.is_fsdp_enabled:
+            join_gathering(weights)
         self.accelerator.wait_for_everyone()
         self._served_step = step
         self._calls.clear()

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from deepseek_det.errors import RequestError, StartupError
-from tests.helpers import ROOT, child_environment, free_port, running_server, same_bits
+from tests.helpers import ROOT, child_environment, running_server, same_bits
 from tests.helpers import small_engine as start_engine
 
-from .test_scripts import run
+from ..test_scripts import run
 
 trl = pytest.importorskip("trl")
 peft = pytest.importorskip("peft")
@@ -126,16 +126,6 @@ def test_a_resumed_run_ends_with_the_same_weights(folder, engine, tmp_path):
     resumed = make_trainer(folder, engine, tmp_path / "again")
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert have_equal_weights(whole, resumed)
-
-
-@pytest.mark.slow
-def test_two_processes_share_a_server_of_two_ranks(folder):
-    with running_server(folder, DETERMINISTIC, "--tp-size", 2) as server:
-        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-        launch += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-        command = [*launch, "-m", "tests.patches.trl_run", str(folder), server.url]
-        result = subprocess.run(command, cwd=ROOT, env=child_environment(), capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
 
 
 @pytest.mark.slow

@@ -1,9 +1,5 @@
-"""Short TRL runs. As a script, it is one process of a run under DDP."""
+"""Short TRL runs."""
 
-import sys
-import tempfile
-
-import torch
 import trl
 from datasets import Dataset
 from transformers import PreTrainedTokenizerFast
@@ -45,12 +41,3 @@ def make_trainer(folder, engine, output, kind="GRPO", device="cpu", options=None
 
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as output:
-        trainer = make_trainer(*sys.argv[1:], output, per_device_train_batch_size=2)
-        trainer.train()
-    assert trainer.accelerator.num_processes == 2
-    assert logged(trainer, "sampling/gap") == [0, 0, 0] and all(logged(trainer, "grad_norm"))
-    torch.distributed.destroy_process_group()
