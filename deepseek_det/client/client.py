@@ -390,7 +390,9 @@ class Client:
 
     async def trace(self, body: TraceRequest) -> Trace:
         reply = await self.call(TracePrompt(**body.model_dump()))
-        return Trace(cast(Trace, reply.trace).operations, self.ready.fingerprint)
+        trace = cast(Trace, reply.trace)
+        trace.fingerprint = self.ready.fingerprint
+        return trace
 
     async def weight_digests(self, body: DigestsRequest) -> dict[str, str]:
         return (await self.call(HashWeights(body.names))).digests or {}

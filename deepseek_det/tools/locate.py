@@ -137,4 +137,4 @@ def main(options: argparse.Namespace) -> int:
         print(one_line(line))
     if plot:
         plot.write_text(found.plot([options.first, options.second]), "utf-8")
-    return 0 if found.first is None else 1
+    return 0 if found.is_equal else 1

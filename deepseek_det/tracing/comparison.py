@@ -44,6 +44,12 @@ class Comparison:
     first: FirstDifference | None = None
     growth: list[StageError] = field(default_factory=list)
     unsteady_sides: list[str] = field(default_factory=list)  # that two passes gave other bits
+    # The side, the rank and the operation, where a rank differs from its own side's rank 0.
+    stray_ranks: list[tuple[str, int, str]] = field(default_factory=list)
+
+    @property
+    def is_equal(self) -> bool:
+        return self.first is None and not self.stray_ranks
 
     @property
     def expects_rounding(self) -> bool:
@@ -136,10 +142,17 @@ def compare(first: Side, second: Side, input_ids: Sequence[int] = DEFAULT_PROMPT
     traces = [side.trace(input_ids) for side in sides]
     pairs = _pairs(*traces)
     fingerprints = traces[0].fingerprint, traces[1].fingerprint
+    strays = [
+        (name, *stray)
+        for name, trace in zip("AB", traces, strict=True)
+        for stray in trace.stray_ranks
+    ]
     found = _first_differing(pairs)
     if found is None:
         growth = [StageError(own.stage, 0.0, 0.0) for own, _ in pairs.values() if own.stage]
-        return Comparison(fingerprints, len(input_ids), len(pairs), growth=growth)
+        return Comparison(
+            fingerprints, len(input_ids), len(pairs), growth=growth, stray_ranks=strays
+        )
     position, key = found
     positions = np.unique(np.linspace(position, len(input_ids) - 1, MOST_POSITIONS, dtype=int))
     again = [side.trace(input_ids, positions.tolist(), key) for side in sides]
@@ -152,4 +165,5 @@ def compare(first: Side, second: Side, input_ids: Sequence[int] = DEFAULT_PROMPT
         first=_described(sides, pairs[key], position, input_ids[position]),
         growth=[_stage_error(pair) for pair in pairs.values() if pair[0].stage],
         unsteady_sides=[name for name, one, two in passes if _hashes(one) != _hashes(two)],
+        stray_ranks=strays,
     )

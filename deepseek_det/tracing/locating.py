@@ -10,7 +10,7 @@ from .report import report_lines
 
 
 class Located(Comparison):
-    """What `locate` found. It prints as the command's report. If all is equal, `first` is None."""
+    """What `locate` found. It prints as the command's report."""
 
     def __str__(self) -> str:
         return "\n".join(report_lines(self))

@@ -45,6 +45,8 @@ class Operation(Struct):
 class Trace(Struct):
     operations: list[Operation]  # in the order in which they ran
     fingerprint: str | None = None  # an unpatched transformers model has none
+    # The operations are rank 0's. By rank, the first in which another has other bits.
+    stray_ranks: list[tuple[int, str]] = []
 
 
 class Side(Protocol):

@@ -43,10 +43,12 @@ def report_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.expects_rounding:
         ours, theirs = (item or "none" for item in comparison.fingerprints)
         yield f"The fingerprints are {ours} in A and {theirs} in B, so rounding may differ."
+    for side, rank, operation in comparison.stray_ranks:
+        yield f"In {side}, rank {rank} differs from rank 0, first in {operation}."
     first = comparison.first
     if first is None:
         extent = f"{comparison.operations} operations on {comparison.tokens} tokens"
-        yield f"Nothing differs in {extent}."
+        yield f"Nothing {'' if comparison.is_equal else 'else '}differs in {extent}."
         return
     layer = "" if first.layer is None else f", layer {first.layer}"
     token = f"token {first.position} (id {first.token_id})"

@@ -1,5 +1,6 @@
 """Collects the values of a forward pass into a `Trace`."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -77,4 +78,15 @@ class Tracer:
         for key, operation in self._operations.items():
             operation.hashes = _as_bytes(self._hashes[key], "<u4")
             operation.values = _as_bytes(self._values[key], "<f4")
-        return Trace(list(self._operations.values()), fingerprint)
+        operations = list(self._operations.values())
+        return Trace(operations, fingerprint, self._stray_ranks(operations))
+
+    def _stray_ranks(self, operations: list[Operation]) -> list[tuple[int, str]]:
+        """Compare the ranks, as much is computed by each of them, or by each attention group."""
+        by_rank = self.parallel.exchange([zlib.crc32(item.hashes) for item in operations])
+        strays = []
+        for rank, sums in enumerate(by_rank):
+            rows = zip(operations, sums, by_rank[0], strict=True)
+            if name := next((item.name for item, own, first in rows if own != first), None):
+                strays.append((rank, name))
+        return strays

@@ -50,15 +50,16 @@ def _held_values(placement: Placement, rows: slice) -> Tensor:
     return slab.dequantized(torch.float32)
 
 
-def _piece_hash(placement: Placement, parallel: Parallel) -> int:
+def _piece_hash(placement: Placement, device: torch.device, parallel: Parallel) -> int:
     rows, *others = placement.piece.ranges
     size = max(SLAB // int(np.prod([len(part) for part in others])), 1)
     if not isinstance(placement.target, Tensor):  # a slab has whole blocks of scales
         size = -(-size // FP8_BLOCK) * FP8_BLOCK
     total = 0
     for start in range(0, len(rows), size):
-        hashes = row_hashes(_held_values(placement, slice(start, start + size)), others)
-        total += int(hashes.mul_(_factors(0, rows[start : start + size], hashes.device)).sum())
+        slab = _held_values(placement, slice(start, start + size)).to(device)  # from a host table
+        hashes = row_hashes(slab, others)
+        total += int(hashes.mul_(_factors(0, rows[start : start + size], device)).sum())
         parallel.note_progress()
     return total
 
@@ -84,7 +85,9 @@ def tensor_digests(table: WeightTable, parallel: Parallel, names: Sequence[str])
     with parallel.unanimous():
         for name in names:
             for item in _held_once(table.placements[name]):
-                own.append((name, str(item.piece.ranges), _piece_hash(item, parallel)))
+                own.append(
+                    (name, str(item.piece.ranges), _piece_hash(item, table.device, parallel))
+                )
     # A piece that several ranks hold counts once, unless their copies differ.
     pieces = {tuple(piece) for of_rank in parallel.exchange(own) for piece in of_rank}
     totals = dict.fromkeys(names, 0)

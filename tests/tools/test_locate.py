@@ -24,17 +24,21 @@ def other(checkpoint, tmp_path_factory):
         yield server
 
 
-def test_it_exits_as_diff_does_and_names_the_operation(command, server, other, tmp_path):
+def test_equal_servers_exit_with_0(command, server, tmp_path):
     plot = tmp_path / "errors.svg"
     status, output = command("locate", server.url, server.url, "--prompt", "Hello", "--plot", plot)
     assert status == 0 and "Nothing differs in 64 operations" in output
     assert plot.read_text().startswith("<svg")
 
+
+@pytest.mark.slow
+def test_a_changed_value_exits_with_1_and_is_named(command, server, other):
     status, output = command("locate", server.url, other.url, *KEYS)
     assert status == 1 and "token 0 (id 1), layer 1, model.layers.1.self_attn.o_proj\n" in output
     assert "1 of its 96 values" in output and f"Its weights differ: {CHANGED}." in output
 
 
+@pytest.mark.slow
 def test_both_routes_need_the_admins_key(command, server, other):
     status, output = command("locate", server.url, other.url, *KEYS[:2], "--max-tokens", 2)
     assert status == 2 and "401: send the admin API key" in output

@@ -23,7 +23,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("family", [name if name == "v41-fp4" else slow(name) for name in CONFIGS])
+@pytest.mark.parametrize("family", [name if name == "v4" else slow(name) for name in CONFIGS])
 def test_a_trace_has_the_served_logits_and_the_same_bits_in_any_chunks(
     bench, device, family, monkeypatch
 ):
@@ -68,8 +68,9 @@ def test_running_requests_keep_their_bits_and_their_cache(checkpoint, device, fa
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("v41-fp4", Layout(2)),
-        ("v32", Layout(2, dp=2, ep=2)),
+        ("v32", Layout(2)),
+        slow("v41-fp4", Layout(2)),
+        slow("v32", Layout(2, dp=2, ep=2)),
         slow("v3-fp8", Layout(2)),
         slow("v32", Layout(4, dp=2)),
         slow("v4", Layout(4)),
@@ -85,7 +86,7 @@ def test_traces_and_digests_are_the_same_in_any_layout(bench, checkpoint, family
     alone = CoreSide(bench(family).core(64))
     with Cluster(layout, checkpoint(family)) as cluster, cluster.serving() as leader:
         sharded = CoreSide(leader)
-        assert locate(alone, sharded, PROMPT).first is None
+        assert locate(alone, sharded, PROMPT).is_equal
         assert sharded.ask(HashWeights()).digests == alone.ask(HashWeights()).digests is not None
 
         last = cluster.models[layout.tp // layout.dp - 1 if layout.ep == 1 else -1]
@@ -96,6 +97,19 @@ def test_traces_and_digests_are_the_same_in_any_layout(bench, checkpoint, family
             assert locate(alone, sharded, PROMPT).first.differing_weights == [name]
 
 
+def test_a_fault_in_another_attention_group_is_named_with_its_rank(bench, checkpoint):
+    norm = "model.layers.2.input_layernorm"
+    with Cluster(Layout(2, dp=2), checkpoint("v32")) as cluster, cluster.serving() as leader:
+        sides = CoreSide(bench("v32").core(64)), CoreSide(leader)
+        assert locate(*sides, PROMPT).is_equal
+        with changed_weight(cluster.models[1], f"{norm}.weight"):
+            found = locate(*sides, PROMPT)
+    assert not found.is_equal and f"In B, rank 1 differs from rank 0, first in {norm}." in str(
+        found
+    )
+
+
+@pytest.mark.slow
 def test_a_tied_embedding_has_one_digest_in_any_layout(checkpoint):
     folder = checkpoint("llama", tie_word_embeddings=True, num_hidden_layers=1)
     alone = CoreSide(Bench(folder, "cpu").core(64))
@@ -132,6 +146,7 @@ def test_a_digest_follows_its_definition_in_any_slabs_and_portions(bench, device
     assert replies[0] is None and replies[-1] == whole
 
 
+@pytest.mark.slow
 def test_the_normal_mode_is_traced_through_its_own_form_of_attention(checkpoint, bench):
     normal = CoreSide(Bench(checkpoint("v3"), "cpu", deterministic=False).core(64))
     growth = locate(CoreSide(bench("v3").core(64)), normal).growth

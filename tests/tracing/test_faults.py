@@ -46,7 +46,7 @@ def located(bench, fault, prompt=PROMPT):
         ("v4", "layers.2.hc_ffn_base", "layers.2.hc_ffn"),
         ("v4", "hc_head_fn", "hc_head"),
         ("v41-fp4", "layers.1.engram.embed.weight", "layers.1.engram.embed"),
-        ("v41-fp4", "layers.6.ffn.experts.2.w1.scale", "layers.6.ffn.experts: gate and up"),
+        ("v4", "layers.2.ffn.shared_experts.w3.weight", "layers.2.ffn.shared_experts.w3"),
     ],
 )
 def test_a_changed_weight_is_named_with_its_operation(bench, device, family, tensor, operation):

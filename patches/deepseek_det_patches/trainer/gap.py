@@ -21,7 +21,7 @@ def _explanation(engine: Any, model: Any, sequence: Tensor) -> str:
     except (RequestError, EngineError, RemoteError) as error:  # it must not hide the gap
         return f"It could not be located: {error}"
     text = f"With the engine as A and the trainer as B:\n{found}"
-    if found.first is None:
+    if found.is_equal:
         text += "\nSo compare the temperatures and the tokens, and whether the rollout is stale."
     return text
 
