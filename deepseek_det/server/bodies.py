@@ -13,8 +13,10 @@ from starlette.requests import Request
 
 from ..errors import RequestError
 from ..generation import limits
-from ..generation.offload import IDS_PER_UNIT, LOOP_COST, offloaded
+from ..generation.offload import IDS_PER_UNIT, offloaded
 
+# Up to this size, a parse holds the GIL for milliseconds. The hooks make it five times as slow.
+LARGE_BYTES = 2**20
 SHARED_INTEGERS = 2**18  # more than any vocabulary has
 
 # This finds the next bracket, quote or literal. A match is short, so that threads can switch.
@@ -75,11 +77,11 @@ def _parse_in_turns(source: str) -> Any:
     )
 
 
-def _parse(raw: bytearray, is_large: bool) -> dict[str, Any]:
+def _parse(raw: bytearray) -> dict[str, Any]:
     try:
         source = raw.decode(json.detect_encoding(raw), "surrogatepass")
         _check_shape(source)
-        body = _parse_in_turns(source) if is_large else json.loads(source)
+        body = _parse_in_turns(source) if len(raw) > LARGE_BYTES else json.loads(source)
     except RequestError:
         raise
     except ValueError as error:
@@ -101,5 +103,4 @@ async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
             raise too_large
     if optional and not raw:
         return {}
-    cost = len(raw) // IDS_PER_UNIT
-    return await offloaded(cost, _parse, raw, cost > LOOP_COST)
+    return await offloaded(len(raw) // IDS_PER_UNIT, _parse, raw)

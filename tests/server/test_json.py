@@ -60,8 +60,8 @@ def test_a_body_may_be_in_any_of_jsons_encodings(encoding):
 
 
 def test_equal_ids_of_a_large_body_share_an_object():
-    ids = read(json.dumps({"ids": [300, 301] * 10**4}).encode())["ids"]
-    assert ids == [300, 301] * 10**4 and len(set(map(id, ids))) == 2
+    ids = read(json.dumps({"ids": [300, 301] * 2**17}).encode())["ids"]
+    assert ids == [300, 301] * 2**17 and len(set(map(id, ids))) == 2
 
 
 @settings(max_examples=100)
