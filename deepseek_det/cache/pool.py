@@ -18,10 +18,15 @@ class LayerCache:
     """One layer's buffers by name, each [rows, heads, width]."""
 
     def __init__(
-        self, spec: CacheSpec, slots: int, device: torch.device, requests: int = 0
+        self,
+        spec: CacheSpec,
+        slots: int,
+        device: torch.device,
+        requests: int = 0,
+        window_pages: int = 0,
     ) -> None:
         self.spec = spec
-        self.window_pages = window_page_count(slots, requests, spec.page)
+        self.window_pages = window_pages or window_page_count(slots, requests, spec.page)
         self.buffers: dict[str, Tensor] = {}
         by_slot = [item for item in spec.buffers if item.extent == BY_SLOT and spec.page == 1]
         for dtype in dict.fromkeys(item.dtype for item in by_slot):

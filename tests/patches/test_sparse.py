@@ -4,10 +4,8 @@ import functools
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
-from deepseek_det.errors import StartupError
 from deepseek_det.models.synthetic import CONFIGS, write_checkpoint
 from deepseek_det_patches import patch_model
 from deepseek_det_patches.trainer.backward import sparse
@@ -178,15 +176,6 @@ def test_no_gradient_is_claimed_through_a_cache(folder):
     logits = model(ids, past_key_values=model(ids).past_key_values).logits
     with pytest.raises(RuntimeError, match="past_key_values"):
         logits.sum().backward()
-
-
-def test_v4_is_refused_by_name():
-    with torch.device("meta"):
-        model = transformers.DeepseekV4ForCausalLM(
-            transformers.DeepseekV4Config(num_hidden_layers=1)
-        )
-    with pytest.raises(StartupError, match="DeepSeek-V4 .* cannot be patched"):
-        patch_model(model)
 
 
 @pytest.mark.gpu

@@ -9,16 +9,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from deepseek_det.config.model_config import HyperConnectionsConfig
 from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.errors import StartupError
 from deepseek_det.tracing.names import WeightNames
 from deepseek_det.tracing.traced_layer import Recording, TracedLayer
 from deepseek_det.tracing.tracer import Tracer
-from deepseek_det_kernels.formats import HiddenState
+from deepseek_det_kernels.formats import HC_COPIES, HiddenState, HyperConnectionWeights
 
 from .backward.gradients import on_device_of
 from .backward.head import Targets, scoring_head
 from .backward.ops import Embedding, trainer_ops
+from .compressed.hyper_connections import hyper_connect, join_copies
+from .compressed.names import module_names
+from .compressed.step import CompressedTrainerStep
 from .conventions import (
     cache_name,
     check_arguments,
@@ -55,6 +59,7 @@ class Forwards:
             quantizer.check_fits(self._config)
         body = model.model
         config = self._config
+        self.takes_cache = not config.hyper_connections
         self._converts = dtype is not None
         self._dtype = dtype or body.embed_tokens.weight.dtype
         self._args = ServerArgs(
@@ -64,7 +69,8 @@ class Forwards:
             attention_backend=attention_backend,
             context_length=context_length,
         )
-        self._forms = layer_forms(config, self._dtype, quantizer)
+        names = module_names(model) if config.hyper_connections else {}
+        self._forms = layer_forms(config, self._dtype, quantizer, names)
         self._numerics = dict[torch.device, Numerics]()
         if len(body.layers) != config.layers:
             raise StartupError(
@@ -77,6 +83,12 @@ class Forwards:
         self._needs |= {
             f"model.layers.{index}": form.needs for index, form in enumerate(self._forms)
         }
+        if config.hyper_connections:
+            self._needs["model.hc_head"] = {
+                "hc_fn": (HC_COPIES, HC_COPIES * config.hidden_size),
+                "hc_base": (HC_COPIES,),
+                "hc_scale": (1,),
+            }
         for name, needs in self._needs.items():
             live_tensors(model.get_submodule(name), name, needs, None)
         if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
@@ -92,6 +104,8 @@ class Forwards:
             model.lm_head: self._head,
         }
         forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
+        if config.hyper_connections:
+            forwards[body.hc_head] = lambda module, copies: copies  # `_norm` reads them
         self.by_module = {module: partial(forward, module) for module, forward in forwards.items()}
         self.modules_run = ModulesRun()
         self._targets: dict[int, Targets] = {}  # by thread
@@ -126,7 +140,7 @@ class Forwards:
         """Compute the logits with no code of transformers' between the modules."""
         body = self._model.model
         shape = token_ids.shape[0], token_ids.shape[1]
-        packed = PackedBatch(self.numerics(), shape, 0, None, None)
+        packed = PackedBatch(self.numerics(), shape, 0, None, None, token_ids)
         hidden = self._embed(body.embed_tokens, token_ids)
         for index, layer in enumerate(body.layers):
             hidden = self._compute_layer(index, layer, packed, False, hidden)
@@ -185,13 +199,20 @@ class Forwards:
             raise ValueError(
                 f"past_key_values must be a DynamicCache, not a {type(past_key_values).__name__}"
             )
+        if not self.takes_cache:
+            if past_key_values is not None or input_ids is None:
+                raise ValueError(
+                    "a patched DeepSeek-V4 takes whole sequences of input_ids, and no cache; "
+                    "to generate, use the engine or pass use_cache=False"
+                )
+            use_cache = False
         if torch.is_autocast_enabled(given.device.type):
             self._check_dtype(torch.get_autocast_dtype(given.device.type), "autocast asks for")
         past = 0 if past_key_values is None else past_key_values.get_seq_length()
         with on_device_of(given):
             shape = given.shape[0], given.shape[1]
             packed = PackedBatch(
-                self.numerics(given.device), shape, past, attention_mask, position_ids
+                self.numerics(given.device), shape, past, attention_mask, position_ids, input_ids
             )
         self.modules_run.names[:] = ["model"]
         is_sparse = self._config.attention.indexer is not None
@@ -232,6 +253,7 @@ class Forwards:
                 "replaced or skipped; undo the patch, and apply it last"
             )
         past_key_values = take_cache(options)
+        options.pop("input_ids", None)  # `packed` has them
         check_arguments(options)
         reports_router = bool(options.get("output_router_logits"))
         compute = partial(self._compute_layer, index, module, packed, reports_router)
@@ -263,20 +285,44 @@ class Forwards:
                 raise ValueError(
                     "past_key_values cannot be used with gradient checkpointing; call model.eval()"
                 )
-            step = TrainerStep(packed, layer.cache_spec(self._dtype), index, past_key_values)
+            spec = layer.cache_spec(self._dtype)
+            step: Any = (
+                CompressedTrainerStep(packed, spec)
+                if packed.pages
+                else TrainerStep(packed, spec, index, past_key_values)
+            )
             state = layer.forward(step, HiddenState(packed.pack(hidden_states).to(self._dtype)))
-            if reports_router:
+            if reports_router and getattr(layer.mlp, "hash_table", None) is None:
                 routed, _ = layer.mlp_input.block_input(step.ops, HiddenState(state.residual))
                 _report_router_logits(module.mlp, packed.unpack(routed))
+            if layer.mlp_input.copies:
+                return packed.unpack(join_copies(state))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
             return packed.unpack(state.residual) + packed.unpack(pending)
 
     def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
         weight = self._weight(module, "model.norm", x).to(self._dtype)
         with on_device_of(x):
+            if self._config.hyper_connections:
+                return self._read_copies(x.to(self._dtype), weight)
             return trainer_ops(x.device.type).rms_norm(
                 x.to(self._dtype), weight, self._config.norm_eps
             )
+
+    def _read_copies(self, copies: Tensor, norm: Tensor) -> Tensor:
+        """The server weighs the residual's copies and normalizes their sum in one kernel."""
+        name = "model.hc_head"
+        self.modules_run.names.append(name)
+        mhc = cast(HyperConnectionsConfig, self._config.hyper_connections)
+        gates = live_tensors(self._model.model.hc_head, name, self._needs[name], copies.device)
+        projection, bias, scales = (tensor.float() for tensor in gates.values())
+        eps = self._config.norm_eps
+        weights = HyperConnectionWeights(
+            projection, bias, scales, norm, eps, mhc.eps, mhc.iterations
+        )
+        with torch.autocast(copies.device.type, enabled=False):
+            x, _ = hyper_connect(HiddenState(copies.flatten(0, 1)), weights)
+        return x.unflatten(0, copies.shape[:2])
 
     def _head(self, module: nn.Module, x: Tensor) -> Tensor:
         weight = self._weight(module, "lm_head", x)

@@ -23,6 +23,8 @@ from deepseek_det.tracing.names import WeightNames
 from deepseek_det.weights.formats import Dense, Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
 from deepseek_det.weights.tensor_source import TensorSource, with_experts_unstacked
+from deepseek_det_kernels.compressed_format import Pooling
+from deepseek_det_kernels.formats import HyperConnectionWeights
 from deepseek_det_kernels.weight_formats import Mxfp4Weight, Weight, map_tensors
 
 from .backward.gradients import StraightThrough
@@ -87,7 +89,7 @@ class _Blank:
             shared = [torch.cat(parts).view(-1, *self.shape[1:])] if parts else []
             return Stack((tensors[self.routed].to(self.dtype), *shared))
         if len(parts) > 1:
-            return Rows(tuple(parts)) if len(self.shape) == 2 else torch.cat(parts)
+            return Rows(tuple(parts)) if len(self.shape) == 2 else torch.cat(parts).view(self.shape)
         return parts[0].mT if self.is_transposed else parts[0].reshape(self.shape)
 
     def in_fp8(self, source: TensorSource, device: torch.device) -> tuple[Weight, ...]:
@@ -111,8 +113,9 @@ def _cut(tensor: Tensor, piece: Piece) -> Tensor:
 
 
 class _NotingTable(WeightTable):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, module_names: dict[str, str]) -> None:
         super().__init__(dtype, torch.device("meta"))
+        self._module_names = module_names
         self._made_of: dict[Weight, tuple[tuple[Piece, ...], WeightFormat]] = {}
 
     def allocate(self, pieces: Sequence[Piece], format: WeightFormat) -> Weight:
@@ -124,7 +127,10 @@ class _NotingTable(WeightTable):
 
     def blank(self, weight: Tensor) -> _Blank:
         published, format = self._made_of[weight if weight._base is None else weight._base]
-        pieces = [piece._replace(name=_LAYER.sub("", piece.name)) for piece in published]
+        pieces = [
+            piece._replace(name=_LAYER.sub("", self._module_names.get(piece.name, piece.name)))
+            for piece in published
+        ]
         routed = [piece for piece in pieces if _EXPERT.search(piece.name)]
         name = None
         count = 0
@@ -148,6 +154,8 @@ def _mapped(record: Any, kind: type, change: Any) -> Any:
     """The record, with `change` applied to each value of `kind` in it."""
     if isinstance(record, kind):
         return change(record)
+    if isinstance(record, Pooling | HyperConnectionWeights):
+        return type(record)(*(_mapped(item, kind, change) for item in record))
     if not is_dataclass(record) or isinstance(record, type):
         return record
     return replace(
@@ -174,7 +182,9 @@ class LayerForm:
         self, tensors: dict[str, Tensor], keeps_fp8: bool, names: WeightNames | None = None
     ) -> DecoderLayer:
         """Return the layer with these tensors. A trace's `names` are told where each weight is."""
-        quantized = self._quantizer and self._quantizing(self._quantizer, dict(tensors), keeps_fp8)
+        # An indexer's matrices may be stacked on others. They get no gradient, not one of zeros.
+        tensors = {name: x.detach() if ".indexer." in name else x for name, x in tensors.items()}
+        quantized = self._quantizer and self._quantizing(self._quantizer, tensors, keeps_fp8)
 
         def fill(blank: _Blank) -> object:
             weight = quantized(blank) if quantized else blank.fill(tensors)
@@ -215,9 +225,13 @@ class LayerForm:
 
 @torch.inference_mode(False)  # under which a view would not know its base
 def layer_forms(
-    config: ModelConfig, dtype: torch.dtype, quantizer: Quantizer | None = None
+    config: ModelConfig,
+    dtype: torch.dtype,
+    quantizer: Quantizer | None,
+    module_names: dict[str, str],
 ) -> list[LayerForm]:
-    table = _NotingTable(dtype)
+    """`module_names` has the model's name for each tensor that the family names otherwise."""
+    table = _NotingTable(dtype, module_names)
     if quantizer:
         table.stays_fp8 = quantizer.fp8_names.__contains__
     if not config.is_fp8:  # MXFP4's masters have the names and shapes of an unquantized model's

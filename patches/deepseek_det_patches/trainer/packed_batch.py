@@ -11,11 +11,13 @@ from torch import Tensor
 from deepseek_det.attention.backend import table_width
 from deepseek_det.attention.registry import backend_class
 from deepseek_det.attention.sparse import SparseBackend
+from deepseek_det.config.model_config import CompressedAttentionConfig
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
 from deepseek_det_kernels.transfer import Uploader
 
 from .backward.attention import PackedSequences
+from .compressed.pages import Pages, lay_out
 from .numerics import Numerics
 
 
@@ -76,6 +78,7 @@ class PackedBatch:
         past: int,
         mask: Any,
         position_ids: Tensor | None,
+        token_ids: Tensor | None = None,
     ) -> None:
         self.choices: dict[int, Tensor] = {}  # the keys that each layer's indexer chose
         self.numerics = numerics
@@ -94,8 +97,25 @@ class PackedBatch:
                 f"but the context is {numerics.context_length}"
             )
 
-        # Keys lie in slots 1, 2, ..., sequence after sequence.
         upload = Uploader(numerics.device)
+        self.cells = (
+            None if real[:, past:].all() else upload(np.flatnonzero(real[:, past:]))[0].long()
+        )
+        self.token_ids = None if token_ids is None else self.pack(token_ids).int()
+        self.pages: Pages | None = None
+        if isinstance(attention := numerics.config.attention, CompressedAttentionConfig):
+            self.pages = lay_out(spans, attention.page, numerics.device)
+        else:
+            self._plan(spans, upload)
+        if past:
+            rows, columns = real[spans.table_rows].nonzero()
+            self.key_rows, self.key_columns = upload(spans.table_rows[rows], columns)
+            self.has_gaps = bool((real[:, :-1] & ~real[:, 1:]).any())
+
+    def _plan(self, spans: Spans, upload: Uploader) -> None:
+        """Plan the backend's attention. Keys lie in slots 1, 2, ..., sequence after sequence."""
+        numerics = self.numerics
+        lengths = spans.stops
         owners, steps = unroll(spans.counts)
         ends = 1 + offsets(lengths)
         longest_first = np.argsort(-lengths, kind="stable")
@@ -118,14 +138,6 @@ class PackedBatch:
             choose_keys = pick_ops(numerics.device.type, True).choose_keys
             backend = SparseBackend(backend, choose_keys, graph_tokens=0)
         self.attention = backend.plan(spans._replace(table_rows=np.argsort(longest_first)), upload)
-
-        self.cells = (
-            None if real[:, past:].all() else upload(np.flatnonzero(real[:, past:]))[0].long()
-        )
-        if past:
-            rows, columns = real[spans.table_rows].nonzero()
-            self.key_rows, self.key_columns = upload(spans.table_rows[rows], columns)
-            self.has_gaps = bool((real[:, :-1] & ~real[:, 1:]).any())
 
     def pack(self, x: Tensor) -> Tensor:
         """Pack the real tokens of [batch, length, ...] into [tokens, ...]."""

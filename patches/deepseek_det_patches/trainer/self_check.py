@@ -61,10 +61,11 @@ def _fault(twin: Any, forwards: Any) -> str | None:
         whole = twin.eval()(ids).logits
         if not torch.equal(whole, forwards.direct_logits(ids)):
             return "its loop over the layers does arithmetic of its own"
-        cache = twin(ids[:, :CACHED_TOKENS], use_cache=True)[name]
-        continued = twin(ids[:, CACHED_TOKENS:], **{name: cache}).logits
-        if not torch.equal(continued, whole[:, CACHED_TOKENS:]):
-            return "a pass that continues from a cache differs from a whole one"
+        if forwards.takes_cache:
+            cache = twin(ids[:, :CACHED_TOKENS], use_cache=True)[name]
+            continued = twin(ids[:, CACHED_TOKENS:], **{name: cache}).logits
+            if not torch.equal(continued, whole[:, CACHED_TOKENS:]):
+                return "a pass that continues from a cache differs from a whole one"
     twin.gradient_checkpointing_enable({"use_reentrant": False})
     logits: Tensor = twin.train()(ids, use_cache=False).logits
     if not torch.equal(logits, whole):

@@ -17,8 +17,7 @@ from .adapters import ONLY_LORA, AdaptedTensors, is_lora, own_modules
 from .conventions import uses_hub_kernels
 from .live import Shapes
 
-V4 = "DeepseekV4ForCausalLM"
-PATCHABLE = [name for name in FAMILIES if not name.startswith("DeepseekV4")]
+PATCHABLE = [name for name in FAMILIES if name != "DeepseekV41ForCausalLM"]
 TORCH_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.SiLU)
 # transformers versions
 OLDEST = (5, 6)
@@ -49,11 +48,6 @@ def read_model(model: Any, quantization: dict[str, Any] | None = None) -> ModelC
             f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
         )
     kind = own_class(model)
-    if kind.__name__ == V4:
-        raise StartupError(
-            f"DeepSeek-V4 ({V4}) cannot be patched: the server's compressed attention and "
-            "residual streams have no backward pass"
-        )
     if kind.__name__ not in PATCHABLE or kind is not getattr(transformers, kind.__name__, None):
         found = f"{kind.__module__}.{kind.__name__}"
         raise StartupError(
@@ -107,7 +101,7 @@ def live_tensors(
             raise StartupError(
                 f"{prefix}.{name} {found}, but the config gives it the shape {shape}"
             )
-        if tensor.dtype not in PLAIN_DTYPES:
+        if tensor.dtype not in PLAIN_DTYPES and not name.endswith(".tid2eid"):  # experts' ids
             reason = (
                 NO_QUANTIZATION
                 if tensor.element_size() == 1

@@ -13,10 +13,17 @@ from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.cpu.activation import activate
-from deepseek_det_kernels.formats import Activation, Routing
+from deepseek_det_kernels.formats import Activation, HashRouting, Routing
 from deepseek_det_kernels.weight_formats import Weight
 
-from .gradients import backward_pass
+from .gradients import backward_pass, exactly
+
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    # A root's gradient at 0 is infinite.
+    "sqrtsoftplus": lambda logits: F.softplus(logits).clamp(min=1e-30).sqrt(),
+}
 
 
 class Picks:
@@ -100,47 +107,28 @@ class DifferentiableExperts(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad, None, None
 
 
-class _Exactly(torch.autograd.Function):
-    """Takes a kernel's result, and gives it the gradient of `formula(x)`,
-    which is the same but for rounding.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, result: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.formula = formula
-        return result.view_as(result)
-
-    @staticmethod
-    @backward_pass
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            result = ctx.formula(x)
-        return torch.autograd.grad(result, x, grad)[0], None, None
-
-
 def route(
-    logits: Tensor, bias: Tensor | None, routing: Routing, hashed: None = None
+    logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
 ) -> tuple[Tensor, Tensor]:
     """The choice has no gradient, so `bias` gets none."""
     with torch.no_grad():
-        weights, ids = pick_ops(logits.device.type, True).route(logits, bias, routing)
+        weights, ids = pick_ops(logits.device.type, True).route(logits, bias, routing, hashed)
+    routed = ids[:, : routing.top_k].long()  # distinct within a row
+    times = (hashed.table[hashed.token_ids, :, None] == routed[:, None]).sum(1) if hashed else 1
 
     def formula(logits: Tensor) -> Tensor:
-        scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
-        picked = scores.gather(1, ids[:, : routing.top_k].long())  # distinct within a row
+        picked = _SCORES[routing.scoring](logits).gather(1, routed) * times
         if routing.normalize:
             picked = picked / (picked.sum(1, keepdim=True) + 1e-20)
         return F.pad(picked * routing.scale, (0, routing.shared), value=1.0)
 
-    return _Exactly.apply(logits, weights, formula), ids
+    return exactly([weights], formula, logits)[0], ids
 
 
 def exactly_activated(gate_up: Tensor, activation: Activation) -> Tensor:
     with torch.no_grad():
         out = pick_ops(gate_up.device.type, True).activate(gate_up, activation)
-    return _Exactly.apply(gate_up, out, functools.partial(activate, activation=activation))
+    return exactly([out], functools.partial(activate, activation=activation), gate_up)[0]
 
 
 class Combine(torch.autograd.Function):

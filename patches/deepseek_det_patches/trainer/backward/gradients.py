@@ -56,6 +56,34 @@ def rms_norm_gradients(
     return x_grad.to(x.dtype), (grad * normed).reshape(-1, width).sum(0).to(weight.dtype)
 
 
+class _Exactly(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*inputs)
+        ctx.formula = formula
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    @backward_pass
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+        with torch.enable_grad():
+            results = ctx.formula(*inputs)
+        return None, None, *torch.autograd.grad(results, inputs, grads)
+
+
+def exactly(
+    results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor
+) -> tuple[Tensor, ...]:
+    """Give a kernel's results the gradients of `formula(*inputs)`, which differs only in rounding.
+
+    The formula runs in the backward pass, so only the inputs are kept.
+    """
+    return _Exactly.apply(results, formula, *inputs)
+
+
 class StraightThrough(torch.autograd.Function):
     """Returns the rounded weights, and hands their gradient to the master unchanged."""
 

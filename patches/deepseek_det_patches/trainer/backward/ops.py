@@ -219,6 +219,7 @@ def trainer_ops(device_type: str) -> Ops:
         "layer_norm": layer_norm,
         "linear": _linear,
         "head_product": _HeadProduct.apply,
+        "group_linear": lambda x, weight: _HeadProduct.apply(x, weight.mT),
         "activate": _activate,
         "route": experts.route,
         "group": _group,

@@ -4,6 +4,7 @@ The backward pass gathers the chosen keys of one slab of tokens at a time, so it
 and its work linear in the length. A key's gradient is summed in the order of the tokens.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from deepseek_det.attention.sparse import SparsePlan
 from deepseek_det.cache.pool import paged_operands
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.layers.step import Step
-from deepseek_det_kernels.formats import IndexOperands, Operands
+from deepseek_det_kernels.formats import IndexOperands
 
 from ..packed_batch import PackedBatch
 from .attention import wide_bmm
@@ -29,36 +30,48 @@ class FrozenIndexer(Indexer):
             return super().store(step, x, q_latent)
 
 
-def _gradients(
-    grad: Tensor, out: Tensor, operands: Operands, chosen: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the queries and of the keys, whose latent part is the value too."""
-    q, k = concatenated(operands)
+def listed_key_gradients(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    list_keys: Callable[[slice], tuple[Tensor, Tensor]],
+    scale: float,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the gradients of the queries, of the keys [rows, dim] and of the sinks.
+
+    A key's first columns are its value. `list_keys` gives some tokens' rows of k [tokens, width],
+    and which of them are unused.
+    """
     _, heads, dim = q.shape
-    rank = operands.v.shape[2]
-    width = chosen.shape[1]
-    columns = torch.arange(width, device=q.device)
-    # Each row's mean of the probabilities' gradients.
-    drift = (grad * out).sum(2, keepdim=True, dtype=torch.float32)
+    rank = grad.shape[2]
+    width = list_keys(slice(1))[0].shape[1]
+    # An unused column adds zeros, and each to a row of its own, since a GPU adds to one serially.
+    spare_rows = torch.arange(width, device=q.device) % len(k)
     q_grad = torch.empty_like(q)
-    k_grad = k.new_zeros(len(k), dim, dtype=torch.float32)
+    k_grad = torch.zeros_like(k, dtype=torch.float32)
+    sink_grad = None if sinks is None else torch.zeros_like(sinks)
     size = max(SLAB // (width * max(dim, heads)), 1)
     for start in range(0, len(q), size):
         own = slice(start, start + size)
-        # An early token has fewer keys. Its other columns add zeros, and each to a slot of its
-        # own, since a GPU adds to one slot serially.
-        is_unused = columns > positions[own, None]
-        slots = torch.where(is_unused, columns + 1, chosen[own])
-        k_tile = k[slots, 0]  # [tokens, width, dim]
-        scores = wide_bmm(q[own], k_tile.mT).mul_(operands.scale)  # [tokens, heads, width]
-        probabilities = scores.masked_fill_(is_unused[:, None], -torch.inf).softmax(2)
-        score_grad = wide_bmm(grad[own], k_tile[..., :rank].mT).sub_(drift[own])
-        score_grad = score_grad.mul_(probabilities).mul_(operands.scale).to(q.dtype)
+        rows, is_unused = list_keys(own)
+        rows = torch.where(is_unused, spare_rows, rows)
+        k_tile = k[rows]  # [tokens, width, dim]
+        scores = wide_bmm(q[own], k_tile.mT).mul_(scale)  # [tokens, heads, width]
+        total = scores.masked_fill_(is_unused[:, None], -torch.inf).logsumexp(2, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks[:, None])
+        probabilities = scores.sub_(total).exp_()
+        score_grad = wide_bmm(grad[own], k_tile[..., :rank].mT)
+        mean = (score_grad * probabilities).sum(2, keepdim=True)
+        score_grad = score_grad.sub_(mean).mul_(probabilities).mul_(scale).to(q.dtype)
         q_grad[own] = torch.bmm(score_grad, k_tile)
         tile_grad = wide_bmm(score_grad.mT, q[own])
         tile_grad[..., :rank] += wide_bmm(probabilities.to(q.dtype).mT, grad[own])
-        add_rows(k_grad, slots.flatten(), tile_grad.flatten(0, 1))
-    return q_grad, k_grad[:, None]
+        add_rows(k_grad, rows.flatten(), tile_grad.flatten(0, 1))
+        if sinks is not None and sink_grad is not None:
+            sink_grad -= ((sinks[:, None] - total).exp() * mean).sum((0, 2))
+    return q_grad, k_grad, sink_grad
 
 
 class AttendSparse(torch.autograd.Function):
@@ -83,7 +96,7 @@ class AttendSparse(torch.autograd.Function):
         out = plan.attend(operands._replace(indexed=index))
         if index is not None:  # the next indexer writes over the plan's
             chosen = packed.choices[layer] = plan.chosen[:, :longest].clone()
-        ctx.save_for_backward(out, q, q_rot, keys, values, chosen)
+        ctx.save_for_backward(q, q_rot, keys, values, chosen)
         ctx.packed = packed
         ctx.scale = scale
         return out
@@ -92,9 +105,15 @@ class AttendSparse(torch.autograd.Function):
     @backward_pass
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         check_no_past(ctx.packed.past)
-        out, q, q_rot, keys, values, chosen = ctx.saved_tensors
+        q, q_rot, keys, values, chosen = ctx.saved_tensors
         operands = paged_operands(q, q_rot, keys, values, None, ctx.scale, window=0)
-        q_grad, k_grad = _gradients(grad, out, operands, chosen, ctx.packed.positions)
+        whole_q, whole_k = concatenated(operands)
+        columns = torch.arange(chosen.shape[1], device=q.device)
+
+        def list_keys(own: slice) -> tuple[Tensor, Tensor]:
+            return chosen[own], columns > ctx.packed.positions[own, None]
+
+        q_grad, k_grad, _ = listed_key_gradients(grad, whole_q, whole_k[:, 0], list_keys, ctx.scale)
         dims = [q.shape[2], q_rot.shape[2]]
-        latent_grad, rotary_grad = k_grad.split(dims, 2)
+        latent_grad, rotary_grad = k_grad[:, None].split(dims, 2)
         return None, None, None, None, *q_grad.split(dims, 2), rotary_grad, latent_grad
