@@ -51,6 +51,20 @@ def test_a_patched_model_has_every_operation_and_digest_of_the_engine(
 
 
 @pytest.mark.slow
+def test_a_patched_v4_equals_the_engine_until_a_weight_is_changed(checkpoint, tmp_path):
+    served = checkpoint("v4-fp4")
+    model = load(dequantize_checkpoint(served, tmp_path), torch.bfloat16)
+    side = patch_model(model, quantize_like=served).side(model)
+    with small_engine(served, **SMALL) as engine:
+        names = sorted({name for item in engine.trace(PROMPT).operations for name in item.weights})
+        assert side.weight_digests(names) == engine.weight_digests(names) != {}
+        assert locate(engine, model, PROMPT).first is None
+        with torch.no_grad():
+            model.model.layers[1].self_attn.compressor.kv_proj.weight.mul_(1.5)
+        assert "layers.1.attn.compressor.wkv" in str(locate(engine, model, PROMPT))
+
+
+@pytest.mark.slow
 def test_a_trainer_that_keeps_fp8_has_the_engines_operations_and_digests(
     checkpoint, tmp_path, monkeypatch
 ):

@@ -20,7 +20,7 @@ from deepseek_det_kernels.formats import HC_COPIES, HiddenState, HyperConnection
 from .backward.gradients import on_device_of
 from .backward.head import Targets, scoring_head
 from .backward.ops import Embedding, trainer_ops
-from .compressed.hyper_connections import hyper_connect, join_copies
+from .compressed.hyper_connections import hyper_connect
 from .compressed.names import module_names
 from .compressed.step import CompressedTrainerStep
 from .conventions import (
@@ -69,8 +69,8 @@ class Forwards:
             attention_backend=attention_backend,
             context_length=context_length,
         )
-        names = module_names(model) if config.hyper_connections else {}
-        self._forms = layer_forms(config, self._dtype, quantizer, names)
+        self.module_names = module_names(model, config)
+        self._forms = layer_forms(config, self._dtype, quantizer, self.module_names)
         self._numerics = dict[torch.device, Numerics]()
         if len(body.layers) != config.layers:
             raise StartupError(
@@ -296,7 +296,7 @@ class Forwards:
                 routed, _ = layer.mlp_input.block_input(step.ops, HiddenState(state.residual))
                 _report_router_logits(module.mlp, packed.unpack(routed))
             if layer.mlp_input.copies:
-                return packed.unpack(join_copies(state))
+                return packed.unpack(step.ops.join_copies(state))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
             return packed.unpack(state.residual) + packed.unpack(pending)
 

@@ -18,11 +18,11 @@ from torch import Tensor
 from deepseek_det.config.model_config import ModelConfig
 from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.layers.indexer import Indexer
-from deepseek_det.models.families import build_decoder
+from deepseek_det.models.families import build_decoder, family_of
 from deepseek_det.tracing.names import WeightNames
-from deepseek_det.weights.formats import Dense, Piece, WeightFormat
+from deepseek_det.weights.formats import Dense, PackedFp4, Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
-from deepseek_det.weights.tensor_source import TensorSource, with_experts_unstacked
+from deepseek_det.weights.tensor_source import TensorSource
 from deepseek_det_kernels.compressed_format import Pooling
 from deepseek_det_kernels.formats import HyperConnectionWeights
 from deepseek_det_kernels.weight_formats import Mxfp4Weight, Weight, map_tensors
@@ -92,7 +92,7 @@ class _Blank:
             return Rows(tuple(parts)) if len(self.shape) == 2 else torch.cat(parts).view(self.shape)
         return parts[0].mT if self.is_transposed else parts[0].reshape(self.shape)
 
-    def in_fp8(self, source: TensorSource, device: torch.device) -> tuple[Weight, ...]:
+    def as_served(self, source: TensorSource, device: torch.device) -> tuple[Weight, ...]:
         """Lay the weight out as the server's loader does."""
         served = []
         for pieces in filter(None, self.published):
@@ -201,23 +201,26 @@ class LayerForm:
         dtype = self._table.dtype
         device = next(iter(tensors.values())).device
         rounded: dict[str, Rounded] = {}
-        fp8: dict[str, Tensor] = {}
+        served: dict[str, Tensor] = {}
         for own_name in self.needs:
             if quantizer.covers(name := self._prefix + own_name):
                 master = tensors[own_name].to(dtype)
                 rounded[own_name] = own = quantizer.quantize(name, master)
                 dequantized = quantizer.dequantize(name, own, dtype)
                 tensors[own_name] = StraightThrough.apply(master, dequantized)
-                fp8 |= own.named(name) if keeps_fp8 else {}
-        source = TensorSource(with_experts_unstacked(fp8, quantizer.config, self._table))
+                stays_quantized = keeps_fp8 if own.is_fp8 else not own.is_transposed
+                served |= own.named(name) if stays_quantized else {}
+        config = quantizer.config
+        source = TensorSource(family_of(config).rename_tensors(served, config, self._table))
 
         def fill(blank: _Blank) -> Tensor | Rows | Stack | QuantizedWeight:
             plain = blank.fill(tensors)
-            if keeps_fp8 and not isinstance(blank.format, Dense):
-                return QuantizedWeight(plain, blank.in_fp8(source, device))
+            is_fp8 = keeps_fp8 and not isinstance(blank.format, Dense)
+            if is_fp8 or isinstance(blank.format, PackedFp4):
+                return QuantizedWeight(plain, blank.as_served(source, device))
             own = rounded.get(next(iter(blank.needs())))
             if own and not own.is_fp8:
-                return QuantizedWeight(plain, (Mxfp4Weight(*own),))
+                return QuantizedWeight(plain, (Mxfp4Weight(own.values, own.scales),))
             return plain
 
         return fill

@@ -16,6 +16,7 @@ from deepseek_det.config.libraries import untested_libraries
 from deepseek_det.errors import StartupError
 
 from .adapters import without_peft
+from .compressed.names import module_names
 from .conventions import uses_hub_kernels
 from .forwards import Forwards
 from .quantized.quantizer import Quantizer
@@ -118,9 +119,9 @@ def patch_model(
     model = without_peft(model)
     if "_deepseek_det_patch" in vars(model):
         raise StartupError("the model is already patched; call unpatch_model first")
-    read_model(model)
+    names = module_names(model, read_model(model))
     _check_once(own_class(model))
-    quantizer = None if quantize_like is None else Quantizer(quantize_like)
+    quantizer = None if quantize_like is None else Quantizer(quantize_like, names)
     return ModelPatch(model, attention_backend, dtype, context_length, quantizer)
 
 

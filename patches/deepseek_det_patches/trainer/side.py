@@ -1,5 +1,6 @@
 """A patched model as a side of `locate`. The pass goes through the model's own call."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,17 +10,17 @@ from torch import Tensor, nn
 
 from deepseek_det.config.fingerprint import fingerprint
 from deepseek_det.distributed.parallel import Parallel
-from deepseek_det.models.families import build_decoder
+from deepseek_det.models.families import build_decoder, family_of
 from deepseek_det.tracing.records import EMBEDDING_STAGE, LOGITS_STAGE, Trace
 from deepseek_det.tracing.tracer import Tracer, check_request
 from deepseek_det.weights.hashing import tensor_digests
 from deepseek_det.weights.loader import load_weights
 from deepseek_det.weights.names import EMBEDDING, HEAD, SCALES, stacked_place
 from deepseek_det.weights.table import WeightTable
-from deepseek_det.weights.tensor_source import TensorSource, with_experts_unstacked
+from deepseek_det.weights.tensor_source import TensorSource
 
 from .forwards import Forwards
-from .quantized.quantizer import MX_SCALES, MX_VALUES
+from .quantized.quantizer import FP4_SCALES, MX_SCALES, MX_VALUES
 from .updates import merged_weights
 
 
@@ -38,6 +39,7 @@ class TrainerSide:
         tracer = Tracer(positions, operation)
         tracer.chunk = range(len(input_ids))
         head = EMBEDDING if config.tied_embeddings else HEAD
+        published = {own: name for name, own in self._forwards.module_names.items()}
         outside_layers = [
             ("model.embed_tokens", EMBEDDING, EMBEDDING_STAGE),
             ("model.norm", "model.norm.weight", ""),
@@ -50,7 +52,7 @@ class TrainerSide:
                     module: nn.Module,
                     inputs: Any,
                     out: Tensor,
-                    weight: str = weight,
+                    weight: str = published.get(weight, weight),
                     stage: str = stage,
                 ) -> None:
                     tracer.record(weight.removesuffix(".weight"), out[0], [weight], stage=stage)
@@ -83,10 +85,15 @@ class TrainerSide:
         """Load the tensors as a server would, one at a time, and hash them."""
         numerics = self._forwards.numerics()
         table = self._served_table()
-        wanted = {*names, *(place.stack for name in names if (place := stacked_place(name)))}
+        # An FP4 matrix's scales are sent with it.
+        matrices = (re.sub(rf"\.{FP4_SCALES}$", ".weight", name) for name in names)
+        own = [self._forwards.module_names.get(name, name) for name in matrices]
+        wanted = {*own, *(place.stack for name in own if (place := stacked_place(name)))}
         pairs = merged_weights(self._model)
         sent = {name: x.detach() for name, x in pairs if name.removesuffix(SCALES) in wanted}
-        source = TensorSource(with_experts_unstacked(sent, numerics.config, table))
+        source = TensorSource(
+            family_of(numerics.config).rename_tensors(sent, numerics.config, table)
+        )
         digests: dict[str, str] = {}
         for name in table.placements.keys() & source.tensors.keys() & set(names):
             loaded = WeightTable(numerics.dtype, numerics.device)

@@ -24,6 +24,7 @@ MODELS = {
     # As in DeepSeek's own checkpoints, kv_a_proj_with_mqa has 576 rows.
     "v3": ("v3-fp8", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
     "gpt-oss": ("gpt-oss-mxfp4", {}),
+    "v4": ("v4-fp4", {}),
     "v32": ("v32-fp8", {}),
     "qwen3-moe": ("qwen3-moe", {"quantization_config": FP8}),
     "blocks-of-32": ("llama", {"hidden_size": 384, "quantization_config": FP8_BY_32}),
@@ -80,12 +81,13 @@ def test_the_trainer_has_the_bits_of_the_served_checkpoint(folders, name, device
     assert trainers == engines
 
 
-def test_the_trainer_quantizes_activations_where_the_server_does(folders, monkeypatch):
+@pytest.mark.parametrize("name", ["whole-blocks", pytest.param("v4", marks=pytest.mark.slow)])
+def test_the_trainer_quantizes_activations_where_the_server_does(folders, name, monkeypatch):
     mimic_fp8(monkeypatch)
     monkeypatch.setattr(numerics, "keeps_fp8", lambda *_: True)
     for module in (ops, experts):
         monkeypatch.setattr(module, "pick_ops", startup.pick_ops)
-    assert_no_gap_before_and_after_a_step(*folders("whole-blocks"), "cpu")
+    assert_no_gap_before_and_after_a_step(*folders(name), "cpu")
 
 
 @pytest.mark.parametrize("name", ["v3", "gpt-oss"])

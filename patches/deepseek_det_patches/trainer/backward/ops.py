@@ -187,6 +187,12 @@ def _linear(
     return _Linear.apply(x, bias, out_dtype, served[0] if served else None, *parts)
 
 
+def _group_linear(x: Tensor, weight: QuantizedWeight | Tensor) -> Tensor:
+    """The server never quantizes x here, so it has the bits of the dequantized weight."""
+    (plain,), _ = _parts(weight)
+    return _HeadProduct.apply(x, plain.mT)
+
+
 def _without_gradient(name: str, *args: Any, **options: Any) -> Any:
     raise NotImplementedError(f"a layer called the operation {name}, which has no backward pass")
 
@@ -219,7 +225,7 @@ def trainer_ops(device_type: str) -> Ops:
         "layer_norm": layer_norm,
         "linear": _linear,
         "head_product": _HeadProduct.apply,
-        "group_linear": lambda x, weight: _HeadProduct.apply(x, weight.mT),
+        "group_linear": _group_linear,
         "activate": _activate,
         "route": experts.route,
         "group": _group,

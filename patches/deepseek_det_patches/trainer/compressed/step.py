@@ -34,7 +34,7 @@ from ..backward.gradients import backward_pass, exactly
 from ..backward.ops import trainer_ops
 from ..backward.sparse import listed_key_gradients
 from ..packed_batch import PackedBatch
-from .hyper_connections import hyper_connect
+from .hyper_connections import hyper_connect, join_copies
 from .pages import Pages
 
 
@@ -141,6 +141,7 @@ class CompressedTrainerStep:
         return replace(
             trainer_ops(self._positions.device.type),
             hyper_connect=hyper_connect,
+            join_copies=join_copies,
             store_keys=self._store_keys,
             compress=self._compress,
             keep_inputs=lambda layer, places: None,  # no step follows

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from deepseek_det.config.files import model_folder, read_json
 from deepseek_det.errors import StartupError
+from deepseek_det.weights.deepseek_v4 import V4Files
 from deepseek_det.weights.files import INDEX, Files, open_files
 from deepseek_det.weights.names import SCALES
 from deepseek_det_kernels.weight_formats import Mxfp4Weight
 
 from ..updates import buckets
-from .quantizer import MX_SCALES, MX_VALUES, Quantizer
+from .quantizer import FP4_SCALES, MX_SCALES, MX_VALUES, Quantizer
 from .rounding import from_fp8
 
 SHARD_BYTES = 2**32
@@ -42,20 +43,38 @@ def _dequantized(files: Files, block: int) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor.contiguous()
 
 
+def _dequantized_v4(source: V4Files, block: int) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors under DeepSeek's names, which transformers loads too."""
+    for name, stored in source.stored.items():
+        if name.endswith(f".{FP4_SCALES}"):
+            continue
+        tensor = source.read(name, stored.shape, ())
+        if source.is_fp8(name):
+            tensor = from_fp8(tensor, source.read(name + SCALES, (), ()), block).bfloat16()
+        elif tensor.dtype == torch.uint8:
+            scales = source.read(name.removesuffix("weight") + FP4_SCALES, (), ())
+            runs = tensor.unflatten(1, (scales.shape[1], -1))
+            tensor = Mxfp4Weight(runs, scales).dequantized(torch.bfloat16)
+        yield name, tensor.contiguous()
+
+
 def dequantize_checkpoint(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
-    """Write the FP8 or MXFP4 checkpoint at `path` into a new `folder`, as a plain bfloat16 one.
+    """Write the FP8 or FP4 checkpoint at `path` into a new `folder`, as a plain bfloat16 one.
 
     It holds a few gigabytes at a time. `config.json` is written last, so that a folder that was
     left unfinished does not load.
     """
     source = model_folder(os.fspath(path), weights=True)
-    block = Quantizer(source).block  # which checks every tensor before any is written
+    quantizer = Quantizer(source, {})  # which checks every tensor before any is written
+    masters = _dequantized(open_files(source), quantizer.block)
+    if quantizer.config.hyper_connections:
+        masters = _dequantized_v4(V4Files(source, quantizer.config), quantizer.block)
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise StartupError(f"{folder} is not empty; name a new folder for the masters")
     homes: dict[str, str] = {}
-    for index, shard in enumerate(buckets(_dequantized(open_files(source), block), SHARD_BYTES)):
+    for index, shard in enumerate(buckets(masters, SHARD_BYTES)):
         file_name = f"model-{index + 1:05}.safetensors"
         tensors = dict(shard)
         save_file(tensors, folder / file_name, {"format": "pt"})

@@ -21,6 +21,7 @@ from .rounding import from_fp8, to_fp8, to_mxfp4
 
 MX_VALUES = "_blocks"  # the suffixes of an MXFP4 stack's two tensors
 MX_SCALES = "_scales"
+FP4_SCALES = "scale"  # beside the "weight" of one of DeepSeek's FP4 matrices
 
 
 class Rounded(NamedTuple):
@@ -28,14 +29,18 @@ class Rounded(NamedTuple):
 
     values: Tensor
     scales: Tensor
+    is_transposed: bool = False  # gpt-oss's masters are [experts, depth, width]
 
     @property
     def is_fp8(self) -> bool:
         return self.values.dtype == torch.float8_e4m3fn
 
     def named(self, name: str) -> dict[str, Tensor]:
-        suffixes = ("", SCALES) if self.is_fp8 else (MX_VALUES, MX_SCALES)
-        return {name + suffix: tensor for suffix, tensor in zip(suffixes, self, strict=True)}
+        if self.is_fp8:
+            return {name: self.values, name + SCALES: self.scales}
+        if self.is_transposed:
+            return {name + MX_VALUES: self.values, name + MX_SCALES: self.scales}
+        return {name: self.values.flatten(2), name + SCALES: self.scales}
 
 
 def _matrices(name: str, tensor: Tensor) -> list[Tensor]:
@@ -59,12 +64,12 @@ def _shapes(table: WeightTable) -> dict[str, tuple[int, ...]]:
 class Quantizer:
     """Holds a checkpoint's scales, under the names that transformers gives its layers' weights."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], module_names: dict[str, str]) -> None:
         folder = model_folder(os.fspath(path), weights=True)
         self.config = read_config(folder)
         if self.config.quantization is None:
             raise StartupError(f"the checkpoint in {folder} is not quantized")
-        if self.config.hyper_connections:
+        if self.config.engram:
             raise StartupError(f"{self.config.architecture} cannot be trained with the patch")
         self.settings: dict[str, Any] = read_json(folder / "config.json")["quantization_config"]
         self.fp8_names: set[str] = set()  # as they are published
@@ -76,23 +81,31 @@ class Quantizer:
         check_weights(table, source)
         self._shapes = _shapes(table)
         stacks = defaultdict[str, list[Tensor]](list)
+        unquantized = []
         for name, shape in self._shapes.items():
+            own_name = module_names.get(name, name)
+            place = stacked_place(own_name)
+            fp4_scales = name.removesuffix("weight") + FP4_SCALES
             if name.endswith(MX_SCALES):
-                scales = source.read(name, shape, ())
-                self._scales[name.removesuffix(MX_SCALES)] = scales.clone()
-            elif name.startswith("model.layers.") and source.is_fp8(name):
+                self._scales[name.removesuffix(MX_SCALES)] = source.read(name, shape, ()).clone()
+            elif place and fp4_scales in self._shapes:
+                stacks[place.stack].append(source.read(fp4_scales, self._shapes[fp4_scales], ()))
+            elif own_name.startswith("model.layers.") and source.is_fp8(name):
                 self.fp8_names.add(name)
                 scales = source.read(name + SCALES, scales_shape(shape, self.block), ())
-                if place := stacked_place(name):
+                scales = scales.to(torch.float32, copy=True)
+                if place:
                     stacks[place.stack].append(scales)  # the table has them in the stack's order
                 else:
-                    self._scales[name] = scales.to(torch.float32, copy=True)
-        for name in self._shapes.keys() - self.fp8_names:
-            if (place := stacked_place(name)) and place.stack in stacks:
+                    self._scales[own_name] = scales
+            elif place:
+                unquantized.append((name, place.stack))
+        for name, stack in unquantized:
+            if stack in stacks:
                 raise StartupError(f"{name} is not FP8, but other experts of its layer are")
         experts = self.config.experts.count if self.config.experts else 0
         for name, parts in stacks.items():
-            self._scales[name] = torch.cat(parts).float().unflatten(0, (experts, -1))
+            self._scales[name] = torch.cat(parts).unflatten(0, (experts, -1))
 
     def check_fits(self, config: ModelConfig) -> None:
         """Refuse a model whose weights have other shapes than the checkpoint's."""
@@ -111,9 +124,11 @@ class Quantizer:
     def quantize(self, name: str, master: Tensor) -> Rounded:
         """Work on one matrix at a time, so that no stack of experts is widened to float32."""
         first = self._scales[name] = self._scales[name].to(master.device)
-        if not self.config.is_fp8:  # gpt-oss's masters are [experts, depth, width]
-            experts = map(to_mxfp4, master.mT, first)
-            return Rounded(*(torch.stack(parts) for parts in zip(*experts, strict=True)))
+        if first.dtype == torch.uint8:  # the exponents of 4-bit weights
+            is_transposed = not self.config.is_fp8
+            experts = map(to_mxfp4, master.mT if is_transposed else master, first)
+            values, scales = (torch.stack(parts) for parts in zip(*experts, strict=True))
+            return Rounded(values, scales, is_transposed)
         values = master.new_empty(master.shape, dtype=torch.float8_e4m3fn)
         scales = torch.empty_like(first)
         views = (_matrices(name, tensor) for tensor in (master, first, values, scales))
@@ -124,10 +139,11 @@ class Quantizer:
     def dequantize(self, name: str, rounded: Rounded, dtype: torch.dtype) -> Tensor:
         """Return the weights in the master's shape."""
         if not rounded.is_fp8:
-            experts = map(Mxfp4Weight, *rounded)
-            return torch.stack([expert.dequantized(dtype) for expert in experts]).mT
+            experts = map(Mxfp4Weight, rounded.values, rounded.scales)
+            out = torch.stack([expert.dequantized(dtype) for expert in experts])
+            return out.mT if rounded.is_transposed else out
         out = torch.empty_like(rounded.values, dtype=dtype)
-        views = (_matrices(name, tensor) for tensor in (out, *rounded))
+        views = (_matrices(name, tensor) for tensor in (out, rounded.values, rounded.scales))
         for target, values, scales in zip(*views, strict=True):
             target.copy_(from_fp8(values, scales, self.block))
         return out
