@@ -65,7 +65,7 @@ def strict_server(model, tmp_path_factory):
         "{{ messages[0].content }}{{ '' if add_generation_prompt else '.' }}"
     )
     flags = ["--max-total-tokens", 4000, "--max-running-requests", 2, "--max-queued-requests", 1]
-    flags.append("--incremental-streaming-output")
+    flags += ["--incremental-streaming-output", "--enable-metrics"]
     with running_server(
         folder, DETERMINISTIC, "--api-key", KEY, "--chat-template", folder / "own.jinja", *flags
     ) as server:
