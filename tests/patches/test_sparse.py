@@ -126,18 +126,21 @@ def test_gradients_over_all_keys_would_be_far(folder):
     assert worst_error(trained(gradients(model, rollouts)), expected)[0] > 0.1
 
 
-@pytest.mark.parametrize("name", ["v32", "glm-5.2"])
-def test_bfloat16_gradients_repeat_with_checkpointing_or_without(folder, name, device):
-    rollouts = made_up(9, 60)
-    model = load(folder(name), torch.bfloat16, device).train()
-    patch_model(model)
-    expected = trained(gradients(model, rollouts, "left"))
+def assert_checkpointing_keeps_the_gradients(model, rollouts, **options):
+    expected = trained(gradients(model, rollouts, "left", **options))
     for reentrant in (False, True):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         found = trained(gradients(model, rollouts, "left"))
         assert found.keys() == expected.keys()
         for key in expected:
             assert_same_bits(found[key], expected[key])
+
+
+@pytest.mark.parametrize("name", ["v32", "glm-5.2"])
+def test_bfloat16_gradients_repeat_with_checkpointing_or_without(folder, name, device):
+    model = load(folder(name), torch.bfloat16, device).train()
+    patch_model(model)
+    assert_checkpointing_keeps_the_gradients(model, made_up(9, 60))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from deepseek_det_patches.trainer.backward import sparse
 from tests.helpers import assert_same_bits, random_prompt, same_bits, small_engine
 
 from ..test_gradients import memory_growth, worst_error
-from ..test_sparse import trained
+from ..test_sparse import assert_checkpointing_keeps_the_gradients, trained
 from ..test_trainer_equals_server import assert_equal_in_every_batch
 from ..trainers import gradients, load, made_up, rescored, sample, sampled
 
@@ -100,16 +100,9 @@ def test_other_keys_give_other_gradients(checkpoint, change, least, most):
 
 @pytest.mark.parametrize("lengths", [(9, 60), (3,)], ids=["entries", "no entry"])
 def test_bfloat16_gradients_repeat_with_checkpointing_or_without(checkpoint, lengths):
-    rollouts = made_up(*lengths)
     model = load(checkpoint("v4"), torch.bfloat16).train()
     patch_model(model)
-    expected = trained(gradients(model, rollouts, "left", output_router_logits=True))
-    for reentrant in (False, True):
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        found = trained(gradients(model, rollouts, "left"))
-        assert found.keys() == expected.keys()
-        for key in expected:
-            assert_same_bits(found[key], expected[key])
+    assert_checkpointing_keeps_the_gradients(model, made_up(*lengths), output_router_logits=True)
 
 
 @pytest.mark.slow

@@ -39,7 +39,14 @@ def test_a_rank_may_load_for_longer_than_the_store_waits(device):
         ranks = []
         for rank in range(2):
             process = subprocess.Popen(
-                [sys.executable, "-m", "tests.distributed.slow_rank", str(rank), str(port), device],
+                [
+                    sys.executable,
+                    "-m",
+                    "tests.distributed.connections.slow_rank",
+                    str(rank),
+                    str(port),
+                    device,
+                ],
                 env=child_environment() | nccl,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

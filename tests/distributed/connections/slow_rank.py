@@ -1,4 +1,4 @@
-"""One of two ranks, as `python -m tests.distributed.slow_rank RANK PORT DEVICE`.
+"""One of two ranks, as `python -m tests.distributed.connections.slow_rank RANK PORT DEVICE`.
 
 Rank 0 takes longer to load than the store is willing to wait.
 """

@@ -11,7 +11,7 @@ from deepseek_det.distributed.layout import Layout
 from deepseek_det.engine.control import memory_saver, weight_updates
 from tests.engine.driver import call
 
-from .cluster import Cluster, Ranks
+from ..cluster import Cluster, Ranks
 
 NAMED = "--watchdog-timeout 1 s; the others wait for rank 1"
 

@@ -64,7 +64,15 @@ def test_two_ranks_take_weights_from_a_trainer_in_another_network_namespace(chec
         pytest.skip("network namespaces are not allowed here")
     old = checkpoint("v3", num_hidden_layers=2)
     new = other_checkpoint(old, tmp_path)
-    command = ["unshare", "-rn", sys.executable, "-m", "tests.distributed.namespaces", old, new]
+    command = [
+        "unshare",
+        "-rn",
+        sys.executable,
+        "-m",
+        "tests.distributed.connections.namespaces",
+        old,
+        new,
+    ]
     with subprocess.Popen(
         command, cwd=ROOT, env=child_environment(), stdout=subprocess.PIPE, start_new_session=True
     ) as trainer:
