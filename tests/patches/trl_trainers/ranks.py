@@ -33,11 +33,11 @@ def allow_fsdp_on_a_cpu():
 
 
 def train(*arguments, resume=None, **settings):
-    trainer = make_trainer(*arguments, per_device_train_batch_size=2, **settings)
+    trainer = make_trainer(*arguments, per_device_train_batch_size=4, **settings)
     trainer.train(resume_from_checkpoint=resume)
     assert trainer.accelerator.num_processes == 2
     assert logged(trainer, "sampling/gap") == [0, 0, 0]
-    assert all(logged(trainer, "grad_norm"))
+    assert all(logged(trainer, "grad_norm")), trainer.state.log_history
     if "fsdp" in settings:
         shard = next(trainer.model.get_decoder().layers[0].parameters())
         assert shard.to_local().numel() * 2 == shard.numel()

@@ -1,0 +1,100 @@
+"""The Ray actor that holds one replica's `Engine`, and answers the calls that verl makes on it."""
+
+from asyncio import to_thread
+from typing import Any
+
+import safetensors.torch
+from verl.workers.rollout.replica import TokenOutput
+
+from deepseek_det import Engine
+from deepseek_det.errors import EngineError
+
+from . import NAME
+from .settings import refuse, request_params
+
+
+def server_name(replica_rank: int) -> str:
+    return f"{NAME}_server_{replica_rank}"
+
+
+class EngineServer:
+    """The engine's controls block, so they run in threads, beside the requests."""
+
+    def __init__(self, rollout: Any, flags: dict[str, Any]) -> None:
+        self._rollout = rollout
+        self._engine = Engine(**flags)
+        self._info = self._engine.get_server_info()
+        self._step: int | None = None  # of the weights that are served
+        self._aborts = 0
+        self._is_held = False  # from verl's abort until its resume
+
+    async def server_info(self) -> dict[str, Any]:
+        return self._info
+
+    async def generate(
+        self,
+        request_id: str,
+        prompt_ids: list[int],
+        sampling_params: dict[str, Any],
+        **media: Any,
+    ) -> TokenOutput:
+        refuse(
+            {f"{name} is not supported: the engine takes text alone": media[name] for name in media}
+        )
+        aborts = self._aborts
+        answer = await self._engine.async_generate(
+            input_ids=list(prompt_ids),
+            sampling_params=request_params(
+                self._rollout, sampling_params, len(prompt_ids), self._info["context_length"]
+            ),
+            return_logprob=True,
+            # Samples follow the salt, so a resumed run draws those of its step, not of step 0.
+            cache_salt=f"step-{self._step}",
+        )
+        meta = answer["meta_info"]
+        is_aborted = meta["finish_reason"]["type"] == "abort"
+        was_asked_for = self._is_held or self._aborts != aborts
+        if is_aborted and not was_asked_for:  # verl would send it again for ever
+            raise EngineError(f"a rollout did not finish: {meta['finish_reason']['message']}")
+        logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
+        return TokenOutput(
+            token_ids=answer["output_ids"],
+            log_probs=logprobs if sampling_params.get("logprobs") else None,
+            stop_reason="aborted" if is_aborted else "completed",
+            extra_fields={"global_steps": self._step, "num_cached_tokens": meta["cached_tokens"]},
+        )
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        """End the requests with what they have. Later ones wait for `resume_generation`."""
+        self._aborts += 1
+        self._is_held = True
+        await to_thread(self._engine.pause_generation, "abort")
+
+    async def resume_generation(self) -> None:
+        self._is_held = False
+        await to_thread(self._engine.continue_generation)
+
+    async def sleep(self) -> None:
+        if self._rollout.free_cache_engine:
+            await to_thread(self._engine.release_memory_occupation, ["kv_cache", "weights"])
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        await to_thread(self._engine.resume_memory_occupation, tags)
+
+    async def clear_kv_cache(self) -> None:
+        await to_thread(self._engine.flush_cache)
+
+    async def begin_update(self) -> None:
+        """Pause, so that the engine counts the buckets, and serves no mixture."""
+        await to_thread(self._engine.pause_generation, "retract")
+
+    async def load_bucket(self, bucket: bytes, step: int | None) -> None:
+        tensors = await to_thread(safetensors.torch.load, bucket)
+        update = self._engine.update_weights_from_tensor
+        await to_thread(update, tensors, weight_version=f"step-{step}")
+
+    async def end_update(self, step: int | None) -> None:
+        self._step = step
+        self._engine.reset_sample_counts()
+        if not self._is_held:
+            await to_thread(self._engine.continue_generation)
