@@ -1,6 +1,7 @@
 """A server and its trainer in two network namespaces, joined by a virtual cable.
 
-It runs as `unshare -rn python -m tests.distributed.connections.namespaces SERVED NEW`, and prints the answers.
+It runs as `unshare -rn python -m tests.distributed.connections.namespaces SERVED NEW`,
+and prints the answers.
 """
 
 import json
