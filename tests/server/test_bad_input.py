@@ -266,11 +266,11 @@ def test_a_log_record_is_one_line_and_its_traceback_is_indented(capsys, monkeypa
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(model, tmp_path):
     pytest.importorskip("schemathesis")
-    # A short context keeps valid requests short. A pause would hold all later ones.
+    # A short context and a low default keep valid requests short.
+    # A pause would hold all later ones.
     # Joining a group would send the server to made-up hosts.
-    with running_server(
-        model, DETERMINISTIC, "--context-length", 160, "--max-queued-requests", 0
-    ) as server:
+    flags = ["--context-length", 160, "--preferred-sampling-params", '{"max_new_tokens": 4}']
+    with running_server(model, DETERMINISTIC, *flags, "--max-queued-requests", 0) as server:
         command = [
             sys.executable,
             "-m",
