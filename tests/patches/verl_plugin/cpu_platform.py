@@ -37,6 +37,7 @@ for name in (
     "max_memory_reserved",
 ):
     setattr(torch.cpu, name, nothing)
+torch.Tensor.pin_memory = torch.Tensor.clone  # the reference model is offloaded
 torch.cpu.get_rng_state = torch.get_rng_state
 torch.cpu.set_rng_state = torch.set_rng_state
 

@@ -116,6 +116,23 @@ def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(python, che
     assert all(column(steps, "actor/grad_norm"))
 
 
+def test_the_asynchronous_trainer_runs_two_replicas_and_a_reference(python, checkpoint, tmp_path):
+    """Later steps may train on rollouts of older weights, so only the first must have no gap."""
+    steps = train(
+        python,
+        tmp_path,
+        checkpoint("llama"),
+        2,
+        "trainer.v1.trainer_mode=colocate_async",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+        "actor_rollout_ref.actor.use_kl_loss=True",
+        "trainer.save_freq=3",
+        "trainer.test_freq=3",
+    )
+    assert column(steps, "training/rollout_probs_diff_max")[0] == 0
+    assert [loss > 0 for loss in column(steps, "actor/kl_loss")] == [False, True, True]
+
+
 def test_the_plugins_classes_abort_sleep_and_update_with_lora(python, checkpoint, tmp_path):
     command = [python, "-m", "tests.patches.verl_plugin.parts", checkpoint("llama")]
     result = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
