@@ -33,7 +33,9 @@ DEQUANTIZED_ROWS = 32  # to a program
 
 
 def mxfp8_tile(rows: int, chip: Chip) -> Tile:
-    return fitted(from_table(TILES, rows), 1 if chip.is_hopper else 2, chip)
+    tile = fitted(from_table(TILES, rows), 1 if chip.is_hopper else 2, chip)
+    # Triton cannot pipeline `opaque` in front of this instruction.
+    return tile._replace(stages=1) if chip.abilities.instruction == "tcgen05" else tile
 
 
 @triton.jit
