@@ -20,6 +20,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from deepseek_det.cache.cone import LAST_LAYER_ALONE
 from deepseek_det.config.server_args import ResolvedArgs
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.distributed.processes import calm_collector
@@ -45,6 +46,7 @@ class NoModel:
         parallel=Parallel(), device=torch.device("meta"), config=SimpleNamespace(vocab_size=VOCAB)
     )
     pool = SimpleNamespace(page=1)
+    cone = LAST_LAYER_ALONE
     chunks = 0
 
     def agree(self, spans: Spans) -> None:

@@ -30,7 +30,7 @@ def test_a_write_that_must_wait_is_finished_by_the_reader_before_any_other(make_
             for _ in range(5):
                 await asyncio.sleep(0)
             output.apply(OutputDelta(0, [token], finish=finish))
-            submission.put(output, merges=False)
+            submission.put(output, coalesces=False)
             submission.wake()
 
         reader = asyncio.create_task(read())

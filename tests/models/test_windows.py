@@ -91,7 +91,9 @@ def test_four_ranks_share_out_sinks_and_biased_experts_with_the_same_bits(checkp
             return whole
 
         model = load(folder, shard=Shard(rank, 4))
-        parallel = SimpleNamespace(shard=Shard(rank, 4), gather=gather)
+        parallel = SimpleNamespace(
+            shard=Shard(rank, 4), gather=gather, gather_input=lambda x, encode: gather(x)
+        )
         return logits(replace(model, parallel=parallel), PROMPT[:50])
 
     with ThreadPoolExecutor(4) as pool:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from deepseek_det.cache.cone import LAST_LAYER_ALONE
 from deepseek_det.distributed.parallel import Parallel
 from deepseek_det.engine.core import Core
 from deepseek_det.runner.model_runner import Pending
@@ -46,6 +47,7 @@ class PaperRunner:
     )
 
     pool = SimpleNamespace(page=1)
+    cone = LAST_LAYER_ALONE
 
     def __init__(self, capacity):
         self.capacity = capacity

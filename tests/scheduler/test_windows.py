@@ -146,7 +146,10 @@ def test_every_token_finds_its_own_window_in_any_schedule(few_window_pages, seed
 
 
 def test_that_fails_if_any_cached_page_is_resumed_from(few_window_pages, monkeypatch):
-    monkeypatch.setattr(windows.WindowAllocator, "resumable", lambda self, pages: len(pages))
+    def all_are_whole(self, pages):
+        return np.full(len(pages), windows.ALL_LAYERS)
+
+    monkeypatch.setattr(windows.WindowAllocator, "contents", all_are_whole)
     with pytest.raises(AssertionError, match="another's window"):
         for seed in range(10):
             check_random_schedule(seed)
