@@ -54,6 +54,11 @@ IGNORED = (
         "moe-a2a-backend enable-deepep-moe deepep-*",
         "tokens reach their experts in one way, and only --ep-size says where those are",
     ),
+    Rule(
+        """speculative-dspark-* speculative-adaptive* speculative-attention-mode
+        speculative-*-backend speculative-ngram-m* speculative-ngram-capacity""",
+        "the server tunes its drafts itself, and no draft changes an answer",
+    ),
     Rule("*-bounded-replay", "every prefill is exact"),
     Rule(
         "enable-dp-lm-head moe-dense-tp-size",
@@ -118,6 +123,7 @@ REFUSED = (
         "disaggregation-* num-reserved-decode-tokens mooncake-* *pdmux*",
         "one server both prefills and decodes; start replicas behind sglang-router",
     ),
+    Rule("speculative-accept-threshold-*", "a draft is kept only if it is exact", usual="1 1.0"),
     Rule(
         "speculative-* decoupled-spec-* enable-multi-layer-eagle",
         "this way of drafting is not implemented",

@@ -16,6 +16,7 @@ from ..engine.driver import Bench, run
 from ..helpers import make_request, random_prompt, relative_error
 from ..models.reference import plain_tensors, reference_model
 from .drafters import set_lengths, watch_drafts
+from .v4_references import ReferenceV4Mtp
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_ngram_drafts_continue_an_earlier_match(tokens, expected):
     assert continuation(np.frombuffer(tokens.encode(), np.uint8), 9).tobytes().decode() == expected
 
 
-class ReferencePrediction:
+class ReferenceMtp:
     """DeepSeek's prediction module in float64: transformers' layer, behind the report's input."""
 
     def __init__(self, folder, scratch):
@@ -76,59 +77,10 @@ class ReferencePrediction:
             yield logits
 
 
-class ReferenceV4Prediction:
-    """The same for DeepSeek-V4, whose module reads and returns the residual streams."""
-
-    def __init__(self, folder, scratch):
-        config = json.loads((folder / "config.json").read_text())
-        tensors = plain_tensors(folder)
-        own = {name[6:]: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.0.")}
-        self.eps = config["rms_norm_eps"]
-        self.inputs = {
-            name: own.pop(f"{name}.weight") for name in ("enorm", "hnorm", "e_proj", "h_proj")
-        }
-        layer = {name: tensors[name] for name in ("embed.weight", "head.weight")}
-        for name, tensor in own.items():
-            layer[name if name.startswith(("hc_head", "norm")) else f"layers.0.{name}"] = tensor
-
-        def model(weights, **changes):
-            save_file(weights, scratch / "model.safetensors")
-            (scratch / "config.json").write_text(json.dumps(config | changes))
-            found = reference_model(scratch)
-            found.model.hc_head.register_forward_pre_hook(self.note_streams)
-            return found
-
-        self.served = model(tensors)
-        self.layer = model(layer, num_hidden_layers=1, num_hash_layers=0, compress_ratios=[0])
-        self.layer.model.layers[0].register_forward_pre_hook(lambda *_: self.mixed[None])
-
-    def note_streams(self, module, inputs):
-        self.streams = inputs[0][0]
-
-    def projected(self, x, letter):
-        x = F.rms_norm(x, x.shape[-1:], self.inputs[f"{letter}norm"], self.eps)
-        return F.linear(x, self.inputs[f"{letter}_proj"])
-
-    @torch.no_grad()
-    def chain(self, tokens, length):
-        tokens = list(tokens)
-        self.served(torch.tensor([tokens[:-1]]))
-        streams = self.streams
-        for _ in range(length):
-            embedded = self.layer.model.embed_tokens(torch.tensor(tokens[1:]))
-            self.mixed = self.projected(embedded, "e")[:, None] + self.projected(streams, "h")
-            logits = self.layer(torch.tensor([tokens[1:]])).logits[0, -1]
-            streams = torch.cat([streams, self.streams[-1:]])
-            tokens.append(int(logits.argmax()))
-            yield logits
-
-
 @pytest.mark.parametrize("name", ["v3-fp8", "v32", "v4"])
-def test_the_prediction_layer_drafts_as_a_reference_does(
-    checkpoint, device, name, tmp_path, monkeypatch
-):
+def test_the_mtp_layer_drafts_as_a_reference_does(checkpoint, device, name, tmp_path, monkeypatch):
     folder = checkpoint(name, num_hidden_layers=2, num_nextn_predict_layers=1)
-    reference = (ReferenceV4Prediction if name == "v4" else ReferencePrediction)(folder, tmp_path)
+    reference = (ReferenceV4Mtp if name == "v4" else ReferenceMtp)(folder, tmp_path)
     core = Bench(folder, device, dtype="float32", speculative_algorithm="EAGLE").core(
         chunked_prefill_size=7
     )

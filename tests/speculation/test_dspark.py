@@ -6,12 +6,14 @@ import torch
 
 from deepseek_det.errors import StartupError
 from deepseek_det.layers.dspark import DsparkDecoder
+from deepseek_det.runner import block_draws
 from deepseek_det.speculation.dspark import StepCost, draft_counts
 
 from ..engine.driver import Bench, run
-from ..helpers import make_request, random_prompt
+from ..helpers import make_request, random_prompt, relative_error
 from ..models.v4_shapes import V4_DSPARK
 from .drafters import set_lengths
+from .v4_references import ReferenceV4Dspark
 
 
 def test_drafts_are_kept_while_they_pay_for_the_experts_that_they_read():
@@ -68,6 +70,38 @@ def test_a_block_does_not_depend_on_chunks_cones_or_earlier_drafts(checkpoint, n
     expected = blocks(make_request(2, request.prompt + answer[:1], 4, **scored))
     found = blocks(request, chunked_prefill_size=16)
     assert len(expected) >= 2 and expected.items() <= found.items()
+
+
+def test_v4s_block_is_that_of_a_reference(checkpoint, tmp_path, monkeypatch):
+    """The short prompt lies within the window, and the long one is cut and far past it."""
+    folder = checkpoint("v4", **V4_DSPARK)
+    reference = ReferenceV4Dspark(folder, tmp_path, V4_DSPARK["dspark_target_layer_ids"])
+    core = Bench(folder, "cpu", dtype="float32", speculative_algorithm="DSPARK").core(
+        chunked_prefill_size=16
+    )
+    set_lengths(core, lambda: 5)
+    drafter = core.pipeline.speculator.drafter
+    drawn_from = []
+    lengths = []
+
+    def draw(model, history, logits, columns, original=block_draws.plain_draw):
+        drawn_from.append(logits.clone())
+        return original(model, history, logits, columns)
+
+    def guess(draft, rows, room, original=drafter.guess):
+        token_ids, confidences = original(draft, rows, room)
+        lengths.append(int(drafter.table.length[rows[0]]))
+        expected = reference.block(drafter.table.tokens[rows[0], : lengths[-1]].tolist())
+        assert token_ids[0].tolist() == expected.token_ids
+        assert relative_error(torch.cat(drawn_from[-5:]), expected.logits) < 1e-4
+        assert np.allclose(confidences[0], expected.confidences, atol=1e-4)
+        return token_ids, confidences
+
+    monkeypatch.setattr(block_draws, "plain_draw", draw)
+    drafter.guess = guess
+    for length in (4, 45):
+        run(core, [make_request(length, random_prompt(length), 9)])
+    assert min(lengths) < 11 and max(lengths) > 48
 
 
 def test_the_confidence_head_reads_the_hidden_state_and_the_token_before(checkpoint):
