@@ -300,6 +300,11 @@ class ResolvedArgs(ServerArgs):
     __init__ = ServerArgs.__init__  # or a type checker would infer another from the fields
 
     @property
+    def uses_own_drafter(self) -> bool:
+        """Whether the drafts come from layers of the served model's checkpoint."""
+        return self.speculative_algorithm in ("EAGLE", "NEXTN", "DSPARK")
+
+    @property
     def most_drafts(self) -> int:
         """The most tokens that are drafted for one request in one step."""
         return self.speculative_num_steps or 0

@@ -119,7 +119,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
     decoder = build_decoder(config, table)
     check_weights(table, source)
     drafter = None
-    if args.speculative_algorithm in ("EAGLE", "NEXTN", "DSPARK"):
+    if args.uses_own_drafter:
         needed = "its layers" if config.dspark else "the MTP layer"
         with _blamed(f"{args.speculative_algorithm} needs {needed}"):
             decoder, drafter = build_drafter(config, table, decoder)
@@ -147,10 +147,13 @@ def _blamed(subject: str) -> Iterator[None]:
         raise StartupError(f"{subject}: {error}") from error
 
 
-def _draft_plan(plan: Plan) -> Plan:
-    args = plan.args.replace(
-        model_path=plan.args.speculative_draft_model_path,
-        revision=plan.args.speculative_draft_model_revision,
+def standalone_draft(
+    served_args: ResolvedArgs, served: ModelConfig, hardware: Hardware
+) -> tuple[ResolvedArgs, ModelConfig]:
+    """The flags and the config of the model that STANDALONE drafts with."""
+    args = served_args.replace(
+        model_path=served_args.speculative_draft_model_path,
+        revision=served_args.speculative_draft_model_revision,
         enable_return_routed_experts=False,
         quantization=None,
         kv_cache_dtype="auto",
@@ -161,20 +164,21 @@ def _draft_plan(plan: Plan) -> Plan:
     config = read_config(model_folder(args.model_path, args.revision))
     if config.hyper_connections:
         raise StartupError("DeepSeek-V4 cannot be a draft model, nor can V4.1")
-    if config.vocab_size != plan.config.vocab_size:
+    if config.vocab_size != served.vocab_size:
         raise StartupError(
-            f"it has {config.vocab_size} tokens, and the served model {plan.config.vocab_size}"
+            f"it has {config.vocab_size} tokens, and the served model {served.vocab_size}"
         )
     # The backend must suit it. Beyond its own context length it only guesses badly.
-    resolve(args.replace(context_length=2), config, plan.hardware)
-    return plan._replace(args=args, config=config)
+    resolve(args.replace(context_length=2), config, hardware)
+    return args, config
 
 
 def load_model(plan: Plan, parallel: Parallel) -> Model:
     if plan.args.speculative_algorithm != "STANDALONE":
         return _load_one(plan, parallel)
     with _blamed("--speculative-draft-model-path"):
-        draft = _load_one(_draft_plan(plan), parallel)
+        args, config = standalone_draft(plan.args, plan.config, plan.hardware)
+        draft = _load_one(plan._replace(args=args, config=config), parallel)
     return replace(_load_one(plan, parallel), draft=draft)
 
 

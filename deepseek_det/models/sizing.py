@@ -16,14 +16,14 @@ from ..errors import StartupError
 from ..layers.cache_spec import CacheSpec
 from ..weights.formats import Piece, WeightFormat
 from ..weights.table import Matrices, WeightTable
-from .families import build_decoder, random_source
+from .families import build_decoder, build_drafter, random_source
 
 META = torch.device("meta")
 
 
 class RankSize(NamedTuple):
     weight_bytes: int
-    cache_specs: list[CacheSpec]
+    pools: list[list[CacheSpec]]  # the served model's layers, and then any drafter's
     host_bytes: int  # of the tables that a machine's ranks share
 
 
@@ -49,7 +49,12 @@ class _CountingTable(WeightTable):
 
 
 def rank_size(
-    config: ModelConfig, layout: Layout, dtype: torch.dtype = torch.bfloat16, fp8: bool = False
+    config: ModelConfig,
+    layout: Layout,
+    dtype: torch.dtype = torch.bfloat16,
+    fp8: bool = False,
+    with_drafter: bool = False,
+    routed_experts: bool = False,
 ) -> RankSize:
     """Laying out a shard is what finds each dimension that a size must divide."""
     if layout.ep > 1 and not config.experts:
@@ -58,9 +63,12 @@ def rank_size(
     if fp8:
         table.stays_fp8 = random_source(META, config).is_fp8
     decoder = build_decoder(config, table)
-    specs = [layer.cache_spec(dtype) for layer in decoder.layers]
+    pools = [[layer.cache_spec(dtype, routed_experts) for layer in decoder.layers]]
+    if with_drafter:
+        _, drafter = build_drafter(config, table, decoder)
+        pools.append([layer.cache_spec(dtype) for layer in drafter.layers])
     on_host = table.host_memory.total_bytes
-    return RankSize(table.weight_bytes - on_host, specs, on_host)
+    return RankSize(table.weight_bytes - on_host, pools, on_host)
 
 
 def divisors(number: int) -> list[int]:

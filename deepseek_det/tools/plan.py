@@ -12,12 +12,13 @@ from ..config.files import model_folder
 from ..config.hardware import Hardware
 from ..config.model_config import ModelConfig
 from ..config.resolution import keeps_fp8, resolve
-from ..config.server_args import ServerArgs
+from ..config.server_args import ResolvedArgs, ServerArgs
 from ..config.server_args import add_arguments as add_server_flags
 from ..distributed.layout import Layout
+from ..engine.startup import standalone_draft
 from ..errors import StartupError
 from ..models.families import read_config
-from ..models.sizing import divisors, rank_size
+from ..models.sizing import RankSize, divisors, rank_size
 from ..runner.memory import page_table_bytes, slots_within, wanted_slots
 from .arguments import positive
 
@@ -34,6 +35,10 @@ SIZING_FLAGS = (
     "max_running_requests",
     "max_total_tokens",
     "mem_fraction_static",
+    "enable_return_routed_experts",
+    "speculative_algorithm",
+    "speculative_draft_model_path",
+    "speculative_draft_model_revision",
 )
 DEFAULT_FLAGS = ServerArgs("")
 
@@ -44,18 +49,34 @@ class Estimate(NamedTuple):
     cache_tokens: int  # on each rank
 
 
+def _size(args: ResolvedArgs, config: ModelConfig, layout: Layout, hardware: Hardware) -> RankSize:
+    return rank_size(
+        config,
+        layout,
+        getattr(torch, args.dtype),
+        keeps_fp8(args, config, hardware),
+        args.uses_own_drafter,
+        args.enable_return_routed_experts,
+    )
+
+
 def estimate(
     config: ModelConfig, layout: Layout, memory: int, flags: ServerArgs = DEFAULT_FLAGS
 ) -> Estimate:
     """Size a rank as the server would on a Hopper GPU of `memory` bytes."""
     hardware = Hardware(HOPPER, memory, {"triton": ""})
     args, _ = resolve(flags.replace(tp_size=layout.tp, dp_size=layout.dp), config, hardware)
-    size = rank_size(config, layout, getattr(torch, args.dtype), keeps_fp8(args, config, hardware))
+    weight_bytes, pools, _ = _size(args, config, layout, hardware)
+    if args.speculative_algorithm == "STANDALONE":  # each attention group has a whole copy
+        group = Layout(layout.tp // layout.dp)
+        draft = _size(*standalone_draft(args, config, hardware), group, hardware)
+        weight_bytes += draft.weight_bytes
+        pools += draft.pools
     args = args.for_dp_rank()
-    room = int(memory * args.mem_fraction_static) - size.weight_bytes - page_table_bytes(args)
-    fit = slots_within(room, [size.cache_specs], args.max_running_requests)
-    slots = min(fit, wanted_slots(args, size.cache_specs[0].page))
-    return Estimate(layout, size.weight_bytes, slots)
+    room = int(memory * args.mem_fraction_static) - weight_bytes - page_table_bytes(args)
+    fit = slots_within(room, pools, args.max_running_requests)
+    slots = min(fit, wanted_slots(args, pools[0][0].page))
+    return Estimate(layout, weight_bytes, slots)
 
 
 def estimates(config: ModelConfig, gpus: int, memory: int, flags: ServerArgs) -> Iterator[Estimate]:

@@ -246,6 +246,6 @@ def test_a_token_takes_890_bytes_and_the_tables_lie_on_the_host():
     config = parse_config(V41_FLASH)
     config = dataclasses.replace(config, experts=dataclasses.replace(config.experts, count=8))
     size = rank_size(config, Layout(8), fp8=True)
-    assert sum(spec.slot_bytes for spec in size.cache_specs) == 890
+    assert sum(spec.slot_bytes for spec in size.pools[0]) == 890
     assert size.host_bytes == (384006168 + 384016682) * (256 + 8)
     assert size.weight_bytes < 2**32

@@ -6,15 +6,18 @@ import math
 import pytest
 import torch
 
+from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.distributed.layout import Layout
 from deepseek_det.errors import StartupError
 from deepseek_det.models.families import build_decoder, parse_config, random_source
 from deepseek_det.models.sizing import rank_size
 from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.runner.memory import slots_within
 from deepseek_det.tools.cli import main
 from deepseek_det.tools.plan import GIB, estimate
 from deepseek_det.weights.offload import HostCopy
 from deepseek_det.weights.table import WeightTable
+from tests.engine.driver import Bench
 from tests.helpers import small_engine
 from tests.models.shapes import V2_LITE, V3, listing
 from tests.models.v4_shapes import FLASH, PRO
@@ -81,6 +84,37 @@ def test_the_weights_that_are_counted_are_those_that_a_rank_allocates(name):
     build_decoder(config, table)
     allocated = sum(storage.nbytes() for storage, _ in HostCopy(table, lambda: None)._copies)
     assert rank_size(config, layout, fp8=config.is_fp8).weight_bytes == allocated
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags"),
+    [
+        ("v3", {"num_nextn_predict_layers": 1}, {"speculative_algorithm": "EAGLE"}),
+        ("v41", {"engram_layer_ids": []}, {"speculative_algorithm": "DSPARK"}),
+        ("v3", {}, {"speculative_algorithm": "STANDALONE"}),
+        ("v3", {}, {"enable_return_routed_experts": True}),
+    ],
+)
+def test_a_drafter_and_routed_experts_take_what_they_take_in_the_server(
+    checkpoint, name, changes, flags
+):
+    folder = checkpoint(name, **changes)
+    if flags.get("speculative_algorithm") == "STANDALONE":
+        flags = flags | {"speculative_draft_model_path": str(checkpoint("v2"))}
+    args = ServerArgs(str(folder), dtype="bfloat16", max_running_requests=4, **flags)
+    model = Bench(folder, "cpu", dtype="bfloat16", **flags).model
+    parts = [model, *filter(None, [model.draft])]
+    tables = {id(part.weights): part.weights for part in parts}.values()
+    held = sum(x.nbytes for table in tables for x in table.held_tensors())
+    memory = held + 2**22
+    args = args.replace(mem_fraction_static=0.9)
+    found = estimate(model.config, Layout(), memory, args)
+    assert found.weight_bytes == held
+    pools = [part.cache_specs(args.enable_return_routed_experts) for part in parts]
+    room = int(0.9 * memory) - held - 4 * 4 * model.config.max_positions
+    assert found.cache_tokens == slots_within(room, pools, 4)
+    plain = ServerArgs(str(folder), max_running_requests=4, mem_fraction_static=0.9)
+    assert 0 < found.cache_tokens < estimate(model.config, Layout(), memory, plain).cache_tokens
 
 
 def test_the_command_lists_what_fits_and_says_when_nothing_does(tmp_path, capsys):
