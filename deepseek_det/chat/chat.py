@@ -3,7 +3,7 @@
 import datetime
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +17,14 @@ from ..generation.offload import size_of
 from ..generation.protocol import refusal, sampling_defaults
 from ..tokenizer.template import FIXED_DATE, ChatTemplate, Turn
 from ..tokenizer.template import read_template_file as read_template_file
-from ..tokenizer.tokenizer import Tokenizer
-from .conversation import Conversation
+from ..tokenizer.tokenizer import NO_MATCH, Tokenizer
+from .conversation import PART_SEPARATOR, Conversation
 from .detection import choose_parsers
 from .encodings.built_in import built_in_template
 from .parsers import harmony
 from .parsers.answer_format import AnswerFormat
 from .parsers.markers import Markers
+from .quoting import Quoter
 from .reasoning import CLOSE, OPEN
 from .thinking import thinking_variables, thinks_unasked
 from .tools import check_json
@@ -46,6 +47,7 @@ class ChatPrompt(NamedTuple):
     text: str
     # Whether the answer starts as reasoning; None if the prompt leaves that to the model.
     in_reasoning: bool | None
+    quoted: Sequence[int] = ()  # where a control token's spelling is only text
 
 
 def _without_tags(value: Any) -> Any:
@@ -165,6 +167,7 @@ class Chat:
         if tokenizer and self.template is None:
             self.template = built_in_template(args, tokenizer.folder)
         self._named_tokens = tokenizer.named_tokens if tokenizer else {}
+        self._control_tokens = tokenizer.control_tokens if tokenizer else NO_MATCH
         self.defaults: dict[str, Any] = {}
         if tokenizer and args.sampling_defaults == "model":
             self.defaults = model_defaults(model_folder(args.model_path, args.revision))
@@ -182,7 +185,7 @@ class Chat:
         has_switch = bool(self.template.thinking_switches)
         return has_switch or thinks_unasked(self.template, self.answer_format)
 
-    def _bound_template(self, conversation: Conversation) -> _BoundTemplate:
+    def _bound_template(self, conversation: Conversation, quoter: Quoter) -> _BoundTemplate:
         template = self.template
         if template is None:
             raise RequestError(
@@ -198,7 +201,7 @@ class Chat:
         if tools and self.answer_format.is_harmony and not template.shows_tools:
             raise RequestError("tools need gpt-oss's own chat template, or one that lists them")
         if tools:
-            variables["tools"] = tools_for_template(tools, template)
+            variables["tools"] = quoter.value(tools_for_template(tools, template))
         now = FIXED_DATE if self._deterministic else datetime.datetime.now()
         return _BoundTemplate(template, self._named_tokens | variables, now)
 
@@ -207,22 +210,25 @@ class Chat:
         field = conversation.messages_field
         _check_tools(conversation, answer_format, longest_text)
         _check_messages(conversation, longest_text)
-        bound = self._bound_template(conversation)
+        quoter = Quoter(self._control_tokens)
+        bound = self._bound_template(conversation, quoter)
         if conversation.continue_final_message and conversation.add_generation_prompt:
             raise refusal(
                 "add_generation_prompt", "cannot be true with continue_final_message", True
             )
-        turns = as_turns(conversation, bound.template, answer_format)
+        turns = as_turns(conversation, bound.template, answer_format, quoter)
         if conversation.continue_final_message:
             content = turns[-1]["content"]  # which may have gained text that the template drops
-            text = content if isinstance(content, str) else conversation.messages[-1].text
-            prompt = bound.for_continuation(turns, text)
+            if isinstance(content, list):
+                content = PART_SEPARATOR.join(part["text"] for part in content)
+            prompt = bound.for_continuation(turns, content or "")
         else:
             prompt = bound.for_new_answer(turns, conversation.add_generation_prompt is not False)
-        if len(prompt.text) > longest_text:
-            raise too_many_characters(field, longest_text, prompt.text)
+        text, quoted = quoter.unmarked(prompt.text)
+        if len(text) > longest_text:
+            raise too_many_characters(field, longest_text, text)
         try:
-            check_text(prompt.text)
+            check_text(text)
         except Invalid as error:
-            raise refusal(field, str(error), prompt.text) from None
-        return prompt
+            raise refusal(field, str(error), text) from None
+        return ChatPrompt(text, prompt.in_reasoning, quoted)

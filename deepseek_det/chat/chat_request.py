@@ -105,6 +105,7 @@ def chat_samples(
         may_end_early=may_end_early,
         grammar=_grammar(conversation, answer_format, rules, expected) if rules else None,
         conversation=conversation,
+        quoted=prompt.quoted,
         defaults=chat.defaults,
         end_ids=answer_format.end_ids(expected),
     )

@@ -16,6 +16,7 @@ from .conversation import Conversation, Message, ToolCall
 from .history import paired, with_numbered_ids
 from .parsers.answer_format import AnswerFormat
 from .parsers.call_formats import CallFormat, ParsedCall, as_object
+from .quoting import Quoter
 from .tools import Function
 
 GAP = "\n\n"  # between texts that come to share a message
@@ -30,8 +31,8 @@ def _check_keys(message: Message, template: ChatTemplate, field: str) -> None:
             raise refusal(field, "has a key that the chat template does not read", key)
 
 
-def _listing(tools: Sequence[Function], calls: CallFormat) -> str:
-    lines = [json.dumps(tool.given, ensure_ascii=False) for tool in tools]
+def _listing(tools: Sequence[Function], calls: CallFormat, quoter: Quoter) -> str:
+    lines = [json.dumps(quoter.value(tool.given), ensure_ascii=False) for tool in tools]
     example = calls.write([_EXAMPLE])
     return "\n".join(["You can call these tools:", *lines, "", "To call one, write:", example])
 
@@ -132,7 +133,7 @@ def _with_calls_shown(
     return [replace(m, role="user") if m.role == "tool" else m for m in messages]
 
 
-def _as_turn(message: Message, template: ChatTemplate) -> Turn:
+def _as_turn(message: Message, template: ChatTemplate, quoter: Quoter) -> Turn:
     turn = message.as_json()
     if message.calls and not message.text:
         turn["content"] = None if template.takes_null_content else ""
@@ -140,15 +141,15 @@ def _as_turn(message: Message, template: ChatTemplate) -> Turn:
         turn["content"] = message.text
     for call in turn["tool_calls"] if message.calls else ():
         arguments = call["function"]["arguments"]
-        if template.parses_arguments:
-            call["function"]["arguments"] = as_object(arguments)
+        if template.parses_arguments:  # JSON's escapes may have hidden a token
+            call["function"]["arguments"] = quoter.value(as_object(arguments))
         elif not isinstance(arguments, str):
             call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
     return turn
 
 
 def as_turns(
-    conversation: Conversation, template: ChatTemplate, answer_format: AnswerFormat
+    conversation: Conversation, template: ChatTemplate, answer_format: AnswerFormat, quoter: Quoter
 ) -> list[Turn]:
     field = conversation.messages_field
     for index, message in enumerate(conversation.messages):
@@ -157,11 +158,14 @@ def as_turns(
         replace(message, role="system") if message.role == "developer" else message
         for message in paired(conversation.messages, field)
     ]
+    continued = messages[-1] if conversation.continue_final_message else None
+    messages = [quoter.message(message, message is continued) for message in messages]
     messages = _with_calls_shown(messages, template, answer_format)
     tools = conversation.offered_tools
     if tools and answer_format.calls and not template.shows_tools:
-        messages = _with_system_text(messages, _listing(tools, answer_format.calls))
-    return [_as_turn(message, template) for message in _with_system_shown(messages, template)]
+        messages = _with_system_text(messages, _listing(tools, answer_format.calls, quoter))
+    messages = _with_system_shown(messages, template)
+    return [_as_turn(message, template, quoter) for message in messages]
 
 
 def tools_for_template(tools: Sequence[Function], template: ChatTemplate) -> list[dict[str, Any]]:

@@ -165,7 +165,7 @@ class RequestBuilder:
             if tokenizer.exceeds(prompt, self.longest):
                 raise self._too_long(f"{field} has more than {self.longest} tokens")
             prompt = tokenizer.encode(
-                prompt, generation.conversation is None, generation.cache_salt
+                prompt, generation.conversation is None, generation.cache_salt, generation.quoted
             )
         if not prompt:
             raise refusal(field, "is empty", prompt)

@@ -49,6 +49,7 @@ class Generation:
     may_end_early: bool = False  # at the context's end, if the limit on new tokens lies beyond it
     # A chat brings these.
     conversation: Recordable | None = None  # whose template has written the special tokens
+    quoted: Sequence[int] = ()  # where the prompt spells a control token as mere text
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for unset sampling parameters
     end_ids: Sequence[int] = ()  # tokens that end an answer, beside the model's own
 

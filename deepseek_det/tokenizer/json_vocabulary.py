@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 
 import tokenizers
@@ -85,6 +86,12 @@ class JsonVocabulary:
         self.suffix = tuple(probe.ids[place + 1 :])
         backend.post_processor = None
         self._backend = backend
+        # This one shares the model, and knows no added token but one that no text holds.
+        self._plain = tokenizers.Tokenizer(backend.model)
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+        self._lead = uuid.uuid4().hex
+        self._plain.add_special_tokens([self._lead])
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
@@ -124,6 +131,12 @@ class JsonVocabulary:
     # Only the library's calls for batches free the GIL.
     def encode(self, text: str) -> list[int]:
         return self._backend.encode_batch_fast([text])[0].ids
+
+    def encode_plain(self, text: str, follows_token: bool) -> list[int]:
+        """Encode without added tokens. SentencePiece may put a space before a text's start only."""
+        lead = self._lead if follows_token else ""
+        ids = self._plain.encode_batch_fast([lead + text])[0].ids
+        return ids[1:] if lead else ids
 
     def offsets(self, text: str) -> list[int]:
         return [start for start, _ in self._backend.encode_batch([text])[0].offsets]

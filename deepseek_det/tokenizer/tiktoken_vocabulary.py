@@ -122,6 +122,9 @@ class TiktokenVocabulary:
             for token in self._encoding.encode(piece, allowed_special="all")
         ]
 
+    def encode_plain(self, text: str, follows_token: bool) -> list[int]:
+        return [token for piece in _pieces(text) for token in self._encoding.encode_ordinary(piece)]
+
     def offsets(self, text: str) -> list[int]:
         return self._encoding.decode_with_offsets(self.encode(text))[1]
 

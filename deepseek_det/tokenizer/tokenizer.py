@@ -4,8 +4,11 @@ import json
 import logging
 import re
 import threading
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
+from itertools import groupby
+from os.path import commonprefix
 from pathlib import Path
 
 from .json_vocabulary import JsonVocabulary
@@ -20,6 +23,18 @@ PIECE = 2**15  # characters that are counted at a time
 CUT_TOKENS = 64  # far more than a cut between two pieces adds to their count
 USUAL_TOKEN_BYTES = 4
 LONG_TEXT = 2**19  # characters; tokenizing takes some 250 bytes of memory for each
+NO_MATCH = re.compile("(?!)")
+FULL_BAR = "｜"  # with which DeepSeek's `｜DSML｜` starts
+
+
+def _any_of(words: Collection[str]) -> str:
+    """Return a regex for the longest of the words. As a trie, its cost is not their number's."""
+    prefix = commonprefix(list(words))
+    rests = sorted((word[len(prefix) :] for word in words), reverse=True)
+    if len(rests) < 2:
+        return re.escape(prefix) if rests else NO_MATCH.pattern
+    branches = (_any_of(list(group)) for _, group in groupby(rests, lambda rest: rest[:1]))
+    return f"{re.escape(prefix)}(?:{'|'.join(branches)})"
 
 
 class Tokenizer:
@@ -75,18 +90,53 @@ class Tokenizer:
         vocabulary = self._vocabulary
         return PieceCache(self._encode, safe_cuts(vocabulary.plain_added, vocabulary.added))
 
+    def _turn_for(self, text: str) -> AbstractContextManager[object]:
+        return self._long_text_lock if len(text) > LONG_TEXT else nullcontext()
+
     def _encode(self, text: str) -> list[int]:
-        with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
+        with self._turn_for(text):
             return self._vocabulary.encode(text)
 
+    def _stretches(self, text: str, quoted: Sequence[int]) -> Iterator[tuple[str, bool]]:
+        """Cut out each stretch between two control tokens in which others are quoted."""
+        places = set(quoted)
+        start = 0
+        after_token = 0
+        has_quotes = False
+        for token in self.control_tokens.finditer(text) if quoted else ():
+            if token.start() in places:
+                has_quotes = True
+                continue
+            if has_quotes:
+                yield text[start:after_token], False
+                yield text[after_token : token.start()], True
+                start = token.start()
+            after_token = token.end()
+            has_quotes = False
+        if has_quotes:
+            yield text[start:after_token], False
+        yield text[after_token if has_quotes else start :], has_quotes
+
     def encode(
-        self, text: str, add_special_tokens: bool = True, cache_salt: str | None = None
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        cache_salt: str | None = None,
+        quoted: Sequence[int] = (),
     ) -> list[int]:
-        """With a `cache_salt`, the text's pieces are remembered for later texts with that salt."""
-        if cache_salt is None or not self._vocabulary.may_cut(text):
-            ids = self._encode(text)
-        else:
-            ids = self._pieces.encode(text, cache_salt)
+        """With a `cache_salt`, the text's pieces are remembered for later texts with that salt.
+
+        A control token that starts at one of the characters in `quoted` is encoded as plain text.
+        """
+        ids: list[int] = []
+        for stretch, is_plain in self._stretches(text, quoted):
+            if is_plain:
+                with self._turn_for(stretch):
+                    ids += self._vocabulary.encode_plain(stretch, follows_token=bool(ids))
+            elif cache_salt is None or not self._vocabulary.may_cut(stretch):
+                ids += self._encode(stretch)
+            else:
+                ids += self._pieces.encode(stretch, cache_salt)
         return [*self._prefix(ids), *ids, *self._vocabulary.suffix] if add_special_tokens else ids
 
     def exceeds(self, text: str, tokens: int) -> bool:
@@ -102,17 +152,23 @@ class Tokenizer:
 
     def offsets(self, text: str, ids: list[int]) -> list[int]:
         """Return the character at which each token starts. `ids` is what `encode` returned."""
-        with self._long_text_lock if len(text) > LONG_TEXT else nullcontext():
+        with self._turn_for(text):
             starts = self._vocabulary.offsets(text)
         ends = [len(text)] * len(self._vocabulary.suffix)
         return [0] * (len(ids) - len(starts) - len(ends)) + starts + ends
 
+    def _is_tag(self, token: str) -> bool:
+        return self._vocabulary.added[token] in self.special_ids or token[0] + token[-1] == "<>"
+
     @cached_property
     def _tags(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(list(filter(self._is_tag, self._vocabulary.added)))})")
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        """Matches the added tokens that are markup, and not words or white space."""
         added = self._vocabulary.added
-        tags = [tag for tag in added if added[tag] in self.special_ids or tag[0] + tag[-1] == "<>"]
-        longest_first = map(re.escape, sorted(tags, key=len, reverse=True))
-        return re.compile(f"({'|'.join(longest_first) or '(?!)'})")
+        return re.compile(_any_of([t for t in added if self._is_tag(t) or t[0] == FULL_BAR]))
 
     def split_added(self, text: str) -> list[str | int]:
         """Split a text at each special token and each added `<...>` one, and give their ids."""

@@ -9,6 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
+from deepseek_det import RequestError
 from deepseek_det.chat.parsers.call_formats import ParsedCall
 from deepseek_det.generation.schemas import plain_schema
 
@@ -85,36 +86,77 @@ def check_enforced(route, parser, schema):
     return chat, matcher
 
 
+def allows(chat, start, arguments):
+    calls = chat.chat.answer_format.calls
+    text = json.dumps(arguments, ensure_ascii=False)
+    written = f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{text}"
+    written = calls.write([ParsedCall("f", text, 0)]) if calls else written
+    matcher = start.deep_copy()
+    return matcher.consume_tokens(chat.ids(written)) and matcher.is_accepting()
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("parser", PARSERS)
 def test_a_schema_is_enforced(route, parser, case):
     schema, right, wrong = CASES[case]
-    chat, start = check_enforced(route, parser, schema)
-
-    def allows(arguments):
-        calls = chat.chat.answer_format.calls
-        text = json.dumps(arguments)
-        written = f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{text}"
-        written = calls.write([ParsedCall("f", text, 0)]) if calls else written
-        matcher = start.deep_copy()
-        return matcher.consume_tokens(chat.ids(written)) and matcher.is_accepting()
-
-    assert allows(right) and not allows(wrong)
+    enforced = check_enforced(route, parser, schema)
+    assert allows(*enforced, right) and not allows(*enforced, wrong)
 
 
-@pytest.mark.parametrize("parser", ["deepseekv41", "glm47", "qwen3_coder"])
-@pytest.mark.parametrize(
-    ("syntax", "definition"),
-    [("regex", r"(a/b\n)+end"), ("lark", 'start: ("a/b" LF)+ "end"\n%import common.LF')],
-)
-def test_a_custom_tools_grammar_holds_its_input(route, parser, syntax, definition):
+EDITS = r"""
+// An edit of files, with the constructs of Codex's grammars.
+start: "== Edit" LF change+ "== Done" LF?
+?change: "new " PATH LF ("+" /(.*)/ LF)+ -> added
+    | "drop "i PATH [" " "0".."9"{1,2}] LF
+PATH: /[^\s]+\/[a-z]+/
+%import common.LF
+"""
+# Each has a syntax, a definition, an input that fits it, and one that does not.
+GRAMMARS = {
+    "regex": ("regex", r"(a/b\n)+end", "a/b\na/b\nend", "a/c\nend"),
+    "lark": (
+        "lark",
+        EDITS,
+        '== Edit\nnew a/b\n+"é"\t\\\n+\nDROP c/d 12\n== Done\n',
+        "== Edit\nnew a/b\n== Done",
+    ),
+    "open end": ("lark", 'start: "//" CODE\nCODE: /[\\s\\S]+/', "// a\n<b>", "a"),
+}
+NESTED = 'start: "(" start* ")"'
+
+
+def custom(syntax, definition):
     text = {"type": "string", "x-grammar": {"syntax": syntax, "definition": definition}}
-    chat, start = check_enforced(route, parser, {"properties": {"input": text}})
-    for value, is_allowed in (("a/b\na/b\nend", True), ("a/c\nend", False)):
-        call = ParsedCall("f", json.dumps({"input": value}))
-        matcher = start.deep_copy()
-        matcher.consume_tokens(chat.ids(chat.chat.answer_format.calls.write([call])))
-        assert matcher.is_accepting() == is_allowed
+    return {"properties": {"input": text}}
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+@pytest.mark.parametrize("case", GRAMMARS)
+def test_a_custom_tools_grammar_holds_its_input(route, parser, case):
+    syntax, definition, right, wrong = GRAMMARS[case]
+    enforced = check_enforced(route, parser, custom(syntax, definition))
+    assert allows(*enforced, {"input": right}) and not allows(*enforced, {"input": wrong})
+
+
+def test_a_recursive_grammar_holds_an_element(route):
+    enforced = check_enforced(route, "deepseekv41", custom("lark", NESTED))
+    assert allows(*enforced, {"input": "(()())"}) and not allows(*enforced, {"input": "(()"})
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        (NESTED, "the recursive rule 'start'"),
+        ('start: "a"+\n%ignore " "', "%ignore"),
+        ("start: a", "the undefined rule 'a'"),
+        ("start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(3000)), "long a chain"),
+        ("".join(f"a{n + 1}: a{n} a{n}\n" for n in range(60)) + 'a0: "a"\nstart: a60', "many uses"),
+    ],
+    ids=range(5),
+)
+def test_a_grammar_that_cannot_hold_within_json_is_refused_by_name(route, definition, cause):
+    with pytest.raises(RequestError, match=f"tools: f has a Lark grammar with .*{cause}"):
+        check_enforced(route, "qwen", custom("lark", definition))
 
 
 @pytest.mark.parametrize("case", CASES)

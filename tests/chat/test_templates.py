@@ -169,7 +169,7 @@ def test_a_continued_answer_keeps_its_reasoning(prompter, thinking, answer, tail
         continue_final_message=True,
         chat_template_kwargs={"thinking": thinking},
     )
-    assert found == (f"<bos>[user]q<eos>[assistant]{tail}", in_reasoning)
+    assert found[:2] == (f"<bos>[user]q<eos>[assistant]{tail}", in_reasoning)
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -181,7 +181,7 @@ def test_an_answer_with_reasoning_continues_from_the_prompt_that_it_was_given(pr
     for end in (answer.index("so") + 2, len(answer)):
         messages = [QUESTION, {"role": "assistant", "content": answer[:end]}]
         found = prompt(messages, continue_final_message=True, **variables)
-        assert found == (opening.text + answer[:end], end < len(answer))
+        assert found[:2] == (opening.text + answer[:end], end < len(answer))
 
 
 @pytest.mark.parametrize("source", [*SOURCES.values(), "{{ messages[0].content }}"], ids=len)

@@ -195,6 +195,8 @@ def test_tiktoken_tokens_have_their_bytes_and_offsets(kimi):
     ids = tokenizer.encode(text)
     assert [*map(tokenizer.token_bytes, ids)] == [b"Hello", b"[EOS]", b"\xe4\xbd", b"\xa1"]
     assert tokenizer.offsets(text, ids) == [0, 5, 10, 10]
+    quoted = tokenizer.encode("[EOS][EOS]", quoted=[0])
+    assert [*map(tokenizer.token_bytes, quoted)] == [b"[", b"E", b"O", b"S", b"]", b"[EOS]"]
 
 
 def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):

@@ -7,13 +7,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ...config.validation import Invalid
+from ...errors import RequestError
 from ...generation.schemas import Schema
 from ..parsers import harmony
 from ..parsers.answer_format import AnswerFormat
 from ..parsers.call_formats import ARGUMENTS, NAME, NUMBER, CallFormat, pieces
 from ..parsers.elements import ElementFormat
 from ..reasoning import CLOSE, OPEN
-from ..tools import schema_rule
+from ..tools import GRAMMAR_KEY, schema_rule
+from .custom_grammar import as_regex
 from .element_grammar import ElementGrammar
 from .lark import Lark, Pattern
 
@@ -26,10 +29,25 @@ class AnswerRules:
     one_call: bool = False
 
 
+def _json_arguments(name: str, schema: Schema) -> str:
+    """Match a tool's arguments as JSON, in which a custom tool's grammar becomes a `pattern`."""
+    listed = schema.get("properties")
+    patterned = {}
+    for key, own in listed.items() if isinstance(listed, dict) else ():
+        if isinstance(own, dict) and GRAMMAR_KEY in own:
+            try:
+                patterned[key] = own | {"pattern": f"^(?:{as_regex(own[GRAMMAR_KEY])})$"}
+            except Invalid as error:
+                raise RequestError(f"tools: {name} {error}") from None
+    if patterned:
+        schema = schema | {"properties": schema["properties"] | patterned}
+    return schema_rule(schema, f"tools: {name}")
+
+
 def _call_bodies(lark: Lark, layout: str, arguments: Mapping[str, Schema]) -> str:
     bodies = []
     for name, schema in arguments.items():
-        slots = {NUMBER: "COUNT", ARGUMENTS: lark.rule(schema_rule(schema, f"tools: {name}"))}
+        slots = {NUMBER: "COUNT", ARGUMENTS: lark.rule(_json_arguments(name, schema))}
         terms = []
         text = ""
         for piece in pieces(layout):

@@ -11,6 +11,7 @@ from ...generation.schemas import Schema, standing_alone
 from ..parsers.arguments import Argument, Parameters, Strings
 from ..parsers.elements import ElementFormat
 from ..tools import GRAMMAR_KEY
+from .custom_grammar import NotRegular, as_regex
 from .lark import Lark, Pattern
 
 
@@ -43,19 +44,17 @@ class ElementGrammar:
             self._json_rules[source] = self._lark.rule(plain_json_rule(whole))
         return self._json_rules[source]
 
-    def _own_grammar(self, grammar: object) -> str:
+    def _own_grammar(self, grammar: Schema) -> str:
         """Match a string by the grammar that its schema brings, and then the closing tag."""
         from llguidance import regex_to_lark
 
         close = self._calls.value_close
-        match grammar:
-            case {"syntax": "regex", "definition": str(source)}:
-                pattern = Pattern(f"/{regex_to_lark(source, '')}/ & {self._text}")
-                return self._lark.lexemes(pattern, close)
-            case {"syntax": "lark", "definition": str(source)}:
-                nested = self._lark.rule(f"%lark {{\n{source}\n}}")
-                return f"{nested} {self._lark.lexemes(close)}"
-        raise Invalid(f"has an {GRAMMAR_KEY} without a definition whose syntax is lark or regex")
+        try:
+            pattern = Pattern(f"/{regex_to_lark(as_regex(grammar), '')}/ & {self._text}")
+        except NotRegular:
+            nested = self._lark.rule(f"%lark {{\n{grammar['definition']}\n}}")
+            return f"{nested} {self._lark.lexemes(close)}"
+        return self._lark.lexemes(pattern, close)
 
     def _element(self, argument: Argument, key: str | Pattern, parameters: Parameters) -> str:
         calls = self._calls

@@ -17,7 +17,7 @@ def add_routes(app: FastAPI, client: Client, chat: Chat) -> None:
     def count(fields: Json) -> int:
         conversation = MessagesRequest.read(fields).conversation(chat)
         prompt = chat.prompt(conversation, client.builder.longest_text)
-        return len(countable_ids(client.builder, "messages", prompt.text, False))
+        return len(countable_ids(client.builder, "messages", prompt.text, False, prompt.quoted))
 
     @app.post("/v1/messages/count_tokens", openapi_extra=taking(MessagesRequest))
     async def count_tokens(request: Request) -> Response:

@@ -1,5 +1,6 @@
 """SGLang's routes for aborting and tokenizing. Its /generate is in `apis.py`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
@@ -56,16 +57,21 @@ class DetokenizeBatch(DetokenizeRequest):
 
 
 def countable_ids(
-    builder: RequestBuilder, field: str, text: str, add_special_tokens: bool
+    builder: RequestBuilder,
+    field: str,
+    text: str,
+    add_special_tokens: bool,
+    quoted: Sequence[int] = (),
 ) -> list[int]:
     """Tokenize a text for a route that only reports on it, and so takes more than would fit."""
     tokenizer = builder.tokenizer_for("this route")
     most = max(limits.TOKENIZED_IDS, builder.longest)
     builder.check_text(field, text)
-    ids = None if tokenizer.exceeds(text, most) else tokenizer.encode(text, add_special_tokens)
-    if ids is None or len(ids) > most:
-        raise refusal(field, f"may have at most {most} tokens", text)
-    return ids
+    if not tokenizer.exceeds(text, most):
+        ids = tokenizer.encode(text, add_special_tokens, quoted=quoted)
+        if len(ids) <= most:
+            return ids
+    raise refusal(field, f"may have at most {most} tokens", text)
 
 
 def _tokenize(builder: RequestBuilder, chat: Chat, fields: Json) -> Response:
@@ -85,7 +91,7 @@ def _tokenize(builder: RequestBuilder, chat: Chat, fields: Json) -> Response:
     limit = {"max_model_len": builder.longest}
     if fields.get("messages"):
         prompt = chat.prompt(TokenizeChat.read(fields).conversation(), builder.longest_text)
-        ids = encode("messages", prompt.text, False)
+        ids = countable_ids(builder, "messages", prompt.text, False, prompt.quoted)
     elif isinstance(fields.get("prompt"), list):
         batch = TokenizeBatch.read(fields)
         texts = enumerate(batch.prompt)
