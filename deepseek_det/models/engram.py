@@ -89,30 +89,37 @@ def token_classes(config: ModelConfig, folder: Path, device: torch.device) -> Te
     return torch.tensor(classes + unused, dtype=torch.int32, device=device)
 
 
+def ngram_table(
+    engram: EngramConfig, layer: int, values: Tensor, scales: Tensor | None, device: torch.device
+) -> NgramTable:
+    """A layer's rows, with the constants of its hashes on `device`."""
+    primes = head_primes(engram, layer)
+    integers = partial(torch.tensor, dtype=torch.int64, device=device)
+    return NgramTable(
+        values=values,
+        scales=scales,
+        multipliers=integers(multipliers(engram, layer)),
+        primes=integers(primes),
+        offsets=integers(list(itertools.accumulate(primes[:-1], initial=0))),
+        pad_id=engram.pad_token_id,
+    )
+
+
 def build_engram(config: ModelConfig, table: WeightTable, prefix: str, layer: int) -> Engram:
     engram = cast(EngramConfig, config.engram)
     hidden = config.hidden_size
     rows = engram.rows[engram.layers.index(layer)]
     dim = engram.head_dim
-    primes = head_primes(engram, layer)
     dtype = torch.uint8 if config.is_fp8 else table.dtype
     values = table.host_table(f"{prefix}.embed.weight", (rows, dim), dtype)
     scales = None
     if config.is_fp8:
         scales = table.host_table(f"{prefix}.embed.scale", (rows, dim // MX_RUN), dtype)
-    offsets = list(itertools.accumulate(primes[:-1], initial=0))
-    integers = partial(torch.tensor, dtype=torch.int64, device=table.device)
-    width = len(primes) * dim
+    ngrams = ngram_table(engram, layer, values, scales, table.device)
+    width = len(ngrams.primes) * dim
     weight = projection(table, f"{prefix}.wkv", (HC_COPIES + 1) * hidden, width)
     return Engram(
-        table=NgramTable(
-            values=values,
-            scales=scales,
-            multipliers=integers(multipliers(engram, layer)),
-            primes=integers(primes),
-            offsets=integers(offsets),
-            pad_id=engram.pad_token_id,
-        ),
+        table=ngrams,
         runs=table.shard.of(width // MX_RUN, f"runs of {MX_RUN} columns of Engram's rows"),
         projection=table.matrix(weight),
         q_weight=table.tensor(Piece(f"{prefix}.q_weight", (HC_COPIES, hidden))),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .torch_ops import batch_invariant, disable_batch_invariant, enable_batch_invariant
+    from .trainer.compressed.v41_model import DeepseekV41ForCausalLM
     from .trainer.gap import require_zero_gap
     from .trainer.logprobs import token_logprobs
     from .trainer.patch import ModelPatch, patch_model, unpatch_model
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .trainer.updates import merged_weights
 
 __all__ = [
+    "DeepseekV41ForCausalLM",
     "ModelPatch",
     "batch_invariant",
     "dequantize_checkpoint",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DeepseekV41ForCausalLM": "trainer.compressed.v41_model",
     "ModelPatch": "trainer.patch",
     "batch_invariant": "torch_ops",
     "dequantize_checkpoint": "trainer.quantized.masters",

@@ -41,7 +41,11 @@ def mimic_fp8(monkeypatch):
         x = rounded(x, weight, "gate_up" if activation else "down")
         return plain.expert_linear(x, weight, groups, activation, bias)
 
-    ops = replace(plain, quantize_for=quantize_for, linear=linear, expert_linear=expert_linear)
+    def group_linear(x, weight):
+        return plain.group_linear(x, as_tensor(weight, x.dtype))
+
+    products = {"linear": linear, "expert_linear": expert_linear, "group_linear": group_linear}
+    ops = replace(plain, quantize_for=quantize_for, **products)
     monkeypatch.setattr(startup, "pick_ops", lambda *_: ops)
     monkeypatch.setattr(startup, "keeps_fp8", lambda *_: True)
     monkeypatch.setattr(packing, "FEWEST_ENCODED", 4)  # so that small steps take both paths

@@ -12,10 +12,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from deepseek_det import StartupError
-from deepseek_det_patches import patch_model
+from deepseek_det_patches import merged_weights, patch_model
 from tests.helpers import assert_same_bits, relative_error
 
+from .test_sparse import trained
 from .trainers import gradients, load, made_up, rescored
+
+
+def take_weights(whole, sharded):
+    """Mixed precision rounds even the parameters that a server keeps in float32."""
+    whole.load_state_dict(dict(merged_weights(sharded)))
 
 
 def check(folder, rank, mesh, dtype, patch_first):
@@ -31,16 +37,17 @@ def check(folder, rank, mesh, dtype, patch_first):
         patch_model(model, dtype=dtype)
         model.gradient_checkpointing_enable()
 
-    each = [gradients(whole, batch) for batch in batches]
-    for name, shard in gradients(model, batches[rank]).items():
+    take_weights(whole, model)
+    each = [trained(gradients(whole, batch)) for batch in batches]
+    found = trained(gradients(model, batches[rank]))
+    assert found.keys() == each[0].keys()
+    for name, shard in found.items():
         assert (
             relative_error(shard.full_tensor(), (each[0][name] + each[1][name]) / 2)
             < 4 * torch.finfo(dtype).eps
         )
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
-    whole.load_state_dict(
-        {name: value.full_tensor() for name, value in model.named_parameters()}, strict=False
-    )
+    take_weights(whole, model)
     assert_same_bits(rescored(model, batches[rank]), rescored(whole, batches[rank]))
 
 
@@ -53,7 +60,7 @@ def main(folder, meeting, rank):
 
     model = load(folder)
     patch_model(model)
-    fully_shard(model.model.layers[1].mlp, mesh=mesh)
+    fully_shard(next(model.model.layers[1].children()), mesh=mesh)
     with pytest.raises(StartupError, match="whole decoder layers"):
         rescored(model, made_up(4))
     dist.barrier()

@@ -148,12 +148,13 @@ def test_memory_is_linear_in_the_length(checkpoint):
 
 
 @pytest.mark.slow
-def test_two_fsdp_ranks_have_one_processs_bits_and_its_gradients(checkpoint, tmp_path):
+@pytest.mark.parametrize("name", ["v3", "v4", "v41"])
+def test_two_fsdp_ranks_have_one_processs_bits_and_its_gradients(checkpoint, tmp_path, name):
     command = [
         sys.executable,
         "-m",
         "tests.patches.fsdp_rank",
-        checkpoint("v3"),
+        checkpoint(name),
         tmp_path / "meeting",
     ]
     environment = child_environment() | {

@@ -17,7 +17,13 @@ TARGETS = {
     "llama": {"target_modules": ["q_proj", "v_proj", "up_proj", "lm_head"]},
     "v3": {"target_modules": "all-linear"},
     "gpt-oss": {"target_modules": ["o_proj"], "target_parameters": EXPERTS},
+    "v4": {"target_modules": "all-linear"},
+    "v41": {
+        "target_modules": "all-linear",
+        "target_parameters": [name.replace("mlp", "ffn") for name in EXPERTS],
+    },
 }
+NAMES = [pytest.param(name, marks=pytest.mark.slow) if "v4" in name else name for name in TARGETS]
 
 
 def adapted(model, **options):
@@ -30,7 +36,7 @@ def adapted(model, **options):
     return model
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_server_with_merged_weights_has_the_trainers_bits(checkpoint, device, name):
     model = adapted(load(checkpoint(name), torch.bfloat16, device), **TARGETS[name])
     patch_model(model)
@@ -45,7 +51,7 @@ def test_the_server_with_merged_weights_has_the_trainers_bits(checkpoint, device
         assert_same_bits(rescored(model, before), sampled(before))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ["llama", "v3", "gpt-oss"])
 def test_logprobs_and_gradients_are_close_to_pefts_own(checkpoint, name):
     model = adapted(load(checkpoint(name)), **TARGETS[name])
     rollouts = made_up(7, 30)
@@ -57,6 +63,30 @@ def test_logprobs_and_gradients_are_close_to_pefts_own(checkpoint, name):
     expected = gradients(model, rollouts)
     assert any("experts" in key for key in found) == (name != "llama")
     assert max(relative_error(found[key], expected[key]) for key in expected) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v4", "v41"])
+def test_an_adapters_gradients_follow_from_its_merged_weights(checkpoint, name):
+    """PEFT's own forward pass is no reference here: it does not know V4's grouped projection."""
+    model = adapted(load(checkpoint(name)), **TARGETS[name])
+    merged = load(checkpoint(name))
+    merged.load_state_dict(dict(merged_weights(model)))
+    patch_model(model)
+    patch_model(merged)
+    rollouts = made_up(7, 40)
+    found = gradients(model, rollouts)
+    whole = gradients(merged, rollouts)
+    layers = model.get_base_model().named_modules()
+    linear = {key: layer for key, layer in layers if isinstance(layer, peft.tuners.lora.Linear)}
+    linear = {key: layer for key, layer in linear.items() if "indexer" not in key}
+    assert len(linear) > 20
+    for key, layer in linear.items():
+        grad = whole[f"{key}.weight"] * layer.scaling["default"]
+        down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
+        assert relative_error(down.grad, up.T @ grad) < 1e-4, key
+        assert relative_error(up.grad, grad @ down.T) < 1e-4, key
+    assert all((grad is None) == ("indexer" in key) for key, grad in found.items())
 
 
 def test_an_adapter_that_is_added_after_the_patch_or_merged_by_peft_counts_once(checkpoint):

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from deepseek_det.models.synthetic import CONFIGS
-from deepseek_det_patches import token_logprobs
+from deepseek_det_patches import DeepseekV41ForCausalLM, token_logprobs  # noqa: F401, for `load`
 from tests.helpers import random_prompt
 
 # test_sparse.py has those with an indexer.

@@ -51,8 +51,18 @@ def test_a_patched_model_has_every_operation_and_digest_of_the_engine(
 
 
 @pytest.mark.slow
-def test_a_patched_v4_equals_the_engine_until_a_weight_is_changed(checkpoint, tmp_path):
-    served = checkpoint("v4-fp4")
+@pytest.mark.parametrize(
+    ("family", "changed", "published"),
+    [
+        ("v4-fp4", "layers.1.self_attn.compressor.kv_proj", "layers.1.attn.compressor.wkv"),
+        ("v41-fp4", "layers.3.engram.wkv", "layers.3.engram.wkv"),
+        ("v41-fp4", "layers.6.attn.wo_b", "layers.6.attn.wo_b"),  # in the server's cone
+    ],
+)
+def test_a_patched_v4_equals_the_engine_until_a_weight_is_changed(
+    checkpoint, tmp_path, family, changed, published
+):
+    served = checkpoint(family)
     model = load(dequantize_checkpoint(served, tmp_path), torch.bfloat16)
     side = patch_model(model, quantize_like=served).side(model)
     with small_engine(served, **SMALL) as engine:
@@ -60,8 +70,8 @@ def test_a_patched_v4_equals_the_engine_until_a_weight_is_changed(checkpoint, tm
         assert side.weight_digests(names) == engine.weight_digests(names) != {}
         assert locate(engine, model, PROMPT).first is None
         with torch.no_grad():
-            model.model.layers[1].self_attn.compressor.kv_proj.weight.mul_(1.5)
-        assert "layers.1.attn.compressor.wkv" in str(locate(engine, model, PROMPT))
+            model.model.get_submodule(changed).weight.mul_(1.5)
+        assert published in str(locate(engine, model, PROMPT))
 
 
 @pytest.mark.slow

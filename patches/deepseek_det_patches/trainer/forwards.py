@@ -20,7 +20,8 @@ from deepseek_det_kernels.formats import HC_COPIES, HiddenState, HyperConnection
 from .backward.gradients import on_device_of
 from .backward.head import Targets, scoring_head
 from .backward.ops import Embedding, trainer_ops
-from .compressed.hyper_connections import hyper_connect
+from .compressed.engram import EngramTables
+from .compressed.hyper_connections import as_handed_on, as_taken, hyper_connect
 from .compressed.names import module_names
 from .compressed.step import CompressedTrainerStep
 from .conventions import (
@@ -70,7 +71,12 @@ class Forwards:
             context_length=context_length,
         )
         self.module_names = module_names(model, config)
-        self._forms = layer_forms(config, self._dtype, quantizer, self.module_names)
+        self._hands_on = bool(config.hyper_connections and config.hyper_connections.hands_on)
+        has_head_gates = config.hyper_connections and not self._hands_on
+        self.engram_tables = self._engram_tables()
+        self._forms = layer_forms(
+            config, self._dtype, quantizer, self.module_names, self.engram_tables
+        )
         self._numerics = dict[torch.device, Numerics]()
         if len(body.layers) != config.layers:
             raise StartupError(
@@ -83,7 +89,7 @@ class Forwards:
         self._needs |= {
             f"model.layers.{index}": form.needs for index, form in enumerate(self._forms)
         }
-        if config.hyper_connections:
+        if has_head_gates:
             self._needs["model.hc_head"] = {
                 "hc_fn": (HC_COPIES, HC_COPIES * config.hidden_size),
                 "hc_base": (HC_COPIES,),
@@ -104,12 +110,22 @@ class Forwards:
             model.lm_head: self._head,
         }
         forwards |= {layer: partial(self._layer, index) for index, layer in enumerate(body.layers)}
-        if config.hyper_connections:
+        if has_head_gates:
             forwards[body.hc_head] = lambda module, copies: copies  # `_norm` reads them
         self.by_module = {module: partial(forward, module) for module, forward in forwards.items()}
         self.modules_run = ModulesRun()
         self._targets: dict[int, Targets] = {}  # by thread
         self.tracer: Tracer | None = None  # while `locate` runs a pass
+
+    def _engram_tables(self) -> EngramTables | None:
+        """Open the tables that the engine serves. FP8 ones take half the memory of the masters'."""
+        if not self._config.engram:
+            return None
+        tables = self._model.engram_tables  # now, since saving needs them if their folder goes
+        if self.quantizer:
+            tables = EngramTables(self.quantizer.folder, self._config)
+        tables.read_tokenizer()
+        return tables
 
     @contextmanager
     def scoring(self, targets: Targets) -> Iterator[None]:
@@ -142,9 +158,11 @@ class Forwards:
         shape = token_ids.shape[0], token_ids.shape[1]
         packed = PackedBatch(self.numerics(), shape, 0, None, None, token_ids)
         hidden = self._embed(body.embed_tokens, token_ids)
+        handed_on: list[Tensor | None] = []
         for index, layer in enumerate(body.layers):
-            hidden = self._compute_layer(index, layer, packed, False, hidden)
-        return self._head(self._model.lm_head, self._norm(body.norm, hidden))
+            out = self._compute_layer(index, layer, packed, False, None, hidden, *handed_on)
+            hidden, *handed_on = out if self._hands_on else (out,)
+        return self._head(self._model.lm_head, self._norm(body.norm, hidden, *handed_on[:1]))
 
     def _weight(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
         self.modules_run.names.append(name)
@@ -202,8 +220,8 @@ class Forwards:
         if not self.takes_cache:
             if past_key_values is not None or input_ids is None:
                 raise ValueError(
-                    "a patched DeepSeek-V4 takes whole sequences of input_ids, and no cache; "
-                    "to generate, use the engine or pass use_cache=False"
+                    "a patched DeepSeek-V4 or V4.1 takes whole sequences of input_ids, "
+                    "and no cache; to generate, use the engine or pass use_cache=False"
                 )
             use_cache = False
         if torch.is_autocast_enabled(given.device.type):
@@ -243,10 +261,10 @@ class Forwards:
         index: int,
         module: Any,
         hidden_states: Tensor,
-        *,
+        *handed_on: Tensor | None,
         packed: PackedBatch | None = None,
         **options: Any,
-    ) -> Tensor | tuple[Tensor, None]:
+    ) -> Any:
         if packed is None:
             raise StartupError(
                 "a patched layer runs only inside the patched model.model, whose forward was "
@@ -258,9 +276,11 @@ class Forwards:
         reports_router = bool(options.get("output_router_logits"))
         compute = partial(self._compute_layer, index, module, packed, reports_router)
         if forward_must_checkpoint(module):  # without the cache, or it would be filled twice
-            out = module._gradient_checkpointing_func(compute, hidden_states)
+            out = module._gradient_checkpointing_func(
+                partial(compute, None), hidden_states, *handed_on
+            )
         else:
-            out = compute(hidden_states, past_key_values)
+            out = compute(past_key_values, hidden_states, *handed_on)
         return (out, None) if self._returns_pairs else out
 
     def _compute_layer(
@@ -269,9 +289,12 @@ class Forwards:
         module: Any,
         packed: PackedBatch,
         reports_router: bool,
+        past_key_values: Any,
         hidden_states: Tensor,
-        past_key_values: Any = None,
-    ) -> Tensor:
+        gates: Tensor | None = None,
+        entries: Tensor | None = None,
+    ) -> Any:
+        """Return the hidden states. V4.1's come with the gates and entries that it hands on."""
         self.modules_run.names.append(f"model.layers.{index}")
         form = self._forms[index]
         device = hidden_states.device
@@ -287,41 +310,52 @@ class Forwards:
                 )
             spec = layer.cache_spec(self._dtype)
             step: Any = (
-                CompressedTrainerStep(packed, spec)
+                CompressedTrainerStep(packed, spec, self.engram_tables, entries)
                 if packed.pages
                 else TrainerStep(packed, spec, index, past_key_values)
             )
-            state = layer.forward(step, HiddenState(packed.pack(hidden_states).to(self._dtype)))
+            state = HiddenState(
+                packed.pack(hidden_states).to(self._dtype),
+                gates=None if gates is None else packed.pack(as_taken(gates)),
+                entries=packed.entries.get(index - 1),
+            )
+            state = layer.forward(step, state)
             if reports_router and getattr(layer.mlp, "hash_table", None) is None:
                 routed, _ = layer.mlp_input.block_input(step.ops, HiddenState(state.residual))
                 _report_router_logits(module.mlp, packed.unpack(routed))
+            if self._hands_on:
+                packed.entries[index] = state.entries
+                gates = as_handed_on(packed.unpack(cast(Tensor, state.gates)))
+                return packed.unpack(step.ops.join_copies(state)), gates, step.entries
             if layer.mlp_input.copies:
                 return packed.unpack(step.ops.join_copies(state))
             pending = cast(Tensor, state.pending)  # these ops leave no Mixture
             return packed.unpack(state.residual) + packed.unpack(pending)
 
-    def _norm(self, module: nn.Module, x: Tensor) -> Tensor:
+    def _norm(self, module: nn.Module, x: Tensor, gates: Tensor | None = None) -> Tensor:
         weight = self._weight(module, "model.norm", x).to(self._dtype)
         with on_device_of(x):
             if self._config.hyper_connections:
-                return self._read_copies(x.to(self._dtype), weight)
+                return self._read_copies(x.to(self._dtype), weight, gates)
             return trainer_ops(x.device.type).rms_norm(
                 x.to(self._dtype), weight, self._config.norm_eps
             )
 
-    def _read_copies(self, copies: Tensor, norm: Tensor) -> Tensor:
+    def _read_copies(self, copies: Tensor, norm: Tensor, gates: Tensor | None) -> Tensor:
         """The server weighs the residual's copies and normalizes their sum in one kernel."""
-        name = "model.hc_head"
-        self.modules_run.names.append(name)
         mhc = cast(HyperConnectionsConfig, self._config.hyper_connections)
-        gates = live_tensors(self._model.model.hc_head, name, self._needs[name], copies.device)
-        projection, bias, scales = (tensor.float() for tensor in gates.values())
-        eps = self._config.norm_eps
-        weights = HyperConnectionWeights(
-            projection, bias, scales, norm, eps, mhc.eps, mhc.iterations
-        )
+        settings = self._config.norm_eps, mhc.eps, mhc.iterations, mhc.hands_on
+        weights = HyperConnectionWeights(None, None, None, norm, *settings)
+        if gates is None:
+            name = "model.hc_head"
+            self.modules_run.names.append(name)
+            own = live_tensors(self._model.model.hc_head, name, self._needs[name], copies.device)
+            projection, bias, scales = (tensor.float() for tensor in own.values())
+            weights = weights._replace(projection=projection, bias=bias, scales=scales)
+        else:
+            gates = as_taken(gates).flatten(0, 1)
         with torch.autocast(copies.device.type, enabled=False):
-            x, _ = hyper_connect(HiddenState(copies.flatten(0, 1)), weights)
+            x, _ = hyper_connect(HiddenState(copies.flatten(0, 1), gates=gates), weights)
         return x.unflatten(0, copies.shape[:2])
 
     def _head(self, module: nn.Module, x: Tensor) -> Tensor:

@@ -24,11 +24,12 @@ from deepseek_det.weights.formats import Dense, PackedFp4, Piece, WeightFormat
 from deepseek_det.weights.table import WeightTable
 from deepseek_det.weights.tensor_source import TensorSource
 from deepseek_det_kernels.compressed_format import Pooling
-from deepseek_det_kernels.formats import HyperConnectionWeights
+from deepseek_det_kernels.formats import HyperConnectionWeights, NgramTable
 from deepseek_det_kernels.weight_formats import Mxfp4Weight, Weight, map_tensors
 
 from .backward.gradients import StraightThrough
 from .backward.sparse import FrozenIndexer
+from .compressed.engram import EngramTables
 from .quantized.quantizer import Quantizer, Rounded
 
 Shapes = dict[str, tuple[int, ...]]
@@ -168,8 +169,16 @@ class LayerForm:
     """A layer without its weights. `needs` lists the module's tensors that it takes."""
 
     def __init__(
-        self, layer: DecoderLayer, index: int, table: _NotingTable, quantizer: Quantizer | None
+        self,
+        layer: DecoderLayer,
+        index: int,
+        table: _NotingTable,
+        quantizer: Quantizer | None,
+        engram_tables: EngramTables | None,
     ) -> None:
+        self._frozen = engram_tables.named(index) if engram_tables else []
+        if engram_tables:
+            layer = _mapped(layer, NgramTable, lambda _: engram_tables.of_layer(index))
         layer = _mapped(layer, Indexer, lambda indexer: FrozenIndexer(**vars(indexer)))
         self._layer = _mapped(layer, Tensor, table.blank)
         self._prefix = f"model.layers.{index}."
@@ -185,6 +194,9 @@ class LayerForm:
         # An indexer's matrices may be stacked on others. They get no gradient, not one of zeros.
         tensors = {name: x.detach() if ".indexer." in name else x for name, x in tensors.items()}
         quantized = self._quantizer and self._quantizing(self._quantizer, tensors, keeps_fp8)
+        if names:
+            for tensor, piece in self._frozen:
+                names.add(tensor, [piece])
 
         def fill(blank: _Blank) -> object:
             weight = quantized(blank) if quantized else blank.fill(tensors)
@@ -232,6 +244,7 @@ def layer_forms(
     dtype: torch.dtype,
     quantizer: Quantizer | None,
     module_names: dict[str, str],
+    engram_tables: EngramTables | None,
 ) -> list[LayerForm]:
     """`module_names` has the model's name for each tensor that the family names otherwise."""
     table = _NotingTable(dtype, module_names)
@@ -240,4 +253,7 @@ def layer_forms(
     if not config.is_fp8:  # MXFP4's masters have the names and shapes of an unquantized model's
         config = replace(config, quantization=None)
     layers = build_decoder(config, table).layers
-    return [LayerForm(layer, index, table, quantizer) for index, layer in enumerate(layers)]
+    return [
+        LayerForm(layer, index, table, quantizer, engram_tables)
+        for index, layer in enumerate(layers)
+    ]

@@ -14,6 +14,7 @@ from deepseek_det.attention.sparse import SparseBackend
 from deepseek_det.config.model_config import CompressedAttentionConfig
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.attention.plan import Spans, offsets, unroll
+from deepseek_det_kernels.compressed_format import Entries
 from deepseek_det_kernels.transfer import Uploader
 
 from .backward.attention import PackedSequences
@@ -81,6 +82,7 @@ class PackedBatch:
         token_ids: Tensor | None = None,
     ) -> None:
         self.choices: dict[int, Tensor] = {}  # the keys that each layer's indexer chose
+        self.entries: dict[int, Entries | None] = {}  # as each layer of V4.1 hands them on
         self.numerics = numerics
         self.shape = shape
         self.past = past

@@ -51,6 +51,8 @@ def _small_twin(kind: Any) -> Any:
     values = {key: copy.deepcopy(value) for key, value in values.items() if key != "model_type"}
     if "index_topk" in values:
         values["index_topk"] = CHOSEN_KEYS
+    if "text_config" in values:  # Engram would need a checkpoint
+        values["engram_layer_ids"] = []
     return kind(kind.config_class.from_dict(values | {"num_hidden_layers": 2})).float()
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from deepseek_det.weights.names import EMBEDDING, HEAD, SCALES, stacked_place
 from deepseek_det.weights.table import WeightTable
 from deepseek_det.weights.tensor_source import TensorSource
 
+from .compressed.engram import EngramTables
 from .forwards import Forwards
 from .quantized.quantizer import FP4_SCALES, MX_SCALES, MX_VALUES
 from .updates import merged_weights
@@ -101,4 +102,11 @@ class TrainerSide:
                 loaded.allocate([piece], format)
             load_weights(loaded, source, progress=False)
             digests |= tensor_digests(loaded, Parallel(), [name])
+        for name in table.frozen & set(names):  # Engram's tables are hashed in their files
+            (placement,) = table.placements[name]
+            mapped = cast(EngramTables, self._forwards.engram_tables).tensors[name]
+            in_file = WeightTable(numerics.dtype, numerics.device)
+            rows = mapped.to(cast(Tensor, placement.target).dtype)
+            in_file.placements[name] = [placement._replace(target=rows)]
+            digests |= tensor_digests(in_file, Parallel(), [name])
         return digests

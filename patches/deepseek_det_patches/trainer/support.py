@@ -17,7 +17,7 @@ from .adapters import ONLY_LORA, AdaptedTensors, is_lora, own_modules
 from .conventions import uses_hub_kernels
 from .live import Shapes
 
-PATCHABLE = [name for name in FAMILIES if name != "DeepseekV41ForCausalLM"]
+V41_MODULE = f"{__package__}.compressed.v41_model"
 TORCH_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.SiLU)
 # transformers versions
 OLDEST = (5, 6)
@@ -48,10 +48,12 @@ def read_model(model: Any, quantization: dict[str, Any] | None = None) -> ModelC
             f"transformers {transformers.__version__} is not supported; install 5.6 or a later 5.x"
         )
     kind = own_class(model)
-    if kind.__name__ not in PATCHABLE or kind is not getattr(transformers, kind.__name__, None):
-        found = f"{kind.__module__}.{kind.__name__}"
+    stock = [name for name in FAMILIES if name != "DeepseekV41ForCausalLM"]
+    is_stock = kind.__name__ in stock and kind is getattr(transformers, kind.__name__, None)
+    if not is_stock and kind.__module__ != V41_MODULE:
         raise StartupError(
-            f"{found} is not supported; pass one of transformers' own {', '.join(PATCHABLE)}"
+            f"{kind.__module__}.{kind.__name__} is not supported; pass one of transformers' own "
+            f"{', '.join(stock)}, or deepseek_det_patches.DeepseekV41ForCausalLM"
         )
     if getattr(model.config, "quantization_config", None) is not None:
         raise StartupError(NO_QUANTIZATION)

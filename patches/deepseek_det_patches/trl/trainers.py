@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import trl
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from deepseek_det import Engine
 from deepseek_det.errors import StartupError
 
+from ..trainer.compressed import v41_model  # noqa: F401, so that TRL can load V4.1 from a path
 from ..trainer.gap import require_zero_gap
 from ..trainer.patch import patch_model, require_equal_numerics, unpatch_model
 from ..trainer.scoring import score
@@ -163,7 +165,9 @@ class _EngineTrainer:
         return result
 
     def _load_from_checkpoint(self, checkpoint: str, *more: Any, **options: Any) -> None:
-        self._trl._load_from_checkpoint(checkpoint, *more, **options)
+        # transformers 5.17 reads the saved config with the base class, which refuses V4's.
+        with mock.patch("transformers.trainer.PreTrainedConfig", type(self.model.config)):
+            self._trl._load_from_checkpoint(checkpoint, *more, **options)
         self._load_experts(checkpoint)
 
     def _load_best_model(self) -> None:

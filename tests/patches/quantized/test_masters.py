@@ -25,6 +25,7 @@ MODELS = {
     "v3": ("v3-fp8", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
     "gpt-oss": ("gpt-oss-mxfp4", {}),
     "v4": ("v4-fp4", {}),
+    "v41": ("v41-fp4", {"num_hidden_layers": 7}),
     "v32": ("v32-fp8", {}),
     "qwen3-moe": ("qwen3-moe", {"quantization_config": FP8}),
     "blocks-of-32": ("llama", {"hidden_size": 384, "quantization_config": FP8_BY_32}),
@@ -41,7 +42,7 @@ def folders(checkpoint, tmp_path):
 
     def make(name):
         base, changes = MODELS[name]
-        published = checkpoint(base, num_hidden_layers=2, **changes)
+        published = checkpoint(base, **{"num_hidden_layers": 2} | changes)
         return published, dequantize_checkpoint(published, tmp_path / "masters")
 
     return make
@@ -81,7 +82,10 @@ def test_the_trainer_has_the_bits_of_the_served_checkpoint(folders, name, device
     assert trainers == engines
 
 
-@pytest.mark.parametrize("name", ["whole-blocks", pytest.param("v4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    ["whole-blocks", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v4", "v41"))],
+)
 def test_the_trainer_quantizes_activations_where_the_server_does(folders, name, monkeypatch):
     mimic_fp8(monkeypatch)
     monkeypatch.setattr(numerics, "keeps_fp8", lambda *_: True)

@@ -28,13 +28,17 @@ def test_ddp_shares_a_server_of_two_ranks(checkpoint, tmp_path):
         run_two_ranks("ddp", tmp_path, folder, server.url)
 
 
-def test_fsdp2_trains_and_resumes_a_sparse_fp8_model_with_no_gap(checkpoint, tmp_path):
-    published = checkpoint("v32-fp8", num_hidden_layers=2, index_topk=4)
+@pytest.mark.parametrize(("name", "layers"), [("v32-fp8", 2), ("v4-fp4", 3), ("v41-fp4", 6)])
+def test_fsdp2_trains_and_resumes_a_sparse_quantized_model_with_no_gap(
+    checkpoint, tmp_path, name, layers
+):
+    published = checkpoint(name, num_hidden_layers=layers, index_topk=4)
     masters = dequantize_checkpoint(published, tmp_path / "masters")
     with running_server(published, DETERMINISTIC) as server:
         run_two_ranks("fsdp_by_url", tmp_path / "output", masters, published, server.url)
 
 
-def test_fsdp2_trains_lora_on_a_tied_model_with_no_gap(checkpoint, tmp_path):
-    folder = checkpoint("qwen3", num_hidden_layers=2, tie_word_embeddings=True)
+@pytest.mark.parametrize(("name", "is_tied"), [("qwen3", True), ("v4", False), ("v41", False)])
+def test_fsdp2_trains_lora_with_no_gap(checkpoint, tmp_path, name, is_tied):
+    folder = checkpoint(name, num_hidden_layers=3, tie_word_embeddings=is_tied)
     run_two_ranks("fsdp_with_lora", tmp_path, folder)

@@ -121,10 +121,13 @@ def test_what_would_leave_a_gap_is_refused(checkpoint, folder, engine, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_resumed_run_ends_with_the_same_weights(folder, engine, tmp_path):
-    whole = trained(folder, engine, tmp_path, save_strategy="steps", save_steps=2)
-    resumed = make_trainer(folder, engine, tmp_path / "again")
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+@pytest.mark.parametrize("name", ["v3", "v4", "v41"])
+def test_a_resumed_run_ends_with_the_same_weights(checkpoint, tmp_path, name):
+    folder = checkpoint(name)
+    with start_engine(folder) as engine:
+        whole = trained(folder, engine, tmp_path, save_strategy="steps", save_steps=2)
+        resumed = make_trainer(folder, engine, tmp_path / "again")
+        resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert have_equal_weights(whole, resumed)
 
 

@@ -59,7 +59,7 @@ def rms_norm_gradients(
 class _Exactly(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor
+        ctx: Any, results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor | None
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*inputs)
         ctx.formula = formula
@@ -68,14 +68,15 @@ class _Exactly(torch.autograd.Function):
     @staticmethod
     @backward_pass
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+        inputs = [x if x is None else x.detach().requires_grad_() for x in ctx.saved_tensors]
         with torch.enable_grad():
             results = ctx.formula(*inputs)
-        return None, None, *torch.autograd.grad(results, inputs, grads)
+        found = iter(torch.autograd.grad(results, [x for x in inputs if x is not None], grads))
+        return None, None, *(x if x is None else next(found) for x in inputs)
 
 
 def exactly(
-    results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor
+    results: list[Tensor], formula: Callable[..., Any], *inputs: Tensor | None
 ) -> tuple[Tensor, ...]:
     """Give a kernel's results the gradients of `formula(*inputs)`, which differs only in rounding.
 

@@ -1,1 +1,1 @@
-"""DeepSeek-V4 in a trainer: its names, its cache and its gradients."""
+"""DeepSeek-V4 and V4.1 in a trainer: their names, their cache and their gradients."""

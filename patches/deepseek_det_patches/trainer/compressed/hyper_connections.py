@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
+from deepseek_det_kernels.cpu.hyper_connections import JOINING_GATES
 from deepseek_det_kernels.formats import HC_COPIES, HiddenState, HyperConnectionWeights
 
 from ..backward.gradients import exactly
@@ -16,7 +17,7 @@ SQUARE = (HC_COPIES, HC_COPIES)
 
 
 def _joined(copies: Tensor, output: Tensor, gates: Tensor) -> Tensor:
-    flows = gates[:, HC_COPIES:].unflatten(1, SQUARE)
+    flows = gates[:, HC_COPIES:JOINING_GATES].unflatten(1, SQUARE)
     return flows.mT @ copies.float() + gates[:, :HC_COPIES, None] * output.float()[:, None]
 
 
@@ -29,28 +30,45 @@ def _balanced(logits: Tensor, weights: HyperConnectionWeights) -> Tensor:
     return flows
 
 
-def _read(
+def _gates(
     weights: HyperConnectionWeights,
     copies: Tensor,
     projection: Tensor,
     bias: Tensor,
     scales: Tensor,
-    norm: Tensor,
-) -> tuple[Tensor, ...]:
-    """Return a block's input and, except before the head, the gates of its output."""
-    copies = copies.float()
+) -> list[Tensor]:
+    """Return the gates that read the copies and, except before the head, that add and mix."""
     flat = copies.flatten(1)
     sizes = [HC_COPIES, HC_COPIES, HC_COPIES**2][: len(scales)]
     products = F.linear(F.rms_norm(flat, flat.shape[1:], eps=weights.norm_eps), projection)
     parts = zip(products.split(sizes, 1), scales, bias.split(sizes), strict=True)
     reading, *others = (product * scale + offset for product, scale, offset in parts)
-    x = ((reading.sigmoid() + weights.eps)[:, None] @ copies)[:, 0]
+    gates = [reading.sigmoid() + weights.eps]
+    if others:
+        adding, flows = others
+        gates += [2 * adding.sigmoid(), _balanced(flows.unflatten(1, SQUARE), weights).flatten(1)]
+    return gates
+
+
+def _read(
+    weights: HyperConnectionWeights,
+    copies: Tensor,
+    earlier_gates: Tensor | None,
+    norm: Tensor,
+    *learned: Tensor,
+) -> tuple[Tensor, ...]:
+    """Return a block's input and, except before the head, the gates that it passes on."""
+    copies = copies.float()
+    gates = _gates(weights, copies, *learned) if learned else []
+    if not weights.hands_on:
+        x = (gates[0][:, None] @ copies)[:, 0]
+    elif earlier_gates is not None:
+        x = (earlier_gates[:, None, JOINING_GATES:] @ copies)[:, 0]
+    else:
+        x = copies[:, 0]
     x = F.rms_norm(x, norm.shape, norm.float(), weights.norm_eps)
-    if not others:
-        return (x,)
-    adding, flows = others
-    flows = _balanced(flows.unflatten(1, SQUARE), weights)
-    return x, torch.cat([2 * adding.sigmoid(), flows.flatten(1)], 1)
+    passed_on = gates[1:] + gates[:1] if weights.hands_on else gates[1:]
+    return (x, torch.cat(passed_on, 1)) if passed_on else (x,)
 
 
 def _with_gradient(joined: Tensor, state: HiddenState) -> Tensor:
@@ -71,7 +89,19 @@ def hyper_connect(
     with torch.no_grad():
         x, after = pick_ops(state.residual.device.type, True).hyper_connect(state, weights)
     copies = _with_gradient(after.residual, state)
-    learned = cast(list[Tensor], [weights.projection, weights.bias, weights.scales, weights.norm])
+    earlier_gates = state.gates if weights.hands_on else None
+    learned = [x for x in (weights.projection, weights.bias, weights.scales) if x is not None]
     results = [x] if after.gates is None else [x, after.gates]
-    x, *gates = exactly(results, partial(_read, weights), copies, *learned)
+    formula = partial(_read, weights)
+    x, *gates = exactly(results, formula, copies, earlier_gates, weights.norm, *learned)
     return x, after._replace(residual=copies, gates=gates[0] if gates else None)
+
+
+def as_handed_on(gates: Tensor) -> Tensor:
+    """View V4.1's float32 gates as complex, since FSDP rounds a layer's floating-point inputs."""
+    return torch.view_as_complex(gates.unflatten(-1, (-1, 2)))
+
+
+def as_taken(gates: Tensor) -> Tensor:
+    """Undo `as_handed_on`."""
+    return torch.view_as_real(gates).flatten(-2)

@@ -2,7 +2,7 @@
 
 The server's kernels fill a cache of the layer's own, and attend to it. The keys that they stored
 are read back, and get the gradients of their formulas, straight through the cache's rounding.
-The indexer's choice has no gradient.
+The indexer's choice has no gradient. V4.1's entries go on to later layers in both forms.
 """
 
 from dataclasses import replace
@@ -28,12 +28,14 @@ from deepseek_det_kernels.compressed_format import (
 )
 from deepseek_det_kernels.cpu.compressed.compressor import rotated
 from deepseek_det_kernels.cpu.minifloats import read_keys
+from deepseek_det_kernels.formats import NgramTable
 from deepseek_det_kernels.transfer import Uploader
 
 from ..backward.gradients import backward_pass, exactly
 from ..backward.ops import trainer_ops
 from ..backward.sparse import listed_key_gradients
 from ..packed_batch import PackedBatch
+from .engram import EngramTables, add_memory
 from .hyper_connections import hyper_connect, join_copies
 from .pages import Pages
 
@@ -43,25 +45,30 @@ def _key(angles: Tensor, eps: float, positions: Tensor, x: Tensor, norm: Tensor)
     return rotated(x[:, None], angles, positions)[:, 0]
 
 
-def _query(angles: Tensor, eps: float, positions: Tensor, q: Tensor) -> Tensor:
-    return rotated(F.rms_norm(q.float(), q.shape[2:], eps=eps), angles, positions)
+def _query(angles: Tensor, eps: float | None, positions: Tensor, q: Tensor) -> Tensor:
+    """Normalize each head, if there is an `eps`, and rotate it."""
+    q = q.float() if eps is None else F.rms_norm(q.float(), q.shape[2:], eps=eps)
+    return rotated(q, angles, positions)
 
 
 def _entries(
     angles: Tensor,
     eps: float,
     positions: Tensor,
+    ratio: int,
     last_tokens: Tensor,
     inputs: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     norm: Tensor,
 ) -> Tensor:
-    ratio, width = bias.shape
     dim = len(norm)
+    starts = positions[last_tokens] + 1 - ratio
+    if ratio == 1 and bias is None:
+        return _key(angles, eps, starts, inputs[:, :dim], norm)
+    width = dim if bias is None else bias.shape[1]
     tokens = last_tokens[:, None] + torch.arange(1 - ratio, 1, device=inputs.device)
     values, gates = inputs[:, : 2 * width][tokens].split(width, 2)
-    gates = gates + bias
-    starts = positions[last_tokens] + 1 - ratio
+    gates = gates if bias is None else gates + bias
     if width > dim:  # the first halves belong to the next group's entry
         earlier_gates = gates[..., :dim].roll(1, 0)
         earlier_gates = earlier_gates.masked_fill(starts[:, None, None] == 0, -torch.inf)
@@ -116,20 +123,27 @@ class _Attend(torch.autograd.Function):
 
 
 class CompressedTrainerStep:
-    """Serves one layer, once."""
+    """Serves one layer, once. `entries` are the latest that a layer made, with their gradient."""
 
     parallel = Parallel()
     wanted = None
 
-    def __init__(self, packed: PackedBatch, spec: CacheSpec) -> None:
+    def __init__(
+        self,
+        packed: PackedBatch,
+        spec: CacheSpec,
+        tables: EngramTables | None,
+        entries: Tensor | None,
+    ) -> None:
         device = packed.numerics.device
         pages = cast(Pages, packed.pages)
         self._pages = pages
         self._positions = pages.places.tokens[:, POSITION]
         self._dtype = packed.numerics.dtype
         self._exact = pick_ops(device.type, True)
-        self._keys: list[Tensor] = []  # the tokens' own, and then any entries
-        self.token_ids = packed.token_ids
+        self._tables = tables
+        self.entries = entries
+        self.token_ids = cast(Tensor, packed.token_ids)
         self.rotary = packed.numerics.rotary
         self.places = pages.places
         sequences = len(pages.places.table) - 1
@@ -144,6 +158,8 @@ class CompressedTrainerStep:
             join_copies=join_copies,
             store_keys=self._store_keys,
             compress=self._compress,
+            store_index_keys=torch.no_grad()(self._exact.store_index_keys),
+            add_memory=add_memory,
             keep_inputs=lambda layer, places: None,  # no step follows
             rotate_queries=self._rotate_queries,
             choose_entries=torch.no_grad()(self._exact.choose_entries),
@@ -156,7 +172,7 @@ class CompressedTrainerStep:
         rows = places.tokens[:, OWN_PAGE] * layer.page + self._positions % layer.page
         stored = read_keys(layer.keys, rows, self._dtype)
         formula = partial(_key, layer.angles, layer.eps, self._positions)
-        self._keys += exactly([stored], formula, key, layer.key_norm)
+        (self._keys,) = exactly([stored], formula, key, layer.key_norm)
 
     def _compress(self, layer: CompressedLayer, places: Places, latents: Tensor | None) -> None:
         with torch.no_grad():
@@ -166,19 +182,25 @@ class CompressedTrainerStep:
         (last_tokens,) = Uploader(inputs.device)(ends)
         rows = self._pages.slots[last_tokens] // ratio
         stored = read_keys(cast(Entries, layer.entries).keys, rows, self._dtype)
-        formula = partial(_entries, layer.angles, layer.eps, self._positions, last_tokens)
-        self._keys += exactly([stored], formula, inputs, cast(Tensor, bias), norm)
+        formula = partial(_entries, layer.angles, layer.eps, self._positions, ratio, last_tokens)
+        (self.entries,) = exactly([stored], formula, inputs, bias, norm)
 
     def _rotate_queries(
         self, q: Tensor, index_q: Tensor | None, layer: CompressedLayer, places: Places
     ) -> tuple[Tensor, Tensor | None]:
         with torch.no_grad():
             turned, index_q = self._exact.rotate_queries(q, index_q, layer, places)
-        formula = partial(_query, layer.angles, layer.eps, self._positions)
+        eps = layer.eps if layer.normalizes_queries else None
+        formula = partial(_query, layer.angles, eps, self._positions)
         return exactly([turned], formula, q)[0], index_q
 
     def _attend(self, q: Tensor, layer: CompressedLayer, places: Places) -> Tensor:
-        return _Attend.apply(self._pages, layer, q, torch.cat(self._keys), layer.sinks)
+        keys = torch.cat([self._keys, cast(Tensor, self.entries)]) if layer.entries else self._keys
+        return _Attend.apply(self._pages, layer, q, keys, layer.sinks)
+
+    def look_up_ngrams(self, table: NgramTable, runs: range, dtype: torch.dtype) -> Tensor:
+        tables = cast(EngramTables, self._tables)
+        return tables.look_up(table, self.token_ids, self.places, runs, dtype)
 
     def note_experts(self, ids: Tensor) -> None:
         pass

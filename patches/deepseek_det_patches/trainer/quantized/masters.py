@@ -15,6 +15,8 @@ from deepseek_det.errors import StartupError
 from deepseek_det.weights.deepseek_v4 import V4Files
 from deepseek_det.weights.files import INDEX, Files, open_files
 from deepseek_det.weights.names import SCALES
+from deepseek_det_kernels.compressed_format import MXFP8
+from deepseek_det_kernels.cpu.minifloats import decode
 from deepseek_det_kernels.weight_formats import Mxfp4Weight
 
 from ..updates import buckets
@@ -22,6 +24,8 @@ from .quantizer import FP4_SCALES, MX_SCALES, MX_VALUES, Quantizer
 from .rounding import from_fp8
 
 SHARD_BYTES = 2**32
+ENGRAM_TABLE = ".engram.embed.weight"
+TABLE_ROWS = 2**18  # dequantized at a time
 COPIED_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # the tokenizer's files, and the settings
 
 
@@ -46,7 +50,7 @@ def _dequantized(files: Files, block: int) -> Iterator[tuple[str, Tensor]]:
 def _dequantized_v4(source: V4Files, block: int) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors under DeepSeek's names, which transformers loads too."""
     for name, stored in source.stored.items():
-        if name.endswith(f".{FP4_SCALES}"):
+        if name.endswith((f".{FP4_SCALES}", ENGRAM_TABLE)):
             continue
         tensor = source.read(name, stored.shape, ())
         if source.is_fp8(name):
@@ -58,6 +62,19 @@ def _dequantized_v4(source: V4Files, block: int) -> Iterator[tuple[str, Tensor]]
         yield name, tensor.contiguous()
 
 
+def _write_table(source: V4Files, name: str, path: Path) -> None:
+    """Write one of Engram's tables in slabs. It takes 183 GiB, and safetensors cannot stream."""
+    values = source.read(name, (), ())
+    scales = source.read(name.removesuffix("weight") + FP4_SCALES, (), ())
+    entry = {"dtype": "BF16", "shape": values.shape, "data_offsets": [0, 2 * values.numel()]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, name: entry}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for slab in zip(values.split(TABLE_ROWS), scales.split(TABLE_ROWS), strict=True):
+            file.write(decode(*slab, MXFP8, torch.bfloat16).view(torch.uint8).numpy().data)
+
+
 def dequantize_checkpoint(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
     """Write the FP8 or FP4 checkpoint at `path` into a new `folder`, as a plain bfloat16 one.
 
@@ -67,8 +84,11 @@ def dequantize_checkpoint(path: str | os.PathLike[str], folder: str | os.PathLik
     source = model_folder(os.fspath(path), weights=True)
     quantizer = Quantizer(source, {})  # which checks every tensor before any is written
     masters = _dequantized(open_files(source), quantizer.block)
+    tables = []
     if quantizer.config.hyper_connections:
-        masters = _dequantized_v4(V4Files(source, quantizer.config), quantizer.block)
+        files = V4Files(source, quantizer.config)
+        masters = _dequantized_v4(files, quantizer.block)
+        tables = [name for name in files.stored if name.endswith(ENGRAM_TABLE)]
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
@@ -79,6 +99,9 @@ def dequantize_checkpoint(path: str | os.PathLike[str], folder: str | os.PathLik
         tensors = dict(shard)
         save_file(tensors, folder / file_name, {"format": "pt"})
         homes |= dict.fromkeys(tensors, file_name)
+    for index, name in enumerate(tables):
+        homes[name] = f"engram-{index + 1:05}.safetensors"
+        _write_table(files, name, folder / homes[name])
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))
     for file in source.iterdir():
         if file.suffix in COPIED_SUFFIXES and file.name not in (INDEX, "config.json"):

@@ -66,11 +66,10 @@ class Quantizer:
 
     def __init__(self, path: str | os.PathLike[str], module_names: dict[str, str]) -> None:
         folder = model_folder(os.fspath(path), weights=True)
+        self.folder = folder
         self.config = read_config(folder)
         if self.config.quantization is None:
             raise StartupError(f"the checkpoint in {folder} is not quantized")
-        if self.config.engram:
-            raise StartupError(f"{self.config.architecture} cannot be trained with the patch")
         self.settings: dict[str, Any] = read_json(folder / "config.json")["quantization_config"]
         self.fp8_names: set[str] = set()  # as they are published
         self.block = self.config.quantization.block
