@@ -7,6 +7,7 @@ knows of no calls, and gpt-oss's writes one system message, and one call of each
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from ..errors import RequestError
@@ -43,12 +44,27 @@ def _with_system_text(messages: list[Message], text: str) -> list[Message]:
     return [replace(messages[0], texts=[messages[0].text + GAP + text]), *messages[1:]]
 
 
+def _with_system_as_question(messages: list[Message]) -> list[Message]:
+    """Make a system message the user's where V3.2 would write it into the answer that follows."""
+    kept: list[Message] = []
+    for is_system, run in groupby(messages, lambda message: message.role == "system"):
+        if not (is_system and kept and kept[-1].role in ("user", "tool")):
+            kept += run
+            continue
+        question = [kept.pop()] if kept[-1].role == "user" else []
+        texts = [message.text for message in (*question, *run)]
+        kept.append(Message(role="user", texts=[GAP.join(texts)]))
+    return kept
+
+
 def _with_system_shown(messages: list[Message], template: ChatTemplate) -> list[Message]:
     if not template.writes_system:
         return [replace(m, role="user") if m.role == "system" else m for m in messages]
     later = [message.text for message in messages[1:] if message.role == "system"]
-    if template.writes_later_system or not later:
+    if not later:
         return messages
+    if template.writes_later_system:
+        return messages if template.takes_system_last else _with_system_as_question(messages)
     others = [messages[0], *(message for message in messages[1:] if message.role != "system")]
     return _with_system_text(others, GAP.join(later))
 

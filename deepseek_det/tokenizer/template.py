@@ -216,6 +216,11 @@ class ChatTemplate:
         )
 
     @cached_property
+    def takes_system_last(self) -> bool:
+        """Whether a system message may stand between a question and its answer."""
+        return "probed_text" in self._probe([_QUESTION, _SYSTEM], tools=None)
+
+    @cached_property
     def generation_prompt(self) -> str:
         """The prompt of a chat that has only a question."""
         return self._probe([_QUESTION], tools=None)

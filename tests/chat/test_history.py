@@ -122,6 +122,22 @@ def test_every_text_call_and_result_reaches_the_prompt_in_its_order(chat_of, nam
         assert re.findall(r"call(\d+)x", prompt) == re.findall(r"result(\d+)x", prompt), seed
 
 
+@pytest.mark.parametrize("name", [name for name in PARSERS if name != "Kimi"])  # ours has no cue
+def test_a_last_system_message_comes_before_the_answers_cue(chat_of, name):
+    """Claude Code's first request ends with one, and Codex may send one after a result."""
+    late = {"role": "developer", "content": "Late."}
+    calling = {"role": "assistant", "tool_calls": [call("a", "x")]}
+    chat = chat_of(name)
+    for messages in ([QUESTION, late], [QUESTION, calling, result("a", "1"), late]):
+        prompt = rendered(chat, messages)
+        assert prompt.count("Late.") == 1 and not prompt.endswith("Late.")
+
+
+def test_v32_never_puts_a_system_message_into_an_answer(chat_of):
+    messages = [QUESTION, {"role": "system", "content": "Late."}, {"role": "assistant"}, QUESTION]
+    assert "q\n\nLate.<｜Assistant｜>" in rendered(chat_of("V3.2"), messages)
+
+
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
 @pytest.mark.parametrize("name", KEEP_THOUGHTS)
 def test_the_thought_before_a_call_reaches_the_prompt(chat_of, name, key):
@@ -142,6 +158,12 @@ def test_kimi_gets_ids_in_its_own_form(chat_of):
     prompt = rendered(chat_of("Kimi"), messages)
     assert re.findall(r"functions\.get:(\d)", prompt) == ["7", "1", "7", "1"]
     assert prompt.endswith("functions.get:1 two")
+
+
+def test_a_tools_cache_control_is_a_label(chat_of):
+    labelled = [tool | {"cache_control": {"type": "ephemeral"}} for tool in TOOLS]
+    chat = chat_of("V4")
+    assert rendered(chat, [QUESTION], tools=labelled) == rendered(chat, [QUESTION], tools=TOOLS)
 
 
 def test_malformed_arguments_stay_in_the_history(chat_of):

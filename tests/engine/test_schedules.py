@@ -7,6 +7,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from deepseek_det.chat.grammars.answer_grammar import AnswerRules, answer_grammar
+from deepseek_det.chat.parsers.answer_format import AnswerFormat
+from deepseek_det.chat.parsers.call_formats import CALL_FORMATS
 from deepseek_det.models.synthetic import CONFIGS
 from tests.helpers import changed, make_request
 
@@ -14,6 +17,18 @@ from ..helpers import random_prompt
 from ..models.v4_shapes import V4_DSPARK
 from ..speculation.drafters import script_drafts
 from .driver import Bench, run
+
+CALL_TAGS = ["</think>", *CALL_FORMATS["deepseekv31"].tags]
+CALL_IDS = {tag: 300 + place for place, tag in enumerate(CALL_TAGS)}
+
+
+def calling_grammar():
+    """Thinking under a mask, and then a call whose tags are tokens."""
+    answer_format = AnswerFormat(None, "kimi_k2", "deepseekv31")
+    answer_format.markers.ids = CALL_IDS
+    rules = AnswerRules(arguments={"f": {"type": "object"}}, must_call=True)
+    return answer_grammar(answer_format, rules, in_reasoning=True)[0]
+
 
 SETTINGS = [
     {},
@@ -33,7 +48,12 @@ SETTINGS = [
         "incremental": True,
     },
     {"logprob_start": 0, "logprob_temperature": 0.5, "logit_bias": [(7, 3.0)]},
-    {"temperature": 1.0, "grammar": 'start: %json {"type": "object"}', "stop_token_ids": [1]},
+    {
+        "temperature": 1.0,
+        "grammar": calling_grammar(),
+        "logit_bias": [(CALL_IDS["</think>"], 6.5)],
+        "stop_token_ids": [1],
+    },
     {
         "temperature": 1.0,
         "grammar": "start: /[a-c]{3}( w4[0-9]+)+/",
@@ -141,6 +161,12 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
         mixed_requests(300 if device == "cuda" else 60 + 40 * (name == "v41-fp4"), with_experts),
         {"v3": 12, "v4-fp4": 2, "v41-fp4": 2}.get(name, 4),
     )
+
+
+def test_the_schedules_call_gets_from_its_thinking_into_its_arguments(checkpoint, device):
+    request = mixed_requests(60, False)[7]
+    tokens = Bench(checkpoint("v3"), device).alone(request).tokens
+    assert tokens[0] not in CALL_IDS.values() and CALL_IDS["<｜tool▁sep｜>"] in tokens[:-2], tokens
 
 
 @pytest.mark.parametrize("algorithm", ["EAGLE", "STANDALONE"])

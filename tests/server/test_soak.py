@@ -13,7 +13,7 @@ import pytest
 
 from tests.helpers import random_prompt, running_server
 
-from .calls import DETERMINISTIC, Api, lasting
+from .calls import DETERMINISTIC, THINK_END, Api, lasting
 from .test_bad_input import BAD_REQUESTS
 
 psutil = pytest.importorskip("psutil")
@@ -28,7 +28,20 @@ FLAGS = (
     "float32",
     "--log-level",
     "warning",
+    "--reasoning-parser",
+    "deepseek-r1",
 )
+# The server's own listing of tools would not fit into the pool.
+TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}<think>"
+)
+CALLING = {
+    "tools": [{"type": "function", "function": {"name": "f"}}],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "logit_bias": {str(THINK_END): 7},
+    "max_tokens": 100,
+}
 SETTINGS = (
     {"temperature": 0},
     {"temperature": 1.3, "n": 2},
@@ -57,9 +70,9 @@ def make_case(number):
             **settings,
         }
     if number % 4 == 2:
-        messages = [{"role": "user", "content": f"case {number}"}]
+        messages = [{"role": "user", "content": f"case {number}<eos>"}]
         chat = {"messages": messages, "max_tokens": count, "seed": number, "logprobs": True}
-        return "/v1/chat/completions", chat | settings
+        return "/v1/chat/completions", chat | (CALLING if number % 32 == 2 else settings)
     sampling = settings | {"max_new_tokens": count, "sampling_seed": number}
     scoring = {
         "return_logprob": True,
@@ -82,11 +95,11 @@ def outcome(path, raw, stream):
     samples = {}
     for choice in (choice for item in items for choice in item["choices"]):
         sample = samples.setdefault(choice["index"], {"text": "", "output_token_logprobs": []})
-        sample["text"] += (
-            choice["text"]
-            if "text" in choice
-            else choice["delta" if stream else "message"]["content"]
-        )
+        message = choice.get("delta" if stream else "message", {})
+        sample["text"] += choice.get("text") or message.get("content") or ""
+        sample["reasoning"] = sample.get("reasoning", "") + (message.get("reasoning_content") or "")
+        if calls := message.get("tool_calls"):
+            sample["calls"] = [(call["id"], call["function"]) for call in calls]
         sample["output_token_logprobs"] += choice["logprobs"][
             "token_logprobs" if "text" in choice else "content"
         ]
@@ -161,6 +174,12 @@ class Soak:
         self.api.wait_until_idle()  # which also finds leaked slots
 
 
+@pytest.fixture
+def flags(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    return [*FLAGS, "--chat-template", template]
+
+
 def resident_megabytes(server):
     parent = psutil.Process(server.process.pid)
     return [process.memory_info().rss / 2**20 for process in (parent, *parent.children())]
@@ -170,9 +189,10 @@ def resident_megabytes(server):
     ("count", "distinct"),
     [(240, 24), pytest.param(10_000, 300, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
 )
-def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, count, distinct):
-    with running_server(model, DETERMINISTIC, *FLAGS) as server:
+def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, flags, count, distinct):
+    with running_server(model, DETERMINISTIC, *flags) as server:
         soak = Soak(Api(server), distinct)
+        assert any(case[0].get("calls") and case[0]["reasoning"] for case in soak.alone)
         soak.run(range(count // 4))
         early = resident_megabytes(server)
         soak.run(range(count // 4, count))
@@ -186,8 +206,8 @@ def test_every_answer_equals_its_lone_run_and_nothing_leaks(model, count, distin
 
 
 @pytest.mark.slow
-def test_the_soak_finds_differences_in_normal_mode(model):
-    with running_server(model, *FLAGS) as server:
+def test_the_soak_finds_differences_in_normal_mode(model, flags):
+    with running_server(model, *flags) as server:
         soak = Soak(Api(server), 8)  # every case has a seed, so only arithmetic can differ
         soak.run([number for number in range(40) if number % 5])
     assert soak.seen["different"]

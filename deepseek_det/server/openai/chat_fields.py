@@ -68,6 +68,8 @@ class FunctionName(Body):
 
 
 class ChatTool(OfFunction):
+    labels = ["cache_control"]  # which LiteLLM passes on from Anthropic's clients
+
     function: Function
 
 
