@@ -21,7 +21,7 @@ import httpx
 from bench_streams import WORD, fake_ready
 
 import deepseek_det
-from deepseek_det.chat.chat import Chat, read_template_file
+from deepseek_det.chat.chat import Chat
 from deepseek_det.client.client import Client
 from deepseek_det.client.ipc import Deliver
 from deepseek_det.config.files import model_folder
@@ -31,6 +31,7 @@ from deepseek_det.engine.messages import Command, decode, encode
 from deepseek_det.scheduler.request import OutputDelta, Request
 from deepseek_det.server.app import make_app
 from deepseek_det.server.openai.chat_fields import ChatFields
+from deepseek_det.tokenizer.template import read_template_file
 from deepseek_det.tools.arguments import positive
 
 RESULT_CHARACTERS = 2000

@@ -16,7 +16,6 @@ from ..generation.builder import too_many_characters
 from ..generation.offload import size_of
 from ..generation.protocol import refusal, sampling_defaults
 from ..tokenizer.template import FIXED_DATE, ChatTemplate, Turn
-from ..tokenizer.template import read_template_file as read_template_file
 from ..tokenizer.tokenizer import NO_MATCH, Tokenizer
 from .conversation import PART_SEPARATOR, Conversation
 from .detection import choose_parsers

@@ -13,13 +13,14 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..chat.chat import Chat, read_template_file
+from ..chat.chat import Chat
 from ..client.client import Client
 from ..client.ipc import ProcessLink
 from ..config.server_args import ServerArgs
 from ..distributed.processes import calm_collector
 from ..errors import EngineError, StartupError
 from ..logs import configure_logging
+from ..tokenizer.template import read_template_file
 from ..transcripts.folder import RecordingFolder
 from ..transcripts.header import Headers
 from ..transcripts.recorder import Recorder

@@ -8,13 +8,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
-from ..chat.chat import Chat, read_template_file
+from ..chat.chat import Chat
 from ..client.client import Client
 from ..client.ipc import ThreadLink
 from ..config.server_args import ServerArgs, add_arguments, option
 from ..errors import RemoteError, RequestError, StartupError
 from ..logs import configure_logging
 from ..server.transcripts import TranscriptService
+from ..tokenizer.template import read_template_file
 from ..transcripts.format import Json, StoredObject, encode
 from ..transcripts.tasks import Answerer, Described, Task
 from ..version import __version__

@@ -30,6 +30,8 @@ FLAGS = (
     "warning",
     "--reasoning-parser",
     "deepseek-r1",
+    "--tool-call-parser",
+    "llama3",  # whose calls are the shortest
 )
 # The server's own listing of tools would not fit into the pool.
 TEMPLATE = (
@@ -40,7 +42,7 @@ CALLING = {
     "tools": [{"type": "function", "function": {"name": "f"}}],
     "tool_choice": {"type": "function", "function": {"name": "f"}},
     "logit_bias": {str(THINK_END): 7},
-    "max_tokens": 100,
+    "max_tokens": 56,
 }
 SETTINGS = (
     {"temperature": 0},
