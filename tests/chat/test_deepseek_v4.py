@@ -140,8 +140,7 @@ def test_v32s_calls_are_text(v4):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"messages": [QUESTION, calling("{}")]}, "the last must be a user's message"),
-        ({"messages": [said("system", "S")]}, "the last must be a user's message"),
+        ({"messages": [QUESTION, calling("{}")]}, "0 tool results for 1 calls"),
         (
             {"messages": [QUESTION, said("system", "S")], "continue_final_message": True},
             "cannot end in a system message",
@@ -176,6 +175,8 @@ def test_prompts_are_those_of_deepseeks_package(v4):
             message["content"] = message["content"] or "text"
             if not message.get("tool_calls", True):
                 del message["tool_calls"]
+        if seed % 10 == 0:  # an agent that asks for a summary may end on an answer
+            fields["messages"].append({"role": "assistant", "content": "Done."})
         request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4-Pro", **fields})
         conversation = request.convert(recipe.ConversionOptions()).conversation
         theirs = recipe.DeepseekV4Encoding().render_conversation(conversation).prompt

@@ -50,6 +50,8 @@ def test_a_checkpoint_without_a_template_gets_the_format_and_its_parsers(checkpo
 def test_prompts_are_those_of_deepseeks_package(v41):
     for seed in range(2000):
         fields = random_request(seed, EFFORTS)
+        if seed % 10 == 0:  # an agent that asks for a summary may end on an answer
+            fields["messages"].append({"role": "assistant", "content": "Done."})
         request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4.1-Flash", **fields})
         conversation = request.convert(recipe.ConversionOptions()).conversation
         theirs = recipe.DeepseekV41Encoding().render_conversation(conversation).prompt
@@ -84,5 +86,5 @@ def test_the_effort_may_be_a_number(v41):
 
 def test_an_image_is_refused(v41):
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
-    with pytest.raises(RequestError, match=r"content\[0\].type .*vision tower is not served"):
+    with pytest.raises(RequestError, match=r"content\[0\].type .*no vision tower is served"):
         v41.made([{"role": "user", "content": [image]}])

@@ -28,11 +28,9 @@ def is_thinking(variables: Mapping[str, Any], by_default: bool = False) -> bool:
 
 
 def check_last(turns: list[Turn], adds_prompt: bool) -> None:
-    if adds_prompt and turns[-1]["role"] not in ("user", "tool"):
-        raise RequestError(
-            "the last must be a user's message or a tool's result, "
-            "unless continue_final_message is set"
-        )
+    """Refuse to open an answer while the last one's calls have no results."""
+    if adds_prompt:
+        results_from(turns, len(turns))
 
 
 def tool_lines(tools: list[dict[str, Any]]) -> str:

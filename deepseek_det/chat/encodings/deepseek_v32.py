@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...errors import RequestError
 from ..parsers.elements import V32_FORMAT
 from ..reasoning import CLOSE, OPEN
 from .deepseek_turns import (
@@ -10,7 +11,6 @@ from .deepseek_turns import (
     BOS,
     USER,
     answer_text,
-    check_last,
     is_thinking,
     results_from,
     tool_lines,
@@ -67,7 +67,11 @@ def encode(variables: Mapping[str, Any]) -> str:
     """Return the prompt, given the variables that a Jinja template would get."""
     turns = variables["messages"]
     adds_prompt = variables["add_generation_prompt"]
-    check_last(turns, adds_prompt)
+    if adds_prompt and turns[-1]["role"] not in ("user", "tool"):  # only those write a cue
+        raise RequestError(
+            "the last must be a user's message or a tool's result, "
+            "unless continue_final_message is set"
+        )
     # Only the answers to the last question keep their reasoning.
     questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     thinks_from = max(questions, default=0) if is_thinking(variables) else len(turns)

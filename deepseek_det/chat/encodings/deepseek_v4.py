@@ -101,6 +101,15 @@ def with_parts_joined(turn: Turn) -> Turn:
     return turn | {"content": GAP.join(part["text"] for part in turn["content"])}
 
 
+def first_thought(turns: list[Turn], variables: Mapping[str, Any]) -> int:
+    """Return the turn from which answers keep their reasoning. With tools, all do."""
+    if variables["tools"]:
+        return 0
+    if variables["add_generation_prompt"]:
+        return len(turns)
+    return max((i for i, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
+
+
 def dialogue(calls: ElementFormat, turns: list[Turn], thinks_from: int) -> str:
     """Write what follows the opening. A user's texts and tool results in a row share a turn."""
     pieces = []
@@ -131,20 +140,17 @@ def encode(profile: str, variables: Mapping[str, Any]) -> str:
     tools = variables["tools"]
     adds_prompt = variables["add_generation_prompt"]
     others = [turn for turn in turns if turn["role"] != "system"]
-    check_last(others or turns, adds_prompt)
+    check_last(others, adds_prompt)
     if others and turns[-1]["role"] == "system" and not adds_prompt:
         raise RequestError("a prompt cannot end in a system message, as those move to the front")
     thinks = is_thinking(variables)
     effort = _effort_text(profile, variables.get("reasoning_effort"))
-    # With tools every answer keeps its reasoning, and without them only those to the last question.
-    questions = [index for index, turn in enumerate(others) if turn["role"] != "assistant"]
-    thinks_from = 0 if tools else max(questions, default=0)
     pieces = [
         BOS,
         effort if thinks else "",
         GAP.join(turn["content"] for turn in turns if turn["role"] == "system"),
         TOOLS_HEAD + tool_lines(tools) + TOOLS_TAIL if tools else "",
-        dialogue(V4_FORMAT, others, thinks_from if thinks else len(turns)),
+        dialogue(V4_FORMAT, others, first_thought(others, variables) if thinks else len(turns)),
     ]
     if adds_prompt:
         pieces += [ASSISTANT, OPEN if thinks else CLOSE]

@@ -35,24 +35,20 @@ def encode(variables: Mapping[str, Any]) -> str:
     turns = list(map(deepseek_v4.with_parts_joined, variables["messages"]))
     tools = variables["tools"]
     adds_prompt = variables["add_generation_prompt"]
-    if turns[-1]["role"] != "system":
-        check_last(turns, adds_prompt)
+    check_last(turns, adds_prompt)
     thinks = is_thinking(variables, by_default=True)
     effort = variables.get("reasoning_effort")
     budget = _budget("high" if effort is None else effort)
     has_system = turns[0]["role"] == "system"
-    # With tools every answer keeps its reasoning, and without them only those to the last question.
-    questions = [index for index, turn in enumerate(turns) if turn["role"] != "assistant"]
-    thinks_from = 0 if tools else max(questions, default=0)
+    others = turns[has_system:]
+    thinks_from = deepseek_v4.first_thought(others, variables) if thinks else len(turns)
     pieces = [
         BOS,
         deepseek_v4.SYSTEM if thinks or has_system or tools else "",
         EFFORT_LINE.format(budget) if thinks else "",
         turns[0]["content"] if has_system else "",
         TOOLS_HEAD + tool_lines(tools) + deepseek_v4.TOOLS_TAIL if tools else "",
-        deepseek_v4.dialogue(
-            V41_FORMAT, turns[has_system:], (thinks_from if thinks else len(turns)) - has_system
-        ),
+        deepseek_v4.dialogue(V41_FORMAT, others, thinks_from),
     ]
     if adds_prompt:
         pieces += [ASSISTANT, OPEN if thinks else CLOSE]

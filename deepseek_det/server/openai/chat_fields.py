@@ -14,6 +14,7 @@ from ...generation import limits
 from ...generation.protocol import Body, Text, listing
 
 TOOL_MODES = ("none", "auto", "required")
+IMAGE_NOTE = "[The tool returned an image, which you cannot see.]"
 TOOL_LIST = listing("tools", most=limits.TOOLS)
 
 
@@ -29,11 +30,25 @@ def texts_of(part: Any) -> PlainValidator:
     return PlainValidator(texts, json_schema_input_type=str | list[part])
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
+
+
 def refuse_image(values: Any) -> Any:
-    """Refuse a part of a message that is an image, in the spelling of any API."""
-    if isinstance(values, Mapping) and values.get("type") in ("image", "image_url", "input_image"):
-        raise Invalid("must be text: a model's vision tower is not served", "type")
+    """Refuse a part of a message that is an image. On these words, Claude Code takes it out."""
+    if _is_image(values):
+        raise Invalid("must be text: could not process image, as no vision tower is served", "type")
     return values
+
+
+def with_images_noted(result: Any) -> Any:
+    """Tell the model of each image in a tool's result.
+
+    The model may have asked for it, and after a refusal an agent would send it with every turn.
+    """
+    if not isinstance(result, list):
+        return result
+    return [{"type": "text", "text": IMAGE_NOTE} if _is_image(part) else part for part in result]
 
 
 def mode_or(named: type[Body]) -> PlainValidator:
@@ -114,6 +129,8 @@ class ChatMessage(Document):
             absent: dict[str, Any] = {"content": None}  # which is refused
         else:
             absent = {} if given.get("tool_calls") else {"content": ""}
+        if given.get("role") == "tool":
+            given["content"] = with_images_noted(given.get("content"))
         if isinstance(given.get("reasoning"), str):  # vLLM's name
             given["reasoning_content"] = given.get("reasoning_content") or given["reasoning"]
             if given.pop("reasoning") not in ("", given["reasoning_content"]):

@@ -15,7 +15,7 @@ from ...errors import RequestError
 from ...generation import limits
 from ...generation.protocol import ALWAYS_OFF, Body, Text, TokenCount, listing
 from ...generation.schemas import Schema
-from .chat_fields import mode_or, refuse_image, texts_of
+from .chat_fields import mode_or, refuse_image, texts_of, with_images_noted
 from .request import Format, OpenAIRequest
 from .responses_tools import INPUT, SEARCH, ClientTool, Tools, qualified
 
@@ -125,7 +125,7 @@ class ResultItem(_Item):
 
 class CallOutput(ResultItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    output: _Texts
+    output: Annotated[_Texts, BeforeValidator(with_images_noted)]
 
     @property
     def texts(self) -> list[str]:

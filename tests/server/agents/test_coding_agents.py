@@ -1,5 +1,6 @@
 """The real Claude Code and Codex CLI edit a file through a scripted model on loopback."""
 
+import base64
 import json
 import os
 import subprocess
@@ -27,6 +28,8 @@ name = "deepseek-det"
 base_url = "{url}/v1"
 env_key = "SERVER_KEY"
 """
+DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNg"  # a PNG of one pixel
+DOT += "AAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 LINES = [f'Line {number} is "é" \\ {"long " * 20}.\n' for number in range(6)]
 PATCH = f"*** Begin Patch\n*** Update File: notes.txt\n@@\n-old{CUT}\n+new\n*** End Patch\n"
 
@@ -38,6 +41,7 @@ def scripts(work):
             calling("Read it.", "Read", file_path=notes),
             calling("Find a tool.", "ToolSearch", query="select:CronList", max_results=1),
             calling("Use it.", "CronList"),
+            calling("See it.", "Read", file_path=str(work / "dot.png")),
             calling("Edit.", "Edit", file_path=notes, old_string=f"o{CUT}ld", new_string="new"),
             calling("Write.", "Write", file_path=f"{work}/long{CUT}.txt", content=CUT.join(LINES)),
             f"<think>Claude is done.</think>All{CUT} edited.",
@@ -45,6 +49,7 @@ def scripts(work):
         "shell": [
             calling("Look.", "exec_command", cmd="cat notes.txt"),
             calling("Ask.", "goals::get_goal"),
+            calling("View it.", "view_image", path=str(work / "dot.png")),
             calling("Change.", "exec_command", cmd="sed -i s/old/new/ notes.txt"),
             f"<think>The shell is done.</think>All{CUT} edited.",
         ],
@@ -59,7 +64,9 @@ def scripts(work):
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    return tmp_path_factory.mktemp("work")
+    folder = tmp_path_factory.mktemp("work")
+    (folder / "dot.png").write_bytes(base64.b64decode(DOT))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +124,7 @@ def run(programs, served, work, recordings, tmp_path):
         messages = lines[-1]["request"]["messages"]
         answers = [message for message in messages if message["role"] == "assistant"]
         assert all(answer["reasoning_content"] for answer in answers)
+        assert script == "patch" or "which you cannot see" in str(messages)
         return list(map(json.loads, done.stdout.splitlines())), messages
 
     return run

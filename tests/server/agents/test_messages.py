@@ -6,6 +6,7 @@ import pytest
 
 from deepseek_det.chat.encodings import deepseek_v41
 from deepseek_det.server.anthropic.request import MessagesRequest
+from deepseek_det.server.apis import APIS
 from deepseek_det.server.openai.responses_tools import CustomInput
 from tests.chat.chats import CITY
 from tests.chat.conftest import route  # noqa: F401
@@ -124,8 +125,7 @@ IMAGE = {"type": "image", "source": {}}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (saying(IMAGE), "messages[0].content[0].type must be text: a model's vision tower"),
-        (saying({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "vision tower"),
+        (saying(IMAGE), "messages[0].content[0].type must be text: could not process image"),
         (saying({"type": "document"}), "must have one of the types text"),
         (saying({"type": "thinking", "thinking": "a"}), "content[0] cannot be in a message"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type must be custom"),
@@ -166,6 +166,30 @@ def test_a_last_answer_is_continued_as_an_answer(route):  # noqa: F811
     chat = route("added", deepseek_v41.encode).chat
     body = MessagesRequest.read({"messages": [ASK, {"role": "assistant", "content": "{"}]})
     assert chat.prompt(body.conversation(chat), 10**6).text.endswith("<｜Assistant｜></think>{")
+
+
+def test_the_model_is_told_of_an_image_in_a_tools_result_on_every_route(route):  # noqa: F811
+    served = route("added", deepseek_v41.encode)
+    function = {"name": "f", "arguments": "{}"}
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
+    bodies = {
+        MESSAGES: [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}],
+        "/v1/chat/completions": [
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+            {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url"}]},
+        ],
+        "/v1/responses": [
+            {"type": "function_call", "call_id": "a", **function},
+            {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]},
+        ],
+    }
+    prompts = set()
+    for path, items in bodies.items():
+        body = {"input" if path == "/v1/responses" else "messages": [ASK, *items]}
+        prompts.add(APIS[path].read(served.builder, served.chat, body).samples[0].generation.prompt)
+    (prompt,) = prompts
+    assert "<tool_result>[The tool returned an image, which you cannot see.]<" in prompt
 
 
 def test_a_model_that_cannot_think_takes_a_request_that_allows_it(strict):
