@@ -274,3 +274,17 @@ def test_kimi_is_served_as_v3_with_its_own_vocabulary(checkpoint, kimi):
         result = engine.generate("Hello 你", {"max_new_tokens": 8})
     assert result["meta_info"]["prompt_tokens"] == 3
     assert result["text"] == Tokenizer(kimi).decode(result["output_ids"]) != ""
+
+
+@pytest.mark.parametrize("text", ["<s> a<s>", "a<s>a <s><s>a", "<s>a<s><s>a<s>"])
+def test_a_quoted_token_brings_no_space_of_sentencepieces(tmp_path, text):
+    vocabulary = {word: index for index, word in enumerate(["<s>", "▁", "a", "<", "s", ">"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path)
+    second = text.index("<s>", text.index("<s>") + 1)
+    ids = tokenizer.encode(text)
+    place = ids.index(0, ids.index(0) + 1)
+    assert tokenizer.encode(text, quoted=[second]) == [*ids[:place], 3, 4, 5, *ids[place + 1 :]]

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from ...chat.conversation import Message, ToolCall
 from ...config.validation import Invalid, check_text, one_of_types
 from ...generation.protocol import Body, Text
-from ..openai.chat_fields import refuse_image, with_images_noted
+from ..openai.chat_fields import refuse_media, with_media_noted
 
 # Claude Code opens its system prompt with a line for Anthropic's accounts, which no model is to
 # see. It changes between conversations, and so would cost them their shared prefix.
@@ -42,7 +42,7 @@ def _as_blocks(value: object) -> object:
 
 def _blocks(**kinds: type[Body]) -> Any:
     """Return the type of a text, or of a list of blocks of these kinds."""
-    block: Any = Annotated[one_of_types(**kinds), BeforeValidator(refuse_image)]
+    block: Any = Annotated[one_of_types(**kinds), BeforeValidator(refuse_media)]
     either = BeforeValidator(_as_blocks, json_schema_input_type=Text | list[block])
     return Annotated[list[block], Field(fail_fast=True), either]
 
@@ -66,7 +66,7 @@ class ToolUse(_Block):
 class ToolResult(_Block):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: Annotated[_ResultBlocks, BeforeValidator(with_images_noted)] = Field(
+    content: Annotated[_ResultBlocks, BeforeValidator(with_media_noted)] = Field(
         default_factory=list
     )
     is_error: bool = False

@@ -14,7 +14,7 @@ from ...generation import limits
 from ...generation.protocol import Body, Text, listing
 
 TOOL_MODES = ("none", "auto", "required")
-IMAGE_NOTE = "[The tool returned an image, which you cannot see.]"
+MEDIUM_NOTE = "[The {} that the tool returned is left out, as you can read only text.]"
 TOOL_LIST = listing("tools", most=limits.TOOLS)
 
 
@@ -30,25 +30,35 @@ def texts_of(part: Any) -> PlainValidator:
     return PlainValidator(texts, json_schema_input_type=str | list[part])
 
 
-def _is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
+def _medium(part: object) -> str:
+    """Name a part of a message that takes a vision tower, in the spelling of any API."""
+    match part:
+        case {"type": "image" | "image_url" | "input_image"}:
+            return "image"
+        case {"type": "document", "source": {"media_type": "application/pdf"}}:
+            return "PDF"
+    return ""
 
 
-def refuse_image(values: Any) -> Any:
-    """Refuse a part of a message that is an image. On these words, Claude Code takes it out."""
-    if _is_image(values):
-        raise Invalid("must be text: could not process image, as no vision tower is served", "type")
-    return values
+def refuse_media(part: Any) -> Any:
+    """On the words of this refusal, Claude Code takes the part out of its history."""
+    if medium := _medium(part):
+        rule = f"must be text: could not process {medium}, as no vision tower is served"
+        raise Invalid(rule, "type")
+    return part
 
 
-def with_images_noted(result: Any) -> Any:
-    """Tell the model of each image in a tool's result.
+def with_media_noted(result: Any) -> Any:
+    """Tell the model of each image or PDF in a tool's result.
 
     The model may have asked for it, and after a refusal an agent would send it with every turn.
     """
-    if not isinstance(result, list):
-        return result
-    return [{"type": "text", "text": IMAGE_NOTE} if _is_image(part) else part for part in result]
+
+    def noted(part: object) -> object:
+        medium = _medium(part)
+        return {"type": "text", "text": MEDIUM_NOTE.format(medium)} if medium else part
+
+    return list(map(noted, result)) if isinstance(result, list) else result
 
 
 def mode_or(named: type[Body]) -> PlainValidator:
@@ -96,7 +106,7 @@ class ChatPart(Document):
     type: Literal["text"]
     text: Text
 
-    _is_no_image = model_validator(mode="before")(refuse_image)
+    _is_no_medium = model_validator(mode="before")(refuse_media)
 
 
 class CalledFunction(Document):
@@ -130,7 +140,7 @@ class ChatMessage(Document):
         else:
             absent = {} if given.get("tool_calls") else {"content": ""}
         if given.get("role") == "tool":
-            given["content"] = with_images_noted(given.get("content"))
+            given["content"] = with_media_noted(given.get("content"))
         if isinstance(given.get("reasoning"), str):  # vLLM's name
             given["reasoning_content"] = given.get("reasoning_content") or given["reasoning"]
             if given.pop("reasoning") not in ("", given["reasoning_content"]):

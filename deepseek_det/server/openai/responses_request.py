@@ -15,7 +15,7 @@ from ...errors import RequestError
 from ...generation import limits
 from ...generation.protocol import ALWAYS_OFF, Body, Text, TokenCount, listing
 from ...generation.schemas import Schema
-from .chat_fields import mode_or, refuse_image, texts_of, with_images_noted
+from .chat_fields import mode_or, refuse_media, texts_of, with_media_noted
 from .request import Format, OpenAIRequest
 from .responses_tools import INPUT, SEARCH, ClientTool, Tools, qualified
 
@@ -41,7 +41,7 @@ class ItemPart(Body):
     @classmethod
     def _is_text(cls, values: Any) -> Any:
         """The type is checked first, since another kind of part has other keys."""
-        refuse_image(values)
+        refuse_media(values)
         if isinstance(values, Mapping) and not str(values.get("type", "text")).endswith("text"):
             raise Invalid("must be input_text or output_text", "type")
         return values
@@ -125,7 +125,7 @@ class ResultItem(_Item):
 
 class CallOutput(ResultItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    output: Annotated[_Texts, BeforeValidator(with_images_noted)]
+    output: Annotated[_Texts, BeforeValidator(with_media_noted)]
 
     @property
     def texts(self) -> list[str]:

@@ -124,7 +124,7 @@ def run(programs, served, work, recordings, tmp_path):
         messages = lines[-1]["request"]["messages"]
         answers = [message for message in messages if message["role"] == "assistant"]
         assert all(answer["reasoning_content"] for answer in answers)
-        assert script == "patch" or "which you cannot see" in str(messages)
+        assert script == "patch" or "you can read only text" in str(messages)
         return list(map(json.loads, done.stdout.splitlines())), messages
 
     return run

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from deepseek_det import RequestError
 from deepseek_det.chat.encodings import deepseek_v41
 from deepseek_det.server.anthropic.request import MessagesRequest
 from deepseek_det.server.apis import APIS
@@ -189,7 +190,16 @@ def test_the_model_is_told_of_an_image_in_a_tools_result_on_every_route(route): 
         body = {"input" if path == "/v1/responses" else "messages": [ASK, *items]}
         prompts.add(APIS[path].read(served.builder, served.chat, body).samples[0].generation.prompt)
     (prompt,) = prompts
-    assert "<tool_result>[The tool returned an image, which you cannot see.]<" in prompt
+    assert "<tool_result>[The image that the tool returned is left out, as you can" in prompt
+
+
+def test_a_pdf_is_noted_in_a_result_and_refused_from_a_user():
+    pdf = {"type": "document", "source": {"media_type": "application/pdf", "data": ""}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [pdf]}
+    (message,) = MessagesRequest.read(saying(result)).messages[0].messages()
+    assert message.text.startswith("[The PDF that")
+    with pytest.raises(RequestError, match="could not process PDF"):
+        MessagesRequest.read(saying(pdf))
 
 
 def test_a_model_that_cannot_think_takes_a_request_that_allows_it(strict):
