@@ -91,7 +91,8 @@ async def measure(options: argparse.Namespace, folder: str) -> None:
 
     def whole_ids() -> list[int]:
         conversation = ChatFields.read({"messages": history, "tools": TOOLS}).conversation()
-        return client.tokenizer.encode(chat.prompt(conversation, 2**30).text, False)
+        prompt = chat.prompt(conversation, 2**30)
+        return client.tokenizer.encode(prompt.text, False, quoted=prompt.quoted)
 
     async def turn(salt: str) -> float:
         history.extend(next(following))
