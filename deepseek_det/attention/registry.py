@@ -9,7 +9,11 @@ from .backend import Backend
 from .sparse import SparseBackend
 
 
-def backend_class(name: BackendName) -> type[Backend]:
+def backend_class(name: BackendName, is_emulated: bool = False) -> type[Backend]:
+    if is_emulated:
+        from .emulated_backend import EmulatedFa3, EmulatedTriton
+
+        return EmulatedFa3 if name == "fa3" else EmulatedTriton
     if name == "triton":
         from .triton_backend import TritonBackend
 
@@ -38,6 +42,6 @@ def make_backend(
     """Compressed attention has no backend: its layers call their kernels themselves."""
     if isinstance(shape, CompressedAttentionConfig):
         return None
-    kind = backend_class(args.attention_backend)
+    kind = backend_class(args.attention_backend, args.emulate_hopper)
     backend = kind(shape, table, dtype, args.enable_deterministic_inference)
     return SparseBackend(backend, ops.choose_keys, graph_tokens) if shape.indexer else backend

@@ -21,6 +21,9 @@ LIBRARIES = {
     "flashinfer": ("flashinfer", ("flashinfer-python",)),
 }
 
+# The releases whose bits on Hopper the emulation has.
+EMULATED_LIBRARIES = {"torch": "2.11.0+cu130", "triton": "3.6.0", "fa3": "0.4.2.post2"}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -29,6 +32,11 @@ class Hardware:
     # Versions of torch and of each installed backend.
     libraries: dict[str, str] = field(default_factory=dict)
     cpu: str = ""  # vendor, instruction set and matmul library
+    is_emulated: bool = False  # whether a CPU stands in for that GPU and its libraries
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.capability is not None and not self.is_emulated
 
 
 def _installed() -> dict[str, str]:
@@ -93,6 +101,18 @@ def _check_driver() -> None:
         ) from error
 
 
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def emulated_hopper() -> Hardware:
+    if not importlib.util.find_spec("numba"):
+        raise StartupError(
+            "emulating a GPU needs Numba: run pip install '.[emulate]' in deepseek-det's checkout"
+        )
+    return Hardware(90, _host_memory(), EMULATED_LIBRARIES, is_emulated=True)
+
+
 def detect_hardware(device: str | None = None) -> Hardware:
     import torch
 
@@ -102,8 +122,7 @@ def detect_hardware(device: str | None = None) -> Hardware:
         _check_driver()
     libraries = {"torch": str(torch.__version__), **_installed()}
     if device == "cpu" or (device is None and not torch.cuda.is_available()):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return Hardware(None, memory, libraries, " ".join([_cpu_vendor(), *description()]))
+        return Hardware(None, _host_memory(), libraries, " ".join([_cpu_vendor(), *description()]))
     if not torch.cuda.is_available():
         raise StartupError("--device cuda: torch finds no CUDA device")
     if torch.version.hip:

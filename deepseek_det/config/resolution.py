@@ -54,7 +54,7 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
             "use --device cpu"
         )
     if args.device is None:
-        yield Decision("device", "cuda" if hardware.capability else "cpu", "detected")
+        yield Decision("device", "cuda" if hardware.has_gpu else "cpu", "detected")
     if args.dtype in ("half", "float"):
         dtype = "float16" if args.dtype == "half" else "float32"
         yield Decision("dtype", dtype, f"another name for {args.dtype}")
@@ -71,6 +71,19 @@ def _basics(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterato
         raise StartupError(f"--context-length {args.context_length}: this model allows {int(most)}")
     if args.enable_return_routed_experts and not model.experts:
         raise StartupError("--enable-return-routed-experts: this model has no experts")
+
+
+def _emulation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
+    if not hardware.is_emulated:
+        return
+    if args.device != "cpu":
+        raise StartupError("--emulate-hopper runs on a CPU; leave out --device cuda")
+    if not args.enable_deterministic_inference:
+        raise StartupError("--emulate-hopper needs --enable-deterministic-inference")
+    has_indexer = model.attention.indexer or isinstance(model.attention, CompressedAttentionConfig)
+    if has_indexer and args.dtype == "float32":
+        raise StartupError("--emulate-hopper: an indexer's order in float32 is not emulated")
+    yield Decision("emulate_hopper", True, "the bits and the fingerprint are an H100's")
 
 
 def _formats(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
@@ -128,6 +141,8 @@ def _obstacle(backend: str, args: ServerArgs, model: ModelConfig, hardware: Hard
             return "attention sinks and sliding windows need triton"
         if args.dtype == "float32":
             return "it has no float32 kernels; use triton"
+        if hardware.is_emulated and not shape.is_latent and shape.query_dim > 128:
+            return "its order for heads of 256 is not emulated; use triton"
     if backend not in hardware.libraries:
         return f"its package is not installed: {install_advice(backend)}"
     return None
@@ -178,7 +193,7 @@ def _dp_attention(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> I
 
 def _sizes(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iterator[Decision]:
     memory = hardware.memory / GIB
-    on_gpu = hardware.capability is not None
+    on_gpu = hardware.has_gpu
     if args.chunked_prefill_size is None:
         size = next(size for least, size in CHUNK_SIZES.items() if memory * on_gpu >= least)
         yield Decision(
@@ -265,7 +280,7 @@ def resolve(
 ) -> tuple[ResolvedArgs, list[str]]:
     """Return the complete flags, and a line for the log about each decision."""
     reasons = []
-    for rule in (_basics, _formats, _backend, _dp_attention, _sizes, _speculation):
+    for rule in (_basics, _emulation, _formats, _backend, _dp_attention, _sizes, _speculation):
         for decision in list(rule(args, model, hardware)):
             args = args.replace(**{decision.flag: decision.value})
             reasons.append(f"{option(decision.flag)} {decision.value}: {decision.why}")

@@ -106,6 +106,7 @@ class ServerArgs(BaseModel):
     enable_memory_saver: bool = _flag(False, "a release without tags frees the weights too")
 
     device: Device | None = _flag(None, "default: cuda if there is one")
+    emulate_hopper: bool = _flag(False, "compute an H100's bits on a CPU, slowly")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = _flag(
         "auto", "of unquantized weights, activations and, but for DeepSeek-V4, the KV cache"
     )

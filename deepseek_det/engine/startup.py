@@ -13,7 +13,7 @@ import torch
 from ..attention.registry import backend_class
 from ..config.files import model_folder, resolve_revision
 from ..config.fingerprint import fingerprint, fingerprint_parts
-from ..config.hardware import Hardware, detect_hardware
+from ..config.hardware import Hardware, detect_hardware, emulated_hopper
 from ..config.libraries import untested_libraries
 from ..config.model_config import ModelConfig
 from ..config.resolution import install_advice, keeps_fp8, resolve
@@ -22,7 +22,7 @@ from ..distributed.layout import Layout
 from ..distributed.parallel import Parallel
 from ..distributed.topology import check_alike, gpu_of, local_ranks
 from ..errors import StartupError
-from ..layers.ops import pick_ops
+from ..layers.ops import emulated_ops, pick_ops
 from ..models.engram import token_classes
 from ..models.families import (
     build_decoder,
@@ -62,7 +62,7 @@ def _check_libraries(args: ResolvedArgs) -> None:
     for notice in untested_libraries(dict.fromkeys(["torch", *on_gpu])):
         logger.warning("%s", notice)
     try:
-        backend_class(args.attention_backend)
+        backend_class(args.attention_backend, args.emulate_hopper)
     except Exception as error:  # a library that was built for another torch fails in many ways
         other = (
             "--device cpu" if args.attention_backend == "triton" else "--attention-backend triton"
@@ -90,9 +90,9 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     args = _at_fixed_commits(args)
     overrides = json.loads(args.json_model_override_args)
     config = read_config(model_folder(args.model_path, args.revision), overrides)
-    if args.device != "cpu" and torch.cuda.is_available():
+    if args.device != "cpu" and not args.emulate_hopper and torch.cuda.is_available():
         torch.cuda.set_device(gpu_of(args, rank, torch.cuda.device_count()))  # in this thread
-    hardware = detect_hardware(args.device)
+    hardware = emulated_hopper() if args.emulate_hopper else detect_hardware(args.device)
     resolved, reasons = resolve(args, config, hardware)
     for reason in reasons:
         logger.info("%s", reason)
@@ -127,11 +127,12 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
     classes = token_classes(config, model_folder(args.model_path, args.revision), plan.device)
     load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     positions = max(args.context_length, probe_length(args))
+    ops = pick_ops(args.device, args.enable_deterministic_inference)
     model = Model(
         config=config,
         weights=table,
         decoder=decoder,
-        ops=pick_ops(args.device, args.enable_deterministic_inference),
+        ops=emulated_ops() if args.emulate_hopper else ops,
         parallel=parallel,
         rotary=config.rope.for_context(args.context_length).rotary(positions, plan.device),
         token_classes=classes,

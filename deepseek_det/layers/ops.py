@@ -24,7 +24,7 @@ from deepseek_det_kernels.formats import (
     Normalizer,
     StepTokens,
 )
-from deepseek_det_kernels.weight_formats import Rows, Weight
+from deepseek_det_kernels.weight_formats import Rows, Weight, as_tensor
 
 from . import signatures
 
@@ -73,7 +73,7 @@ class Ops:
     hash_contexts: Callable[[Contexts, History], Tensor]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
-    redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None] | None = None  # else, a sort
+    redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None]
 
     def encoder(self, weight: Weight) -> Callable[[Tensor], Rows]:
         """The function that converts an input of `weight` before ranks send it to each other."""
@@ -124,6 +124,10 @@ def _stock_matmul(
         torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.mm(a.float(), b.float())
     )
     return product if bias is None else product + bias
+
+
+def _stock_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return _stock_matmul(x, as_tensor(weight, x.dtype).T, bias)
 
 
 def _stock_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -205,7 +209,7 @@ def _cpu_ops() -> Ops:
     )
     from deepseek_det_kernels.cpu.compressed import attention as compressed_attention
     from deepseek_det_kernels.cpu.compressed import compressor, engram
-    from deepseek_det_kernels.cpu.sampling import contexts, gumbel, softmax
+    from deepseek_det_kernels.cpu.sampling import contexts, filters, gumbel, softmax
 
     return Ops(
         **products_by(matmul.matmul),
@@ -235,7 +239,58 @@ def _cpu_ops() -> Ops:
         hash_contexts=contexts.hash_contexts,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
+        redraw=filters.redraw,
     )
+
+
+def emulated_ops() -> Ops:
+    """The bits of `_triton_ops` on a Hopper GPU, on a CPU. What rounds alike on both is shared."""
+    from deepseek_det_kernels.emulation import (
+        compressed,
+        hyper_connections,
+        indexer,
+        products,
+        router,
+        rows,
+        sampling,
+        special,
+    )
+
+    cpu = _cpu_ops()
+    draw = _given(cpu.draw, gumbel=sampling.gumbel)
+    return replace(
+        cpu,
+        matmul=products.matmul,
+        linear=products.linear,
+        head_product=products_by(products.matmul)["head_product"],
+        group_linear=products.group_linear,
+        activate=rows.activate,
+        rms_norm=rows.rms_norm,
+        add_rms_norm=rows.add_rms_norm,
+        layer_norm=rows.layer_norm,
+        hyper_connect=_given(
+            cpu.hyper_connect, gates_of=hyper_connections.gates, rms_norm=rows.rms_norm
+        ),
+        rope_and_cache=_given(cpu.rope_and_cache, rms_norm=rows.rms_norm),
+        choose_keys=indexer.choose_keys,
+        store_keys=_given(cpu.store_keys, rms_norm=rows.rms_norm),
+        compress=_given(cpu.compress, pool=compressed.pool, rms_norm=rows.rms_norm),
+        store_index_keys=_given(cpu.store_index_keys, rms_norm=rows.rms_norm),
+        rotate_queries=_given(cpu.rotate_queries, rms_norm=rows.rms_norm),
+        choose_entries=indexer.choose_entries,
+        attend_compressed=compressed.attend,
+        add_memory=rows.add_memory,
+        route=router.route,
+        expert_linear=_given(cpu.expert_linear, linear=products.linear, activate=rows.activate),
+        normalizer=sampling.normalizer,
+        draw=draw,
+        redraw=_given(cpu.redraw, draw=draw, exp=special.accurate_exp),
+    )
+
+
+def _given(operation: Callable[..., Any], **arithmetic: Any) -> Callable[..., Any]:
+    """A CPU operation, with other functions for the steps that it takes as arguments."""
+    return partial(operation, **arithmetic)
 
 
 @cache  # the trainer and the torch overrides ask at every operation
@@ -246,13 +301,11 @@ def pick_ops(device_type: str, deterministic: bool) -> Ops:
         return ops
     if device_type == "cuda":
         return replace(ops, **products_by(_stock_matmul, quantized=ops))
-    from deepseek_det_kernels.cpu.experts import expert_linear
-
     return replace(
         ops,
         **products_by(_stock_matmul),
         activate=_stock_activate,
         rms_norm=_stock_rms_norm,
         add_rms_norm=_stock_add_rms_norm,
-        expert_linear=partial(expert_linear, product=_stock_matmul),
+        expert_linear=_given(ops.expert_linear, linear=_stock_linear),
     )

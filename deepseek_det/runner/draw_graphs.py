@@ -33,13 +33,12 @@ def plain_columns(model: Model, history: History, sites: SampleSites) -> list[np
 
 
 def plain_draw(model: Model, history: History, logits: Tensor, columns: list[Tensor]) -> Tensor:
-    """Draw without the host's help, so with no penalties, and on a CPU with no filters."""
+    """Draw without the host's help, so with no penalties."""
     ops = model.ops
     cells, *own, top_k, top_p, min_p = columns
     settings = draw_settings(ops, history, own)
     token_ids = ops.draw(logits, settings)
-    if ops.redraw:
-        ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
+    ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
     history.drawn.view(-1)[cells] = token_ids.clamp(min=0)
     return token_ids
 
@@ -70,8 +69,6 @@ class DrawGraphs:
         self._token_ids[:size] = plain_draw(self._model, self._history, logits, columns)
 
     def capture(self, graphs: Graphs) -> None:
-        if self._model.ops.redraw is None:  # filters would need a sort, which the host decides
-            return
         for size in reversed(self._sizes):
             run = partial(self._run, self._upload(padding_sites(size), size))
             run()  # nothing may compile during a capture

@@ -123,8 +123,7 @@ def _exercise_sampler(model: Model) -> None:
     )
     model.ops.normalizer(logits, ones)
     token_ids = model.ops.draw(logits, settings)
-    if model.ops.redraw:
-        model.ops.redraw(logits, settings, Filters(zeros + 1, ones, ones), token_ids)
+    model.ops.redraw(logits, settings, Filters(zeros + 1, ones, ones), token_ids)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

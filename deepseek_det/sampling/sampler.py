@@ -9,29 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Contexts, Cutoffs, DrawSettings, Filters, History
+from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..layers.ops import Ops
-from . import filters
 from .grammars import Masks
 from .logprobs import logprobs_at
 from .penalties import adjusted, needs_adjusting, padded
 from .sites import Draws, SampleSites
 
 SORTED_ROWS = 128  # sorted at a time, to bound memory
-
-
-def _sorted_cutoffs(logits: Tensor, scales: Tensor, limits: Filters, rows: Tensor) -> Cutoffs:
-    cutoffs = Cutoffs(
-        logits=torch.full_like(scales, -torch.inf),
-        ids=torch.zeros_like(scales, dtype=torch.int32),
-    )
-    for some in rows.split(SORTED_ROWS):
-        found = filters.cutoffs(logits[some], scales[some], *(limit[some] for limit in limits))
-        cutoffs.logits[some] = found.logits
-        cutoffs.ids[some] = found.ids
-    return cutoffs
 
 
 def _temperatures(sites: SampleSites) -> np.ndarray:
@@ -77,15 +64,10 @@ def filter_columns(sites: SampleSites, vocab_size: int) -> list[np.ndarray]:
 def _draw(
     ops: Ops, logits: Tensor, draws: DrawSettings, sites: SampleSites, upload: Uploader
 ) -> Tensor:
-    filtered = np.flatnonzero(sites.settings["is_filtered"] & sites.is_draw)
-    if not len(filtered):
-        return ops.draw(logits, draws)
-    rows, *columns = upload(filtered, *filter_columns(sites, logits.shape[1]))
-    limits = Filters(*columns)
-    if ops.redraw is None:
-        return ops.draw(logits, draws, _sorted_cutoffs(logits, draws.scales, limits, rows))
     token_ids = ops.draw(logits, draws)
-    ops.redraw(logits, draws, limits, token_ids)
+    if (sites.settings["is_filtered"] & sites.is_draw).any():
+        limits = Filters(*upload(*filter_columns(sites, logits.shape[1])))
+        ops.redraw(logits, draws, limits, token_ids)
     return token_ids
 
 

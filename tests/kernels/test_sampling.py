@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from deepseek_det.sampling.filters import cutoffs
 from deepseek_det_kernels.context_hash import context_hash
+from deepseek_det_kernels.cpu.sampling.filters import cutoffs
 from deepseek_det_kernels.cpu.sampling.gumbel import gumbel, philox
 from deepseek_det_kernels.formats import (
     IN_FLIGHT,

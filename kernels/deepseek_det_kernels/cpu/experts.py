@@ -22,6 +22,11 @@ def group(ids: Tensor, experts: int) -> Groups:
     return flat.argsort(stable=True).split(flat.bincount(minlength=experts).tolist())
 
 
+def _linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """A quantized weight is widened only while it is used."""
+    return matmul(x, as_tensor(weight, x.dtype).T, bias)
+
+
 def expert_linear(
     x: Tensor,
     weight: Weight,
@@ -29,15 +34,15 @@ def expert_linear(
     activation: Activation | None = None,
     bias: Tensor | None = None,
     *,
-    product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = matmul,
+    linear: Callable[[Tensor, Weight, Tensor | None], Tensor] = _linear,
+    activate: Callable[[Tensor, Activation], Tensor] = activate,
 ) -> Tensor:
-    """A quantized expert is widened only while it is used."""
     out = x.new_empty(sum(map(len, groups)), weight.shape[1])
     for expert, picks in enumerate(groups):
         if len(picks):
-            matrix = as_tensor(map_tensors(weight, itemgetter(expert)), x.dtype)
+            matrix = map_tensors(weight, itemgetter(expert))
             rows = x[picks // (len(out) // len(x))]
-            out[picks] = product(rows, matrix.T, None if bias is None else bias[expert])
+            out[picks] = linear(rows, matrix, None if bias is None else bias[expert])
     return activate(out, activation) if activation else out
 
 

@@ -4,13 +4,15 @@ Reduction order, in float32: the gates' logits are one product of `matmul`. Copi
 the first to the last, and the sums within Sinkhorn's balancing are `tree_sum`s.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..formats import HC_COPIES, HiddenState, HyperConnectionWeights, Mixture
 from .experts import combine
 from .matmul import matmul
-from .norm import rms_norm
+from .norm import RmsNorm, rms_norm
 from .primitives import tree_sum
 
 JOINING_GATES = HC_COPIES * (1 + HC_COPIES)
@@ -66,10 +68,14 @@ def _gates(values: Tensor, weights: HyperConnectionWeights) -> list[Tensor]:
 
 
 def hyper_connect(
-    state: HiddenState, weights: HyperConnectionWeights
+    state: HiddenState,
+    weights: HyperConnectionWeights,
+    *,
+    gates_of: Callable[[Tensor, HyperConnectionWeights], list[Tensor]] = _gates,
+    rms_norm: RmsNorm = rms_norm,
 ) -> tuple[Tensor, HiddenState]:
     values = join_copies(state)
-    own = _gates(values, weights)
+    own = gates_of(values, weights)
     passed_on = own[1:] + own[:1] if weights.hands_on else own[1:]
     if not weights.hands_on:
         x = _weighted(values, own[0][..., None]).to(values.dtype)

@@ -4,6 +4,8 @@ Reduction order: q . k is one float32 product of `matmul`, and the heads are sum
 A higher score wins, then an earlier position.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from .minifloats import decode, encode, hadamard
 from .primitives import tree_sum
 
 SLAB = 2**23  # products at a time
+
+Score = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _rounded(rotary: Tensor, plain: Tensor) -> tuple[Tensor, ...]:
@@ -28,12 +32,16 @@ def round_index(index: IndexOperands, slots: Tensor) -> None:
     index.k_rot[slots], index.k[slots] = _rounded(index.k_rot[slots], index.k[slots])
 
 
-def index_scores(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor) -> Tensor:
-    """The scores [tokens, keys], which are -inf beyond each token's length."""
+def index_scores(q: Tensor, weights: Tensor, k: Tensor) -> Tensor:
+    """The scores [tokens, keys]."""
     products = matmul(k, q.flatten(0, 1).T, out_dtype=torch.float32).unflatten(1, q.shape[:2])
-    scores = tree_sum(products.relu_() * weights)[..., 0].T
+    return tree_sum(products.relu_() * weights)[..., 0].T
+
+
+def ranked(scores: Tensor, lengths: Tensor) -> Tensor:
+    """The scores as the choice sees them: NaN is highest, and keys beyond a length are lowest."""
     scores = scores.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0  # -0 ties with 0
-    return scores.masked_fill_(torch.arange(len(k)) >= lengths[:, None], -torch.inf)
+    return scores.masked_fill_(torch.arange(scores.shape[1]) >= lengths[:, None], -torch.inf)
 
 
 def best_positions(scores: Tensor, count: int) -> Tensor:
@@ -41,7 +49,14 @@ def best_positions(scores: Tensor, count: int) -> Tensor:
 
 
 def choose_keys(
-    index: IndexOperands, table: Tensor, rows: Tensor, lengths: Tensor, width: int, chosen: Tensor
+    index: IndexOperands,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    width: int,
+    chosen: Tensor,
+    *,
+    score: Score = index_scores,
 ) -> None:
     top_k = chosen.shape[1]
     first = min(top_k, width)
@@ -52,5 +67,5 @@ def choose_keys(
         slots = table[row, : int(lengths[tokens].max())]
         k = torch.cat([index.k_rot[slots, 0], index.k[slots, 0]], 1)
         for some in tokens.split(max(SLAB // (len(k) * q.shape[1]), 1)):
-            scores = index_scores(q[some], index.weights[some], k, lengths[some])
+            scores = ranked(score(q[some], index.weights[some], k), lengths[some])
             chosen[some] = slots[best_positions(scores, top_k)]

@@ -1,8 +1,12 @@
 """RMSNorm and LayerNorm. Reduction order: a row's sums are `row_sum`s in float32."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from .primitives import row_sum
+
+RmsNorm = Callable[[Tensor, Tensor, float], Tensor]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

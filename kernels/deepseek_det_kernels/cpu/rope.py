@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formats import Rotary
-from .norm import rms_norm
+from .norm import RmsNorm, rms_norm
 
 
 def rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
@@ -31,6 +31,8 @@ def rope_and_cache(
     v_cache: Tensor,
     v_norm: Tensor | None = None,
     eps: float = 0.0,
+    *,
+    rms_norm: RmsNorm = rms_norm,
 ) -> Tensor:
     if v_norm is not None:
         v = rms_norm(v, v_norm, eps)

@@ -3,6 +3,8 @@
 Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,6 @@ def _softplus(x: Tensor) -> Tensor:
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
 ) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
     if routing.scoring == "sigmoid":
         scores = 1 / (1 + (-logits).exp())
     elif routing.scoring == "sqrtsoftplus":
@@ -32,6 +33,17 @@ def route(
     else:
         scores = (logits - logits.amax(-1, keepdim=True)).exp()
         scores = scores / tree_sum(scores)
+    return pick(scores, bias, routing, hashed, tree_sum)
+
+
+def pick(
+    scores: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    hashed: HashRouting | None,
+    row_sum: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = scores.shape
     choice = scores if bias is None else scores + bias
     if hashed:
         choice = (hashed.table[hashed.token_ids, :, None] == torch.arange(experts)).sum(1)
@@ -45,7 +57,7 @@ def route(
     ids = _best(choice, routing.top_k)
     weights = scores.gather(1, ids)
     if routing.normalize:
-        weights = weights / (tree_sum(weights) + 1e-20)
+        weights = weights / (row_sum(weights) + 1e-20)
     shared = torch.arange(experts, experts + routing.shared).expand(tokens, -1)
     weights = torch.cat([weights * routing.scale, weights.new_ones(shared.shape)], 1)
     return weights, torch.cat([ids, shared], 1).int()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det.layers.ops import Ops
-from deepseek_det.sampling.filters import cutoffs
+from deepseek_det_kernels.cpu.sampling.filters import cutoffs
 from deepseek_det_kernels.formats import Cutoffs, DrawSettings
 
 from .arithmetic import SLAB_ROWS, all_logprobs

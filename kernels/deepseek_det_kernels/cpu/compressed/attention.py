@@ -25,16 +25,21 @@ from ...compressed_format import (
 )
 from ...formats import Operands
 from .. import attention
-from ..indexer import SLAB, best_positions, index_scores
+from ..indexer import SLAB, Score, best_positions, index_scores, ranked
 from ..minifloats import decode, encode, hadamard, read_keys
-from ..norm import rms_norm
+from ..norm import RmsNorm, rms_norm
 from .compressor import rotated, window_pages
 
 MOST_LISTED = 2**22  # keys of all tokens at a time
 
 
 def rotate_queries(
-    q: Tensor, index_q: Tensor | None, layer: CompressedLayer, places: Places
+    q: Tensor,
+    index_q: Tensor | None,
+    layer: CompressedLayer,
+    places: Places,
+    *,
+    rms_norm: RmsNorm = rms_norm,
 ) -> tuple[Tensor, Tensor | None]:
     positions = places.tokens[:, POSITION]
     if layer.normalizes_queries:
@@ -64,7 +69,13 @@ def _among_blocks(scores: Tensor, blocks: Tensor, size: int) -> Tensor:
 
 
 def choose_entries(
-    index_q: Tensor, weights: Tensor, entries: Entries, selection: Selection, places: Places
+    index_q: Tensor,
+    weights: Tensor,
+    entries: Entries,
+    selection: Selection,
+    places: Places,
+    *,
+    score: Score = index_scores,
 ) -> Entries:
     ratio = entries.ratio
     top_k = selection.top_k
@@ -83,7 +94,7 @@ def choose_entries(
         slots = last_slots[row, : int(counts[tokens].max())]
         k = read_keys(cast(KeyRows, entries.index_keys), slots // ratio, index_q.dtype)
         for some in tokens.split(max(SLAB // (len(k) * index_q.shape[1]), 1)):
-            scores = index_scores(index_q[some], weights[some], k, counts[some])
+            scores = ranked(score(index_q[some], weights[some], k), counts[some])
             if selection.top_blocks:
                 blocks = _best_blocks(scores, counts[some], selection)
                 candidates[some, : blocks.shape[1]] = blocks.int()
@@ -93,7 +104,7 @@ def choose_entries(
     return entries._replace(chosen=chosen)
 
 
-def _entry_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Tensor, Tensor]:
+def entry_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Tensor, Tensor]:
     """Each token's entries [tokens, any], and how many of them count."""
     entries = cast(Entries, layer.entries)
     tokens = places.tokens[own]
@@ -109,23 +120,30 @@ def _entry_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Ten
     return last_slots[tokens[:, TABLE_ROW]] // ratio, counts
 
 
-def _key_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Tensor, Tensor]:
-    """Each token's keys, and how many. The entries' rows are counted after the window pages'."""
+def window_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Tensor, Tensor]:
+    """Each token's window [tokens, any], and how many of those keys count."""
     tokens = places.tokens[own]
     last = tokens[:, POSITION, None]
     if layer.is_draft_block:
         last = (tokens[:, RUN_START, None] - 1).clamp(min=0)
-    near = (last + 1).clamp(max=layer.window)
-    entries, far = _entry_rows(layer, places, own) if layer.entries else (None, 0 * near[:, 0])
-    counts = near[:, 0] + far
+    counts = (last + 1).clamp(max=layer.window)
+    positions = last + 1 - counts + torch.arange(int(counts.max()))
+    rows = window_pages(tokens, positions, last, layer.page) * layer.page + positions % layer.page
+    return rows, counts[:, 0]
+
+
+def _key_rows(layer: CompressedLayer, places: Places, own: slice) -> tuple[Tensor, Tensor]:
+    """Each token's keys, and how many. The entries' rows are counted after the window pages'."""
+    rows, near = window_rows(layer, places, own)
+    width = rows.shape[1]
+    counts = near
+    if layer.entries:
+        entries, far = entry_rows(layer, places, own)
+        rows = torch.cat([rows, entries + len(layer.keys.codes)], 1)
+        counts = near + far
     keys = torch.arange(int(counts.max()))
     keys = torch.where(keys < counts[:, None], keys, 0)  # spare places repeat the first key
-    positions = last + 1 - near + keys
-    rows = window_pages(tokens, positions, last, layer.page) * layer.page + positions % layer.page
-    if entries is not None and far.any():
-        later = entries.gather(1, (keys - near).clamp_(min=0)) + len(layer.keys.codes)
-        rows = torch.where(keys < near, rows, later)
-    return rows, counts
+    return rows.gather(1, keys + (keys >= near[:, None]) * (width - near[:, None])), counts
 
 
 def attend(q: Tensor, layer: CompressedLayer, places: Places) -> Tensor:

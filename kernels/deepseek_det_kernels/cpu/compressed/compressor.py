@@ -3,6 +3,7 @@
 Reduction order: an entry's softmax, and its weighted values, are `tree_sum`s over its tokens.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -24,8 +25,10 @@ from ...compressed_format import (
     Pooling,
 )
 from ..minifloats import hadamard, write_keys
-from ..norm import rms_norm
+from ..norm import RmsNorm, rms_norm
 from ..primitives import tree_sum
+
+Pool = Callable[[Tensor, Tensor], Tensor]
 
 
 def rotated(x: Tensor, angles: Tensor, positions: Tensor, sign: int = 1) -> Tensor:
@@ -69,7 +72,9 @@ def _keep(layer: CompressedLayer, places: Places, is_late: bool) -> None:
     compression.kept[rows[chosen]] = compression.inputs[chosen, : compression.kept.shape[1]]
 
 
-def store_keys(key: Tensor, layer: CompressedLayer, places: Places) -> None:
+def store_keys(
+    key: Tensor, layer: CompressedLayer, places: Places, *, rms_norm: RmsNorm = rms_norm
+) -> None:
     places = places._replace(tokens=places.tokens[: len(key)])
     positions = places.tokens[:, POSITION]
     key = rotated(rms_norm(key, layer.key_norm, layer.eps)[:, None], layer.angles, positions)
@@ -85,9 +90,13 @@ def keep_inputs(layer: CompressedLayer, places: Places) -> None:
     _keep(layer, places, is_late=True)
 
 
-def _pooled(inputs: Tensor, positions: Tensor, pooling: Pooling, layer: CompressedLayer) -> Tensor:
-    """The normalized entries [entries, 1, dim] of `inputs` [entries, tokens, width]."""
-    ratio = cast(Compression, layer.compression).ratio
+def _pool(gates: Tensor, values: Tensor) -> Tensor:
+    weights = (gates - gates.amax(2, keepdim=True)).contiguous().exp_()
+    return tree_sum(weights * values) / tree_sum(weights)
+
+
+def _pooled(inputs: Tensor, positions: Tensor, pooling: Pooling, ratio: int, pool: Pool) -> Tensor:
+    """The entries [entries, 1, dim] of `inputs` [entries, tokens, width], before their norm."""
     dim = len(pooling.norm)
     width = dim * positions.shape[1] // ratio
     values = inputs[..., :width]
@@ -101,9 +110,8 @@ def _pooled(inputs: Tensor, positions: Tensor, pooling: Pooling, layer: Compress
         is_missing = positions[..., None] < 0
         values = values.masked_fill(is_missing, 0).mT
         gates = gates.masked_fill(is_missing, -torch.inf).mT
-        weights = (gates - gates.amax(2, keepdim=True)).contiguous().exp_()
-        values = (tree_sum(weights * values) / tree_sum(weights)).mT
-    return rms_norm(values.to(pooling.norm.dtype), pooling.norm, layer.eps)
+        values = pool(gates, values).mT
+    return values.to(pooling.norm.dtype)
 
 
 def _ending_groups(places: Places, ratio: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,7 +122,14 @@ def _ending_groups(places: Places, ratio: int) -> tuple[Tensor, Tensor, Tensor]:
     return last_tokens, tokens[:, POSITION] + 1 - ratio, entries
 
 
-def compress(layer: CompressedLayer, places: Places, latents: Tensor | None = None) -> None:
+def compress(
+    layer: CompressedLayer,
+    places: Places,
+    latents: Tensor | None = None,
+    *,
+    pool: Pool = _pool,
+    rms_norm: RmsNorm = rms_norm,
+) -> None:
     compression = cast(Compression, layer.compression)
     entries = cast(Entries, layer.entries)
     last_tokens, starts, rows = _ending_groups(places, compression.ratio)
@@ -130,17 +145,27 @@ def compress(layer: CompressedLayer, places: Places, latents: Tensor | None = No
         kept = compression.kept[_kept_rows(layer, tokens, positions)[0]]
         is_fresh = positions >= tokens[:, RUN_START, None]
         inputs = torch.where(is_fresh[..., None], inputs[..., : kept.shape[2]], kept)
-    key = _pooled(inputs, positions, compression.keys, layer)
+    key = _pooled(inputs, positions, compression.keys, compression.ratio, pool)
+    key = rms_norm(key, compression.keys.norm, layer.eps)
     if latents is not None:
         latents[last_tokens] = key[:, 0]
     write_keys(entries.keys, rows, rotated(key, layer.angles, starts)[:, 0])
     if compression.indexer and entries.index_keys:
-        key = _pooled(inputs[..., 4 * entries.keys.dim :], positions, compression.indexer, layer)
+        own_inputs = inputs[..., 4 * entries.keys.dim :]
+        key = _pooled(own_inputs, positions, compression.indexer, compression.ratio, pool)
+        key = rms_norm(key, compression.indexer.norm, layer.eps)
         key = rotated(key, layer.angles, starts)[:, 0]
         write_keys(entries.index_keys, rows, hadamard(key) if entries.index_keys.rounding else key)
 
 
-def store_index_keys(key: Tensor, norm: Tensor, layer: CompressedLayer, places: Places) -> None:
+def store_index_keys(
+    key: Tensor,
+    norm: Tensor,
+    layer: CompressedLayer,
+    places: Places,
+    *,
+    rms_norm: RmsNorm = rms_norm,
+) -> None:
     entries = cast(Entries, layer.entries)
     last_tokens, starts, rows = _ending_groups(places, entries.ratio)
     if len(last_tokens):

@@ -3,6 +3,8 @@
 Ties go to the lower id.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -39,7 +41,13 @@ def gumbel(bits: np.ndarray) -> Tensor:
     return torch.from_numpy(-np.log(-np.log1p((bits + 0.5) * -(2.0**-32)))).float()
 
 
-def draw(logits: Tensor, settings: DrawSettings, cutoffs: Cutoffs | None = None) -> Tensor:
+def draw(
+    logits: Tensor,
+    settings: DrawSettings,
+    cutoffs: Cutoffs | None = None,
+    *,
+    gumbel: Callable[[np.ndarray], Tensor] = gumbel,
+) -> Tensor:
     width = logits.shape[1]
     scores = logits.clone()
     rows = zip(*(field.tolist() for field in settings), strict=True)
