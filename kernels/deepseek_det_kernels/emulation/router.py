@@ -10,7 +10,7 @@ from torch import Tensor
 from ..cpu.router import pick
 from ..formats import HashRouting, Routing
 from .rows import sigmoid, sum_in_turn, tree_sum
-from .special import exp, log
+from .special import exp, log, sqrt
 
 
 def _scores(logits: Tensor, routing: Routing) -> Tensor:
@@ -20,7 +20,7 @@ def _scores(logits: Tensor, routing: Routing) -> Tensor:
         small = exp(-logits.abs())
         more = 1 + small
         tail = torch.where(more == 1, small, log(more) * (small / (more - 1)))
-        return (logits.clamp(min=0) + tail).sqrt()
+        return sqrt(logits.clamp(min=0) + tail)
     weights = exp(logits - logits.amax(1, keepdim=True))
     return weights / tree_sum(tree_sum(weights.unflatten(1, (routing.groups, -1)))[..., 0])
 

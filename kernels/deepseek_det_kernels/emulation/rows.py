@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..cpu.activation import gate_and_up
 from ..formats import SWIGLU, Activation
 from ..launch import power_of_two
-from .special import divide, exp, rsqrt
+from .special import divide, exp, rsqrt, sqrt
 
 
 def tree_sum(x: Tensor) -> Tensor:
@@ -75,5 +75,5 @@ def add_memory(
     factor = inverse_root_mean(tree_sum(x * x), hidden, eps)
     factor *= inverse_root_mean(tree_sum(keys * keys), hidden, eps)
     scores = tree_sum(x * (q_weight.float() * k_weight) * keys) * factor * hidden**-0.5
-    roots = scores.abs().clamp(min=1e-6).sqrt()
+    roots = sqrt(scores.abs().clamp(min=1e-6))
     return (x + sigmoid(torch.where(scores < 0, -roots, roots)) * value).to(copies.dtype)

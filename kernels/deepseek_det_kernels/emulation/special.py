@@ -145,6 +145,12 @@ def log(x: float) -> Any:
     return fma(np.float32(exponent - lift), np.float32(math.log(2)), reduced)
 
 
+@_elementwise
+def sqrt(x: float) -> Any:
+    """The correctly rounded root, which torch's is not."""
+    return np.sqrt(x)
+
+
 def fused(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
     """a * b + c in float32, rounded once."""
     operands = torch.broadcast_tensors(
