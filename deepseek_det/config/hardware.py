@@ -5,7 +5,7 @@ import importlib.util
 import os
 import platform
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from deepseek_det_kernels.chips import ABILITIES
@@ -21,9 +21,6 @@ LIBRARIES = {
     "flashinfer": ("flashinfer", ("flashinfer-python",)),
 }
 
-# The releases whose bits on Hopper the emulation has.
-EMULATED_LIBRARIES = {"torch": "2.11.0+cu130", "triton": "3.6.0", "fa3": "0.4.2.post2"}
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -37,6 +34,12 @@ class Hardware:
     @property
     def has_gpu(self) -> bool:
         return self.capability is not None and not self.is_emulated
+
+
+# The emulation has the bits of these releases. Its memory is the host's.
+EMULATED_HOPPER = Hardware(
+    90, 0, {"torch": "2.11.0+cu130", "triton": "3.6.0", "fa3": "0.4.2.post2"}, is_emulated=True
+)
 
 
 def _installed() -> dict[str, str]:
@@ -110,7 +113,7 @@ def emulated_hopper() -> Hardware:
         raise StartupError(
             "emulating a GPU needs Numba: run pip install '.[emulate]' in deepseek-det's checkout"
         )
-    return Hardware(90, _host_memory(), EMULATED_LIBRARIES, is_emulated=True)
+    return replace(EMULATED_HOPPER, memory=_host_memory())
 
 
 def detect_hardware(device: str | None = None) -> Hardware:

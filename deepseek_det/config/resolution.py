@@ -83,6 +83,10 @@ def _emulation(args: ServerArgs, model: ModelConfig, hardware: Hardware) -> Iter
     has_indexer = model.attention.indexer or isinstance(model.attention, CompressedAttentionConfig)
     if has_indexer and args.dtype == "float32":
         raise StartupError("--emulate-hopper: an indexer's order in float32 is not emulated")
+    if args.tp_size > 1:
+        raise StartupError("--emulate-hopper: one rank has the bits of all; leave out --tp-size")
+    if args.load_format == "dummy":
+        raise StartupError("--emulate-hopper needs a checkpoint: a GPU draws other random weights")
     yield Decision("emulate_hopper", True, "the bits and the fingerprint are an H100's")
 
 

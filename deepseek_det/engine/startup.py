@@ -32,18 +32,21 @@ from ..models.families import (
     read_config,
 )
 from ..models.model import Model
-from ..models.sizing import check_layout
+from ..models.sizing import check_layout, rank_size
 from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
 from ..runner.warmup import capture_graphs, check_collectives, check_machine, probe_length
 from ..weights.host_memory import HostMemory
 from ..weights.loader import check_weights, load_weights
+from ..weights.streaming import stream_layers
 from ..weights.table import WeightTable
 from .control.memory_saver import is_out_of_memory
 from .core import Core
 from .messages import Ready
 
 logger = logging.getLogger(__name__)
+
+MOST_HELD = 0.5  # of its memory, beyond which an emulation leaves its weights on disk
 
 
 class Plan(NamedTuple):
@@ -103,6 +106,16 @@ def make_plan(args: ServerArgs, rank: int = 0) -> Plan:
     return Plan(args=resolved, config=config, hardware=hardware, device=device, started=started)
 
 
+def _streams_weights(plan: Plan) -> bool:
+    args = plan.args
+    if not args.emulate_hopper or args.speculative_algorithm:
+        return False
+    is_fp8 = keeps_fp8(args, plan.config, plan.hardware)
+    size = rank_size(plan.config, Layout(), getattr(torch, args.dtype), is_fp8)
+    memory = plan.hardware.memory * args.mem_fraction_static
+    return size.weight_bytes + size.host_bytes > MOST_HELD * memory
+
+
 def _load_one(plan: Plan, parallel: Parallel) -> Model:
     """Load a model, with its own drafter if that is used. Updates then reach the drafter too."""
     args = plan.args
@@ -114,6 +127,7 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
     table = WeightTable(getattr(torch, args.dtype), plan.device, parallel.shard)
     table.expert_shard = Layout.of(args).experts(parallel.world.rank)
     table.host_memory = HostMemory(parallel, args.nnodes)
+    table.is_streamed = _streams_weights(plan)
     if keeps_fp8(args, config, plan.hardware):
         table.stays_fp8 = source.is_fp8
     decoder = build_decoder(config, table)
@@ -125,7 +139,11 @@ def _load_one(plan: Plan, parallel: Parallel) -> Model:
             decoder, drafter = build_drafter(config, table, decoder)
             check_weights(table, source, table.optional)
     classes = token_classes(config, model_folder(args.model_path, args.revision), plan.device)
-    load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
+    if table.is_streamed:
+        logger.warning("The weights are too large to hold, so every step reads them from disk")
+        decoder = stream_layers(decoder, table, source)
+    else:
+        load_weights(table, source, progress=logger.isEnabledFor(logging.INFO))
     positions = max(args.context_length, probe_length(args))
     ops = pick_ops(args.device, args.enable_deterministic_inference)
     model = Model(

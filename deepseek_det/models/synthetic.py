@@ -168,6 +168,19 @@ _FP8 = {
     "weight_block_size": [128, 128],
 }
 
+# What turns two of the small models' heads into those that FA3 has kernels for.
+PUBLISHED_HEADS: dict[str, dict[str, int]] = {
+    "v2-lite": {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    "llama": {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+}
+
 # Hardly a size is a power of two, so that every mask is at work.
 CONFIGS: dict[str, dict[str, Any]] = {
     "v2-lite": _V2_LITE,

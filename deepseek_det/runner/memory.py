@@ -24,8 +24,8 @@ def _memory_in_use(model: Model, memory: int) -> int:
         free, _ = torch.cuda.mem_get_info(model.device)
         return memory - free
     tables = {id(own.weights): own.weights for own in (model, model.draft or model)}.values()
-    elements = sum(tensor.numel() for table in tables for tensor in table.held_tensors())
-    return elements * model.dtype.itemsize * model.parallel.neighbours
+    held = sum(storage.nbytes() for table in tables for storage in table.storages())
+    return held * model.parallel.neighbours
 
 
 def page_table_bytes(args: ResolvedArgs) -> int:

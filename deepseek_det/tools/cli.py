@@ -21,6 +21,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "plan": Command("plan", "list the layouts in which a model fits"),
     "selftest": Command("selftest.command", "test that this machine's cards work together"),
+    "digests": Command("digests.command", "test whether this GPU gives an H100's bits"),
     "check": Command("checker.command", "test that running servers give the same bits"),
     "demo": Command("demo", "ask two small models the same thing alone and in a crowd"),
     "run": Command("run", "answer a file of prompts, and write a transcript"),

@@ -53,6 +53,8 @@ class Headers:
         }
         flags = {name: getattr(ready.args, name) for name in MODEL_FLAGS + RUN_FLAGS + CHAT_FLAGS}
         flags |= parsers
+        if ready.args.emulate_hopper:
+            flags["emulate_hopper"] = True
         if weights.updates and weights.load_format != "tensor":
             flags["load_format"] = weights.load_format
         if weights.model_path != ready.args.model_path:  # the tokenizer is still the first one's

@@ -1,5 +1,6 @@
 """Checks a transcript against a model, without generating."""
 
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from tqdm import tqdm
 
 from ..client.weights_digest import FROM_MEMORY, are_comparable, digest
 from ..version import NUMERICS_VERSION
-from .format import VERSION, Header, Line
+from .format import VERSION, Header, Json, Line
 from .reading import Transcript
 from .tasks import Answerer, Described, Judged, Question, Task
 
@@ -56,18 +57,26 @@ def _file_fault(transcript: Transcript) -> str | None:
     return None
 
 
+def _as_on_a_card(flags: Json) -> Json:
+    """An emulation's flags, as the GPU with the same bits would have them."""
+    if flags.get("emulate_hopper") is not True:
+        return flags
+    return {name: flags[name] for name in flags if name != "emulate_hopper"} | {"device": "cuda"}
+
+
 def _check_header(header: Header, own: Header, verdict: Verdict) -> None:
     """Check the keys that only describe a setup, once its digests are known to be equal."""
     if digest([header.fingerprint_parts]) != digest([own.fingerprint_parts]):
         verdict.faults.append(
             "the header is altered: fingerprint_parts are not those of its fingerprint"
         )
-    for name, claimed in header.flags.items():
-        if name in own.flags and claimed == own.flags[name]:
+    own_flags = _as_on_a_card(own.flags)
+    for name, claimed in _as_on_a_card(header.flags).items():
+        if name in own_flags and claimed == own_flags[name]:
             continue
         if name in IMPLIED_FLAGS:
             verdict.faults.append(
-                f"the header is altered: flags.{name} is {claimed!r}, not {own.flags[name]!r}"
+                f"the header is altered: flags.{name} is {claimed!r}, not {own_flags[name]!r}"
             )
         else:
             verdict.unchecked_keys.append(f"flags.{name}")
@@ -105,7 +114,15 @@ def _recording_notes(transcript: Transcript) -> list[str]:
     return notes
 
 
-async def verify(answerer: Answerer, transcript: Transcript) -> Verdict:
+def _tokens_in(line: Line) -> int:
+    prompt = line.prompt_ids or line.request.get("input_ids") or ()
+    return len(prompt) + sum(len(answer.output_ids) for answer in line.answers)
+
+
+async def verify(
+    answerer: Answerer, transcript: Transcript, places: Sequence[int] | None = None
+) -> Verdict:
+    """Check the file as a whole, and the answers of the lines at `places`, or of all lines."""
     header = transcript.header
     own = answerer.described.header
     if header.weights.startswith(FROM_MEMORY):  # a trainer sent them, so no file's digest compares
@@ -127,13 +144,18 @@ async def verify(answerer: Answerer, transcript: Transcript) -> Verdict:
     ]
 
     rows = list(zip(transcript.records, transcript.lines, strict=True))
+    if places is not None:
+        rows = [rows[place] for place in places]
     task = Task(action="judge", is_recording=header.is_recording)
     questions = (
         Question(record, task.replace(line=line), max(len(line.answers), 1))
         for record, line in rows
     )
+    total = sum(_tokens_in(line) for _, line in rows)
+    # Answers end together, so only the mean rate since the start says how long the rest will take.
+    progress = tqdm(desc="Verifying", total=total, unit="token", smoothing=0)
     async with aclosing(answerer.in_order(questions, Judged)) as results:
-        for record, line in tqdm(rows, "Verifying", unit="request"):
+        for record, line in rows:
             place = f"{record.place}, request {line.index}"
             # Other weights drew its start, so a difference shows nothing.
             spans_update = bool(header.weight_updates and line.spans_update)
@@ -141,6 +163,8 @@ async def verify(answerer: Answerer, transcript: Transcript) -> Verdict:
                 place += ", which spans a weight update"
             is_doubtful = are_weights_unknown or spans_update or line.llguidance in other_libraries
             _take(verdict, place, line, await anext(results), is_doubtful)
+            progress.update(_tokens_in(line))
+    progress.close()
     if transcript.is_cut:
         verdict.doubts.append("The last line is unfinished, and cannot be read. Remove it.")
     if fault := _file_fault(transcript):

@@ -192,11 +192,15 @@ class HostRows:
 
     dtype: torch.dtype
     memory: HostMemory
+    stays_in_file: bool = False  # whether the table is the file's own mapping, and no copy
 
     def allocate(
         self, pieces: Sequence[Piece], device: torch.device
     ) -> tuple[Tensor, list[Placement]]:
         (piece,) = pieces
+        if self.stays_in_file:
+            table = torch.empty(0, dtype=self.dtype)
+            return table, [Placement(piece, self, table)]
         table = self.memory.allocate(piece.shape, self.dtype, device)
         return table, [Placement(piece._replace(rows=self.memory.own(len(table))), self, table)]
 
@@ -205,6 +209,9 @@ class HostRows:
         return problem and f"{piece.name} {problem}"
 
     def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
+        if self.stays_in_file:
+            target.data = piece.read(source).to(self.dtype)
+            return
         own = piece.rows or range(0)
         for start in own[::HOST_SLAB_ROWS]:
             rows = range(start, min(start + HOST_SLAB_ROWS, own.stop))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import torch
 from tqdm import tqdm
@@ -33,20 +34,21 @@ def load_weights(
     table: WeightTable, source: Source, names: Iterable[str] | None = None, progress: bool = True
 ) -> None:
     """Fill the table's tensors from a source that `check_weights` has passed."""
-    placements = [
-        item
-        for name in (table.placements if names is None else names)
-        for item in table.placements[name]
-        if item.target is not None
-    ]
+    named = (table.placements[name] for name in (table.placements if names is None else names))
+    # Reading the files is the slow part of filling a GPU. A CPU's copies already use every core.
+    fill(chain(*named), source, 8 if table.device.type == "cuda" else 1, progress)
+
+
+def fill(
+    placements: Iterable[Placement], source: Source, threads: int = 1, progress: bool = False
+) -> None:
+    held = [placement for placement in placements if placement.target is not None]
 
     @torch.no_grad()
-    def fill(placement: Placement) -> None:
+    def fill_one(placement: Placement) -> None:
         placement.format.fill(placement.target, source, placement.piece)
 
-    # Reading the files is the slow part of filling a GPU. A CPU's copies already use every core.
-    with ThreadPoolExecutor(8 if table.device.type == "cuda" else 1) as pool:
-        done = pool.map(fill, placements)
+    with ThreadPoolExecutor(threads) as pool:
         options = {"unit": "tensor", "disable": not progress, "mininterval": 1}
-        for _ in tqdm(done, "Loading weights", len(placements), **options):
+        for _ in tqdm(pool.map(fill_one, held), "Loading weights", len(held), **options):
             pass

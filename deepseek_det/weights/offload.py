@@ -3,14 +3,8 @@
 from collections.abc import Callable
 
 import torch
-from torch import UntypedStorage
 
 from .table import WeightTable
-
-
-def _storages(table: WeightTable) -> list[UntypedStorage]:
-    storages = (tensor.untyped_storage() for tensor in table.held_tensors())
-    return list({storage.data_ptr(): storage for storage in storages}.values())
 
 
 class HostCopy:
@@ -19,7 +13,7 @@ class HostCopy:
     def __init__(self, table: WeightTable, note_progress: Callable[[], None]) -> None:
         self._note_progress = note_progress
         self._copies = []
-        for storage in _storages(table):
+        for storage in table.storages():
             copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
             self._copies.append((storage, copy))
             note_progress()

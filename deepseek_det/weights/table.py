@@ -6,7 +6,7 @@ from itertools import chain
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_DEPTH, Weight, map_tensors, tensors_of
 
@@ -33,6 +33,7 @@ class WeightTable:
     optional: frozenset[str] = frozenset()
     frozen: frozenset[str] = frozenset()  # tables that trainers leave as they are, and do not send
     expert_shard: ExpertShard | None = None  # of the routed experts; None splits them by `shard`
+    is_streamed: bool = False  # whether the layers' weights stay on disk until each layer runs
 
     @property
     def required(self) -> set[str]:
@@ -43,6 +44,11 @@ class WeightTable:
         placements = chain(*self.placements.values())
         targets = (item.target for item in placements if not isinstance(item.format, HostRows))
         return [tensor for target in targets if target is not None for tensor in tensors_of(target)]
+
+    def storages(self) -> list[UntypedStorage]:
+        """The memory behind `held_tensors`, each block once."""
+        storages = (tensor.untyped_storage() for tensor in self.held_tensors())
+        return list({storage.data_ptr(): storage for storage in storages}.values())
 
     def _remember(self, placements: Iterable[Placement]) -> None:
         for placement in placements:
@@ -72,7 +78,8 @@ class WeightTable:
 
     def host_table(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         self.frozen |= {name}
-        return cast(Tensor, self.allocate([Piece(name, shape)], HostRows(dtype, self.host_memory)))
+        format = HostRows(dtype, self.host_memory, self.is_streamed)
+        return cast(Tensor, self.allocate([Piece(name, shape)], format))
 
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.tensor(Piece(name, (size,)), dtype=dtype)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from deepseek_det.models.synthetic import PUBLISHED_HEADS
 from tests.helpers import changed, make_request
 
 from ..engine.driver import Bench, run
@@ -11,19 +12,9 @@ from ..engine.test_schedules import check_random_schedules, mixed_requests
 from ..helpers import random_prompt, relative_error
 from ..kernels.test_attention import FA3, FLASHINFER, TRITON
 
-HEADS = {
-    "v2-lite": {
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-    },
-    "llama": {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+WITH_SPARSE = PUBLISHED_HEADS | {
+    "v32": PUBLISHED_HEADS["v2-lite"] | {"index_head_dim": 128, "index_topk": 1500}
 }
-
-WITH_SPARSE = HEADS | {"v32": HEADS["v2-lite"] | {"index_head_dim": 128, "index_topk": 1500}}
 
 
 @pytest.mark.parametrize("name", WITH_SPARSE)
@@ -38,7 +29,7 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, backend, name):
     check_random_schedules(bench, requests, 6)
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", PUBLISHED_HEADS)
 @pytest.mark.parametrize(
     ("backend", "deterministic"),
     [
@@ -51,7 +42,7 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, backend, name):
 def test_prefill_and_graphed_decode_are_close_to_transformers(
     checkpoint, backend, deterministic, name
 ):
-    folder = checkpoint(name, **HEADS[name])
+    folder = checkpoint(name, **PUBLISHED_HEADS[name])
     bench = Bench(folder, "cuda", deterministic, attention_backend=backend)
     requests = [
         make_request(n, random_prompt(n), 40, temperature=1.0, return_logprob=True, logprob_start=0)

@@ -35,6 +35,9 @@ def mimic_graphs(monkeypatch, cluster):
         def capture(self, batch, run_model):
             self._pieces[batch.graph_key] = run_model
 
+        def capture_whole(self, run):
+            return SimpleNamespace(replay=run)
+
         def replay(self, batch, previous):
             key = batch.graph_key
             if self._model.dispatches:

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from deepseek_det import StartupError
+from deepseek_det.tools.digests.measure import MODELS, measure
 
-from .digests import FOLDER, MODELS, breaks_the_promise, file_name, measure, recorded
+from .digests import breaks_the_promise, device_of, file_name, folder_of, recorded
 
 
 def main():
@@ -16,7 +17,7 @@ def main():
         "backends", nargs="*", default=["torch_native"], help=f"of {', '.join(MODELS)}"
     )
     parser.add_argument(
-        "--folder", type=Path, default=FOLDER, help="where the files go; default: %(default)s"
+        "--folder", type=Path, help="where the files go, if not to their usual place"
     )
     parser.add_argument(
         "--path", action="store_true", help="print each file's path, and compute nothing"
@@ -25,12 +26,14 @@ def main():
     for backend in options.backends:
         if backend not in MODELS:
             parser.error(f"{backend}: choose from {', '.join(MODELS)}")
-        path = options.folder / file_name(backend)
+        path = (options.folder or folder_of(backend)) / file_name(backend)
         print(path, flush=True)
         if options.path:
             continue
         before = recorded(path)
-        found = {name: measure(backend, name) for name in MODELS[backend]}
+        found = {
+            name: measure(backend, name, device=device_of(backend)) for name in MODELS[backend]
+        }
         print(text := json.dumps(found, indent=2))
         if moved := [
             name for name in found if breaks_the_promise(found[name], before.get(name, {}))

@@ -1,4 +1,4 @@
-"""Kernel tests run on the CPU mirrors and on a GPU;
+"""Kernel tests run on the CPU mirrors, on the emulation and on a GPU;
 with TRITON_INTERPRET=1, on Triton's interpreter instead.
 """
 
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deepseek_det.config.hardware import check_assembler
-from deepseek_det.layers.ops import pick_ops
+from deepseek_det.layers.ops import emulated_ops, pick_ops
 from tests.helpers import python_with
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -18,6 +18,13 @@ ACCELERATED = (
     if INTERPRETED
     else pytest.param("cuda", marks=pytest.mark.gpu)
 )
+
+
+class EmulatedCpu(str):
+    """The device's name, for a test that is to get the emulation's ops."""
+
+
+EMULATED = pytest.param(EmulatedCpu("cpu"), id="emulated", marks=pytest.mark.slow)
 
 if INTERPRETED:
     from triton.runtime import interpreter
@@ -30,7 +37,7 @@ if INTERPRETED:
     interpreter._patch_lang_tensor = _patch_lang_tensor
 
 
-@pytest.fixture(params=[ACCELERATED] if INTERPRETED else ["cpu", ACCELERATED])
+@pytest.fixture(params=[ACCELERATED] if INTERPRETED else ["cpu", EMULATED, ACCELERATED])
 def device(request):
     torch.manual_seed(0)
     return request.param
@@ -38,6 +45,8 @@ def device(request):
 
 @pytest.fixture
 def ops(device):
+    if isinstance(device, EmulatedCpu):
+        return emulated_ops()
     return pick_ops("cuda" if INTERPRETED else device, deterministic=True)
 
 

@@ -115,6 +115,10 @@ class Controls:
         self._weights.relabel(version)
 
     def _check_resident(self, waiting: Sequence[calls.Control] = ()) -> None:
+        if self._weights.model.weights.is_streamed:
+            raise RequestError(
+                "the weights are read from disk at every step, and are not in memory"
+            )
         if WEIGHTS in self.memory.released and not _has(waiting, calls.ResumeMemory):
             raise RequestError(
                 "the weights' memory is released; "

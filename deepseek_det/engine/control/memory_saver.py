@@ -56,6 +56,8 @@ class MemorySaver:
         parts = {PART_OF_TAG[tag] for tag in tags}
         if not parts:
             parts = {POOL, WEIGHTS} if self._args.enable_memory_saver else {POOL}
+        if self._model.weights.is_streamed:
+            parts.discard(WEIGHTS)  # they are not held
         if WEIGHTS in parts - self.released:
             refusal = "the host has too little memory to keep the weights"
             with self._parallel.unanimous(), _refusing_without_memory(refusal):

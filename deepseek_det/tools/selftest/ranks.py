@@ -23,12 +23,13 @@ from ...distributed.nccl_settings import confine_if_local
 from ...distributed.parallel import Parallel
 from ...engine import worker_rank
 from ...engine.core import Core
-from ...engine.messages import Command, Shutdown, encode
+from ...engine.messages import Shutdown, encode
 from ...engine.startup import Plan, build_core, make_plan
 from ...errors import EngineError, StartupError
 from ...logs import configure_logging
 from ...sampling.params import SamplingParams
-from ...scheduler.request import OutputDelta, Request
+from ...scheduler.request import Request
+from ..stepping import all_logprobs
 
 MODULE = "tools.selftest.ranks"
 TIMED_BYTES = {"cuda": (2**10, 2**18, 2**24), "cpu": (2**10, 2**18)}
@@ -52,7 +53,7 @@ def _timings(parallel: Parallel, device: torch.device) -> Iterator[dict[str, Any
             yield {"collective": [trial.kind, trial.ranks, size, statistics.median(seconds)]}
 
 
-def _requests(vocab_size: int) -> list[Command]:
+def _requests(vocab_size: int) -> list[Request]:
     """Make greedy and sampled requests that end at different steps, so that the batch varies."""
     draw = random.Random(0)
     return [
@@ -72,18 +73,8 @@ def _requests(vocab_size: int) -> list[Command]:
 
 def _answers(core: Core, vocab_size: int) -> list[list[str]]:
     """Return every token of each request, with the exact value of its log-prob."""
-    events = core.step(_requests(vocab_size))
-    while core.busy:
-        events += core.step([])
-    answers: list[list[str]] = [[] for _ in PROMPT_LENGTHS]
-    for delta in (event for event in events if isinstance(event, OutputDelta)):
-        if delta.error:
-            raise EngineError(delta.error)
-        for entry in (*delta.input_logprobs, *delta.output_logprobs):
-            answers[delta.id].append(f"{entry.token_id} at {entry.logprob.hex()}")
-    if not all(answers):
-        raise EngineError("a request got no answer")
-    return answers
+    answers = all_logprobs(core, _requests(vocab_size))
+    return [[f"{entry.token_id} at {entry.logprob.hex()}" for entry in own] for own in answers]
 
 
 def _findings(args: ServerArgs, folders: list[str], parallel: Parallel) -> Iterator[dict[str, Any]]:

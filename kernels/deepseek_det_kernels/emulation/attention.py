@@ -132,6 +132,11 @@ def _tiles(spans: Spans) -> Iterator[Spans]:
         yield runs.take(slice(index, index + 1))
 
 
+def _as_rows(queries: Tensor, kv_heads: int) -> Tensor:
+    """[runs, tokens, heads, dim] as [runs, kv_heads, rows, dim]."""
+    return queries.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+
+
 def attend(
     operands: Operands, table: Tensor, spans: Spans, order: Callable[[Tile], Tensor]
 ) -> Tensor:
@@ -143,10 +148,8 @@ def attend(
         firsts, counts, starts, table_rows = (torch.tensor(field)[:, None] for field in runs)
         steps = torch.arange(int(counts[0]))
         tokens = firsts + steps
-        q, q_rot = (
-            x if x is None else x[tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-            for x in (operands.q, operands.q_rot)
-        )
+        q = _as_rows(operands.q[tokens], kv_heads)
+        q_rot = None if operands.q_rot is None else _as_rows(operands.q_rot[tokens], kv_heads)
         positions = (starts + steps).repeat_interleave(group, 1)[:, None, :, None]
         keys = torch.minimum(torch.arange(int(runs.stops.max())), starts + counts - 1)
         rows = order(Tile(operands, q, q_rot, positions, table[table_rows, keys]))

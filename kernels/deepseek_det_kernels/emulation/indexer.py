@@ -2,10 +2,11 @@
 
 Reduction order: q . k has one accumulator. V3.2's takes the rotary part first. Where V4's keys are
 stored in FP4, it takes the even columns and then the odd ones. The heads are summed by four
-threads, which each add their own in turn.
+threads: thread t adds heads 8 j + 2 t and 8 j + 2 t + 1 in turn.
 """
 
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,16 +15,19 @@ from ..compressed_format import Entries, Places, Selection
 from ..cpu import indexer
 from ..cpu.compressed import attention
 from ..formats import IndexOperands
-from .rows import by_lanes, four_lane_sum, sum_in_turn
+from .rows import four_lane_sum
 from .tensor_core import dot
 
 
 def _scores(q: Tensor, weights: Tensor, k: Tensor, parts: tuple[slice, ...]) -> Tensor:
-    products = torch.zeros(())
-    for columns in parts:
-        products = dot(q.flatten(0, 1)[:, columns], k[:, columns].T, products)
-    terms = products.unflatten(0, q.shape[:2]).relu() * weights[..., None]
-    return four_lane_sum(sum_in_turn(by_lanes(terms.mT))[..., 0])[..., 0]
+    keys = [k[:, columns].T.contiguous() for columns in parts]
+    lanes = torch.zeros(4, len(q), len(k))
+    for head in range(q.shape[1]):
+        products = None
+        for columns, part in zip(parts, keys, strict=True):
+            products = dot(q[:, head, columns], part, products)
+        lanes[head % 8 // 2] += cast(Tensor, products).relu_().mul_(weights[:, head, None])
+    return four_lane_sum(lanes.movedim(0, -1))[..., 0]
 
 
 def choose_keys(

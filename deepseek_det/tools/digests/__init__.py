@@ -1,0 +1,1 @@
+"""Digests of small models' answers, and those that an H100 gave."""

@@ -1,0 +1,3 @@
+from tests.tools.conftest import command
+
+__all__ = ["command"]
