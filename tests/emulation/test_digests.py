@@ -1,11 +1,15 @@
 """The emulation gives the digests that an H100 gave."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from deepseek_det.tools.digests.command import hopper_digests
 from deepseek_det.tools.digests.measure import MODELS, measure
 from deepseek_det_kernels.emulation import sampling
+from tests.helpers import child_environment
 
 QUICK = ("v3-fp8", "v4-fp4", "gpt-oss-mxfp4")
 CASES = [
@@ -35,3 +39,11 @@ def test_the_command_passes_the_h100s_bits(command):
 def test_the_command_names_the_models_that_it_has(command):
     status, output = command("digests", "--attention-backend", "fa3", "--models", "v2")
     assert status == 2 and "choose from v2-lite-heads, llama-heads" in output
+
+
+@pytest.mark.slow
+def test_a_cpu_without_vector_units_or_fused_products_gives_them_too():
+    plainest = {"NUMBA_CPU_NAME": "generic", "ATEN_CPU_CAPABILITY": "default"}
+    argv = ["digests", "--emulate-hopper", "--models", "v3-fp8", "v4-fp4"]
+    environment = child_environment() | plainest
+    subprocess.run([sys.executable, "-m", "deepseek_det", *argv], env=environment, check=True)

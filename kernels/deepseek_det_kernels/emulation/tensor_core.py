@@ -18,13 +18,16 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from .scalars import bits_of, fma, from_bits, power_of_two
+from .scalars import bits_of, fma, power_of_two
 
 # A thread takes a tile of outputs at a time. These move no bit.
 TILE_ROWS = 128
 TILE_COLUMNS = 256
+UNROLLED = 8  # products of a block that are taken in one pass along the row
 LEAST_SHARED_WORK = 2**21  # multiply-adds from which more threads are quicker
 NO_EXPONENT = -1000  # of a zero, which so never has the largest
+
+Factors = tuple[np.ndarray, np.ndarray]  # significands and exponents
 
 
 class Rule(NamedTuple):
@@ -56,38 +59,57 @@ def _cut_sum(units: float, unit_exponent: int, kept_bits: int) -> Any:
     return np.float32(cut if abs(cut) >= 2.0**-126 else np.trunc(cut * 2.0**149) * 2.0**-149)
 
 
+@njit(inline="always")
+def _add_block(
+    row: Factors, columns: Factors, totals: np.ndarray, scratch: np.ndarray, rule: Rule
+) -> None:
+    """Add one block's products to a row of totals. The loops along that row become vector code."""
+    significands, exponents = row
+    other_significands, other_exponents = columns
+    largest = scratch[0]
+    units = scratch[1]
+    for j in range(len(totals)):
+        largest[j] = _split(totals[j], -126)[1]
+        units[j] = 0
+    for first in range(0, rule.block, UNROLLED):
+        for j in range(len(totals)):
+            most = largest[j]
+            for k in range(first, first + UNROLLED):
+                most = max(most, np.int32(exponents[k] + other_exponents[k, j]))
+            largest[j] = most
+    for first in range(0, rule.block, UNROLLED):
+        for j in range(len(totals)):
+            count = units[j]
+            for k in range(first, first + UNROLLED):
+                shift = exponents[k] + other_exponents[k, j] + (rule.aligned_bits - largest[j])
+                product = significands[k] * other_significands[k, j]
+                count = np.int32(count + np.int32(product * power_of_two(shift)))
+            units[j] = count
+    for j in range(len(totals)):
+        significand, exponent = _split(totals[j], -126)
+        unit = largest[j] - rule.aligned_bits
+        own = np.int32(significand * power_of_two(exponent - unit))
+        summed = _cut_sum(np.float64(units[j]) + own, unit, rule.kept_bits)
+        totals[j] = summed if abs(totals[j]) < np.float32(np.inf) else totals[j]
+
+
 @njit(nogil=True)
 def _add_blocks(a: np.ndarray, b: np.ndarray, total: np.ndarray, rule: Rule) -> None:
-    """total += a @ b. The inner loops run along a row of outputs, and so become vector code."""
-    width = b.shape[1]
-    significands = np.empty((rule.block, width), np.float32)
-    exponents = np.empty((rule.block, width), np.int32)
-    largest = np.empty(width, np.int32)
-    units = np.empty(width, np.int32)
+    """total += a @ b. A last block that is short is filled with zeros."""
+    row = np.zeros(rule.block, np.float32), np.zeros(rule.block, np.int32)
+    shape = rule.block, TILE_COLUMNS
+    columns = np.zeros(shape, np.float32), np.zeros(shape, np.int32)
+    scratch = np.empty((2, TILE_COLUMNS), np.int32)
     for start in range(0, len(b), rule.block):
         count = min(rule.block, len(b) - start)
         for k in range(count):
-            for j in range(width):
-                significands[k, j], exponents[k, j] = _split(b[start + k, j], rule.least_exponent)
+            for j in range(b.shape[1]):
+                columns[0][k, j], columns[1][k, j] = _split(b[start + k, j], rule.least_exponent)
         for i in range(len(a)):
-            for j in range(width):
-                largest[j] = _split(total[i, j], -126)[1]
-                units[j] = 0
-            for k in range(count):
-                exponent = _split(a[i, start + k], rule.least_exponent)[1]
-                for j in range(width):
-                    largest[j] = max(largest[j], np.int32(exponent + exponents[k, j]))
-            for k in range(count):
-                significand, exponent = _split(a[i, start + k], rule.least_exponent)
-                for j in range(width):
-                    shift = exponent + rule.aligned_bits + exponents[k, j] - largest[j]
-                    units[j] += np.int32(significand * significands[k, j] * power_of_two(shift))
-            for j in range(width):
-                significand, exponent = _split(total[i, j], -126)
-                unit = largest[j] - rule.aligned_bits
-                own = np.int32(significand * power_of_two(exponent - unit))
-                summed = _cut_sum(np.float64(units[j]) + own, unit, rule.kept_bits)
-                total[i, j] = summed if abs(total[i, j]) < from_bits(0x7F800000) else total[i, j]
+            for k in range(rule.block):
+                factor = a[i, start + k] if k < count else np.float32(0)
+                row[0][k], row[1][k] = _split(factor, rule.least_exponent)
+            _add_block(row, columns, total[i], scratch, rule)
 
 
 @njit(nogil=True)
