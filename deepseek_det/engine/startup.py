@@ -32,7 +32,7 @@ from ..models.families import (
     read_config,
 )
 from ..models.model import Model
-from ..models.sizing import check_layout, rank_size
+from ..models.sizing import active_parameters, check_layout, rank_size
 from ..runner.lockstep import make_runner
 from ..runner.memory import pool_capacity
 from ..runner.warmup import capture_graphs, check_collectives, check_machine, probe_length
@@ -201,6 +201,15 @@ def load_model(plan: Plan, parallel: Parallel) -> Model:
     return replace(_load_one(plan, parallel), draft=draft)
 
 
+def _log_emulated_speed(model: Model) -> None:
+    x = torch.ones(512, 1024, dtype=model.dtype)
+    started = time.perf_counter()
+    model.ops.linear(x, x)
+    rate = len(x) * x.numel() / (time.perf_counter() - started)
+    seconds = 1000 * active_parameters(model.decoder) / rate
+    logger.warning("Emulating an H100: 1,000 tokens take about %.0f s, plus attention", seconds)
+
+
 @torch.no_grad()
 def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
     args = plan.args.for_dp_rank()
@@ -213,6 +222,8 @@ def build_core(plan: Plan, parallel: Parallel) -> tuple[Core, Ready]:
         logger.info("Weights loaded after %.1f s", time.perf_counter() - plan.started)
         check_machine(model, args)
         logger.info("Kernels ready after %.1f s", time.perf_counter() - plan.started)
+        if args.emulate_hopper:
+            _log_emulated_speed(model)
         capacity = pool_capacity(model, args, plan.hardware.memory)
         runner = make_runner(model, args, capacity)
         capture_graphs(runner)

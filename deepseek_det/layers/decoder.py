@@ -1,7 +1,7 @@
 """The decoder that every family shares."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Protocol
 
 import torch
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det_kernels.compressed_format import Entries
-from deepseek_det_kernels.formats import HiddenState
+from deepseek_det_kernels.formats import HiddenState, NgramTable
+from deepseek_det_kernels.weight_formats import Weight
 
 from ..distributed.parallel import Parallel
 from .cache_spec import ROUTED_EXPERTS, BufferSpec, CacheSpec
@@ -21,6 +22,17 @@ from .residual import Residual
 from .step import Step
 
 Mlp = DenseMlp | ExpertMlp
+
+
+def weights_in(part: object) -> Iterator[Weight]:
+    """The weights of a layer or of a part of one, without Engram's tables."""
+    if isinstance(part, Weight):
+        yield part
+    elif is_dataclass(part):
+        yield from weights_in(tuple(getattr(part, field.name) for field in fields(part)))
+    elif isinstance(part, tuple) and not isinstance(part, NgramTable):
+        for member in part:
+            yield from weights_in(member)
 
 
 class Attention(Protocol):

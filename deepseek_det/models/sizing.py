@@ -14,6 +14,8 @@ from ..config.model_config import ModelConfig
 from ..distributed.layout import Layout
 from ..errors import StartupError
 from ..layers.cache_spec import CacheSpec
+from ..layers.decoder import Decoder, weights_in
+from ..layers.mlp import ExpertMlp
 from ..weights.formats import Piece, WeightFormat
 from ..weights.table import Matrices, WeightTable
 from .families import build_decoder, build_drafter, random_source
@@ -69,6 +71,20 @@ def rank_size(
         pools.append([layer.cache_spec(dtype) for layer in drafter.layers])
     on_host = table.host_memory.total_bytes
     return RankSize(table.weight_bytes - on_host, pools, on_host)
+
+
+def active_parameters(decoder: Decoder) -> int:
+    """The weights that one token meets, which is about how many multiply-adds it takes."""
+
+    def count(part: object) -> int:
+        return sum(weight.shape.numel() for weight in weights_in(part))
+
+    total = count((decoder.layers, decoder.head))
+    for layer in decoder.layers:
+        if isinstance(mlp := layer.mlp, ExpertMlp):
+            unpicked = len(mlp.router) - mlp.routing.top_k
+            total -= count(mlp.experts) // mlp.experts.down.shape[0] * unpicked
+    return total
 
 
 def divisors(number: int) -> list[int]:

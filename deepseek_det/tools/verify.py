@@ -146,7 +146,7 @@ def main(options: argparse.Namespace) -> int:
     if options.url is None:
         flags = _recorded_flags(transcript.header, flags) | flags
     if flags.get("emulate_hopper"):
-        print("Emulating an H100 on this CPU; --sample N checks fewer requests", file=sys.stderr)
+        print("Emulating the GPU on this CPU; --sample N checks fewer requests", file=sys.stderr)
     work = partial(verify, transcript=transcript, places=places)
     verdict = with_answerer(options.url, flags, work)
     verdict.notes += _model_notes(flags)

@@ -1,15 +1,14 @@
 """Holds one layer's weights at a time, for a model that is larger than memory."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import chain
 
 from torch import Tensor, UntypedStorage
 
-from deepseek_det_kernels.formats import HiddenState, NgramTable
+from deepseek_det_kernels.formats import HiddenState
 from deepseek_det_kernels.weight_formats import tensors_of
 
-from ..layers.decoder import Decoder, DecoderLayer
+from ..layers.decoder import Decoder, DecoderLayer, weights_in
 from ..layers.step import Step
 from .formats import Placement
 from .loader import fill
@@ -39,16 +38,6 @@ class StreamedLayer(DecoderLayer):
             self.free()
 
 
-def _tensors(part: object) -> Iterator[Tensor]:
-    """The tensors of a layer's part, without Engram's tables, which stay mapped."""
-    if isinstance(part, Tensor):
-        yield part
-    elif is_dataclass(part):
-        yield from _tensors(tuple(getattr(part, field.name) for field in fields(part)))
-    elif isinstance(part, tuple) and not isinstance(part, NgramTable):
-        yield from chain.from_iterable(map(_tensors, part))
-
-
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -56,7 +45,12 @@ def _address(tensor: Tensor) -> int:
 def stream_layers(decoder: Decoder, table: WeightTable, source: Source) -> Decoder:
     """Load all of the unfilled table but the decoder's layers, which will load themselves."""
     placements = list(chain(*table.placements.values()))
-    homes = {_address(x): at for at, layer in enumerate(decoder.layers) for x in _tensors(layer)}
+    homes = {
+        _address(tensor): at
+        for at, layer in enumerate(decoder.layers)
+        for weight in weights_in(layer)
+        for tensor in tensors_of(weight)
+    }
     by_layer: dict[int | None, list[Placement]] = {}
     for placement in placements:
         home = homes.get(_address(tensors_of(placement.target)[0]))

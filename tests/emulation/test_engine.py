@@ -106,7 +106,7 @@ def with_another_token(lines):
 
 def test_verify_emulates_a_gpu_that_is_not_here(verify):
     status, output = verify()
-    assert status == 0 and "Emulating an H100" in output and "VERIFIED: 4 answers" in output
+    assert status == 0 and "Emulating the GPU" in output and "VERIFIED: 4 answers" in output
 
 
 @pytest.mark.parametrize(

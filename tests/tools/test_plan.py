@@ -10,7 +10,7 @@ from deepseek_det.config.server_args import ServerArgs
 from deepseek_det.distributed.layout import Layout
 from deepseek_det.errors import StartupError
 from deepseek_det.models.families import build_decoder, parse_config, random_source
-from deepseek_det.models.sizing import rank_size
+from deepseek_det.models.sizing import active_parameters, rank_size
 from deepseek_det.models.synthetic import CONFIGS
 from deepseek_det.runner.memory import slots_within
 from deepseek_det.tools.cli import main
@@ -173,3 +173,9 @@ def test_an_nvfp4_checkpoint_is_refused_as_the_server_refuses_it(tmp_path, capsy
         small_engine(tmp_path)
     assert main(["plan", str(tmp_path), "--gpus", "16", "--gpu-memory", "141"]) == 2
     assert str(refusal.value) in capsys.readouterr().err
+
+
+def test_v3_has_its_published_number_of_active_parameters():
+    config = parse_config(V3)
+    decoder = build_decoder(config, WeightTable(torch.bfloat16, torch.device("meta")))
+    assert round(active_parameters(decoder) / 1e9) == 37
