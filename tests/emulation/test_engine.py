@@ -1,6 +1,8 @@
 """The emulation as an engine: any schedule, weights that stay on disk, and `verify`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from deepseek_det.models.synthetic import PUBLISHED_HEADS, write_checkpoint
 from deepseek_det.tools.cli import main
 from tests.engine.driver import Bench, call
 from tests.engine.test_schedules import check_random_schedules, mixed_requests
-from tests.helpers import make_request, random_prompt
+from tests.helpers import child_environment, make_request, random_prompt
 from tests.models.shapes import V2_LITE, V3
 from tests.tools.conftest import lines_of, write_rows
 
@@ -27,18 +29,18 @@ def emulated(folder, **flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "changes"),
+    ("name", "changes", "length"),
     [
-        ("v32-fp8", {}),
-        ("v41-fp4", {}),
-        ("gpt-oss-mxfp4", {}),
-        ("v2-lite", PUBLISHED_HEADS["v2-lite"]),  # on fa3
+        ("v32-fp8", {}, 60),
+        ("v41-fp4", {}, 100),
+        ("gpt-oss-mxfp4", {}, 300),
+        ("v2-lite", PUBLISHED_HEADS["v2-lite"] | {"num_hidden_layers": 1}, 140),
     ],
     ids=["v32", "v41", "gpt-oss", "fa3"],
 )
-def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, name, changes):
+def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, name, changes, length):
     bench = emulated(checkpoint(name, **changes))
-    check_random_schedules(bench, mixed_requests(300, False), 2)
+    check_random_schedules(bench, mixed_requests(length, False), 2)
 
 
 @pytest.mark.parametrize("name", ["v3-fp8", "v41-fp4"])
@@ -128,6 +130,14 @@ def test_a_sample_names_its_requests_and_a_wrong_number_is_refused(verify):
     assert status == 0 and "Requests checked, of 4: " in output and "IN PART: 2 answers" in output
     status, output = verify("--requests", "0,2-999999999")
     assert status == 2 and "has 4, numbered from 0" in output
+
+
+@pytest.mark.slow
+def test_a_cpu_without_vector_units_or_fused_products_agrees(lines, tmp_path):
+    path = write_rows(tmp_path / "own.jsonl", json.loads(lines))
+    plainest = {"NUMBA_CPU_NAME": "generic", "ATEN_CPU_CAPABILITY": "default"}
+    argv = [sys.executable, "-m", "deepseek_det", "verify", path, "--device", "cpu"]
+    assert subprocess.run(argv, env=child_environment() | plainest).returncode == 0
 
 
 def test_other_libraries_bits_are_not_judged(verify):

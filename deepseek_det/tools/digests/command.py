@@ -22,9 +22,6 @@ def hopper_digests(backend: str) -> dict[str, dict[str, str]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--attention-backend", choices=("triton", "fa3"), default="triton")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="default: all of the backend's")
-    parser.add_argument(
-        "--emulate-hopper", action="store_true", help="check this CPU's emulation, and no GPU"
-    )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -32,14 +29,14 @@ def main(options: argparse.Namespace) -> int:
     names = options.models or list(MODELS[backend])
     if unknown := [name for name in names if name not in MODELS[backend]]:
         raise StartupError(f"--models {unknown[0]}: choose from {', '.join(MODELS[backend])}")
-    place = {"emulate_hopper": True} if options.emulate_hopper else {"device": "cuda"}
-    expected = hopper_digests(backend)
     different = 0
     for name in names:
-        found = measure(backend, name, **place)
-        if found["inputs"] != expected[name]["inputs"]:
-            raise StartupError(f"this torch makes other random weights for {name} than the H100's")
-        is_same = found["answers"] == expected[name]["answers"]
+        found = measure(backend, name, device="cuda")
+        expected = hopper_digests(backend)[name]
+        if found["inputs"] != expected["inputs"]:
+            print(f"This CPU draws other weights for {name}, so the H100's answers are emulated")
+            expected = measure(backend, name, emulate_hopper=True)
+        is_same = found["answers"] == expected["answers"]
         different += not is_same
         print(f"{name:16}{'the same bits' if is_same else 'OTHER BITS'}", flush=True)
     print(f"{len(names) - different} of {len(names)} models give an H100's bits.")
