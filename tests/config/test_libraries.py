@@ -57,7 +57,7 @@ def test_a_gpu_extra_leaves_an_installer_only_tested_releases(extra, monkeypatch
     ("backend", "flag"), [("fa3", "--attention-backend triton"), ("triton", "--device cpu")]
 )
 def test_a_backend_that_does_not_load_names_the_flag_that_works(backend, flag, monkeypatch):
-    def built_for_another_torch(name):
+    def built_for_another_torch(name, is_emulated):
         raise RuntimeError("undefined symbol")
 
     monkeypatch.setattr(startup, "backend_class", built_for_another_torch)
