@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.plugin.platform import get_platform
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.replica import RolloutMode, RolloutReplica
+from verl.workers.rollout.replica import RolloutReplica
 
 from .server import EngineServer, server_name
 from .settings import check_rollout, engine_flags, refuse
@@ -30,8 +30,9 @@ class EngineReplica(RolloutReplica):
         check_rollout(self.config)
         refuse(
             {
-                "rollouts must share the trainer's cards; use the trainer mode sync or "
-                "colocate_async": self.rollout_mode is not RolloutMode.HYBRID,
+                "a reward or teacher model needs another backend": (
+                    self.is_reward_model or self.is_teacher_model
+                ),
                 "a replica must fit one machine; lower tensor_model_parallel_size": self.nnodes > 1,
             }
         )

@@ -1,7 +1,9 @@
-"""What each of verl's training workers holds of the engine: it wakes it and sends it weights."""
+"""What a verl worker on an engine's card holds of it: it wakes the engine and sends it weights.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+That worker is the trainer's, or on separate cards one that receives the trainer's weights.
+"""
+
+from collections.abc import AsyncIterable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,22 +12,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.utils import ensure_async_iterator
 
 from ..trainer.patch import require_equal_numerics
-from ..trainer.updates import BUCKET_BYTES, buckets, join_gathering
+from ..trainer.updates import BUCKET_BYTES, Bucketing, Pairs
 from .server import server_name
 from .settings import refuse
-
-
-@dataclass(frozen=True)
-class PatchedWeights:
-    """A patched trainer's tensors, with the numerics that the engine must share."""
-
-    tensors: Iterator[tuple[str, Tensor]]
-    fingerprint_parts: dict[str, Any]
-
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self.tensors
+from .stream import NUMERICS, PADDING, read_numerics
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -35,39 +28,53 @@ def _on_host(tensor: Tensor) -> Tensor:
 class EngineRollout(BaseRollout):
     """Of the workers whose cards a replica shares, the first speaks to it."""
 
+    def __init__(
+        self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = 0
+    ) -> None:
+        """A trainer's worker is given the mesh, and a separate replica's its `replica_rank`."""
+        super().__init__(config, model_config, device_mesh)
+        self.replica_rank = device_mesh.get_local_rank("dp") if device_mesh else replica_rank
+
     @property
-    def _is_first(self) -> bool:
-        return not any(self.device_mesh.get_coordinate()[1:])
+    def is_leader_rank(self) -> bool:
+        """In either kind of worker group, a replica has consecutive ranks."""
+        return torch.distributed.get_rank() % self.config.tensor_model_parallel_size == 0
 
     @cached_property
     def _server(self) -> Any:
-        return ray.get_actor(server_name(self.device_mesh.get_local_rank("dp")))
+        return ray.get_actor(server_name(self.replica_rank))
 
     async def resume(self, tags: list[str]) -> None:
-        if self._is_first:
+        if self.is_leader_rank:
             await self._server.wake_up.remote(tags)
 
     async def release(self) -> None:
-        if self._is_first:
+        if self.is_leader_rank:
             await self._server.sleep.remote()
+
+    async def _send(self, bucket: Pairs, step: int | None) -> None:
+        if bucket:
+            await self._server.load_bucket.remote(safetensors.torch.save(dict(bucket)), step)
 
     async def update_weights(
         self,
-        weights: Iterable[tuple[str, Tensor]],
+        weights: Iterable[tuple[str, Tensor]] | AsyncIterable[tuple[str, Tensor]],
         global_steps: int | None = None,
         peft_config: Any = None,
         **options: Any,
     ) -> None:
+        """Every worker reads the whole stream, since gathering and receiving it are collective."""
         refuse({"the engine takes merged weights; set model.lora.merge=True": peft_config})
-        if isinstance(weights, PatchedWeights):
-            server = await self._server.server_info.remote()
-            require_equal_numerics(server["fingerprint_parts"], weights.fingerprint_parts)
-        if not self._is_first:
-            join_gathering(weights)
-            return
-        await self._server.begin_update.remote()
-        copies = ((name, _on_host(tensor)) for name, tensor in weights)
-        for bucket in buckets(copies, BUCKET_BYTES):
-            packed = safetensors.torch.save(dict(bucket))
-            await self._server.load_bucket.remote(packed, global_steps)
-        await self._server.end_update.remote(global_steps)
+        is_leader = self.is_leader_rank
+        if is_leader:
+            await self._server.begin_update.remote()
+        bucketing = Bucketing(BUCKET_BYTES)
+        async for name, tensor in ensure_async_iterator(weights):
+            if name == NUMERICS:
+                server = await self._server.server_info.remote()
+                require_equal_numerics(server["fingerprint_parts"], read_numerics(tensor))
+            elif is_leader and not name.startswith(PADDING):
+                await self._send(bucketing.add(name, _on_host(tensor)), global_steps)
+        if is_leader:
+            await self._send(bucketing.bucket, global_steps)
+            await self._server.end_update.remote(global_steps)

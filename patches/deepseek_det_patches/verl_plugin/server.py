@@ -1,5 +1,6 @@
 """The Ray actor that holds one replica's `Engine`, and answers the calls that verl makes on it."""
 
+import asyncio
 from asyncio import to_thread
 from typing import Any
 
@@ -11,6 +12,8 @@ from deepseek_det.errors import EngineError
 
 from . import NAME
 from .settings import refuse, request_params
+
+ABORT_INTERVAL = 0.01  # seconds
 
 
 def server_name(replica_rank: int) -> str:
@@ -25,8 +28,10 @@ class EngineServer:
         self._engine = Engine(**flags)
         self._info = self._engine.get_server_info()
         self._step: int | None = None  # of the weights that are served
-        self._aborts = 0
+        self._in_engine = 0  # requests
         self._is_held = False  # from verl's abort until its resume
+        self._rejects = False  # whether requests end at once meanwhile, or wait
+        self._gate = asyncio.Condition()
 
     async def server_info(self) -> dict[str, Any]:
         return self._info
@@ -41,20 +46,27 @@ class EngineServer:
         refuse(
             {f"{name} is not supported: the engine takes text alone": media[name] for name in media}
         )
-        aborts = self._aborts
-        answer = await self._engine.async_generate(
-            input_ids=list(prompt_ids),
-            sampling_params=request_params(
-                self._rollout, sampling_params, len(prompt_ids), self._info["context_length"]
-            ),
-            return_logprob=True,
-            # Samples follow the salt, so a resumed run draws those of its step, not of step 0.
-            cache_salt=f"step-{self._step}",
-        )
+        async with self._gate:
+            await self._gate.wait_for(lambda: self._rejects or not self._is_held)
+        if self._rejects:
+            extra = {"global_steps": self._step}
+            return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=extra)
+        self._in_engine += 1
+        try:
+            answer = await self._engine.async_generate(
+                input_ids=list(prompt_ids),
+                sampling_params=request_params(
+                    self._rollout, sampling_params, len(prompt_ids), self._info["context_length"]
+                ),
+                return_logprob=True,
+                # Samples follow the salt, so a resumed run draws those of its step, not of step 0.
+                cache_salt=f"step-{self._step}",
+            )
+        finally:
+            self._in_engine -= 1
         meta = answer["meta_info"]
         is_aborted = meta["finish_reason"]["type"] == "abort"
-        was_asked_for = self._is_held or self._aborts != aborts
-        if is_aborted and not was_asked_for:  # verl would send it again for ever
+        if is_aborted and not self._is_held:  # verl would send it again for ever
             raise EngineError(f"a rollout did not finish: {meta['finish_reason']['message']}")
         logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
         return TokenOutput(
@@ -64,22 +76,40 @@ class EngineServer:
             extra_fields={"global_steps": self._step, "num_cached_tokens": meta["cached_tokens"]},
         )
 
+    async def _set_gate(self, is_held: bool, rejects: bool) -> None:
+        async with self._gate:
+            self._is_held = is_held
+            self._rejects = rejects
+            self._gate.notify_all()
+
     async def abort_all_requests(self, reject_request: bool = False) -> None:
-        """End the requests with what they have. Later ones wait for `resume_generation`."""
-        self._aborts += 1
-        self._is_held = True
-        await to_thread(self._engine.pause_generation, "abort")
+        """End the requests with what they have. Later ones wait for `resume_generation`.
+
+        With `reject_request` they end at once instead, and verl sends them to another replica.
+        """
+        await self._set_gate(is_held=True, rejects=reject_request)
+        while self._in_engine:  # a request that is still on its way misses an abort
+            await to_thread(self._engine.abort_request, abort_all=True)
+            await asyncio.sleep(ABORT_INTERVAL)
 
     async def resume_generation(self) -> None:
-        self._is_held = False
-        await to_thread(self._engine.continue_generation)
+        await self._set_gate(is_held=False, rejects=False)
+
+    async def _release(self, tags: list[str]) -> None:
+        if self._rollout.free_cache_engine:
+            await to_thread(self._engine.release_memory_occupation, tags)
 
     async def sleep(self) -> None:
-        if self._rollout.free_cache_engine:
-            await to_thread(self._engine.release_memory_occupation, ["kv_cache", "weights"])
+        await self._release(["kv_cache", "weights"])
+
+    async def release_kv_cache(self) -> None:
+        await self._release(["kv_cache"])
 
     async def wake_up(self, tags: list[str] | None = None) -> None:
         await to_thread(self._engine.resume_memory_occupation, tags)
+
+    async def resume_kv_cache(self) -> None:
+        await self.wake_up(["kv_cache"])
 
     async def clear_kv_cache(self) -> None:
         await to_thread(self._engine.flush_cache)
@@ -96,5 +126,4 @@ class EngineServer:
     async def end_update(self, step: int | None) -> None:
         self._step = step
         self._engine.reset_sample_counts()
-        if not self._is_held:
-            await to_thread(self._engine.continue_generation)
+        await to_thread(self._engine.continue_generation)

@@ -2,9 +2,9 @@
 
 import asyncio
 import sys
+from types import SimpleNamespace
 
 import pytest
-import safetensors.torch
 import torch
 from verl.trainer.config import CheckpointConfig
 from verl.utils.tensordict_utils import get_tensordict
@@ -17,8 +17,10 @@ from verl.workers.config import (
 from verl.workers.engine import EngineRegistry
 
 from deepseek_det.errors import RequestError, StartupError
+from deepseek_det_patches.verl_plugin import rollout as rollouts
 from deepseek_det_patches.verl_plugin.server import EngineServer
 from deepseek_det_patches.verl_plugin.settings import check_rollout, engine_flags
+from deepseek_det_patches.verl_plugin.stream import weight_stream
 from tests.helpers import assert_same_bits, same_bits
 
 PROMPTS = [5, 6, 7], [8, 9, 10, 11, 12]
@@ -65,11 +67,14 @@ async def sample(server):
     return answers, torch.tensor([value for answer in answers for value in answer.log_probs])
 
 
-async def send(server, weights, step):
-    await server.begin_update()
-    copies = {name: tensor.contiguous().clone() for name, tensor in weights}
-    await server.load_bucket(safetensors.torch.save(copies), step)
-    await server.end_update(step)
+class Handle:
+    """Calls the server as Ray's handle would."""
+
+    def __init__(self, server):
+        self.server = server
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=getattr(self.server, name))
 
 
 def sum_loss(model_output, **others):
@@ -87,6 +92,9 @@ async def check(folder):
         check_rollout(RolloutConfig(name="deepseek_det", quantization="fp8"))
     trainer = training_engine(model)
     server = EngineServer(rollout, engine_flags(rollout, model, 0) | {"max_total_tokens": 4096})
+    sender = rollouts.EngineRollout(rollout, model, None)
+    sender._server = Handle(server)
+    rollouts.BUCKET_BYTES = 2**16
     answers, sampled = await sample(server)
     loss, trained = rescore(trainer, answers, sum_loss)
     assert_same_bits(trained, sampled)
@@ -97,14 +105,17 @@ async def check(folder):
     # The calls of verl's asynchronous trainer, between two steps.
     long = asyncio.create_task(ask(server, PROMPTS[0], 4000))
     await asyncio.sleep(0.5)
-    await server.abort_all_requests()
+    await server.abort_all_requests(reject_request=True)
     cut = await long
     assert cut.stop_reason == "aborted" and len(cut.token_ids) == len(cut.log_probs) < 4000
+    turned_away = await ask(server, PROMPTS[0])
+    assert turned_away.stop_reason == "aborted" and not turned_away.token_ids
+    await server.abort_all_requests()
     await server.sleep()
     waiting = asyncio.create_task(sample(server))
     await server.wake_up(["weights"])
     weights, _ = trainer.get_per_tensor_param()
-    await send(server, weights, 1)
+    await sender.update_weights(weights, 1)
     await server.wake_up(["kv_cache"])
     assert not waiting.done()
     await server.resume_generation()
@@ -114,7 +125,10 @@ async def check(folder):
 
     weights, _ = trainer.get_per_tensor_param()
     with pytest.raises(RequestError, match="the weight update lacks"):
-        await send(server, list(weights)[:3], 2)
+        await sender.update_weights(list(weights)[:5], 2)
+    other = trainer._patch.fingerprint_parts | {"dtype": "float16"}
+    with pytest.raises(StartupError, match="the engine's dtype is"):
+        await sender.update_weights(weight_stream([], other, "cpu"), 3)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from uuid import uuid4
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
+import tests.patches.verl_plugin.recording  # noqa: F401, which must be in the agents' process
+
 TOOL_OUTPUT = [40, 41, 42]
 FIRST_TURN_TOKENS = 3
 

@@ -1,8 +1,11 @@
 """The real verl, with Ray, trains on a CPU with this package installed as a plug-in."""
 
 import json
+import os
 import subprocess
+from collections import defaultdict
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -16,11 +19,7 @@ STEPS = 3
 # The run has no network but its own loopback, and all of Ray's processes end with it.
 ISOLATED = ["unshare", "-rnpf", "--kill-child", "--mount-proc"]
 ISOLATED += ["sh", "-ec", 'ip link set lo up; "$@"', "sh"]
-RECIPE = """
-    actor_rollout_ref.rollout.name=deepseek_det
-    actor_rollout_ref.model.external_lib=deepseek_det_patches.verl_plugin.training
-    actor_rollout_ref.actor.strategy=fsdp2
-"""
+RECIPE = "+plugin=deepseek_det"
 SMALL = f"""
     algorithm.adv_estimator=grpo
     data.train_batch_size=4 data.max_prompt_length=64 data.max_response_length=10
@@ -39,11 +38,22 @@ SMALL = f"""
     ray_kwargs.ray_init.num_cpus=16 +ray_kwargs.ray_init.address=local
     +ray_kwargs.ray_init.object_store_memory={2**28}
 """
+APART = """
+    trainer.v1.trainer_mode=separate_async
+    trainer.v1.separate_async.parameter_sync_step=1 trainer.v1.separate_async.num_warmup_batches=0
+    actor_rollout_ref.rollout.nnodes=1 actor_rollout_ref.rollout.n_gpus_per_node=2
+    actor_rollout_ref.rollout.checkpoint_engine.backend=cpu_nccl
+    actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes=1
+    actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.patches.verl_plugin.cpu_nccl
+"""
+GAP = "training/rollout_probs_diff_max"
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """verl pins an older transformers, so it gets an environment of its own."""
+    """verl pins an older transformers, so it gets an environment of its own, or VERL_PYTHON's."""
+    if "VERL_PYTHON" in os.environ:
+        return os.environ["VERL_PYTHON"]
     installs = ["verl==0.9.1", "TransferQueue", "cachetools"], ["--no-deps", ROOT]
     return python_with(tmp_path_factory.mktemp("verl"), *installs, borrowing=True)
 
@@ -53,9 +63,11 @@ def environment(folder):
         "VERL_PLATFORM": "cpu",
         "VERL_USE_EXTERNAL_MODULES": "tests.patches.verl_plugin.cpu_platform",
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
+        "VERL_LOGGING_LEVEL": "WARN",  # verl 0.9.1 fails in a log line if hybrid_engine is off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_worker_prestart": "0",
+        "RAY_worker_niceness": "0",  # or a busy machine starves the run
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "HOME": str(folder),  # for what Ray and datasets keep
@@ -64,7 +76,7 @@ def environment(folder):
     return variables
 
 
-def train(python, folder, model, ranks, *overrides):
+def train(python, folder, model, ranks, *overrides, separate_cards=0):
     """Return each step's metrics."""
     if subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("network namespaces are not allowed here")
@@ -78,10 +90,10 @@ def train(python, folder, model, ranks, *overrides):
     ]
     data = folder / "prompts.jsonl"
     data.write_text("\n".join(map(json.dumps, rows)))
-    command = [python, "-m", "tests.patches.verl_plugin.run", *RECIPE.split(), *SMALL.split()]
+    command = [python, "-m", "tests.patches.verl_plugin.run", RECIPE, *SMALL.split()]
     command += [f"data.train_files={data}", f"data.val_files={data}"]
     command += [f"actor_rollout_ref.model.path={model}", f"trainer.n_gpus_per_node={ranks}"]
-    command += [f"+ray_kwargs.ray_init.num_gpus={ranks}", *overrides]
+    command += [f"+ray_kwargs.ray_init.num_gpus={ranks + separate_cards}", *overrides]
     log = folder / "log"
     with log.open("w") as output:
         result = subprocess.run(
@@ -96,28 +108,41 @@ def column(steps, name):
     return [step[name] for step in steps if name in step]
 
 
+def two_turns(folder):
+    agents = folder / "agents.yaml"
+    agents.write_text("- {name: two_turns, _target_: tests.patches.verl_plugin.task.TwoTurns}")
+    return [
+        f"actor_rollout_ref.rollout.agent.agent_loop_config_path={agents}",
+        "actor_rollout_ref.rollout.agent.default_agent_loop=two_turns",
+    ]
+
+
+def records(folder, kind):
+    lines = (line for file in folder.glob(f"{kind}-*") for line in file.read_text().splitlines())
+    return list(map(json.loads, lines))
+
+
 def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(python, checkpoint, tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 2}
     published = checkpoint("v3-fp8", kv_lora_rank=512, qk_rope_head_dim=64, **sizes)
     for file in published.glob("tokenizer*.json"):  # verl looks for DeepSeek's own last token
         file.write_text(file.read_text().replace("<eos>", "<｜end▁of▁sentence｜>"))
-    agents = tmp_path / "agents.yaml"
-    agents.write_text("- {name: two_turns, _target_: tests.patches.verl_plugin.task.TwoTurns}")
     steps = train(
         python,
         tmp_path,
         dequantize_checkpoint(published, tmp_path / "masters"),
         2,
         f"+actor_rollout_ref.model.override_config.quantize_like={published}",
-        f"actor_rollout_ref.rollout.agent.agent_loop_config_path={agents}",
-        "actor_rollout_ref.rollout.agent.default_agent_loop=two_turns",
+        *two_turns(tmp_path),
     )
-    assert column(steps, "training/rollout_probs_diff_max") == [0] * STEPS
+    assert column(steps, GAP) == [0] * STEPS
     assert all(column(steps, "actor/grad_norm"))
 
 
-def test_the_asynchronous_trainer_runs_two_replicas_and_a_reference(python, checkpoint, tmp_path):
-    """Later steps may train on rollouts of older weights, so only the first must have no gap."""
+def test_the_asynchronous_trainer_has_a_gap_only_where_older_weights_drew(
+    python, checkpoint, tmp_path
+):
+    """It has two replicas and a reference. Long answers make steps end in the middle of some."""
     steps = train(
         python,
         tmp_path,
@@ -125,12 +150,76 @@ def test_the_asynchronous_trainer_runs_two_replicas_and_a_reference(python, chec
         2,
         "trainer.v1.trainer_mode=colocate_async",
         "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+        "actor_rollout_ref.rollout.max_num_seqs=3",
+        "actor_rollout_ref.actor.optim.lr=1e-3",
         "actor_rollout_ref.actor.use_kl_loss=True",
+        "data.max_response_length=150",
         "trainer.save_freq=3",
         "trainer.test_freq=3",
+        "+actor_rollout_ref.rollout.agent.agent_loop_manager_class="
+        "tests.patches.verl_plugin.recording.Manager",
+        *two_turns(tmp_path),
     )
-    assert column(steps, "training/rollout_probs_diff_max")[0] == 0
     assert [loss > 0 for loss in column(steps, "actor/kl_loss")] == [False, True, True]
+    drawers = defaultdict(set)
+    for token in records(tmp_path, "drawn"):
+        drawers[*token["tokens"], token["sampled"]].add(token["weights"])
+    current = []
+    stale = []
+    for token in records(tmp_path, "scored"):
+        weights = drawers[*token["tokens"], token["sampled"]]
+        assert weights
+        (current if token["weights"] in weights else stale).append(token)
+    assert all(token["trained"] == token["sampled"] for token in current)
+    assert max(token["weights"] for token in current) > 0
+    assert any(token["trained"] != token["sampled"] for token in stale)
+    has_stale = [step in {token["weights"] for token in stale} for step in range(STEPS)]
+    assert [gap > 0 for gap in column(steps, GAP)] == has_stale
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "tp_size", "is_hybrid"), [("v41-fp4", 2, 2, False), ("llama", 1, 1, True)]
+)
+def test_rollouts_on_separate_cards_have_no_gap(
+    python, checkpoint, tmp_path, name, ranks, tp_size, is_hybrid
+):
+    """Without a batch of prompts ahead, the current weights draw every token."""
+    model = checkpoint(name)
+    quantized = []
+    if name.endswith("fp4"):
+        quantized = [f"+actor_rollout_ref.model.override_config.quantize_like={model}"]
+        model = dequantize_checkpoint(model, tmp_path / "masters")
+    steps = train(
+        python,
+        tmp_path,
+        model,
+        ranks,
+        *APART.split(),
+        *quantized,
+        f"actor_rollout_ref.rollout.tensor_model_parallel_size={tp_size}",
+        f"actor_rollout_ref.hybrid_engine={is_hybrid}",
+        separate_cards=2,
+    )
+    assert column(steps, GAP) == [0] * STEPS
+    assert all(column(steps, "actor/grad_norm"))
+
+
+def test_smollm2_learns_to_answer_in_digits(python, smollm, tmp_path):
+    steps = train(
+        python,
+        tmp_path,
+        smollm,
+        1,
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+        "actor_rollout_ref.rollout.temperature=1",
+        "actor_rollout_ref.rollout.n=8",
+        "actor_rollout_ref.actor.optim.lr=2e-5",
+        "actor_rollout_ref.actor.entropy_coeff=0",
+        "trainer.total_training_steps=8",
+    )
+    rewards = column(steps, "critic/score/mean")
+    assert column(steps, GAP) == [0] * 8
+    assert mean(rewards[-2:]) > mean(rewards[:2]) + 0.1
 
 
 def test_the_plugins_classes_abort_sleep_and_update_with_lora(python, checkpoint, tmp_path):
