@@ -1,9 +1,15 @@
+import json
 import re
 import runpy
 import sys
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmark import trainer_shapes
+from deepseek_det.models.families import parse_config
+from deepseek_det_patches import DeepseekV41ForCausalLM  # noqa: F401, for the Auto classes
 from tests.helpers import ROOT
 
 
@@ -29,10 +35,34 @@ def test_the_benchmark_finds_equal_bits_and_outlives_a_failed_part(
         "--device cpu --backends torch_native fa3 --layers 2 --samples 9 --new-tokens 3 "
         "--batch 2 --length 16"
     )
-    flags += f" --repeats 1 --load-format {load_format}"
+    flags += f" --repeats 1 --memory-lengths 16 32 --load-format {load_format}"
     assert (
         run("benchmark/bench_trainer.py", monkeypatch, checkpoint("v2-lite"), *flags.split()) == 1
     )
     output = capsys.readouterr().out
     assert output.count(": 0 of 27 differ") == 8 and "x the unpatched model" in output
     assert "torch_native" not in output.partition("FAILED")[2]
+
+
+@pytest.mark.parametrize("name", ["v3-fp8", "v4-fp4", "v41-fp4"])
+@pytest.mark.slow
+def test_the_benchmark_measures_a_quantized_checkpoint(checkpoint, monkeypatch, capsys, name):
+    flags = "--device cpu --backends torch_native --experts eager --samples 3 --new-tokens 3 "
+    flags += "--batch 2 --length 16 --repeats 1 --memory-lengths 32 64"
+    assert run("benchmark/bench_trainer.py", monkeypatch, checkpoint(name), *flags.split()) == 0
+    output = capsys.readouterr().out
+    assert output.count(": 0 of 9 differ") == 8 and output.count("of the copy bandwidth") == 3
+    assert re.search(r"quantized\n  layers only: .* ms, .*x the", output)
+    assert float(re.search(r"(\S+) KiB for each further token", output)[1]) > 0
+
+
+@pytest.mark.parametrize("name", trainer_shapes.SHAPES)
+@pytest.mark.slow
+def test_the_benchmarks_shapes_fit_a_gpu_and_load_in_transformers(tmp_path, name):
+    values = trainer_shapes.shape(name, 16, tmp_path)
+    assert parse_config(values).is_fp8
+    del values["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    assert 2e9 < model.num_parameters() < 5e9
