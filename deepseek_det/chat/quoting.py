@@ -36,7 +36,8 @@ class Quoter:
 
     def __init__(self, control_tokens: re.Pattern[str]) -> None:
         self._control_tokens = control_tokens
-        self._mark = secrets.token_hex(8)  # which no filter of a template escapes
+        # No filter of a template escapes it, and its fixed start keeps any sorted order fixed.
+        self._mark = f"quoted{secrets.token_hex(8)}"
 
     def _text(self, text: str, meant: Collection[str] = ()) -> str:
         def marked(token: re.Match[str]) -> str:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from ...chat.conversation import Message, ToolCall
 from ...config.validation import Invalid, check_text, one_of_types
 from ...generation.protocol import Body, Text
-from ..openai.chat_fields import refuse_media, with_media_noted
+from ..openai.chat_fields import refuse_media
 
 # Claude Code opens its system prompt with a line for Anthropic's accounts, which no model is to
 # see. It changes between conversations, and so would cost them their shared prefix.
@@ -66,9 +66,7 @@ class ToolUse(_Block):
 class ToolResult(_Block):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: Annotated[_ResultBlocks, BeforeValidator(with_media_noted)] = Field(
-        default_factory=list
-    )
+    content: _ResultBlocks = Field(default_factory=list)
     is_error: bool = False
 
     def message(self) -> Message:

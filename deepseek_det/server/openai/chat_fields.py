@@ -14,7 +14,6 @@ from ...generation import limits
 from ...generation.protocol import Body, Text, listing
 
 TOOL_MODES = ("none", "auto", "required")
-MEDIUM_NOTE = "[The {} that the tool returned is left out, as you can read only text.]"
 TOOL_LIST = listing("tools", most=limits.TOOLS)
 
 
@@ -46,19 +45,6 @@ def refuse_media(part: Any) -> Any:
         rule = f"must be text: could not process {medium}, as no vision tower is served"
         raise Invalid(rule, "type")
     return part
-
-
-def with_media_noted(result: Any) -> Any:
-    """Tell the model of each image or PDF in a tool's result.
-
-    The model may have asked for it, and after a refusal an agent would send it with every turn.
-    """
-
-    def noted(part: object) -> object:
-        medium = _medium(part)
-        return {"type": "text", "text": MEDIUM_NOTE.format(medium)} if medium else part
-
-    return list(map(noted, result)) if isinstance(result, list) else result
 
 
 def mode_or(named: type[Body]) -> PlainValidator:
@@ -139,8 +125,6 @@ class ChatMessage(Document):
             absent: dict[str, Any] = {"content": None}  # which is refused
         else:
             absent = {} if given.get("tool_calls") else {"content": ""}
-        if given.get("role") == "tool":
-            given["content"] = with_media_noted(given.get("content"))
         if isinstance(given.get("reasoning"), str):  # vLLM's name
             given["reasoning_content"] = given.get("reasoning_content") or given["reasoning"]
             if given.pop("reasoning") not in ("", given["reasoning_content"]):

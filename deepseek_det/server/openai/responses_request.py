@@ -15,7 +15,7 @@ from ...errors import RequestError
 from ...generation import limits
 from ...generation.protocol import ALWAYS_OFF, Body, Text, TokenCount, listing
 from ...generation.schemas import Schema
-from .chat_fields import mode_or, refuse_media, texts_of, with_media_noted
+from .chat_fields import mode_or, refuse_media, texts_of
 from .request import Format, OpenAIRequest
 from .responses_tools import INPUT, SEARCH, ClientTool, Tools, qualified
 
@@ -125,7 +125,7 @@ class ResultItem(_Item):
 
 class CallOutput(ResultItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    output: Annotated[_Texts, BeforeValidator(with_media_noted)]
+    output: _Texts
 
     @property
     def texts(self) -> list[str]:

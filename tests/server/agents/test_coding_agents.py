@@ -22,6 +22,7 @@ analytics.enabled = false
 feedback.enabled = false
 features.plugins = false
 features.apps = false
+features.view_image = false
 
 [model_providers.local]
 name = "deepseek-det"
@@ -41,7 +42,7 @@ def scripts(work):
             calling("Read it.", "Read", file_path=notes),
             calling("Find a tool.", "ToolSearch", query="select:CronList", max_results=1),
             calling("Use it.", "CronList"),
-            calling("See it.", "Read", file_path=str(work / "dot.png")),
+            calling("See it.", "Read", file_path=str(work / "dot.png")),  # a 400, which it survives
             calling("Edit.", "Edit", file_path=notes, old_string=f"o{CUT}ld", new_string="new"),
             calling("Write.", "Write", file_path=f"{work}/long{CUT}.txt", content=CUT.join(LINES)),
             f"<think>Claude is done.</think>All{CUT} edited.",
@@ -49,7 +50,6 @@ def scripts(work):
         "shell": [
             calling("Look.", "exec_command", cmd="cat notes.txt"),
             calling("Ask.", "goals::get_goal"),
-            calling("View it.", "view_image", path=str(work / "dot.png")),
             calling("Change.", "exec_command", cmd="sed -i s/old/new/ notes.txt"),
             f"<think>The shell is done.</think>All{CUT} edited.",
         ],
@@ -124,7 +124,6 @@ def run(programs, served, work, recordings, tmp_path):
         messages = lines[-1]["request"]["messages"]
         answers = [message for message in messages if message["role"] == "assistant"]
         assert all(answer["reasoning_content"] for answer in answers)
-        assert script == "patch" or "you can read only text" in str(messages)
         return list(map(json.loads, done.stdout.splitlines())), messages
 
     return run

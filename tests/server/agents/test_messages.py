@@ -169,7 +169,7 @@ def test_a_last_answer_is_continued_as_an_answer(route):  # noqa: F811
     assert chat.prompt(body.conversation(chat), 10**6).text.endswith("<｜Assistant｜></think>{")
 
 
-def test_the_model_is_told_of_an_image_in_a_tools_result_on_every_route(route):  # noqa: F811
+def test_an_image_in_a_tools_result_is_refused_on_every_route(route):  # noqa: F811
     served = route("added", deepseek_v41.encode)
     function = {"name": "f", "arguments": "{}"}
     use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
@@ -185,21 +185,17 @@ def test_the_model_is_told_of_an_image_in_a_tools_result_on_every_route(route): 
             {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]},
         ],
     }
-    prompts = set()
     for path, items in bodies.items():
         body = {"input" if path == "/v1/responses" else "messages": [ASK, *items]}
-        prompts.add(APIS[path].read(served.builder, served.chat, body).samples[0].generation.prompt)
-    (prompt,) = prompts
-    assert "<tool_result>[The image that the tool returned is left out, as you can" in prompt
+        with pytest.raises(RequestError, match="could not process image"):
+            APIS[path].read(served.builder, served.chat, body)
 
 
-def test_a_pdf_is_noted_in_a_result_and_refused_from_a_user():
+def test_a_pdf_is_refused_in_a_result_and_from_a_user():
     pdf = {"type": "document", "source": {"media_type": "application/pdf", "data": ""}}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [pdf]}
-    (message,) = MessagesRequest.read(saying(result)).messages[0].messages()
-    assert message.text.startswith("[The PDF that")
-    with pytest.raises(RequestError, match="could not process PDF"):
-        MessagesRequest.read(saying(pdf))
+    for block in (pdf, {"type": "tool_result", "tool_use_id": "a", "content": [pdf]}):
+        with pytest.raises(RequestError, match="could not process PDF"):
+            MessagesRequest.read(saying(block))
 
 
 def test_a_model_that_cannot_think_takes_a_request_that_allows_it(strict):
