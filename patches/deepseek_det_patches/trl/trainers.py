@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from deepseek_det import Engine
 from deepseek_det.errors import StartupError
 
-from ..trainer.compressed import v41_model  # noqa: F401, so that TRL can load V4.1 from a path
+from ..trainer.compressed.v41_model import DeepseekV41Config
 from ..trainer.gap import require_zero_gap
 from ..trainer.patch import patch_model, require_equal_numerics, unpatch_model
 from ..trainer.scoring import score
@@ -29,6 +29,9 @@ from .rollouts import Rollouts, roll_out, sampling_params
 from .samplers import LocalSampler, RemoteSampler, Sampler
 
 logger = logging.getLogger(__name__)
+
+# TRL needs this to load V4.1 from a path. To verl it would mean that the model has remote code.
+DeepseekV41Config.auto_map = {}
 
 TESTED_TRL = "1.20."
 SAMPLED = "sampling_per_token_logps"  # TRL's name

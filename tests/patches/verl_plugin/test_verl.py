@@ -8,9 +8,12 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
+import torch
 
-from deepseek_det_patches import dequantize_checkpoint
-from tests.helpers import ROOT, child_environment, python_with
+from deepseek_det_patches import dequantize_checkpoint, patch_model
+from tests.helpers import ROOT, assert_same_bits, child_environment, python_with, small_engine
+
+from ..trainers import load, rescored, sample, sampled
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -46,6 +49,16 @@ APART = """
     actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes=1
     actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.patches.verl_plugin.cpu_nccl
 """
+QUANTIZED = {
+    "v3-fp8": {
+        "hidden_size": 256,
+        "moe_intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+    },
+    "v4-fp4": {"max_position_embeddings": 1024},
+}
 GAP = "training/rollout_probs_diff_max"
 
 
@@ -122,9 +135,11 @@ def records(folder, kind):
     return list(map(json.loads, lines))
 
 
-def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(python, checkpoint, tmp_path):
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 2}
-    published = checkpoint("v3-fp8", kv_lora_rank=512, qk_rope_head_dim=64, **sizes)
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(
+    python, checkpoint, tmp_path, name
+):
+    published = checkpoint(name, **QUANTIZED[name])
     for file in published.glob("tokenizer*.json"):  # verl looks for DeepSeek's own last token
         file.write_text(file.read_text().replace("<eos>", "<｜end▁of▁sentence｜>"))
     steps = train(
@@ -133,6 +148,7 @@ def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(python, che
         dequantize_checkpoint(published, tmp_path / "masters"),
         2,
         f"+actor_rollout_ref.model.override_config.quantize_like={published}",
+        "data.max_prompt_length=128",  # V4's special tokens are spelt out in bytes here
         *two_turns(tmp_path),
     )
     assert column(steps, GAP) == [0] * STEPS
@@ -198,10 +214,18 @@ def test_rollouts_on_separate_cards_have_no_gap(
         *quantized,
         f"actor_rollout_ref.rollout.tensor_model_parallel_size={tp_size}",
         f"actor_rollout_ref.hybrid_engine={is_hybrid}",
+        f"trainer.save_freq={STEPS}",
+        "actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
         separate_cards=2,
     )
     assert column(steps, GAP) == [0] * STEPS
     assert all(column(steps, "actor/grad_norm"))
+    (saved,) = tmp_path.glob("checkpoints/**/huggingface")
+    with small_engine(saved) as engine:
+        rollouts = sample(engine)
+    trained = load(saved, torch.bfloat16)
+    patch_model(trained)
+    assert_same_bits(rescored(trained, rollouts), sampled(rollouts))
 
 
 def test_smollm2_learns_to_answer_in_digits(python, smollm, tmp_path):

@@ -50,7 +50,6 @@ class DeepseekV41Config(PreTrainedConfig):
     """The keys of `text_config`, at the top level. As in the server, a key that is there wins."""
 
     model_type = MODEL_TYPE
-    auto_map = dict[str, str]()  # TRL reads it for any class that is not transformers' own
 
     def __init__(self, text_config: dict[str, Any] | None = None, **keys: Any) -> None:
         own = {key: value for key, value in keys.items() if value is not None}
