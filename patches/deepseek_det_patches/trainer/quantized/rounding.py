@@ -28,9 +28,10 @@ def _grown(scales: Tensor, largest: Tensor, limit: float) -> Tensor:
 
 
 def _blocks(matrix: Tensor, block: int) -> Tensor:
-    """The matrix in float32, padded, as [row blocks, block, column blocks, block]."""
+    """The matrix, padded if it must be, as [row blocks, block, column blocks, block]."""
     rows, columns = matrix.shape
-    padded = F.pad(matrix.float(), (0, -columns % block, 0, -rows % block))
+    padding = 0, -columns % block, 0, -rows % block
+    padded = F.pad(matrix, padding) if any(padding) else matrix
     return padded.unflatten(1, (-1, block)).unflatten(0, (-1, block))
 
 
@@ -42,13 +43,14 @@ def to_fp8(matrix: Tensor, scales: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """Return E4M3 values and float32 scales. The last block of either dimension may be short."""
     blocks = _blocks(matrix, block)
     scales = _grown(scales, blocks.abs().amax((1, 3)), FP8_LIMIT)
-    values = (blocks / scales[:, None, :, None]).clamp_(-FP8_MAX, FP8_MAX)
+    values = (blocks / scales[:, None, :, None]).clamp_(-FP8_MAX, FP8_MAX)  # in float32
     return _matrix(values, matrix.shape).to(torch.float8_e4m3fn), scales
 
 
 def from_fp8(values: Tensor, scales: Tensor, block: int) -> Tensor:
     """Return the weights in float32."""
-    return _matrix(_blocks(values, block) * scales.float()[:, None, :, None], values.shape)
+    blocks = _blocks(values.float(), block)
+    return _matrix(blocks.mul_(scales.float()[:, None, :, None]), values.shape)
 
 
 def to_mxfp4(matrix: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
