@@ -10,7 +10,6 @@ from deepseek_det import RequestError
 from deepseek_det.cache.pool import KvPool
 from deepseek_det.engine.control import memory_saver
 from deepseek_det.models.model import Model
-from deepseek_det.weights import offload
 from tests.helpers import small_engine
 
 from .versions import answers, assert_serves, state
@@ -64,7 +63,7 @@ def test_released_weights_hold_no_memory_and_come_back_the_same(checkpoint, devi
     others = instances(Model)
     with small_engine(checkpoint(name), device, enable_memory_saver=True) as engine:
         (model,) = (item for item in instances(Model) if all(item is not x for x in others))
-        storages = offload._storages(model.weights)
+        storages = model.weights.storages()
         first = answers(engine)
         engine.release_memory_occupation()
         assert not any(storage.nbytes() for storage in storages)
