@@ -65,16 +65,35 @@ def _on_the_card(x_ptr, out_ptr, NAME: tl.constexpr):
     tl.store(out_ptr + cells, y)
 
 
+def on_the_card(name, x):
+    out = torch.empty_like(x)
+    _on_the_card[(ceil_div(len(x), 1024),)](x, out, name, enable_fp_fusion=False)
+    return out
+
+
+def floats_from(start, count, device):
+    return torch.arange(start, start + count, device=device).int().view(torch.float32)
+
+
+def bits_of(values):
+    return values.view(torch.int32).masked_fill(values.isnan(), -1)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_gpu_has_these_bits_for_every_input(name):
-    slab = 2**24
-    for start in range(-(2**31), 2**31, slab):
-        x = torch.arange(start, start + slab).int().view(torch.float32)
-        expected = torch.empty(slab, device="cuda")
-        _on_the_card[(ceil_div(slab, 1024),)](x.cuda(), expected, name, enable_fp_fusion=False)
-        found = FUNCTIONS[name][0](x).cuda()
-        is_wrong = found.view(torch.int32) != expected.view(torch.int32)
-        is_wrong &= ~(found.isnan() & expected.isnan())
-        assert not is_wrong.any(), x[is_wrong.cpu()][:5].tolist()
+    """The card's results are hashed first, so it is free while the CPU computes for minutes."""
+    slab = 2**18
+    odd = torch.randint(2**62, (slab,), generator=torch.Generator().manual_seed(0)) * 2 + 1
+    odd_on_card = odd.cuda()
+    hashes = []
+    for start in range(-(2**31), 2**31, 2**24):
+        bits = bits_of(on_the_card(name, floats_from(start, 2**24, "cuda")))
+        hashes += (bits.view(-1, slab) * odd_on_card).sum(1).tolist()
+    for start, expected in zip(range(-(2**31), 2**31, slab), hashes, strict=True):
+        x = floats_from(start, slab, "cpu")
+        found = bits_of(FUNCTIONS[name][0](x))
+        assert (found * odd).sum() == expected, x[
+            found != bits_of(on_the_card(name, x.cuda())).cpu()
+        ][:5].tolist()
