@@ -1,7 +1,6 @@
 """The tensors that a trainer sends to an engine, and the buckets in which they travel."""
 
 from collections.abc import Iterable, Iterator
-from itertools import starmap
 
 import torch
 from torch import Tensor, nn
@@ -38,27 +37,19 @@ def join_gathering(weights: Iterable[tuple[str, Tensor]]) -> None:
         pass
 
 
-class Bucketing:
-    """Groups pairs in their order. An FP8 weight's scales stay in its bucket."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self.bucket: Pairs = []
-        self._size = 0
-        self._most_bytes = most_bytes
-
-    def add(self, name: str, tensor: Tensor) -> Pairs:
-        """Return the previous bucket if this pair starts another, and otherwise no pairs."""
-        full: Pairs = []
-        if self._size + tensor.nbytes > self._most_bytes and not name.endswith(SCALES):
-            full = self.bucket
-            self.bucket = []
-            self._size = 0
-        self.bucket.append((name, tensor.detach()))
-        self._size += tensor.nbytes
-        return full
+def starts_bucket(name: str, tensor: Tensor, size: int, most_bytes: int) -> bool:
+    """Tell whether a bucket of `size` bytes ends here. Scales stay with their weight."""
+    return size > 0 and size + tensor.nbytes > most_bytes and not name.endswith(SCALES)
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[Pairs]:
-    bucketing = Bucketing(most_bytes)
-    yield from filter(None, starmap(bucketing.add, tensors))
-    yield bucketing.bucket
+    bucket: Pairs = []
+    size = 0
+    for name, tensor in tensors:
+        if starts_bucket(name, tensor, size, most_bytes):
+            yield bucket
+            bucket = []
+            size = 0
+        bucket.append((name, tensor.detach()))
+        size += tensor.nbytes
+    yield bucket

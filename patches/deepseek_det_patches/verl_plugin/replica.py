@@ -45,9 +45,7 @@ class EngineReplica(RolloutReplica):
         cards = [card for _, own in places for card in own]
         variables[platform.visible_devices_envvar()] = ",".join(cards)
         model = omega_conf_to_dataclass(self.model_config)
-        flags = {"device": platform.device_name} | engine_flags(
-            self.config, model, self.replica_rank
-        )
+        flags = engine_flags(self.config, model, self.replica_rank)
         name = server_name(self.replica_rank)
         actor = ray.remote(EngineServer).options(
             name=name,

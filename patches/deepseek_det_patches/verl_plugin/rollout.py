@@ -8,21 +8,17 @@ from functools import cached_property
 from typing import Any
 
 import ray
-import safetensors.torch
 import torch
 from torch import Tensor
+from verl.utils.device import get_device_id
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from ..trainer.patch import require_equal_numerics
-from ..trainer.updates import BUCKET_BYTES, Bucketing, Pairs
+from ..trainer.shared_buckets import BucketWriter
 from .server import server_name
 from .settings import refuse
 from .stream import NUMERICS, PADDING, read_numerics
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 class EngineRollout(BaseRollout):
@@ -52,10 +48,6 @@ class EngineRollout(BaseRollout):
         if self.is_leader_rank:
             await self._server.sleep.remote()
 
-    async def _send(self, bucket: Pairs, step: int | None) -> None:
-        if bucket:
-            await self._server.load_bucket.remote(safetensors.torch.save(dict(bucket)), step)
-
     async def update_weights(
         self,
         weights: Iterable[tuple[str, Tensor]] | AsyncIterable[tuple[str, Tensor]],
@@ -68,13 +60,16 @@ class EngineRollout(BaseRollout):
         is_leader = self.is_leader_rank
         if is_leader:
             await self._server.begin_update.remote()
-        bucketing = Bucketing(BUCKET_BYTES)
+        megabytes = self.config.checkpoint_engine.update_weights_bucket_megabytes
+        writer = BucketWriter(torch.device(get_device_id()), megabytes * 2**20)
         async for name, tensor in ensure_async_iterator(weights):
             if name == NUMERICS:
                 server = await self._server.server_info.remote()
                 require_equal_numerics(server["fingerprint_parts"], read_numerics(tensor))
             elif is_leader and not name.startswith(PADDING):
-                await self._send(bucketing.add(name, _on_host(tensor)), global_steps)
+                if writer.is_full_before(name, tensor):
+                    await self._server.load_bucket.remote(writer.take(), global_steps)
+                writer.write(name, tensor)
         if is_leader:
-            await self._send(bucketing.bucket, global_steps)
+            await self._server.load_bucket.remote(writer.take(), global_steps)
             await self._server.end_update.remote(global_steps)

@@ -4,12 +4,13 @@ import asyncio
 from asyncio import to_thread
 from typing import Any
 
-import safetensors.torch
+import torch
 from verl.workers.rollout.replica import TokenOutput
 
 from deepseek_det import Engine
 from deepseek_det.errors import EngineError
 
+from ..trainer.shared_buckets import BucketReader, SharedBucket
 from . import NAME
 from .settings import refuse, request_params
 
@@ -20,13 +21,24 @@ def server_name(replica_rank: int) -> str:
     return f"{NAME}_server_{replica_rank}"
 
 
+def _memory_fraction(device: str, share: float) -> float:
+    """Give the engine a share of the free memory. Its own flag counts the trainer's memory too."""
+    if device != "cuda":
+        return share
+    free, total = torch.cuda.mem_get_info()
+    return 1 - (1 - share) * free / total
+
+
 class EngineServer:
     """The engine's controls block, so they run in threads, beside the requests."""
 
     def __init__(self, rollout: Any, flags: dict[str, Any]) -> None:
         self._rollout = rollout
-        self._engine = Engine(**flags)
+        fraction = _memory_fraction(flags["device"], rollout.gpu_memory_utilization)
+        self._engine = Engine(**{"mem_fraction_static": fraction} | flags)
         self._info = self._engine.get_server_info()
+        # The worker that sends the weights has the replica's first card.
+        self._reader = BucketReader(torch.device(flags["device"], 0))
         self._step: int | None = None  # of the weights that are served
         self._in_engine = 0  # requests
         self._is_held = False  # from verl's abort until its resume
@@ -118,12 +130,12 @@ class EngineServer:
         """Pause, so that the engine counts the buckets, and serves no mixture."""
         await to_thread(self._engine.pause_generation, "retract")
 
-    async def load_bucket(self, bucket: bytes, step: int | None) -> None:
-        tensors = await to_thread(safetensors.torch.load, bucket)
+    async def load_bucket(self, bucket: SharedBucket, step: int | None) -> None:
         update = self._engine.update_weights_from_tensor
-        await to_thread(update, tensors, weight_version=f"step-{step}")
+        await to_thread(update, self._reader.read(bucket), weight_version=f"step-{step}")
 
     async def end_update(self, step: int | None) -> None:
+        self._reader.close()
         self._step = step
         self._engine.reset_sample_counts()
         await to_thread(self._engine.continue_generation)

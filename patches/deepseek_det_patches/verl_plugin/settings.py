@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from verl.utils.device import get_device_name
+
 from deepseek_det.errors import StartupError
 
 from . import NAME
@@ -38,6 +40,7 @@ def check_rollout(rollout: Any) -> None:
 def engine_flags(rollout: Any, model: Any, replica_rank: int) -> dict[str, Any]:
     """Return the `Engine`'s arguments. `rollout.engine_kwargs.deepseek_det` has the last word."""
     return {
+        "device": get_device_name(),
         "model_path": model_setting(model, "quantize_like") or model.local_path,
         "tokenizer_path": model.local_tokenizer_path,
         "enable_deterministic_inference": True,
@@ -47,7 +50,6 @@ def engine_flags(rollout: Any, model: Any, replica_rank: int) -> dict[str, Any]:
         "context_length": rollout.max_model_len,
         "tp_size": rollout.tensor_model_parallel_size,
         "ep_size": rollout.expert_parallel_size,
-        "mem_fraction_static": rollout.gpu_memory_utilization,
         "max_running_requests": rollout.max_num_seqs,
         "chunked_prefill_size": rollout.max_num_batched_tokens,
         "disable_radix_cache": not rollout.enable_prefix_caching,

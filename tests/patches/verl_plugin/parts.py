@@ -9,6 +9,7 @@ import torch
 from verl.trainer.config import CheckpointConfig
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.config import (
+    CheckpointEngineConfig,
     FSDPEngineConfig,
     FSDPOptimizerConfig,
     HFModelConfig,
@@ -85,7 +86,12 @@ async def check(folder):
     model = HFModelConfig(
         path=folder, external_lib="deepseek_det_patches.verl_plugin.training", lora_rank=4
     )
-    rollout = RolloutConfig(name="deepseek_det", tensor_model_parallel_size=1, ignore_eos=True)
+    rollout = RolloutConfig(
+        name="deepseek_det",
+        tensor_model_parallel_size=1,
+        ignore_eos=True,
+        checkpoint_engine=CheckpointEngineConfig(update_weights_bucket_megabytes=0),  # one tensor
+    )
     with pytest.raises(StartupError, match="strategy=fsdp2"):
         training_engine(model, "fsdp")
     with pytest.raises(StartupError, match="quantize_like"):
@@ -94,7 +100,6 @@ async def check(folder):
     server = EngineServer(rollout, engine_flags(rollout, model, 0) | {"max_total_tokens": 4096})
     sender = rollouts.EngineRollout(rollout, model, None)
     sender._server = Handle(server)
-    rollouts.BUCKET_BYTES = 2**16
     answers, sampled = await sample(server)
     loss, trained = rescore(trainer, answers, sum_loss)
     assert_same_bits(trained, sampled)

@@ -1,4 +1,4 @@
-"""The real verl, with Ray, trains on a CPU with this package installed as a plug-in."""
+"""The real verl, with Ray, trains with this package installed as a plug-in."""
 
 import json
 import os
@@ -20,8 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 HERE = Path(__file__).parent
 STEPS = 3
 # The run has no network but its own loopback, and all of Ray's processes end with it.
-ISOLATED = ["unshare", "-rnpf", "--kill-child", "--mount-proc"]
-ISOLATED += ["sh", "-ec", 'ip link set lo up; "$@"', "sh"]
+ISOLATED = ["unshare", "-rnpf", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
 RECIPE = "+plugin=deepseek_det"
 SMALL = f"""
     algorithm.adv_estimator=grpo
@@ -49,7 +48,8 @@ APART = """
     actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes=1
     actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=tests.patches.verl_plugin.cpu_nccl
 """
-QUANTIZED = {
+MODELS = {
+    "v3": {"num_hidden_layers": 2},
     "v3-fp8": {
         "hidden_size": 256,
         "moe_intermediate_size": 256,
@@ -71,10 +71,8 @@ def python(tmp_path_factory):
     return python_with(tmp_path_factory.mktemp("verl"), *installs, borrowing=True)
 
 
-def environment(folder):
+def environment(folder, device="cpu"):
     variables = child_environment() | {
-        "VERL_PLATFORM": "cpu",
-        "VERL_USE_EXTERNAL_MODULES": "tests.patches.verl_plugin.cpu_platform",
         "VERL_FILE_LOGGER_PATH": str(folder / "metrics.jsonl"),
         "VERL_LOGGING_LEVEL": "WARN",  # verl 0.9.1 fails in a log line if hybrid_engine is off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
@@ -82,14 +80,18 @@ def environment(folder):
         "RAY_enable_worker_prestart": "0",
         "RAY_worker_niceness": "0",  # or a busy machine starves the run
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "HOME": str(folder),  # for what Ray and datasets keep
     }
-    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    if device == "cpu":
+        variables["VERL_PLATFORM"] = "cpu"
+        variables["VERL_USE_EXTERNAL_MODULES"] = "tests.patches.verl_plugin.cpu_platform"
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
     return variables
 
 
-def train(python, folder, model, ranks, *overrides, separate_cards=0):
+def train(python, folder, model, ranks, *overrides, separate_cards=0, device="cpu"):
     """Return each step's metrics."""
     if subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("network namespaces are not allowed here")
@@ -108,9 +110,10 @@ def train(python, folder, model, ranks, *overrides, separate_cards=0):
     command += [f"actor_rollout_ref.model.path={model}", f"trainer.n_gpus_per_node={ranks}"]
     command += [f"+ray_kwargs.ray_init.num_gpus={ranks + separate_cards}", *overrides]
     log = folder / "log"
+    variables = environment(folder, device)
     with log.open("w") as output:
         result = subprocess.run(
-            [*ISOLATED, *command], cwd=folder, env=environment(folder), stdout=output, stderr=output
+            [*ISOLATED, *command], cwd=folder, env=variables, stdout=output, stderr=output
         )
     assert result.returncode == 0, log.read_text()[-6000:]
     lines = (folder / "metrics.jsonl").read_text().splitlines()
@@ -135,21 +138,35 @@ def records(folder, kind):
     return list(map(json.loads, lines))
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
-def test_grpo_on_two_ranks_with_fp8_rollouts_of_two_turns_has_no_gap(
-    python, checkpoint, tmp_path, name
-):
-    published = checkpoint(name, **QUANTIZED[name])
+def trained_as_served(published, folder):
+    """Return the trainer's checkpoint, and the keys that have it quantized like the served one."""
+    if "quantization_config" not in json.loads((published / "config.json").read_text()):
+        return published, []
+    masters = dequantize_checkpoint(published, folder / "masters")
+    return masters, [f"+actor_rollout_ref.model.override_config.quantize_like={published}"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_grpo_with_rollouts_of_two_turns_has_no_gap(python, checkpoint, tmp_path, name, device):
+    """A CPU has two ranks, and a GPU one, since NCCL refuses two on a card."""
+    published = checkpoint(name, **MODELS[name])
     for file in published.glob("tokenizer*.json"):  # verl looks for DeepSeek's own last token
         file.write_text(file.read_text().replace("<eos>", "<｜end▁of▁sentence｜>"))
+    model, quantized = trained_as_served(published, tmp_path)
+    ranks = 2 if device == "cpu" else 1
     steps = train(
         python,
         tmp_path,
-        dequantize_checkpoint(published, tmp_path / "masters"),
-        2,
-        f"+actor_rollout_ref.model.override_config.quantize_like={published}",
+        model,
+        ranks,
+        *quantized,
+        f"actor_rollout_ref.rollout.tensor_model_parallel_size={ranks}",
+        "actor_rollout_ref.rollout.max_num_seqs=16",
+        "actor_rollout_ref.rollout.max_num_batched_tokens=256",
+        "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes=1",
         "data.max_prompt_length=128",  # V4's special tokens are spelt out in bytes here
         *two_turns(tmp_path),
+        device=device,
     )
     assert column(steps, GAP) == [0] * STEPS
     assert all(column(steps, "actor/grad_norm"))
@@ -200,11 +217,7 @@ def test_rollouts_on_separate_cards_have_no_gap(
     python, checkpoint, tmp_path, name, ranks, tp_size, is_hybrid
 ):
     """Without a batch of prompts ahead, the current weights draw every token."""
-    model = checkpoint(name)
-    quantized = []
-    if name.endswith("fp4"):
-        quantized = [f"+actor_rollout_ref.model.override_config.quantize_like={model}"]
-        model = dequantize_checkpoint(model, tmp_path / "masters")
+    model, quantized = trained_as_served(checkpoint(name), tmp_path)
     steps = train(
         python,
         tmp_path,
