@@ -19,7 +19,7 @@ def _project_output(step: Step, out: Tensor, weight: Weight, bias: Tensor | None
     return step.parallel.gather(step.ops.linear(all_heads, weight, bias))
 
 
-class _LatentQueries(NamedTuple):
+class LatentQueries(NamedTuple):
     q_nope: Tensor
     q_pe: Tensor
     indexed: IndexOperands | None
@@ -45,7 +45,7 @@ class LatentAttention:
         keys = BufferSpec(KEYS, 1, self.qk_rope_head_dim, dtype)
         return CacheSpec((latent, keys, *(self.indexer.buffers(dtype) if self.indexer else ())))
 
-    def store(self, step: Step, x: Tensor) -> _LatentQueries:
+    def store(self, step: Step, x: Tensor) -> LatentQueries:
         """Keep the keys, and return the queries."""
         ops = step.ops
         heads, _, kv_lora_rank = self.kv_up.shape
@@ -60,12 +60,14 @@ class LatentAttention:
         q = q.unflatten(1, (heads, -1))  # [tokens, heads, qk_head_dim]
         q_nope, q_pe = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
         q_pe = step.store(q_pe, k_pe[:, None], latent[:, None], self.kv_norm, self.norm_eps)
-        return _LatentQueries(q_nope, q_pe, index)
+        return LatentQueries(q_nope, q_pe, index)
 
-    def forward(self, step: Step, x: Tensor, entries: object = None) -> tuple[Tensor, None]:
+    def attend(self, step: Step, queries: LatentQueries) -> Tensor:
+        """Return each head's output, for the rows that are wanted."""
         ops = step.ops
         nope = self.qk_nope_head_dim
-        q_nope, q_pe, index = self.store(step, x)
+        q_nope, q_pe, index = queries
+        del queries
         if step.wanted is not None:
             rows, narrowed = step.wanted
             if self.is_sparse and index is None:
@@ -82,15 +84,17 @@ class LatentAttention:
             else:
                 out_latent = cast(SparseStep, step).attend_sparse(q_latent, self.scale, q_pe, index)
             del q_latent  # a long prompt's are a gigabyte each
-            out = ops.head_product(out_latent, self.kv_up[:, nope:].mT)
-            del out_latent
-        else:
-            expanded = ops.linear(step.latents(), self.kv_up.flatten(0, 1))
-            expanded = expanded.unflatten(1, (len(self.kv_up), -1))  # [keys, heads, dim]
-            k_nope = expanded[..., :nope]
-            v = expanded[..., nope:]
-            out = step.attend_expanded(q_nope, q_pe, k_nope, v, self.scale)
-        return _project_output(step, out, self.output), None
+            return ops.head_product(out_latent, self.kv_up[:, nope:].mT)
+        expanded = ops.linear(step.latents(), self.kv_up.flatten(0, 1))
+        expanded = expanded.unflatten(1, (len(self.kv_up), -1))  # [keys, heads, dim]
+        k_nope = expanded[..., :nope]
+        v = expanded[..., nope:]
+        return step.attend_expanded(q_nope, q_pe, k_nope, v, self.scale)
+
+    def forward(self, step: Step, x: Tensor, entries: object = None) -> tuple[Tensor, None]:
+        out = self.attend(step, self.store(step, x))
+        narrowed = step if step.wanted is None else step.wanted.step
+        return _project_output(narrowed, out, self.output), None
 
 
 @dataclass(frozen=True, kw_only=True)

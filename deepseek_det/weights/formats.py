@@ -84,11 +84,14 @@ def _fp8_scales(
     source: Source, piece: Piece, block: int, steps: tuple[int, int], target: Tensor
 ) -> Tensor:
     """The scale of every so many rows and columns of an FP8 piece, on the target's device."""
-    rows, columns = (
-        torch.arange(part.start, part.stop, step) // block
-        for part, step in zip(piece.ranges, steps, strict=True)
-    )
-    return _all_scales(source, piece, block).to(target.device)[rows][:, columns]
+    scales = _all_scales(source, piece, block).to(target.device)
+    for dim, (part, step) in enumerate(zip(piece.ranges, steps, strict=True)):
+        if step != block:
+            places = torch.arange(part.start, part.stop, step, device=target.device)
+            scales = scales.index_select(dim, places // block)
+        elif len(part) < piece.shape[dim]:
+            scales = scales.narrow(dim, part.start // block, len(part[::step]))
+    return scales
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,11 @@ def _half_values(layout: BitLayout, device: torch.device) -> Tensor:
 def packed(codes: Tensor, layout: BitLayout) -> Tensor:
     """Lay out bytes of codes as they are published, with the low bits first."""
     tables = _byte_words(layout, codes.device)
+    if codes.is_cuda:
+        from .packing import pack_words  # imports Triton
+
+        with torch.cuda.device(codes.device):  # the loader's threads have no current one
+            return pack_words(codes, tables)
     first, *others = (
         table[own.int()]
         for table, own in zip(tables, codes.unflatten(-1, (-1, 4)).unbind(-1), strict=True)

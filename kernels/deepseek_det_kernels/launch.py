@@ -55,7 +55,7 @@ def has_hopper_kernels(device: torch.device) -> bool:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Launch `kernel`, whose first argument is or describes a tensor,
-    and which calls `await_inputs(PDL)` or `await_briefly(PDL)`.
+    and which calls `await_inputs(PDL)`, `await_briefly(PDL)` or `await_alone(PDL)`.
     """
     if 0 in grid:
         return

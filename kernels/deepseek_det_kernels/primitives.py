@@ -33,6 +33,13 @@ def await_briefly(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_alone(PDL: tl.constexpr) -> None:
+    """Wait, and let no later kernel start early. A kernel that writes weights must use this."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
 def prefetch(starts: tl.tensor, length: int, LINES: tl.constexpr) -> None:
     """Ask L2 for the first LINES cache lines of rows of `length` elements.
 

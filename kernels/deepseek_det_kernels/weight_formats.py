@@ -15,6 +15,9 @@ from .bit_layouts import FP4_LAYOUT, FP8_LAYOUT, packed, unpacked_values
 
 FP8_BLOCK = 128
 FP8_MAX = 448.0
+# Numbers below these limits round to the format's largest value, or to a smaller one.
+FP8_LIMIT = 464.0
+FP4_LIMIT = 7.0
 MX_RUN = 32  # the weights that share a scale in the MX formats
 LARGEST_MXFP8_SCALE = 2.0**7  # with the 2 ** 120 that widening needs, it fits a bfloat16
 MX_DEPTH = 128  # the depth of an `Fp4Weight` or an `Mxfp8Weight` is a multiple of this

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from deepseek_det.config.model_config import ModelConfig
+from deepseek_det.layers.attention import LatentAttention
 from deepseek_det.layers.decoder import DecoderLayer
 from deepseek_det.layers.indexer import Indexer
 from deepseek_det.models.families import build_decoder, family_of
 from deepseek_det.tracing.names import WeightNames
 from deepseek_det.weights.formats import Dense, PackedFp4, Piece, WeightFormat
+from deepseek_det.weights.names import SCALES
 from deepseek_det.weights.table import WeightTable
 from deepseek_det.weights.tensor_source import TensorSource
 from deepseek_det_kernels.compressed_format import Pooling
@@ -28,9 +30,10 @@ from deepseek_det_kernels.formats import HyperConnectionWeights, NgramTable
 from deepseek_det_kernels.weight_formats import Mxfp4Weight, Weight, map_tensors
 
 from .backward.gradients import StraightThrough
+from .backward.latent import TrainedLatentAttention
 from .backward.sparse import FrozenIndexer
 from .compressed.engram import EngramTables
-from .quantized.quantizer import Quantizer, Rounded
+from .quantized.quantizer import FP4_SCALES, Quantizer, Rounded
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -93,10 +96,24 @@ class _Blank:
             return Rows(tuple(parts)) if len(self.shape) == 2 else torch.cat(parts).view(self.shape)
         return parts[0].mT if self.is_transposed else parts[0].reshape(self.shape)
 
-    def as_served(self, source: TensorSource, device: torch.device) -> tuple[Weight, ...]:
-        """Lay the weight out as the server's loader does."""
+    def as_served(
+        self, source: TensorSource, stack: Rounded | None, device: torch.device
+    ) -> tuple[Weight, ...]:
+        """Lay the weight out as the server's loader does.
+
+        The routed experts' `stack` goes as one matrix, since they may be hundreds.
+        """
+        routed, others = self.published
+        if stack:
+            routed = (Piece("experts.weight", (self.routed_count * self.shape[1], self.shape[2])),)
+            scales = f"experts.weight{SCALES}" if stack.is_fp8 else f"experts.{FP4_SCALES}"
+            as_matrix = {
+                routed[0].name: stack.values.flatten(2).flatten(0, 1),
+                scales: stack.scales.flatten(0, 1),
+            }
+            source = TensorSource(source.tensors | as_matrix)
         served = []
-        for pieces in filter(None, self.published):
+        for pieces in filter(None, (routed, others)):
             weight, placements = self.format.allocate(pieces, device)
             for piece, format, target in placements:
                 format.fill(target, source, piece)
@@ -105,6 +122,13 @@ class _Blank:
                 weight = map_tensors(weight, partial(torch.unflatten, dim=0, sizes=(experts, -1)))
             served.append(weight)
         return tuple(served)
+
+
+def _is_whole_stack(rounded: Rounded, block: int) -> bool:
+    """Tell whether this is a stack of experts whose blocks are all whole."""
+    values = rounded.values
+    is_stack = values.dim() > 2
+    return is_stack and (not rounded.is_fp8 or values.shape[1] == rounded.scales.shape[1] * block)
 
 
 def _cut(tensor: Tensor, piece: Piece) -> Tensor:
@@ -180,6 +204,7 @@ class LayerForm:
         if engram_tables:
             layer = _mapped(layer, NgramTable, lambda _: engram_tables.of_layer(index))
         layer = _mapped(layer, Indexer, lambda indexer: FrozenIndexer(**vars(indexer)))
+        layer = _mapped(layer, LatentAttention, lambda own: TrainedLatentAttention(**vars(own)))
         self._layer = _mapped(layer, Tensor, table.blank)
         self._prefix = f"model.layers.{index}."
         self._table = table
@@ -217,20 +242,20 @@ class LayerForm:
         for own_name in self.needs:
             if quantizer.covers(name := self._prefix + own_name):
                 master = tensors[own_name].to(dtype)
-                rounded[own_name] = own = quantizer.quantize(name, master)
-                dequantized = quantizer.dequantize(name, own, dtype)
-                tensors[own_name] = StraightThrough.apply(master, dequantized)
-                stays_quantized = keeps_fp8 if own.is_fp8 else not own.is_transposed
-                served |= own.named(name) if stays_quantized else {}
+                rounded[own_name] = own = quantizer.quantize(name, master, dequantizes=True)
+                tensors[own_name] = StraightThrough.apply(master, own.dequantized)
+                if own.is_fp8 and keeps_fp8 and not _is_whole_stack(own, quantizer.block):
+                    served |= own.named(name)
         config = quantizer.config
         source = TensorSource(family_of(config).rename_tensors(served, config, self._table))
 
         def fill(blank: _Blank) -> Tensor | Rows | Stack | QuantizedWeight:
             plain = blank.fill(tensors)
             is_fp8 = keeps_fp8 and not isinstance(blank.format, Dense)
-            if is_fp8 or isinstance(blank.format, PackedFp4):
-                return QuantizedWeight(plain, blank.as_served(source, device))
             own = rounded.get(next(iter(blank.needs())))
+            if is_fp8 or isinstance(blank.format, PackedFp4):
+                stack = own if own and _is_whole_stack(own, quantizer.block) else None
+                return QuantizedWeight(plain, blank.as_served(source, stack, device))
             if own and not own.is_fp8:
                 return QuantizedWeight(plain, (Mxfp4Weight(own.values, own.scales),))
             return plain

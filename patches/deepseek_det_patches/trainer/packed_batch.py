@@ -127,7 +127,9 @@ class PackedBatch:
             ends[longest_first],
             ends[longest_first + 1],
         )
-        self.sequences = PackedSequences(lengths[longest_first], first_slots, end_slots)
+        self.sequences = PackedSequences(
+            ends[longest_first] - 1, lengths[longest_first], first_slots, end_slots
+        )
         width = table_width(int(lengths.max()))
         table = first_slots[:, None] + torch.arange(
             width, dtype=torch.int32, device=numerics.device

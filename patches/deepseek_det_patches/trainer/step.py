@@ -75,6 +75,8 @@ class _Store(torch.autograd.Function):
 
 
 class _Attend(torch.autograd.Function):
+    """Only MLA has a `q_rot`, and it takes its gradients from `backward/latent.py` instead."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -101,20 +103,7 @@ class _Attend(torch.autograd.Function):
         out, q, q_rot, keys, values, sinks = ctx.saved_tensors
         operands = paged_operands(q, q_rot, keys, values, sinks, ctx.scale, ctx.window)
         found = attention_gradients(grad, out, operands, ctx.packed.sequences)
-        if q_rot is None:
-            return None, found.q, None, found.k, found.v, found.sinks, None, None
-        rank = q.shape[2]  # the latent is both key and value
-        latent_grad = found.k[..., :rank] + found.v
-        return (
-            None,
-            found.q[..., :rank],
-            found.q[..., rank:],
-            found.k[..., rank:],
-            latent_grad,
-            None,
-            None,
-            None,
-        )
+        return None, found.q, None, found.k, found.v, found.sinks, None, None
 
 
 class TrainerStep:

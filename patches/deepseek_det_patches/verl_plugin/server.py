@@ -35,7 +35,8 @@ class EngineServer:
     def __init__(self, rollout: Any, flags: dict[str, Any]) -> None:
         self._rollout = rollout
         fraction = _memory_fraction(flags["device"], rollout.gpu_memory_utilization)
-        self._engine = Engine(**{"mem_fraction_static": fraction} | flags)
+        flags = {"mem_fraction_static": fraction} | flags
+        self._engine = Engine(**flags)
         self._info = self._engine.get_server_info()
         # The worker that sends the weights has the replica's first card.
         self._reader = BucketReader(torch.device(flags["device"], 0))

@@ -23,6 +23,7 @@ ALIGNMENT = 16
 class PackedSequences(NamedTuple):
     """Longest first. Token t lies in slot t + 1, and slot 0 holds zeros."""
 
+    starts: np.ndarray  # of their tokens
     lengths: np.ndarray
     first_slots: Tensor  # [sequences]
     end_slots: Tensor

@@ -15,9 +15,10 @@ from deepseek_det.weights.formats import scales_shape
 from deepseek_det.weights.loader import check_weights
 from deepseek_det.weights.names import SCALES, stacked_place
 from deepseek_det.weights.table import WeightTable
-from deepseek_det_kernels.weight_formats import Mxfp4Weight
+from deepseek_det_kernels.weight_formats import MX_RUN
 
-from .rounding import from_fp8, to_fp8, to_mxfp4
+from ..backward.gradients import on_device_of
+from . import rounding
 
 MX_VALUES = "_blocks"  # the suffixes of an MXFP4 stack's two tensors
 MX_SCALES = "_scales"
@@ -29,7 +30,8 @@ class Rounded(NamedTuple):
 
     values: Tensor
     scales: Tensor
-    is_transposed: bool = False  # gpt-oss's masters are [experts, depth, width]
+    dequantized: Tensor | None  # in the master's shape, if it was asked for
+    is_transposed: bool  # gpt-oss's masters are [experts, depth, width]
 
     @property
     def is_fp8(self) -> bool:
@@ -43,12 +45,19 @@ class Rounded(NamedTuple):
         return {name: self.values.flatten(2), name + SCALES: self.scales}
 
 
-def _matrices(name: str, tensor: Tensor) -> list[Tensor]:
-    """Views of the matrices that have blocks of their own: an expert's gate and up are two."""
-    if tensor.dim() == 2:
-        return [tensor]
+def _matrices(name: str, tensor: Tensor) -> Tensor:
+    """View the matrices that have blocks of their own: an expert's gate and up are two."""
     parts = 2 if name.endswith("gate_up_proj") else 1
-    return [matrix for expert in tensor for matrix in expert.tensor_split(parts)]
+    return tensor.view(-1, tensor.shape[-2] // parts, tensor.shape[-1])
+
+
+def _rounding(device: torch.device) -> Any:
+    """Return the module that rounds on this device. Both give the same bits."""
+    if device.type != "cuda":
+        return rounding
+    from deepseek_det_kernels.training import rounding as kernels
+
+    return kernels
 
 
 def _table(config: ModelConfig) -> WeightTable:
@@ -120,29 +129,23 @@ class Quantizer:
         return name in self._scales
 
     @torch.no_grad()
-    def quantize(self, name: str, master: Tensor) -> Rounded:
-        """Work on one matrix at a time, so that no stack of experts is widened to float32."""
-        first = self._scales[name] = self._scales[name].to(master.device)
-        if first.dtype == torch.uint8:  # the exponents of 4-bit weights
-            is_transposed = not self.config.is_fp8
-            experts = map(to_mxfp4, master.mT if is_transposed else master, first)
-            values, scales = (torch.stack(parts) for parts in zip(*experts, strict=True))
-            return Rounded(values, scales, is_transposed)
-        values = master.new_empty(master.shape, dtype=torch.float8_e4m3fn)
+    def quantize(self, name: str, master: Tensor, dequantizes: bool = False) -> Rounded:
+        first = self._scales[name] = self._scales[name].to(master.device).contiguous()
+        is_fp8 = first.dtype != torch.uint8  # which are the exponents of 4-bit weights
+        is_transposed = not self.config.is_fp8
+        master = (master.mT if is_transposed else master).contiguous()
         scales = torch.empty_like(first)
-        views = (_matrices(name, tensor) for tensor in (master, first, values, scales))
-        for matrix, own_first, own_values, own_scales in zip(*views, strict=True):
-            own_values[:], own_scales[:] = to_fp8(matrix, own_first, self.block)
-        return Rounded(values, scales)
-
-    def dequantize(self, name: str, rounded: Rounded, dtype: torch.dtype) -> Tensor:
-        """Return the weights in the master's shape."""
-        if not rounded.is_fp8:
-            experts = map(Mxfp4Weight, rounded.values, rounded.scales)
-            out = torch.stack([expert.dequantized(dtype) for expert in experts])
-            return out.mT if rounded.is_transposed else out
-        out = torch.empty_like(rounded.values, dtype=dtype)
-        views = (_matrices(name, tensor) for tensor in (out, rounded.values, rounded.scales))
-        for target, values, scales in zip(*views, strict=True):
-            target.copy_(from_fp8(values, scales, self.block))
-        return out
+        dequantized = torch.empty_like(master) if dequantizes else None
+        functions = _rounding(master.device)
+        with on_device_of(master):
+            if is_fp8:
+                values = torch.empty_like(master, dtype=torch.float8_e4m3fn)
+                tensors = master, first, values, scales, dequantized
+                views = [x if x is None else _matrices(name, x) for x in tensors]
+                functions.round_to_fp8(*views[:2], self.block, views[2:])
+            else:
+                values = first.new_empty(*first.shape, MX_RUN // 2)
+                functions.round_to_mxfp4(master, first, (values, scales, dequantized))
+        if is_transposed and dequantized is not None:
+            dequantized = dequantized.mT
+        return Rounded(values, scales, dequantized, is_transposed)

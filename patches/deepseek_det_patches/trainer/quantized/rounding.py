@@ -12,11 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det_kernels.bit_layouts import FP4_LAYOUT
-from deepseek_det_kernels.weight_formats import FP8_MAX, MX_RUN
+from deepseek_det_kernels.weight_formats import FP4_LIMIT, FP8_LIMIT, FP8_MAX, MX_RUN, Mxfp4Weight
 
-# Numbers below these limits round to the format's largest value, or to a smaller one.
-FP8_LIMIT = 464.0
-FP4_LIMIT = 7.0
 FP4_SIGN = 8
 FP4_MIDPOINTS = [(low + high) / 2 for low, high in pairwise(FP4_LAYOUT.values[:FP4_SIGN])]
 
@@ -63,3 +60,25 @@ def to_mxfp4(matrix: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
     codes += FP4_SIGN * runs.signbit()
     values = codes[..., ::2] | codes[..., 1::2] << 4
     return values.to(torch.uint8), (scales.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def round_to_fp8(
+    masters: Tensor, first: Tensor, block: int, out: tuple[Tensor, Tensor, Tensor | None]
+) -> None:
+    """As the kernel of this name. One matrix at a time is widened to float32."""
+    values, scales, rounded = out
+    for index, matrix in enumerate(masters):
+        values[index], scales[index] = to_fp8(matrix, first[index], block)
+        if rounded is not None:
+            rounded[index] = from_fp8(values[index], scales[index], block)
+
+
+def round_to_mxfp4(
+    masters: Tensor, first: Tensor, out: tuple[Tensor, Tensor, Tensor | None]
+) -> None:
+    """As the kernel of this name."""
+    values, scales, rounded = out
+    for index, matrix in enumerate(masters):
+        values[index], scales[index] = to_mxfp4(matrix, first[index])
+        if rounded is not None:
+            rounded[index] = Mxfp4Weight(values[index], scales[index]).dequantized(rounded.dtype)

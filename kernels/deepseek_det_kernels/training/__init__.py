@@ -1,0 +1,1 @@
+"""Kernels that only a trainer runs: the rounding of master weights, and backward passes."""

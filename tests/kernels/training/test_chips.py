@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+
+from deepseek_det_kernels.launch import recorded
+from deepseek_det_kernels.packing import pack_words
+from deepseek_det_kernels.training import latent_attention, rounding
+
+from ..compiling import FLOAT_ATOMIC, compile_launches, each_chip
+from ..test_chips import empty
+
+
+def train():
+    for block in (32, 128):
+        masters = empty(4, 576, 7168)
+        scales = empty(4, -(-576 // block), 7168 // block, dtype=torch.float32)
+        values = torch.empty_like(masters, dtype=torch.float8_e4m3fn)
+        rounding.round_to_fp8(masters, scales, block, (values, scales, masters))
+    codes = empty(4, 576, 224, dtype=torch.uint8)
+    rounding.round_to_mxfp4(masters, codes, (codes, codes, masters))
+    pack_words(codes, empty(4, 256, dtype=torch.int32))
+
+    q, q_rot, kv = (empty(300, 128, dim) for dim in (128, 64, 256))
+    if latent_attention.suits_kernels(q, q_rot, q):
+        operands = q, q_rot, kv, empty(300, 1, 64)
+        latent_attention.expanded_gradients(q, q, operands, 0.1, np.array([0]), np.array([300]))
+
+
+@pytest.mark.slow
+@each_chip
+def test_the_trainers_kernels_fit_shared_memory_and_have_no_float_atomics(chip):
+    with recorded(chip) as launches:
+        train()
+    assert launches
+    for kernel in compile_launches(launches, chip):
+        assert kernel.metadata.shared <= chip.shared_memory, kernel.name
+        assert not FLOAT_ATOMIC.search(kernel.asm["ptx"]), kernel.name
