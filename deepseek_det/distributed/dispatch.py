@@ -1,6 +1,6 @@
 """Sends tokens to the ranks that hold their experts, and brings the results back.
 
-No rank adds another's partial sum, so the sum over a token's picks keeps its usual order.
+A rank sums only whole leaves of a `Mixture`, so the sum over a token's picks keeps its usual order.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from deepseek_det_kernels.formats import LEAVES, Mixture
 from deepseek_det_kernels.weight_formats import Rows
 
 from .layout import ExpertShard, Layout
@@ -21,6 +22,7 @@ Gather = Callable[[Tensor, Encode], Rows]  # joins the columns of the ranks that
 Experts = Callable[[Rows, Tensor, Gather], Tensor]
 # Takes rows, their picks and the picks' weights, and returns this rank's columns of each row's sum.
 Mix = Callable[[Rows, Tensor, Tensor, Gather], Tensor]
+SumLeaves = Callable[[Mixture, range], Tensor]  # as `Ops.combine`
 
 MOST_REHEARSED = 512  # tokens of a rank, in a graph whose kernels are compiled ahead
 PADDING = -1  # the pick of a row that only fills a collective up
@@ -53,6 +55,11 @@ class Dispatcher:
         self.most_tokens = 0  # that any attention group has
         self.is_graphed = False  # then all have equally many, and no shape may follow the routing
         self.is_rehearsal = False  # then kernels are only compiled, and nothing is sent
+
+    @property
+    def sums_leaves(self) -> bool:
+        """Whether `leaf_sums` takes the place of `run`. It needs each leaf in one expert group."""
+        return self.is_graphed and not self.is_rehearsal and LEAVES % self._shard.experts.size == 0
 
     def pool(self, x: Tensor, ids: Tensor, weights: Tensor, mix: Mix, encode: Encode) -> Tensor:
         """Run the experts on all groups' tokens, and return this rank's columns of its own sums.
@@ -90,8 +97,32 @@ class Dispatcher:
         if self.is_rehearsal:
             return self._rehearse(x, ids, experts)
         if self.is_graphed:
-            return self._send_all(x, ids, own, experts, encode).unflatten(0, ids.shape)
+            outputs, _ = self._send_all(x, own, experts, encode, ids)
+            places = ids // len(own) * ids.numel()
+            places = places.flatten() + torch.arange(ids.numel(), device=x.device)
+            return self._equal_shares(outputs).index_select(0, places).unflatten(0, ids.shape)
         return self._send_needed(x, ids, own, experts).unflatten(0, ids.shape)
+
+    def leaf_sums(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        count: int,
+        experts: Experts,
+        encode: Encode,
+        combine: SumLeaves,
+    ) -> list[Tensor]:
+        """As `run`, but return each expert group's sums [tokens, its leaves, this rank's columns].
+
+        A graph must leave room for all that a group might send, and a group has few leaves.
+        """
+        owners = self._shard.experts
+        own = owners.of(count, "routed experts")
+        outputs, (ids, weights) = self._send_all(x, own, experts, encode, ids, weights)
+        leaves = owners.of(LEAVES, "leaves")
+        sums = combine(Mixture(outputs, weights, ids, count), leaves)
+        return list(self._equal_shares(sums).unflatten(0, (owners.size, len(x), len(leaves))))
 
     def _rehearse(self, x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
         """Launch the experts at the sizes that `run` would, on unwritten rows."""
@@ -121,24 +152,29 @@ class Dispatcher:
         return self._world.stacked(ids)[:: self._attention.size]
 
     def _send_all(
-        self, x: Tensor, ids: Tensor, own: range, experts: Experts, encode: Encode
-    ) -> Tensor:
-        """Dispatch with fixed sizes: every rank gets every row, and returns one for each pick."""
-        groups = self._home.size
+        self, x: Tensor, own: range, experts: Experts, encode: Encode, *routes: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Dispatch with fixed sizes: every rank gets every row, and the `routes`, ids first.
+
+        Returns a row for each pick of all groups, unwritten for another rank's, and their routes.
+        """
         rows: Rows = x
-        all_ids = ids
-        if groups > 1:
-            rows, (all_ids,) = self._from_all_groups(x, encode, ids)
-        own_ids = all_ids[:, : ids.shape[1]] - own.start
+        all_routes = list(routes)
+        if self._home.size > 1:
+            rows, all_routes = self._from_all_groups(x, encode, *routes)
+            all_routes = [route[:, : routes[0].shape[1]] for route in all_routes]
+        own_ids = all_routes[0] - own.start
         own_ids = own_ids.masked_fill((own_ids < 0) | (own_ids >= len(own)), len(own))
-        picks = ids.numel()
+        picks = own_ids.numel()
         if len(rows) == 1:  # the kernels take a lone token's picks unsorted, as if all were theirs
             rows = x.repeat(2, 1)
             own_ids = F.pad(own_ids, (0, 0, 0, 1), value=len(own))
-        outputs = experts(rows, own_ids, self._gather)[: groups * picks]
-        returned = self._home_again(outputs, [picks] * groups, [picks] * self._shard.experts.size)
-        owners = ids.flatten() // len(own)
-        return returned.index_select(0, owners * picks + torch.arange(picks, device=x.device))
+        return experts(rows, own_ids, self._gather)[:picks], all_routes
+
+    def _equal_shares(self, rows: Tensor) -> Tensor:
+        """Send each attention group its equal share of the rows. They arrive by expert group."""
+        share = [len(rows) // self._home.size]
+        return self._home_again(rows, share * self._home.size, share * self._shard.experts.size)
 
     def _send_needed(self, x: Tensor, ids: Tensor, own: range, experts: Experts) -> Tensor:
         """Send a row only to the ranks with its experts. The host waits to learn the counts."""

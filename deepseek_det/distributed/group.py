@@ -1,4 +1,4 @@
-"""Several ranks in processes of their own. Only bytes cross between them, never a sum."""
+"""Several ranks in processes of their own. Collectives only move bytes, and add nothing."""
 
 import json
 import threading

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Parallel:
-    """Every rank makes the same calls in the same order. Only bytes cross ranks, never a sum."""
+    """Every rank makes the same calls in the same order. Collectives only move bytes."""
 
     world = Shard()  # its place among all ranks
     shard = Shard()  # its place in its attention group, whose ranks have the same tokens

@@ -47,10 +47,6 @@ class ExpertStack(GatedWeights):
         whole = gather(inner, ops.encoder(self.down))
         return ops.expert_linear(whole, self.down, groups, None, self.down_bias)
 
-    def mixed(self, ops: Ops, x: Rows, ids: Tensor, weights: Tensor, gather: Gather) -> Tensor:
-        """This rank's columns of each token's weighted sum over its picks."""
-        return ops.combine(self.outputs(ops, x, ids, gather), weights)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertMlp:
@@ -71,36 +67,59 @@ class ExpertMlp:
     # With expert parallelism `experts` has only this rank's routed ones, and these stay at home.
     shared_parts: ExpertStack | None = None
 
-    def _outputs(self, step: Step, x: Tensor, ids: Tensor) -> Tensor:
-        """This rank's columns of [tokens * picks, hidden]."""
-        gather = step.parallel.gather_input
-        if not self.is_dispatched:
-            return self.experts.outputs(step.ops, x, ids, gather)
+    def _mixture(self, ops: Ops, x: Rows, ids: Tensor, weights: Tensor, gather: Gather) -> Mixture:
+        """This rank's columns of each pick's output, on a rank that has all the experts."""
+        return Mixture(self.experts.outputs(ops, x, ids, gather), weights, ids, len(self.router))
+
+    def _dispatched(self, step: Step, x: Tensor, ids: Tensor, weights: Tensor) -> Mixture:
+        """This rank's columns of the outputs, with expert parallelism."""
+        ops = step.ops
+        dispatcher = step.parallel.dispatcher
         count = len(self.router)
         top_k = self.routing.top_k
-        routed = partial(self.experts.outputs, step.ops)
-        encode = step.ops.encoder(self.experts.gate_up)
-        outputs = step.parallel.dispatcher.run(x, ids[:, :top_k], count, routed, encode)
+        routed = partial(self.experts.outputs, ops)
+        encode = ops.encoder(self.experts.gate_up)
+        if dispatcher.sums_leaves:
+            picks = ids[:, :top_k], weights[:, :top_k]
+            rows = dispatcher.leaf_sums(x, *picks, count, routed, encode, ops.combine)
+        else:
+            rows = [dispatcher.run(x, ids[:, :top_k], count, routed, encode)]
         if self.shared_parts:
             parts = ids[:, top_k:] - count
-            shared = self.shared_parts.outputs(step.ops, x, parts, gather)
-            outputs = torch.cat([outputs, shared.unflatten(0, parts.shape)], 1)
-        return outputs.flatten(0, 1)
+            shared = self.shared_parts.outputs(ops, x, parts, step.parallel.gather_input)
+            rows.append(shared.unflatten(0, parts.shape))
+        outputs = torch.cat(rows, 1) if len(rows) > 1 else rows[0]
+        if dispatcher.sums_leaves:
+            return Mixture(outputs.flatten(0, 1), weights.new_ones(outputs.shape[:2]))
+        return Mixture(outputs.flatten(0, 1), weights, ids, count)
+
+    def _pooled(self, step: Step, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """This rank's columns of the sums, where every rank has columns of every expert."""
+        ops = step.ops
+
+        def mix(rows: Rows, ids: Tensor, weights: Tensor, gather: Gather) -> Tensor:
+            return ops.combine(self._mixture(ops, rows, ids, weights, gather))
+
+        encode = ops.encoder(self.experts.gate_up)
+        return step.parallel.dispatcher.pool(x, ids, weights, mix, encode)
 
     def forward(self, step: Step, x: Tensor) -> Tensor | Mixture:
         """The sum over experts is left to the next kernel, unless ranks must gather it first."""
         ops = step.ops
+        parallel = step.parallel
         logits = ops.linear(x, self.router, self.router_bias, torch.float32)
         hashed = None if self.hash_table is None else HashRouting(self.hash_table, step.token_ids)
-        weights, ids = ops.route(logits, self.choice_bias, self.routing, hashed)
-        step.note_experts(ids[:, : self.routing.top_k])
+        weights, ids, ranked = ops.route(logits, self.choice_bias, self.routing, hashed)
+        step.note_experts(ranked)
         shared = self.shared.own_columns(step, x) if self.shared else None
-        if self.is_dispatched and step.parallel.dispatcher.holds_all_experts:
-            mix = partial(self.experts.mixed, ops)
-            encode = ops.encoder(self.experts.gate_up)
-            total = step.parallel.dispatcher.pool(x, ids, weights, mix, encode)
-        elif ops.takes_mixtures and step.parallel.shard.size == 1:
-            return Mixture(self._outputs(step, x, ids), weights, shared)
+        if not self.is_dispatched:
+            mixture = self._mixture(ops, x, ids, weights, parallel.gather_input)
+        elif parallel.dispatcher.holds_all_experts:
+            total = self._pooled(step, x, ids, weights)
+            return parallel.gather(total if shared is None else total + shared)
         else:
-            total = ops.combine(self._outputs(step, x, ids), weights)
-        return step.parallel.gather(total if shared is None else total + shared)
+            mixture = self._dispatched(step, x, ids, weights)
+        mixture = mixture._replace(shared=shared)
+        if ops.takes_mixtures and parallel.shard.size == 1:
+            return mixture
+        return parallel.gather(ops.combine(mixture))

@@ -67,7 +67,7 @@ class Ops:
     route: signatures.Route
     group: Callable[[Tensor, int], signatures.Groups]
     expert_linear: signatures.ExpertLinear
-    combine: Callable[[Tensor, Tensor], Tensor]
+    combine: signatures.Combine
 
     enter_tokens: Callable[[StepTokens, History], None]
     hash_contexts: Callable[[Contexts, History], Tensor]

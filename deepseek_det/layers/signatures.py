@@ -11,7 +11,9 @@ from deepseek_det_kernels.formats import (
     DrawSettings,
     HashRouting,
     IndexOperands,
+    Mixture,
     Rotary,
+    Routes,
     Routing,
 )
 
@@ -74,7 +76,7 @@ class Route(Protocol):
         bias: Tensor | None,
         routing: Routing,
         hashed: HashRouting | None = None,
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> Routes: ...
 
 
 class ExpertLinear(Protocol):
@@ -86,6 +88,10 @@ class ExpertLinear(Protocol):
         activation: Activation | None = None,
         bias: Tensor | None = None,
     ) -> Tensor: ...
+
+
+class Combine(Protocol):
+    def __call__(self, mixture: Mixture, leaves: range | None = None) -> Tensor: ...
 
 
 class Draw(Protocol):

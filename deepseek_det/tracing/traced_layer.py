@@ -96,13 +96,6 @@ class Recording:
         return TracedOps(ops, self.tracer, self.names, kv_heads)
 
 
-def _summed(ops: Ops, output: Tensor | Mixture) -> Tensor:
-    if isinstance(output, Tensor):
-        return output
-    total = ops.combine(output.outputs, output.weights)
-    return total if output.shared is None else total + output.shared
-
-
 @dataclass(frozen=True, kw_only=True)
 class TracedLayer(DecoderLayer):
     index: int
@@ -118,7 +111,10 @@ class TracedLayer(DecoderLayer):
         traced = self.recording.traced(step.ops)
         traced.sees_experts = not (isinstance(self.mlp, ExpertMlp) and self.mlp.is_dispatched)
         state = super().forward(cast(Step, _TracedStep(step, traced)), state)
-        output = _summed(step.ops, cast(Tensor, state.pending))
+        pending = state.pending
+        output = (
+            step.ops.combine(pending) if isinstance(pending, Mixture) else cast(Tensor, pending)
+        )
         unseen = [] if traced.sees_experts else traced.names.under(traced.block)
         tracer.record(traced.block, output, unseen)
         joined = step.ops.join_copies(state) if self.mlp_input.copies else state.residual + output

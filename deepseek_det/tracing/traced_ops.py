@@ -28,6 +28,7 @@ from deepseek_det_kernels.formats import (
     HashRouting,
     HiddenState,
     HyperConnectionWeights,
+    Routes,
     Routing,
 )
 
@@ -216,12 +217,12 @@ class TracedOps:
         bias: Tensor | None,
         routing: Routing,
         hashed: HashRouting | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        weights, ids = self.inner.route(logits, bias, routing, hashed)
+    ) -> Routes:
+        weights, ids, ranked = self.inner.route(logits, bias, routing, hashed)
         names = self.names.of(bias, hashed.table if hashed else None)
         self.tracer.record(f"{self.block}: routing", torch.cat([ids.float(), weights], 1), names)
         self._top_k = routing.top_k
-        return weights, ids
+        return Routes(weights, ids, ranked)
 
     def expert_linear(
         self,

@@ -9,6 +9,7 @@ from .compressed_format import Entries
 
 HC_COPIES = 4  # of the residual, with hyper-connections
 IN_FLIGHT = -1  # stands for a token that the device has drawn and the host has not yet read
+LEAVES = 8  # equal ranges of expert ids, each of which is summed and rounded by itself
 MASS_UNIT = 2.0**40  # top-p sums probabilities as integers, of which the largest is this
 
 
@@ -39,12 +40,31 @@ class Routing:
     shared: int = 0
 
 
+class Routes(NamedTuple):
+    """Each token's picks: its routed experts by rising id, and then the shared parts."""
+
+    weights: Tensor  # [tokens, picks], float32
+    ids: Tensor  # [tokens, picks], int32
+    ranked: Tensor  # [tokens, top_k]: the routed ids again, best first
+
+
 class Mixture(NamedTuple):
-    """A sum over each token's picks that has yet to be taken."""
+    """A sum over each token's picks that has yet to be taken.
+
+    A routed pick is in leaf `id * LEAVES // experts`, and a shared part is a leaf of its own. The
+    leaves' sums are rounded, so that the ranks which hold them can send them in the model's dtype.
+    """
 
     outputs: Tensor  # [tokens * picks, width]
     weights: Tensor  # [tokens, picks], float32
-    shared: Tensor | None = None  # added to the rounded sum; only `hyper_connect` takes one
+    ids: Tensor | None = None  # as in `Routes`. Without them, all picks are in one leaf.
+    experts: int = 0  # how many are routed
+    shared: Tensor | None = None  # added to the rounded sum
+
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """The tensors as a kernel takes them."""
+        tensors = self.outputs, self.weights, self.ids, self.shared
+        return tuple(x if x is None else x.contiguous() for x in tensors)
 
 
 class HiddenState(NamedTuple):

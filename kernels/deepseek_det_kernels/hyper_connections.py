@@ -16,7 +16,7 @@ from .compressed.rows import rounded, row_sums
 from .formats import HiddenState, HyperConnectionWeights, Mixture
 from .gemm.tiles import ANY
 from .launch import ceil_div, chip_of, launch, power_of_two
-from .primitives import await_inputs, normalized, opaque
+from .primitives import await_inputs, mixed, normalized, opaque
 
 HC_COPIES = tl.constexpr(formats.HC_COPIES)
 JOINING_GATES = tl.constexpr(formats.HC_COPIES * (1 + formats.HC_COPIES))
@@ -33,6 +33,7 @@ def _join_kernel(
     gates_ptr: tl.tensor,
     output_ptr: tl.tensor,
     mix_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
     shared_ptr: tl.tensor,
     projection_ptr: tl.tensor,
     joined_ptr: tl.tensor,
@@ -42,6 +43,7 @@ def _join_kernel(
     GATES: tl.constexpr,
     GATES_STRIDE: tl.constexpr,
     PICKS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -68,18 +70,21 @@ def _join_kernel(
     if output_ptr is not None:
         for gate in tl.static_range(JOINING_GATES):
             joining += (tl.load(gates_ptr + rows * GATES_STRIDE + gate, is_token, 0.0),)
-    if mix_ptr is not None:  # as `mixed`
-        output = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
-        for rank in tl.static_range(PICKS):
-            picks = rows * PICKS + rank
-            own = tl.load(output_ptr + picks * HIDDEN + columns, live, 0.0)
-            output += own.to(tl.float32) * tl.load(mix_ptr + picks, is_token, 0.0)
-        output = rounded(output, dtype)
+    if mix_ptr is not None:
+        output = mixed(
+            output_ptr,
+            mix_ptr,
+            ids_ptr,
+            shared_ptr,
+            rows,
+            is_token,
+            columns,
+            HIDDEN,
+            PICKS,
+            EXPERTS,
+        ).to(tl.float32)
     elif output_ptr is not None:
         output = tl.load(output_ptr + rows * HIDDEN + columns, live, 0.0).to(tl.float32)
-    if shared_ptr is not None:
-        shared = tl.load(shared_ptr + rows * HIDDEN + columns, live, 0.0)
-        output = rounded(output + shared.to(tl.float32), dtype)
     logits = tl.zeros((BLOCK_M, SUMS), tl.float32)
     squares = tl.zeros((BLOCK_M, SEGMENT), tl.float32)
     for copy in tl.static_range(HC_COPIES):
@@ -228,8 +233,13 @@ def _join(state: HiddenState, projection: Tensor | None) -> tuple[Tensor, Tensor
     pending = state.pending
     if pending is None and projection is None:
         return values, None
-    output, mix, shared = pending if isinstance(pending, Mixture) else (pending, None, None)
-    joined = values if output is None else torch.empty_like(values)
+    if isinstance(pending, Mixture):
+        operands = pending.operands()
+        sizes = pending.weights.shape[1], pending.experts
+    else:
+        operands = None if pending is None else pending.contiguous(), None, None, None
+        sizes = 0, 0
+    joined = values if pending is None else torch.empty_like(values)
     sums = None
     if projection is not None:
         sums = values.new_empty(tokens, segments, SUMS.value, dtype=torch.float32)
@@ -240,11 +250,11 @@ def _join(state: HiddenState, projection: Tensor | None) -> tuple[Tensor, Tensor
         (segments, ceil_div(tokens, rows)),
         values,
         state.gates,
-        *(x if x is None else x.contiguous() for x in (output, mix, shared)),
+        *operands,
         *(projection, joined, sums, tokens, hidden),
         0 if projection is None else len(projection),
         0 if state.gates is None else state.gates.shape[1],
-        0 if mix is None else mix.shape[1],
+        *sizes,
         rows,
         num_warps=warps,
     )

@@ -17,13 +17,16 @@ from .primitives import await_briefly, await_inputs, mixed, normalized, prefetch
 def _rms_norm_kernel(
     x_ptr: tl.tensor,
     mix_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sum_ptr: tl.tensor,
-    x_row: int,
     eps: float,
+    x_row: int,
     PICKS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -40,7 +43,9 @@ def _rms_norm_kernel(
     if mix_ptr is None:
         x = tl.load(x_ptr + row * x_row + columns, mask=live, other=0.0)
     else:
-        x = mixed(x_ptr, mix_ptr, row, columns, WIDTH, PICKS)
+        x = mixed(
+            x_ptr, mix_ptr, ids_ptr, shared_ptr, row, row >= 0, columns, WIDTH, PICKS, EXPERTS
+        )
     if residual_ptr is not None:
         x = (x.to(tl.float32) + residual.to(tl.float32)).to(sum_ptr.dtype.element_ty)
         tl.store(sum_ptr + row * WIDTH + columns, x, mask=live)
@@ -100,33 +105,30 @@ def _normalize(
 ) -> Tensor:
     width = out.shape[-1]
     if isinstance(x, Mixture):
-        rows = x.outputs.contiguous()
-        mix = x.weights.contiguous()
+        operands = x.operands()
         count, picks = x.weights.shape
+        sizes = width, picks, x.experts
     else:
         rows = x.reshape(-1, width)
-        mix = None
-        picks = 0
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        operands = rows, None, None, None
         count = len(rows)
+        sizes = rows.stride(0), 0, 0
     block = power_of_two(width, 2)
     launch(
         _rms_norm_kernel,
         (count,),
-        rows,
-        mix,
+        *operands,
         residual,
         weight.contiguous(),
         out,
         total,
-        rows.stride(0),
         eps,
-        picks,
-        # Room to load all picks at once.
+        *sizes,
         width,
         block,
         num_warps=min(max(block // 256, 1), 16),
-        maxnreg=64,
+        maxnreg=64,  # room to load all picks at once
     )
     return out
 

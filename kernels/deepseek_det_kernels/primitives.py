@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from . import formats
+
+LEAVES = tl.constexpr(formats.LEAVES)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # which has no assembly, nor libdevice
 
 
@@ -114,22 +117,55 @@ def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _leaf_of(ids: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    return tl.where(ids < EXPERTS, ids * LEAVES // EXPERTS, ids + LEAVES)
+
+
+@triton.jit
 def mixed(
     outputs_ptr: tl.tensor,
     weights_ptr: tl.tensor,
-    token: tl.tensor,
+    ids_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
+    tokens: tl.tensor,
+    is_token: tl.tensor,
     columns: tl.tensor,
     width: int,
     PICKS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    only_leaf: tl.tensor = None,
 ) -> tl.tensor:
-    """The sum of weight * output over a token's picks, in order and in float32, rounded once."""
-    total = tl.zeros(columns.shape, tl.float32)
+    """The sum of a `Mixture`, in the order that `combine` states.
+
+    `tokens` is one token, or a column of them. With `only_leaf`, no other leaf's output is read.
+    """
+    dtype: tl.constexpr = outputs_ptr.dtype.element_ty
+    live = is_token & (columns < width)
+    total = tl.zeros(live.shape, tl.float32)
+    leaf_sum = total
+    leaves = ()  # type: tuple
     for rank in tl.static_range(PICKS):
-        output = tl.load(
-            outputs_ptr + (token * PICKS + rank) * width + columns, mask=columns < width, other=0.0
-        )
-        total += output.to(tl.float32) * tl.load(weights_ptr + token * PICKS + rank)
-    return total.to(outputs_ptr.dtype.element_ty)
+        pick = tokens * PICKS + rank
+        is_read = is_token
+        if ids_ptr is not None:
+            leaves += (_leaf_of(tl.load(ids_ptr + pick, is_token, 0), EXPERTS),)
+        if only_leaf is not None:
+            is_read = leaves[rank] == only_leaf
+        output = tl.load(outputs_ptr + pick * width + columns, live & is_read, 0.0)
+        term = output.to(tl.float32) * tl.load(weights_ptr + pick, is_read, 0.0)
+        if rank == 0:
+            leaf_sum = term
+        elif ids_ptr is None or only_leaf is not None:
+            leaf_sum += term
+        else:
+            is_new = leaves[rank] != leaves[rank - 1]
+            total = tl.where(is_new, total + leaf_sum.to(dtype).to(tl.float32), total)
+            leaf_sum = tl.where(is_new, term, leaf_sum + term)
+    result = (total + leaf_sum.to(dtype).to(tl.float32)).to(dtype)
+    if shared_ptr is not None:
+        shared = tl.load(shared_ptr + tokens * width + columns, live, 0.0)
+        result = (result.to(tl.float32) + shared.to(tl.float32)).to(dtype)
+    return result
 
 
 @triton.jit

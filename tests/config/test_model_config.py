@@ -91,7 +91,7 @@ def test_moe_layer_freq_is_honoured():
 )
 def test_routed_weights_are_normalized_and_scaled_as_deepseek_does(name, changes, total):
     routing = parse_config(CONFIGS[name] | changes).experts.routing
-    weights, _ = pick_ops("cpu", deterministic=True).route(torch.zeros(1, 12), None, routing)
+    weights, _, _ = pick_ops("cpu", deterministic=True).route(torch.zeros(1, 12), None, routing)
     assert weights[0, : routing.top_k].sum().item() == pytest.approx(total)
 
 

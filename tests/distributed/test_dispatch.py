@@ -9,8 +9,9 @@ import torch
 
 from deepseek_det.distributed.dispatch import Dispatcher
 from deepseek_det.distributed.layout import Layout
+from deepseek_det_kernels.cpu.experts import combine
 from deepseek_det_kernels.cpu.router import route
-from deepseek_det_kernels.formats import Routing
+from deepseek_det_kernels.formats import LEAVES, Mixture, Routing
 from deepseek_det_kernels.weight_formats import Fp8Weight
 from tests.helpers import assert_same_bits
 
@@ -69,6 +70,29 @@ def test_every_pick_comes_home_to_its_place(layout):
             ([5] * 4, count, True),
             ([1] * 4, 3, True),
         ):
+            ranks.each(lambda rank, case=case: check(rank, *case))
+
+
+@pytest.mark.parametrize("layout", [Layout(4, dp=4, ep=4), Layout(4, dp=1, ep=2)], ids=str)
+def test_in_a_graph_every_leaf_comes_home_summed(layout):
+    count = 12
+
+    def check(rank, tokens, choices):
+        group = ranks.groups[rank]
+        generator = torch.Generator().manual_seed(group.requests.rank)
+        x = torch.randn(tokens, 24, generator=generator)
+        ids = (
+            torch.rand(tokens, choices, generator=generator).argsort(1)[:, :3].sort(1).values.int()
+        )
+        weights = torch.rand(tokens, 3, generator=generator)
+        experts = marking(layout.experts(rank), count)
+        found = group.dispatcher.leaf_sums(x, ids, weights, count, experts, as_it_is, combine)
+        outputs = (x[:, None] + ids[..., None]).chunk(group.shard.size, 2)[group.shard.rank]
+        expected = combine(Mixture(outputs.flatten(0, 1), weights, ids, count), range(LEAVES))
+        assert_same_bits(torch.cat(found, 1).flatten(0, 1), expected)
+
+    with Ranks(layout) as ranks:
+        for case in ((5, count), (1, count), (5, 3)):  # in the last, one group has all the picks
             ranks.each(lambda rank, case=case: check(rank, *case))
 
 
@@ -146,7 +170,7 @@ def test_the_bytes_and_collectives_of_a_v3_layer_on_eight_ranks(ep):
     layout = Layout(8, dp=8, ep=ep)
     tokens = 32
     generator = torch.Generator().manual_seed(0)
-    _, ids = route(torch.randn(8 * tokens, V3_EXPERTS, generator=generator), None, V3_ROUTING)
+    ids = route(torch.randn(8 * tokens, V3_EXPERTS, generator=generator), None, V3_ROUTING).ids
     sharing = 8 // ep
     encode = partial(quantize_for, Fp8Weight(None, None))
 
@@ -167,6 +191,8 @@ def test_the_bytes_and_collectives_of_a_v3_layer_on_eight_ranks(ep):
         if ep == 1:
             with_shared = torch.nn.functional.pad(own, (0, 1), value=V3_EXPERTS)
             return dispatcher.pool(x, with_shared, with_shared.float(), mix, encode)
+        if dispatcher.sums_leaves:
+            return dispatcher.leaf_sums(x, own, own.float(), V3_EXPERTS, experts, encode, combine)
         return dispatcher.run(x, own, V3_EXPERTS, experts, encode)
 
     def per_token(is_graphed):
@@ -193,4 +219,4 @@ def test_the_bytes_and_collectives_of_a_v3_layer_on_eight_ranks(ep):
     ]
     rows = sum(len(set(own)) + len(own) for own in away) / len(ids)
     assert eager == (3, 7 * IDS + rows * ROW) and rows == pytest.approx(10.5, abs=0.5)
-    assert graphed == (2, 7 * (IDS + FP8 * ROW) + 56 * ROW)
+    assert graphed == (2, 7 * (2 * IDS + FP8 * ROW + ROW))

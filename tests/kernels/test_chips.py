@@ -134,12 +134,9 @@ def rows(chip):
     q = empty(4, 16, 512)
     lse = empty(16, 4, dtype=torch.float32)
     OPS.add_rms_norm(empty(4, 7168), empty(4, 7168), empty(7168), 1e-6)
-    OPS.add_rms_norm(
-        Mixture(empty(36, 7168), empty(4, 9, dtype=torch.float32)),
-        empty(4, 7168),
-        empty(7168),
-        1e-6,
-    )
+    weights = empty(4, 9, dtype=torch.float32)
+    mixture = Mixture(empty(36, 7168), weights, weights.int(), 256)
+    OPS.add_rms_norm(mixture, empty(4, 7168), empty(7168), 1e-6)
     OPS.layer_norm(empty(4, 128), *empty(2, 128, dtype=torch.float32), 1e-6)
     heads = empty(4, 64, 64), empty(4, 64, 64), empty(4, 64, dtype=torch.float32)
     index = IndexOperands(*heads, empty(9, 1, 64), empty(9, 1, 64))
@@ -147,7 +144,8 @@ def rows(chip):
     OPS.choose_keys(index, slots, integers, integers, 4096, slots)
     OPS.round_index(index, integers)
     OPS.activate(empty(4, 4096))
-    OPS.combine(empty(32, 2048), empty(4, 8, dtype=torch.float32))
+    OPS.combine(mixture._replace(ids=None))
+    OPS.combine(mixture, range(2, 4))
     OPS.route(
         empty(4, 256, dtype=torch.float32), floats, Routing(8, "sigmoid", 8, 4, 2, True, 2.5, 1)
     )

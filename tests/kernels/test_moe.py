@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels.formats import SWIGLU, Mixture, Routing
+from deepseek_det_kernels.formats import LEAVES, SWIGLU, Mixture, Routing
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.launch import chip_of
 
@@ -33,12 +33,12 @@ def route_one(logits, bias, routing):
         sorted(expert for group in groups[: routing.kept_groups] for expert in group),
         key=lambda e: -choice[e],
     )
-    ids = ids[: routing.top_k]
+    ranked = ids[: routing.top_k]
+    ids = sorted(ranked)
     total = sum(scores[expert] for expert in ids) if routing.normalize else 1
     weights = [scores[expert] / total * routing.scale for expert in ids]
-    return weights + [1] * routing.shared, ids + list(
-        range(len(scores), len(scores) + routing.shared)
-    )
+    shared = list(range(len(scores), len(scores) + routing.shared))
+    return weights + [1] * routing.shared, ids + shared, ranked
 
 
 @pytest.mark.parametrize("name", ROUTERS)
@@ -51,11 +51,12 @@ def test_routing_is_close_to_float64_and_ties_go_to_lower_ids(ops, device, name)
     logits[2, :2] = torch.tensor([9.0, 9.001])  # one number in bfloat16
     if name == "noaux_tc":
         bias = torch.randint(-1, 1, (experts,), device=device) * 0.37
-    weights, ids = ops.route(logits, bias if name == "noaux_tc" else None, routing)
-    expected_weights, expected_ids = zip(
+    weights, ids, ranked = ops.route(logits, bias if name == "noaux_tc" else None, routing)
+    expected_weights, expected_ids, expected_ranked = zip(
         *(route_one(row, bias, routing) for row in logits), strict=True
     )
     assert ids.tolist() == list(expected_ids)
+    assert ranked.tolist() == list(expected_ranked)
     assert relative_error(weights, torch.tensor(expected_weights)) < 1e-6
     assert_same_bits(
         ops.route(logits[5:6], bias if name == "noaux_tc" else None, routing)[0], weights[5:6]
@@ -84,7 +85,7 @@ class Experts:
         groups = ops.group(self.ids[-tokens:].clone(), 7)
         inner = ops.expert_linear(self.x[-tokens:], self.gate_up, groups, SWIGLU, **options)
         outputs = ops.expert_linear(inner, self.down, groups, **options)
-        return ops.combine(outputs, self.weights[-tokens:].clone()), inner
+        return ops.combine(Mixture(outputs, self.weights[-tokens:].clone())), inner
 
     def expected(self):
         gate, up = torch.einsum(
@@ -133,15 +134,60 @@ def test_every_expert_tile_gives_the_same_bits(hidden, width):
         )
 
 
+def random_mixture(device, dtype, experts):
+    """Five routed picks and two shared parts. The first token's routed picks are neighbours."""
+    tokens, width = 4, 1100
+    routed = torch.rand(tokens, experts).argsort(1)[:, :5].sort(1).values
+    routed[0] = torch.arange(5)
+    ids = torch.cat([routed, torch.arange(experts, experts + 2).expand(tokens, 2)], 1).int()
+    weights = F.pad(torch.rand(tokens, 5), (0, 2), value=1.0)
+    outputs = torch.randn(tokens, 7, width)
+    outputs[..., 0] = -0.0
+    outputs[..., 1] *= 1e-7  # so that products underflow in float16
+    return Mixture(
+        outputs.flatten(0, 1).to(device, dtype), weights.to(device), ids.to(device), experts
+    )
+
+
+@pytest.mark.parametrize("experts", [12, 64])
+def test_a_sum_over_picks_rounds_each_leaf(ops, device, dtype, experts):
+    mixture = random_mixture(device, dtype, experts)
+    outputs = mixture.outputs.unflatten(0, mixture.ids.shape).float()
+    expected = []
+    for rows, weights, ids in zip(outputs, mixture.weights, mixture.ids.tolist(), strict=True):
+        leaves = {}
+        for row, weight, expert in zip(rows, weights, ids, strict=True):
+            leaf = expert * LEAVES // experts if expert < experts else f"shared {expert}"
+            leaves[leaf] = leaves.get(leaf, 0) + row * weight
+        expected.append(sum(leaf.to(dtype).float() for leaf in leaves.values()).to(dtype))
+    assert_same_bits(ops.combine(mixture), torch.stack(expected))
+    assert not torch.equal(ops.combine(mixture._replace(ids=None)), torch.stack(expected))
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(12, 4), (64, 8)])
+def test_expert_groups_sums_add_up_to_the_same_bits(ops, device, dtype, experts, groups):
+    """A group's rows for the others' picks are unwritten, and may hold anything."""
+    mixture = random_mixture(device, dtype, experts)
+    tokens = len(mixture.ids)
+    owners = mixture.ids.flatten() // (experts // groups)
+    rows = []
+    for group, leaves in enumerate(torch.arange(LEAVES).chunk(groups)):
+        own = mixture.outputs.masked_fill(owners[:, None] != group, torch.nan)
+        sums = ops.combine(mixture._replace(outputs=own), range(leaves[0], leaves[-1] + 1))
+        rows.append(sums.unflatten(0, (tokens, -1)))
+    rows.append(mixture.outputs.unflatten(0, (tokens, -1))[:, 5:])
+    at_home = Mixture(
+        torch.cat(rows, 1).flatten(0, 1), mixture.weights.new_ones(tokens, LEAVES + 2)
+    )
+    assert_same_bits(ops.combine(at_home), ops.combine(mixture))
+
+
 @pytest.mark.parametrize("device", [ACCELERATED])
 def test_a_sum_left_to_the_norm_closes_with_the_same_bits(ops, device, dtype):
-    outputs, residual, weight = (
-        torch.randn(rows, 600, device=device).to(dtype) for rows in (15, 5, 1)
-    )
-    weights = torch.rand(5, 3, device=device)
+    mixture = random_mixture(device, dtype, 12)
+    residual = torch.randn_like(ops.combine(mixture))
     fused, apart = (
-        ops.add_rms_norm(x, residual, weight[0], 1e-6)
-        for x in (Mixture(outputs, weights), ops.combine(outputs, weights))
+        ops.add_rms_norm(x, residual, residual[0], 1e-6) for x in (mixture, ops.combine(mixture))
     )
     assert_same_bits(torch.stack(fused), torch.stack(apart))
 

@@ -108,10 +108,10 @@ def test_the_router_picks_the_likeliest_experts(arithmetic, device):
         routed_scaling_factor=16.0,
         apply_routed_scaling_factor_on_output=False,
     )
-    expected = logits.double().softmax(-1).topk(6)
-    assert (
-        torch.equal(ids, expected.indices.int()) and relative_error(weights, expected.values) < 1e-6
-    )
+    scores = logits.double().softmax(-1)
+    expected = scores.topk(6).indices.sort(1).values
+    assert torch.equal(ids, expected.int())
+    assert relative_error(weights, scores.gather(1, expected)) < 1e-6
 
 
 def joined(prompts, device, contexts=None):

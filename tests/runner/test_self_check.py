@@ -51,8 +51,10 @@ def test_it_sees_one_bit_of_one_logit_and_only_the_flag_makes_that_a_refusal(
 def test_it_sees_a_fault_inside_a_layer(checkpoint, device, monkeypatch):
     ops = pick_ops(device, deterministic=True)
 
-    def combine(outputs, weights):  # a path for few tokens, with one more rounding
-        return ops.combine(outputs, weights.bfloat16().float() if len(weights) <= 8 else weights)
+    def combine(mixture):  # a path for few tokens, with one more rounding
+        if len(mixture.weights) <= 8:
+            mixture = mixture._replace(weights=mixture.weights.bfloat16().float())
+        return ops.combine(mixture)
 
     with pytest.raises(StartupError, match="self-check failed"):
         start_with(

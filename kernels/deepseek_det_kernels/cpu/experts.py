@@ -1,6 +1,6 @@
 """Expert matmuls, one dense product per expert.
 
-`combine` adds weight * output in float32, pick by pick.
+`combine` adds weight * output in float32, pick by pick within a leaf, and then the rounded leaves.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from ..formats import Activation
+from ..formats import LEAVES, Activation, Mixture
 from ..weight_formats import Weight, as_tensor, map_tensors
 from .activation import activate
 from .matmul import matmul
@@ -46,6 +46,26 @@ def expert_linear(
     return activate(out, activation) if activation else out
 
 
-def combine(outputs: Tensor, weights: Tensor) -> Tensor:
+def _total(terms: Tensor, leaves: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of terms [tokens, picks, width], of which a leaf's are neighbours."""
+    total = torch.zeros_like(terms[:, 0])
+    leaf_sum = terms[:, 0]
+    starts_leaf = (leaves.diff(dim=1) != 0)[..., None]
+    for term, is_new in zip(terms.unbind(1)[1:], starts_leaf.unbind(1), strict=True):
+        total = torch.where(is_new, total + leaf_sum.to(dtype), total)
+        leaf_sum = torch.where(is_new, term, leaf_sum + term)
+    return (total + leaf_sum.to(dtype)).to(dtype)
+
+
+def combine(mixture: Mixture, leaves: range | None = None) -> Tensor:
+    outputs, weights, ids, experts, shared = mixture
     terms = outputs.unflatten(0, weights.shape).float() * weights[..., None]
-    return sum(terms.unbind(1), torch.zeros(())).to(outputs.dtype)
+    if ids is None:
+        leaf_of = torch.zeros(weights.shape)
+    else:
+        leaf_of = torch.where(ids < experts, ids * LEAVES // experts, ids + LEAVES)
+    if leaves:
+        masked = (torch.where(leaf_of[..., None] == leaf, terms, 0.0) for leaf in leaves)
+        return torch.stack([_total(x, leaf_of, outputs.dtype) for x in masked], 1).flatten(0, 1)
+    total = _total(terms, leaf_of, outputs.dtype)
+    return total if shared is None else total + shared

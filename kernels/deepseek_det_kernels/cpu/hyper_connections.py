@@ -32,9 +32,7 @@ def join_copies(state: HiddenState) -> Tensor:
     if gates is None or output is None:
         return values
     if isinstance(output, Mixture):
-        outputs, weights, shared = output
-        output = combine(outputs, weights)
-        output = output if shared is None else output + shared
+        output = combine(output)
     flows = gates[:, HC_COPIES:JOINING_GATES].unflatten(1, (HC_COPIES, HC_COPIES, 1))
     total = _weighted(values[:, :, None], flows) + gates[:, :HC_COPIES, None] * output[:, None]
     return total.to(values.dtype)

@@ -1,6 +1,6 @@
 """Choose each token's experts.
 
-Sums are `tree_sum`s; picks come best first, and a tie goes to the lower id.
+Sums are `tree_sum`s, and a tie goes to the lower id.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..formats import HashRouting, Routing
+from ..formats import HashRouting, Routes, Routing
 from .primitives import tree_sum
 
 
@@ -25,7 +25,7 @@ def _softplus(x: Tensor) -> Tensor:
 
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
-) -> tuple[Tensor, Tensor]:
+) -> Routes:
     if routing.scoring == "sigmoid":
         scores = 1 / (1 + (-logits).exp())
     elif routing.scoring == "sqrtsoftplus":
@@ -42,7 +42,7 @@ def pick(
     routing: Routing,
     hashed: HashRouting | None,
     row_sum: Callable[[Tensor], Tensor],
-) -> tuple[Tensor, Tensor]:
+) -> Routes:
     tokens, experts = scores.shape
     choice = scores if bias is None else scores + bias
     if hashed:
@@ -54,10 +54,12 @@ def pick(
         dropped = torch.ones_like(group_scores, dtype=torch.bool)
         dropped.scatter_(1, _best(group_scores, routing.kept_groups), False)
         choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    ids = _best(choice, routing.top_k)
-    weights = scores.gather(1, ids)
+    ranked = _best(choice, routing.top_k)
+    weights = scores.gather(1, ranked)
     if routing.normalize:
         weights = weights / (row_sum(weights) + 1e-20)
+    ids, order = ranked.sort(1)
+    weights = weights.gather(1, order)
     shared = torch.arange(experts, experts + routing.shared).expand(tokens, -1)
     weights = torch.cat([weights * routing.scale, weights.new_ones(shared.shape)], 1)
-    return weights, torch.cat([ids, shared], 1).int()
+    return Routes(weights, torch.cat([ids, shared], 1).int(), ranked.int())

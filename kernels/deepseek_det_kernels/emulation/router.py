@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cpu.router import pick
-from ..formats import HashRouting, Routing
+from ..formats import HashRouting, Routes, Routing
 from .rows import sigmoid, sum_in_turn, tree_sum
 from .special import exp, log, sqrt
 
@@ -27,5 +27,5 @@ def _scores(logits: Tensor, routing: Routing) -> Tensor:
 
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
-) -> tuple[Tensor, Tensor]:
+) -> Routes:
     return pick(_scores(logits, routing), bias, routing, hashed, sum_in_turn)

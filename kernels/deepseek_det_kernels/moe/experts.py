@@ -2,7 +2,7 @@
 
 Reduction order: that of the format's tile product, so an expert's rows equal a dense layer's. A
 bias is added in float32. Gate and up are rounded before the activation. `combine` adds weight *
-output in float32, pick by pick, and rounds once.
+output in float32, pick by pick within a leaf, and rounds. Then it adds the leaves likewise.
 """
 
 import math
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import Activation
+from ..formats import Activation, Mixture
 from ..gemm.fp8 import scale_span, scaled_tile_product
 from ..gemm.matmul import tile_options, tile_product
 from ..gemm.mxfp8 import mxfp8_tile, mxfp8_tile_product
@@ -260,27 +260,55 @@ def expert_linear(
 def _combine_kernel(
     outputs_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
     out_ptr: tl.tensor,
     width: int,
     PICKS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FIRST_LEAF: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = mixed(outputs_ptr, weights_ptr, token, columns, width, PICKS)
-    tl.store(out_ptr + token * width + columns, total, mask=columns < width)
+    total = mixed(
+        outputs_ptr,
+        weights_ptr,
+        ids_ptr,
+        shared_ptr,
+        token,
+        token >= 0,
+        columns,
+        width,
+        PICKS,
+        EXPERTS,
+        None if FIRST_LEAF is None else FIRST_LEAF + tl.program_id(2),
+    )
+    row = token * tl.num_programs(2) + tl.program_id(2)
+    tl.store(out_ptr + row * width + columns, total, mask=columns < width)
 
 
-def combine(outputs: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of outputs [tokens * picks, width] over each token's picks."""
-    tokens, picks = weights.shape
-    width = outputs.shape[1]
+def combine(mixture: Mixture, leaves: range | None = None) -> Tensor:
+    """Each token's sum [tokens, width], or with `leaves` their sums [tokens * leaves, width].
+
+    The outputs of other leaves' picks are not read, and an empty leaf's sum is zero.
+    """
+    tokens, picks = mixture.weights.shape
+    width = mixture.outputs.shape[1]
+    first_leaf, rows = (leaves.start, len(leaves)) if leaves else (None, 1)
     block = 1024
-    out = outputs.new_empty(tokens, width)
-    grid = (tokens, ceil_div(width, block))
+    out = mixture.outputs.new_empty(tokens * rows, width)
     launch(
-        _combine_kernel, grid, outputs.contiguous(), weights.contiguous(), out, width, picks, block
+        _combine_kernel,
+        (tokens, ceil_div(width, block), rows),
+        *mixture.operands(),
+        out,
+        width,
+        picks,
+        mixture.experts,
+        first_leaf,
+        block,
     )
     return out

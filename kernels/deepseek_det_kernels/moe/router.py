@@ -1,8 +1,7 @@
 """Choose each token's experts from its float32 router logits.
 
 Reduction order: one program per token. The softmax denominator is a `tree_sum`; the weights' sum
-runs from the best expert down. Picks come best first, and a tie goes to the lower id, for groups as
-for experts.
+runs from the best expert down. A tie goes to the lower id, for groups as for experts.
 """
 
 import torch
@@ -10,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats import HashRouting, Routing
+from ..formats import HashRouting, Routes, Routing
 from ..launch import launch, power_of_two
 from ..primitives import await_inputs, tree_sum
 
@@ -49,6 +48,7 @@ def _route_kernel(
     token_ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
+    ranked_ptr: tl.tensor,
     scale: float,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -95,6 +95,7 @@ def _route_kernel(
     ids = EXPERTS + ranks - TOP_K
     weights = tl.zeros((BLOCK_K,), tl.float32)
     total = 0.0
+    chosen = ()  # type: tuple
     # As integers in the same order, which a warp reduces in one instruction.
     # Adding zero makes -0 a tie with +0.
     keys = (choice + 0.0).to(tl.int32, bitcast=True)
@@ -108,9 +109,14 @@ def _route_kernel(
         weights = tl.where(ranks == rank, weight, weights)
         keys = tl.where(is_best, -0x7FFFFFFF, keys)
         total += weight
+        chosen += (best,)
     if NORMALIZE:
         weights = tl.div_rn(weights, total + 1e-20)
-    picks = token * (TOP_K + SHARED) + ranks
+    tl.store(ranked_ptr + token * TOP_K + ranks, ids, mask=ranks < TOP_K)
+    places = tl.maximum(ranks - TOP_K, 0)
+    for rank in tl.static_range(TOP_K):
+        places += (chosen[rank] < ids).to(tl.int32)
+    picks = token * (TOP_K + SHARED) + places
     tl.store(
         weights_ptr + picks,
         tl.where(ranks < TOP_K, weights * scale, 1.0),
@@ -121,16 +127,16 @@ def _route_kernel(
 
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
-) -> tuple[Tensor, Tensor]:
-    """Float32 weights and int32 expert ids, both [tokens, top_k + shared].
+) -> Routes:
+    """Each token's picks. `bias` moves the choice, not the weights.
 
-    `bias` moves the choice, not the weights. With `hashed`, experts come by id, and picks of
-    weight 0 fill in for repeats, so that a token's picks are distinct.
+    With `hashed`, picks of weight 0 fill in for repeats, so that a token's picks are distinct.
     """
     tokens, experts = logits.shape
     picks = routing.top_k + routing.shared
     weights = logits.new_empty(tokens, picks)
     ids = logits.new_empty(tokens, picks, dtype=torch.int32)
+    ranked = ids.new_empty(tokens, routing.top_k)
     launch(
         _route_kernel,
         (tokens,),
@@ -139,6 +145,7 @@ def route(
         *(hashed or (None, None)),
         weights,
         ids,
+        ranked,
         float(routing.scale),
         experts,
         routing.top_k,
@@ -153,4 +160,4 @@ def route(
         power_of_two(picks),
         num_warps=1,
     )
-    return weights, ids
+    return Routes(weights, ids, ranked)

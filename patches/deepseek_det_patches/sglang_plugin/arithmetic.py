@@ -105,4 +105,5 @@ class Arithmetic:
             normalize=call["renormalize"],
             scale=call["routed_scaling_factor"] if is_scaled else 1.0,
         )
-        return self.ops.route(call["gating_output"].float(), None, routing)
+        weights, ids, _ = self.ops.route(call["gating_output"].float(), None, routing)
+        return weights, ids

@@ -237,7 +237,8 @@ def random_state(device, dtype, tokens, hidden, gates=24):
         iterations=4,
     )
     outputs = random(tokens * 3, hidden, dtype=dtype)
-    mixture = Mixture(outputs, random(tokens, 3), shared=random(tokens, hidden, dtype=dtype))
+    ids = random(tokens, 16).argsort(1)[:, :3].sort(1).values.int()
+    mixture = Mixture(outputs, random(tokens, 3), ids, 16, random(tokens, hidden, dtype=dtype))
     return HiddenState(random(tokens, 4, hidden, dtype=dtype), mixture, random(tokens, 20)), gate
 
 
@@ -246,7 +247,7 @@ def test_hyper_connections_are_close_to_float64(ops, device, dtype, gates):
     state, gate = random_state(device, dtype, 3, 300, gates)
     x, (joined, _, next_gates, *_) = ops.hyper_connect(state, gate)
 
-    outputs, weights, shared = (item.double() for item in state.pending)
+    outputs, weights, _, shared = (item.double() for item in state.pending.operands())
     output = torch.einsum("tkh,tk->th", outputs.unflatten(0, (3, 3)), weights) + shared
     adding, flows = state.gates.double().split([4, 16], 1)
     expected = (
@@ -272,7 +273,7 @@ def test_a_tokens_hyper_connections_have_the_same_bits_alone_and_from_a_summed_m
 ):
     state, gate = random_state(device, dtype, 300, 4096 if device == "cuda" else 300)
     x, after = ops.hyper_connect(state, gate)
-    summed = state._replace(pending=ops.combine(*state.pending[:2]) + state.pending.shared)
+    summed = state._replace(pending=ops.combine(state.pending))
     for rows in (slice(299, None), slice(5, 45)):
         own_x, own = ops.hyper_connect(
             HiddenState(*(item[rows].clone() for item in summed[:3])), gate
@@ -325,7 +326,7 @@ def test_the_routers_weights_are_close_for_chosen_and_for_hashed_experts(ops, de
     bias = torch.randn(10, device=device)
     table = torch.tensor([[7, 2, 4], [3, 3, 9], [0, 0, 0]], dtype=torch.int32, device=device)
     token_ids = torch.tensor([1, 0, 0, 2], dtype=torch.int32, device=device)
-    for (weights, ids), picks in (
+    for (weights, ids, _), picks in (
         (ops.route(logits, bias, routing), (scores + bias).topk(3).indices),
         (
             ops.route(logits, None, routing, HashRouting(table, token_ids)),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det_kernels.cpu.activation import activate
-from deepseek_det_kernels.formats import Activation, HashRouting, Routing
+from deepseek_det_kernels.formats import Activation, HashRouting, Mixture, Routes, Routing
 from deepseek_det_kernels.weight_formats import Weight
 
 from .gradients import backward_pass, exactly
@@ -109,10 +109,12 @@ class DifferentiableExperts(torch.autograd.Function):
 
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, hashed: HashRouting | None = None
-) -> tuple[Tensor, Tensor]:
+) -> Routes:
     """The choice has no gradient, so `bias` gets none."""
     with torch.no_grad():
-        weights, ids = pick_ops(logits.device.type, True).route(logits, bias, routing, hashed)
+        weights, ids, ranked = pick_ops(logits.device.type, True).route(
+            logits, bias, routing, hashed
+        )
     routed = ids[:, : routing.top_k].long()  # distinct within a row
     times = (hashed.table[hashed.token_ids, :, None] == routed[:, None]).sum(1) if hashed else 1
 
@@ -122,7 +124,7 @@ def route(
             picked = picked / (picked.sum(1, keepdim=True) + 1e-20)
         return F.pad(picked * routing.scale, (0, routing.shared), value=1.0)
 
-    return exactly([weights], formula, logits)[0], ids
+    return Routes(exactly([weights], formula, logits)[0], ids, ranked)
 
 
 def exactly_activated(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -135,15 +137,15 @@ class Combine(torch.autograd.Function):
     """Sums a token's picks. `outputs` holds a tensor [tokens * picks, width] for each stack."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, *outputs: Tensor) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, ids: Tensor, experts: int, *outputs: Tensor) -> Tensor:
         ctx.save_for_backward(weights, *outputs)
         by_token = [part.unflatten(0, (len(weights), -1)) for part in outputs]
         joined = torch.cat(by_token, 1).flatten(0, 1) if len(outputs) > 1 else outputs[0]
-        return pick_ops(weights.device.type, True).combine(joined, weights)
+        return pick_ops(weights.device.type, True).combine(Mixture(joined, weights, ids, experts))
 
     @staticmethod
     @backward_pass
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, *outputs = ctx.saved_tensors
         by_token = [part.unflatten(0, (len(weights), -1)) for part in outputs]
         grad = grad.contiguous()
@@ -151,6 +153,5 @@ class Combine(torch.autograd.Function):
             [(part * grad[:, None]).sum(2, dtype=torch.float32) for part in by_token], 1
         )
         shares = weights.to(grad.dtype).split([part.shape[1] for part in by_token], 1)
-        return weight_grad, *(
-            (share[..., None] * grad[:, None]).reshape(-1, grad.shape[1]) for share in shares
-        )
+        output_grads = ((share[..., None] * grad[:, None]).flatten(0, 1) for share in shares)
+        return weight_grad, None, None, *output_grads

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import Ops, pick_ops
-from deepseek_det_kernels.formats import SWIGLU, Activation
+from deepseek_det_kernels.formats import SWIGLU, Activation, Mixture
 from deepseek_det_kernels.weight_formats import Weight
 
 from ..live import QuantizedWeight, Rows, Stack
@@ -176,8 +176,10 @@ def _activate(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
     return experts.exactly_activated(gate_up, activation)
 
 
-def _combine(outputs: list[Tensor], weights: Tensor) -> Tensor:
-    return experts.Combine.apply(weights, *outputs)
+def _combine(mixture: Mixture) -> Tensor:
+    outputs, weights, ids, count, shared = mixture
+    total = experts.Combine.apply(weights, ids, count, *outputs)
+    return total if shared is None else total + shared
 
 
 def _linear(
