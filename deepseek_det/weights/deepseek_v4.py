@@ -1,5 +1,6 @@
 """V4's and V4.1's tensors, whose names and formats are DeepSeek's own and not transformers'."""
 
+import functools
 import hashlib
 import math
 import re
@@ -76,13 +77,18 @@ class Stored(NamedTuple):
     part: tuple[Any, ...] = ()
 
 
+@functools.lru_cache(maxsize=2**14)  # a trainer sends the same names at every step
+def _published_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = pattern.sub(replacement, name)
+    return name
+
+
 def published_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, Stored]:
     """Where each published tensor is, among tensors of these names and shapes."""
     found: dict[str, Stored] = {}
     for name, shape in shapes.items():
-        published = name
-        for pattern, replacement in _RENAMES:
-            published = pattern.sub(replacement, published)
+        published = _published_name(name)
         prefix, _, kind = published.rpartition(".")
         parts = _STACKS.get(kind.removesuffix(SCALES))
         own = {published: Stored(name, shape)}

@@ -11,6 +11,7 @@ from ..errors import StartupError
 from .formats import Placement
 from .sources import Source
 from .table import WeightTable
+from .tensor_source import TensorSource
 
 
 def check_weights(table: WeightTable, source: Source, names: Iterable[str] | None = None) -> None:
@@ -36,7 +37,8 @@ def load_weights(
     """Fill the table's tensors from a source that `check_weights` has passed."""
     named = (table.placements[name] for name in (table.placements if names is None else names))
     # Reading the files is the slow part of filling a GPU. A CPU's copies already use every core.
-    fill(chain(*named), source, 8 if table.device.type == "cuda" else 1, progress)
+    reads_files = table.device.type == "cuda" and not isinstance(source, TensorSource)
+    fill(chain(*named), source, 8 if reads_files else 1, progress)
 
 
 def fill(
@@ -50,5 +52,6 @@ def fill(
 
     with ThreadPoolExecutor(threads) as pool:
         options = {"unit": "tensor", "disable": not progress, "mininterval": 1}
-        for _ in tqdm(pool.map(fill_one, held), "Loading weights", len(held), **options):
+        filled = pool.map(fill_one, held) if threads > 1 else map(fill_one, held)
+        for _ in tqdm(filled, "Loading weights", len(held), **options):
             pass

@@ -1,20 +1,42 @@
 """Where each checkpoint tensor goes in the stacked, sharded tensors that the layers hold."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_DEPTH, Weight, map_tensors, tensors_of
+from deepseek_det_kernels.weight_formats import (
+    FP8_BLOCK,
+    MX_DEPTH,
+    Fp4Weight,
+    Weight,
+    map_tensors,
+    tensors_of,
+)
 
 from ..distributed.layout import ExpertShard, Shard
 from .formats import BlockFp8, Dense, HostRows, Mxfp8, Piece, Placement, WeightFormat
 from .host_memory import HostMemory
 
 Matrices = Sequence[Sequence[Piece]]  # each matrix stacks its pieces by rows
+STACK_SLAB = 2**27  # elements of a whole stack that are filled at a time
+
+
+class WholeStack(NamedTuple):
+    """A layer's routed experts as one tall matrix, which is quicker to fill than hundreds."""
+
+    names: list[str]  # of the tensors that it stands for
+    placements: list[Placement]
+
+
+def _extended(tensor: Tensor, times: int) -> Tensor:
+    """View the tensor together with those of its size that follow it in memory."""
+    return tensor.as_strided((times * len(tensor), *tensor.shape[1:]), tensor.stride())
 
 
 @dataclass
@@ -34,6 +56,7 @@ class WeightTable:
     frozen: frozenset[str] = frozenset()  # tables that trainers leave as they are, and do not send
     expert_shard: ExpertShard | None = None  # of the routed experts; None splits them by `shard`
     is_streamed: bool = False  # whether the layers' weights stay on disk until each layer runs
+    stacks: dict[str, WholeStack] = field(default_factory=dict)  # by their first tensors' names
 
     @property
     def required(self) -> set[str]:
@@ -91,7 +114,30 @@ class WeightTable:
     def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         """A weight [matrices, rows, columns]."""
         flat = self.allocate(list(chain(*matrices)), format)
+        routed = [piece.name for piece in chain(*matrices) if ".experts." in piece.name]
+        if routed and self.shard.size == 1 and self.expert_shard is None:
+            self._remember_stack(routed)
+            if isinstance(flat, Fp4Weight):
+                self._remember_stack([name.removesuffix("weight") + "scale" for name in routed])
         return map_tensors(flat, lambda tensor: tensor.unflatten(0, (len(matrices), -1)))
+
+    def _remember_stack(self, names: list[str]) -> None:
+        height, width = self.placements[names[0]][-1].piece.shape
+        step = max(STACK_SLAB // (height * width), 1)
+        placements = []
+        for start in range(0, len(names), step):
+            count = min(step, len(names) - start)
+            rows = range(start * height, (start + count) * height)
+            _, format, first = self.placements[names[start]][-1]
+            target = map_tensors(first, partial(_extended, times=count))
+            piece = Piece(names[0], (len(names) * height, width), rows)
+            placements.append(Placement(piece, format, target))
+        self.stacks[names[0]] = WholeStack(names, placements)
+
+    def with_whole_stacks(self, names: Iterable[str]) -> "WeightTable":
+        """Return a view of the table in which each of these names stands for its whole stack."""
+        whole = {name: self.stacks[name].placements for name in names}
+        return replace(self, placements=cast(dict, ChainMap(whole, self.placements)))
 
     def leave_out(self, matrices: Matrices, format: WeightFormat) -> None:
         """Other ranks hold these. With their names here, every rank judges an update alike."""

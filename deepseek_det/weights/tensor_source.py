@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.weight_formats import FP8_BLOCK, MX_RUN
+
 from ..config.model_config import ModelConfig
 from ..errors import RequestError
 from .names import EMBEDDING, HEAD, SCALES, STACKS
@@ -112,6 +114,38 @@ def with_experts_unstacked(
     return _by_name(pair for item in tensors.items() for pair in _unstacked(*item, config, table))
 
 
+def _whole_stacks(tensors: dict[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """Take out the stacks of experts that can be read as one matrix, named as their first.
+
+    Any other, such as one of a wrong shape or with short blocks, is left to be split.
+    """
+    if config.experts is None:
+        return {}
+    count = config.experts.count
+    sizes = config.experts.width, config.hidden_size
+    block = config.quantization.block if config.quantization else FP8_BLOCK
+    found = {}
+    for name, tensor in list(tensors.items()):
+        prefix, _, kind = name.rpartition(".")
+        if kind not in STACKS or not prefix.endswith(".experts"):
+            continue
+        height, depth = sizes if kind == "gate_up_proj" else reversed(sizes)
+        rows = len(STACKS[kind]) * height
+        shapes = {"": (count, rows, depth)}
+        if tensor.dtype == torch.uint8:
+            shapes = {"": (count, rows, depth // 2), SCALES: (count, rows, depth // MX_RUN)}
+        elif tensor.dtype == torch.float8_e4m3fn:
+            if height % block:
+                continue
+            shapes[SCALES] = count, rows // block, -(-depth // block)
+        own = {end: tensors[name + end] for end in ("", SCALES) if name + end in tensors}
+        if {end: x.shape for end, x in own.items() if x.is_contiguous()} == shapes:
+            for end in shapes:
+                first = f"{prefix}.0.{STACKS[kind][0]}.weight{end}"
+                found[first] = tensors.pop(name + end).flatten(0, 1)
+    return found
+
+
 def _check_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
     head = tensors[HEAD]
     shape = (config.vocab_size, config.hidden_size)
@@ -124,9 +158,9 @@ def _check_tied_head(tensors: dict[str, Tensor], config: ModelConfig) -> None:
 
 
 def published_tensors(
-    named_tensors: Any, config: ModelConfig, table: WeightTable, rename: Rename
-) -> dict[str, Tensor]:
-    """Views of the tensors under their published names.
+    named_tensors: Any, config: ModelConfig, table: WeightTable, rename: Rename, keeps_stacks: bool
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Views of the tensors under their published names, and the names that hold a `WholeStack`.
 
     A name that the model has no place for is refused.
     """
@@ -135,7 +169,13 @@ def published_tensors(
     tensors = _by_name(map(_checked, named_tensors))
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.synchronize(device)  # the trainer may have written them on any stream
-    tensors = rename(tensors, config, table)
+    stacks = _whole_stacks(tensors, config) if keeps_stacks and table.stacks else {}
+    stacks = rename(stacks, config, table)
+    tensors = _by_name([*rename(tensors, config, table).items(), *stacks.items()])
+    whole = [name for name in stacks if name in table.stacks]
+    for name in whole:
+        if twice := tensors.keys() & table.stacks[name].names[1:]:
+            raise RequestError(f"tensor {min(twice)} is given twice")
     if config.tied_embeddings and HEAD in tensors:
         _check_tied_head(tensors, config)
     source = TensorSource(tensors)
@@ -145,4 +185,4 @@ def published_tensors(
             raise RequestError(f"the model has no tensor {name}")
         if weight != name and not source.is_fp8(weight):
             raise RequestError(f"tensor {name} must come in the same call as its FP8 weight")
-    return tensors
+    return tensors, whole

@@ -18,6 +18,7 @@ from ...models.model import Model
 from ...weights.loader import check_weights, is_loaded, load_weights
 from ...weights.names import EMBEDDING, HEAD, SCALES
 from ...weights.sources import Source
+from ...weights.table import WeightTable
 from ...weights.tensor_source import UNTIED, TensorSource, published_tensors
 from ..messages import WeightsOrigin
 
@@ -27,6 +28,7 @@ TENSORS_AT_A_TIME = 256  # between two signs of progress for the watchdog
 
 
 class Portion(NamedTuple):
+    table: WeightTable
     source: Source
     names: list[str]
 
@@ -46,8 +48,11 @@ def listed(names: Iterable[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _at_hand(tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Portion]:
-    return [Portion(TensorSource(tensors), names)]
+def _at_hand(
+    table: WeightTable, tensors: dict[str, torch.Tensor], names: list[str]
+) -> Iterable[Portion]:
+    """A stack that came whole has only its first name among the tensors."""
+    return [Portion(table, TensorSource(tensors), [name for name in names if name in tensors])]
 
 
 @contextmanager
@@ -99,7 +104,7 @@ class WeightUpdater:
         origin = WeightsOrigin(path, load_format or "auto", revision)
         if load_format == "dummy":  # these follow from the config that the server started with
             origin = WeightsOrigin(self.args.model_path, "dummy", self.args.revision)
-        return Checked(names, lambda wanted: [Portion(source, wanted)], origin)
+        return Checked(names, lambda wanted: [Portion(model.weights, source, wanted)], origin)
 
     def _open(self, path: str, revision: str | None) -> Source:
         with _readable(path):
@@ -118,13 +123,17 @@ class WeightUpdater:
 
     def from_tensors(self, named_tensors: Any, on_every_rank: bool = False) -> Checked:
         """Check a trainer's tensors. Unless `on_every_rank`, only rank 0 has them."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
+        stacks: list[str] = []
         is_lone_head = False
         table = self.model.weights
         rename = family_of(self.model.config).rename_tensors
         with self.parallel.unanimous():
             if on_every_rank or self.parallel.world.rank == 0:
-                tensors = published_tensors(named_tensors, self.model.config, table, rename)
+                tensors, stacks = published_tensors(
+                    named_tensors, self.model.config, table, rename, self.parallel.world.size == 1
+                )
+                table = table.with_whole_stacks(stacks)
                 if self.model.config.tied_embeddings and HEAD in tensors:
                     is_lone_head = EMBEDDING not in tensors
                     tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
@@ -143,18 +152,21 @@ class WeightUpdater:
                     name, torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
                 )
         names = [name for name in tensors if name in table.placements]
+        names += [name for first in stacks for name in table.stacks[first].names[1:]]
         return Checked(
             names,
-            functools.partial(self._shared if must_share else _at_hand, tensors),
+            functools.partial(self._shared if must_share else _at_hand, table, tensors),
             self.origin._replace(load_format="tensor"),
             self.parallel.exchange(is_lone_head)[0],
         )
 
-    def _shared(self, tensors: dict[str, torch.Tensor], names: list[str]) -> Iterable[Portion]:
+    def _shared(
+        self, table: WeightTable, tensors: dict[str, torch.Tensor], names: list[str]
+    ) -> Iterable[Portion]:
         for name in names:  # one at a time, so that no rank holds a second model
             keys = [key for key in (name, name + SCALES) if key in tensors]
             received = {key: self.parallel.broadcast(tensors[key]) for key in keys}
-            yield Portion(TensorSource(received), [name])
+            yield Portion(table, TensorSource(received), [name])
 
     def _continues(self, checked: Checked, version: str | None) -> bool:
         """Tell whether these tensors continue the update under way, or start another."""
@@ -169,7 +181,7 @@ class WeightUpdater:
     def _has_embedding(self, checked: Checked) -> bool:
         found = [
             is_loaded(self.model.weights, source, EMBEDDING)
-            for source, _ in checked.portions([EMBEDDING])
+            for _, source, _ in checked.portions([EMBEDDING])
         ]
         return all(self.parallel.exchange(all(found)))
 
@@ -241,9 +253,9 @@ class WeightUpdater:
         logger.info("Weights updated; their version is %s", self.version)
 
     def _write(self, portions: Iterable[Portion]) -> None:
-        table = self.model.weights
+        device = self.model.weights.device
         failure = None
-        for source, names in portions:
+        for table, source, names in portions:
             try:
                 for start in range(0, len(names), TENSORS_AT_A_TIME):
                     some = names[start : start + TENSORS_AT_A_TIME]
@@ -251,9 +263,9 @@ class WeightUpdater:
                     self.parallel.note_progress()
             except Exception as error:  # whatever it was, the other ranks still expect this one
                 failure = failure or f"{type(error).__name__}: {error}"
-        if table.device.type == "cuda":
+        if device.type == "cuda":
             # The caller may change its tensors once it has the reply.
-            torch.cuda.synchronize(table.device)
+            torch.cuda.synchronize(device)
         if failure := next(filter(None, self.parallel.exchange(failure)), None):
             self.failure = "a weight update failed while copying"
             logger.error("A weight update failed while copying: %s", failure)
