@@ -6,6 +6,7 @@ The rules that depend on the model or on other fields are in `builder.py`.
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
+import msgspec
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from ..config.validation import (
@@ -25,6 +26,7 @@ Json = dict[str, Any]
 
 HOTTEST = 1e6
 SLICE = 2**14  # ids that are checked in one call, which holds the GIL
+PLAIN_IDS = list[Annotated[int, msgspec.Meta(ge=0)]]
 
 # These are for routers and for whoever keeps accounts, and ask nothing of the model.
 LABELS = """model user metadata safety_identifier prompt_cache_key service_tier custom_labels
@@ -87,17 +89,17 @@ def listing(what: str, least: int = 0, most: int | None = None) -> BeforeValidat
 
 
 def _long_ids(most: int | None = None) -> WrapValidator:
-    """Pass a long, valid list slice by slice. Any other value goes on to the field's rules."""
+    """Pass a valid list slice by slice. Any other value goes on to the field's slower rules."""
 
     def check(value: object, rules: Callable[[object], list[int]]) -> list[int]:
-        if not isinstance(value, list) or not SLICE < len(value) <= (most or len(value)):
+        if not isinstance(value, list) or not 0 < len(value) <= (most or len(value)):
             return rules(value)
         ids: list[int] = []
-        for start in range(0, len(value), SLICE):
-            part = value[start : start + SLICE]
-            if set(map(type, part)) != {int} or min(part) < 0:
-                return rules(value)
-            ids += part
+        try:
+            for start in range(0, len(value), SLICE):
+                ids += msgspec.convert(value[start : start + SLICE], PLAIN_IDS)
+        except msgspec.ValidationError:
+            return rules(value)
         return ids
 
     return WrapValidator(check)

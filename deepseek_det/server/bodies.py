@@ -34,6 +34,8 @@ def _string_end(source: str, position: int) -> int:
 
 def _check_shape(source: str) -> None:
     """Check the limits before parsing, as a body of empty lists takes 25 times its size."""
+    if len(source) <= LARGE_BYTES and source.count("[") + source.count("{") <= limits.NESTING:
+        return  # so short a body cannot have too many values
     depth = 0
     values = 0
     position = 0
