@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.branch import Branch
 from deepseek_det_kernels.compressed_format import (
     CompressedLayer,
     Compression,
@@ -52,7 +53,7 @@ class Compressor:
 
 
 class _Stored(NamedTuple):
-    """The queries' inputs and the kernels' operands, which attention needs after `store`."""
+    """The queries' inputs and the kernels' operands, which attention needs after `_store`."""
 
     q_latent: Tensor
     index_weights: Tensor | None
@@ -129,28 +130,36 @@ class CompressedAttention:
         if step.places.has_long_run and self.ratio > 1:
             ops.keep_inputs(layer, step.places)
 
-    def store(self, step: Step, x: Tensor, as_block: bool = False) -> _Stored:
-        """Project x, keep the keys, and make the entries of the groups that end in this step."""
+    def _store(self, step: Step, x: Tensor, branch: Branch, as_block: bool) -> _Stored:
+        """Project x, keep the keys, and make the entries of the groups that end in this step.
+
+        All but the queries' latent is left to `branch`.
+        """
         step = cast(CompressedStep, step)
         ops = step.ops
         shape = self.shape
-        q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
         compressor_inputs = None
-        if self.compressor_projection is not None:
-            compressor_inputs = ops.linear(x, self.compressor_projection, out_dtype=torch.float32)
+        if (projection := self.compressor_projection) is not None:
+            with branch.aside():
+                compressor_inputs = ops.linear(x, projection, out_dtype=torch.float32)
+        q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
         layer = self._operands(step, compressor_inputs)
         if as_block:
             block = Entries(1, layer.keys.unfilled(len(x)))
             layer = layer._replace(entries=block, is_draft_block=True)
-        ops.store_keys(key, layer, step.places)
-        if self.compressor:
-            self._make_entries(step, layer, key)
+        with branch.aside():
+            ops.store_keys(key, layer, step.places)
+            if self.compressor:
+                self._make_entries(step, layer, key)
         weights = (
             compressor_inputs[:, -shape.index_heads :]
             if self.selection and compressor_inputs is not None
             else None
         )
         return _Stored(q_latent, weights, layer)
+
+    def store(self, step: Step, x: Tensor) -> None:
+        self._store(step, x, Branch(x.device, is_allowed=False), as_block=False)
 
     def _project_output(self, step: Step, out: Tensor) -> Tensor:
         gather = step.parallel.gather
@@ -167,7 +176,8 @@ class CompressedAttention:
     ) -> tuple[Tensor, Entries | None]:
         ops = step.ops
         shape = self.shape
-        q_latent, index_weights, layer = self.store(step, x, self.is_draft_block)
+        branch = Branch(x.device, is_allowed=step.wanted is None)
+        q_latent, index_weights, layer = self._store(step, x, branch, self.is_draft_block)
         entries = layer.entries or entries
         if step.wanted is not None:
             rows, step = step.wanted
@@ -183,6 +193,7 @@ class CompressedAttention:
             index_q = queries[:, q_width:].unflatten(1, (shape.index_heads, -1))
         q, index_q = ops.rotate_queries(q, index_q, layer, places)
         del queries
+        branch.join()
         if self.selection and entries and index_q is not None and index_weights is not None:
             entries = ops.choose_entries(index_q, index_weights, entries, self.selection, places)
         layer = layer._replace(entries=entries if self.ratio or self.is_draft_block else None)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from deepseek_det_kernels.branch import Branch
 from deepseek_det_kernels.formats import SWIGLU, Activation, HashRouting, Mixture, Routing
 from deepseek_det_kernels.weight_formats import Rows, Weight
 
@@ -107,18 +108,24 @@ class ExpertMlp:
         """The sum over experts is left to the next kernel, unless ranks must gather it first."""
         ops = step.ops
         parallel = step.parallel
+        branch = Branch(x.device, is_allowed=parallel.shard.size == 1)  # no gather goes aside
+        shared = None
+        if self.shared:
+            with branch.aside():
+                shared = self.shared.own_columns(step, x)
         logits = ops.linear(x, self.router, self.router_bias, torch.float32)
         hashed = None if self.hash_table is None else HashRouting(self.hash_table, step.token_ids)
         weights, ids, ranked = ops.route(logits, self.choice_bias, self.routing, hashed)
         step.note_experts(ranked)
-        shared = self.shared.own_columns(step, x) if self.shared else None
         if not self.is_dispatched:
             mixture = self._mixture(ops, x, ids, weights, parallel.gather_input)
         elif parallel.dispatcher.holds_all_experts:
             total = self._pooled(step, x, ids, weights)
+            branch.join()
             return parallel.gather(total if shared is None else total + shared)
         else:
             mixture = self._dispatched(step, x, ids, weights)
+        branch.join()
         mixture = mixture._replace(shared=shared)
         if ops.takes_mixtures and parallel.shard.size == 1:
             return mixture
