@@ -4,10 +4,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from deepseek_det_kernels.compressed_format import (
+    E2M1,
+    PLACE_FIELDS,
+    POSITION,
+    TABLE_ROW,
+    Entries,
+    KeyRows,
+    Places,
+    Selection,
+)
 from deepseek_det_kernels.formats import IndexOperands
 
 from ..helpers import assert_same_bits, relative_error
-from .conftest import INTERPRETED, TOLERANCE
+from .conftest import ACCELERATED, INTERPRETED, TOLERANCE
 
 KEYS = 700 if INTERPRETED else 9000
 TOP_K = 40 if INTERPRETED else 2048
@@ -72,6 +82,33 @@ def test_a_token_chooses_the_same_keys_alone_and_in_a_batch(ops, device, dtype):
     case = Case(ops, device, dtype, LENGTHS * 3, heads=64, dim=64, rot_dim=64)
     alone = [case.chosen(slice(at, at + 1), width)[0] for at, width in enumerate(LENGTHS * 3)]
     assert alone == case.chosen()
+
+
+@pytest.mark.parametrize("device", [ACCELERATED])
+def test_tokens_that_share_a_program_choose_among_close_scores_as_alone(ops, device, monkeypatch):
+    """A large step's runs start anywhere, and its programs take up to four tokens of one."""
+    from deepseek_det_kernels.attention import indexer
+    from deepseek_det_kernels.compressed import indexer as entry_indexer
+
+    lengths = [*LENGTHS, *LENGTHS[:0:-1]]
+    case = Case(ops, device, torch.float16, lengths, heads=64, dim=64, rot_dim=64)
+    case.rows = case.rows.new_tensor([0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 1])
+    places = case.rows.new_zeros(len(lengths), PLACE_FIELDS)
+    places[:, TABLE_ROW] = case.rows
+    places[:, POSITION] = case.lengths - 1
+    codes = torch.randint(256, (2 * KEYS, 32), dtype=torch.uint8, device=device)
+    keys = KeyRows(codes, None, codes[:, :2] % 4 + 125, E2M1)
+    arguments = case.index.q, case.index.weights, Entries(1, keys, keys), Selection(TOP_K, 8, 6)
+
+    def choices():
+        found = ops.choose_entries(*arguments, Places(places, case.table, KEYS, True))
+        entries = [own[:length].tolist() for own, length in zip(found.chosen, lengths, strict=True)]
+        return case.chosen(), entries, found.candidates[case.lengths > 2 * TOP_K].tolist()
+
+    alone = choices()
+    for module in (indexer, entry_indexer):
+        monkeypatch.setattr(module, "tokens_per_program", lambda *_: 4)
+    assert choices() == alone
 
 
 def rounded_by_definition(x, dtype):

@@ -1,8 +1,8 @@
 """Sparse attention's indexer: each token scores its keys, and keeps the best.
 
-Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. One program
-takes one token and one block of keys at a time, in one tile shape whatever the step, so every sum
-has one order. The choice counts integers alone: a higher score wins, then an earlier position.
+Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. A product
+has one token and one block of keys, in one tile shape whatever the step, so every sum has one
+order. The choice counts integers alone: a higher score wins, then an earlier position.
 """
 
 from typing import NamedTuple
@@ -12,11 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..chips import Chip
 from ..formats import IndexOperands
-from ..launch import ceil_div, launch, power_of_two
+from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 
-KEYS_PER_PROGRAM = 512
+KEYS_PER_TOKEN = 512  # that a program scores, for each token that it may have
+SHARING_TOKENS = 4  # of one sequence, for which a program of a large step reads each key once
+LARGE_STEP = 320  # tokens
 KEY_BLOCK = 64  # part of the numerics, as are the warps
 CHOICE_BLOCK = 512  # at least
 BOUND_BITS = tl.constexpr(16)  # of a rank, to which the first cut is found
@@ -41,6 +44,38 @@ def listed_position(index: tl.tensor, blocks_ptr: tl.tensor, SIZE: tl.constexpr)
 def _rows(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, BLOCK)[None, :]
     return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+
+
+def tokens_per_program(tokens: int, item_size: int, chip: Chip) -> int:
+    has_room = chip.is_hopper and item_size == 2
+    return SHARING_TOKENS if has_room and tokens >= LARGE_STEP else 1
+
+
+@triton.jit
+def own_tokens(rows_ptr: tl.tensor, STRIDE: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+    """How many tokens this program scores, from its own on. An earlier one may have them all.
+
+    They have one table row, and end at the next multiple of TOKENS.
+    """
+    token = tl.program_id(0)
+    count = tl.full((), 1, tl.int32)
+    if TOKENS > 1:
+        row = tl.load(rows_ptr + token * STRIDE)
+        for step in tl.static_range(1, TOKENS):
+            is_near = (token % TOKENS + step < TOKENS) & (token + step < tl.num_programs(0))
+            other = tl.load(rows_ptr + (token + step) * STRIDE, is_near, -1)
+            count += ((other == row) & (count == step)).to(tl.int32)
+        before = tl.load(rows_ptr + (token - 1) * STRIDE, token % TOKENS > 0, -1)
+        count = tl.where(before == row, 0, count)
+    return count
+
+
+@triton.jit
+def ranks_of(products: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Each key's score as its rank: an unsigned integer in the same order, with NaN at the top."""
+    scores = tl.sum(tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :], 1)
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
+    return tl.where(scores == scores, bits ^ (bits >> 31 | -(2**31)), -1)
 
 
 @triton.jit(do_not_specialize=["width", "table_stride"])
@@ -68,33 +103,41 @@ def _score_kernel(
     BLOCK_ROT: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes each score as its rank: an unsigned integer in the same order, with NaN at the top."""
     await_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * KEYS
-    length = tl.load(lengths_ptr + token)
-    if (length <= TOP_K) | (first >= length):
+    members = own_tokens(rows_ptr, 1, TOKENS)
+    longest = 0
+    lengths = ()  # type: tuple
+    for member in tl.static_range(TOKENS):
+        lengths += (tl.load(lengths_ptr + token + member, member < members, 0),)
+        longest = tl.maximum(longest, lengths[member])
+    if (longest <= TOP_K) | (first >= longest):
         return
     slots_ptr = table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
     heads = tl.arange(0, BLOCK_H)
     is_head = heads < HEADS
-    q = _rows(q_ptr + token * q_token + heads * q_head, is_head, DIM, BLOCK_D)
-    q_rot = _rows(q_rot_ptr + (token * HEADS + heads) * ROT_DIM, is_head, ROT_DIM, BLOCK_ROT)
-    weights = tl.load(weights_ptr + token * HEADS + heads, is_head, 0.0)
-    for start in range(first, tl.minimum(first + KEYS, length), BLOCK_N):
+    queries = ()  # type: tuple
+    for member in tl.static_range(TOKENS):
+        own = token + tl.minimum(member, members - 1)
+        q = _rows(q_ptr + own * q_token + heads * q_head, is_head, DIM, BLOCK_D)
+        q_rot = _rows(q_rot_ptr + (own * HEADS + heads) * ROT_DIM, is_head, ROT_DIM, BLOCK_ROT)
+        queries += ((q, q_rot, tl.load(weights_ptr + own * HEADS + heads, is_head, 0.0)),)
+    for start in range(first, tl.minimum(first + KEYS, longest), BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
-        is_key = keys < length
+        is_key = keys < longest
         slots = tl.load(slots_ptr + keys, is_key, 0).to(tl.int64)
         k = _rows(k_ptr + slots * k_slot, is_key, DIM, BLOCK_D)
         k_rot = _rows(k_rot_ptr + slots * k_slot, is_key, ROT_DIM, BLOCK_ROT)
-        products = tl.dot(k_rot, tl.trans(q_rot), input_precision="ieee")
-        products = tl.dot(k, tl.trans(q), products, input_precision="ieee")
-        scores = tl.sum(tl.where(products < 0, 0.0, products) * weights[None, :], 1)
-        bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
-        ranks = tl.where(scores == scores, bits ^ (bits >> 31 | -(2**31)), -1)
-        tl.store(ranks_ptr + token * width + keys, ranks, is_key)
+        for member in tl.static_range(TOKENS):
+            q, q_rot, weights = queries[member]
+            products = tl.dot(k_rot, tl.trans(q_rot), input_precision="ieee")
+            products = tl.dot(k, tl.trans(q), products, input_precision="ieee")
+            targets = ranks_ptr + (token + member) * width + keys
+            tl.store(targets, ranks_of(products, weights), keys < lengths[member])
 
 
 @triton.jit
@@ -239,9 +282,10 @@ def choose_keys(
     rot_dim = index.q_rot.shape[2]
     top_k = chosen.shape[1]
     ranks = torch.empty(tokens, width, dtype=torch.int32, device=table.device)
+    sharing = tokens_per_program(tokens, index.q.itemsize, chip_of(table.device))
     launch(
         _score_kernel,
-        (tokens, ceil_div(width, KEYS_PER_PROGRAM)),
+        (tokens, ceil_div(width, KEYS_PER_TOKEN * sharing)),
         index.q,
         index.q_rot,
         index.weights,
@@ -262,8 +306,9 @@ def choose_keys(
         power_of_two(heads, 16),
         power_of_two(dim, 16),
         power_of_two(rot_dim, 16),
-        KEYS_PER_PROGRAM,
+        KEYS_PER_TOKEN * sharing,
         KEY_BLOCK,
+        sharing,
         num_warps=4,
         num_stages=3 if index.q.itemsize < 4 else 1,
     )

@@ -1,9 +1,9 @@
 """Each token scores the entries before it, and keeps the best.
 
-Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. One program
-takes one token and one block of entries at a time, in one tile shape whatever the step, so every
-sum has one order. The choice is `attention/indexer.py`'s. A block of entries has the score of its
-best, and a token's last block is always a candidate.
+Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. A product
+has one token and one block of entries, in one tile shape whatever the step, so every sum has one
+order. The choice is `attention/indexer.py`'s. A block of entries has the score of its best, and a
+token's last block is always a candidate.
 """
 
 from typing import cast
@@ -12,7 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.indexer import Candidates, choose_best, listed_position
+from ..attention.indexer import (
+    Candidates,
+    choose_best,
+    listed_position,
+    own_tokens,
+    ranks_of,
+    tokens_per_program,
+)
 from ..compressed_format import Entries, KeyRows, Places, Selection
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
@@ -22,6 +29,31 @@ ENTRY_BLOCK = 64  # part of the numerics, as are the warps
 PROGRAMS_PER_PROCESSOR = 8  # among which a small step's entries are shared
 SCORE_ELEMENTS = 2**26  # held at a time
 ALIGNED_TOKENS = 16  # a slab starts at a multiple, so that the same kernels serve every slab
+
+
+@triton.jit
+def _index_keys(
+    keys_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    entries: tl.tensor,
+    dtype: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tuple:
+    """The entries' index keys: whole, or from FP4 as their even and their odd columns."""
+    entries = entries.to(tl.int64)[:, None]
+    if scales_ptr is None:
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        return (tl.load(keys_ptr + entries * DIM + dims, dims < DIM, 0.0),)
+    else:
+        RUNS: tl.constexpr = DIM // FP4_RUN
+        packed = tl.load(keys_ptr + entries * (DIM // 2) + tl.arange(0, DIM // 2)[None, :])
+        codes = tl.reshape(packed, (entries.shape[0], RUNS, FP4_RUN // 2)).to(tl.int32)
+        scales = tl.load(scales_ptr + entries * RUNS + tl.arange(0, RUNS)[None, :])
+        factors = powers(scales)[:, :, None]
+        even = tl.reshape((from_fp4(codes) * factors).to(dtype), packed.shape)
+        odd = tl.reshape((from_fp4(codes >> 4) * factors).to(dtype), packed.shape)
+        return even, odd
 
 
 @triton.jit(do_not_specialize=["width", "table_stride"])
@@ -50,6 +82,7 @@ def _score_entries_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Writes what `choose_best` reads."""
@@ -57,55 +90,60 @@ def _score_entries_kernel(
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK_N
+    members = own_tokens(places_ptr + TABLE_ROW, PLACE_FIELDS, TOKENS)
     row = tl.load(places_ptr + token * PLACE_FIELDS + TABLE_ROW)
-    count = (tl.load(places_ptr + token * PLACE_FIELDS + POSITION) + 1) // RATIO
-    if candidates_ptr is not None:  # only the last block may be short
-        count = tl.minimum(count, (TOP_BLOCKS - 1) * BLOCK_SIZE + (count - 1) % BLOCK_SIZE + 1)
-        candidates_ptr += token * TOP_BLOCKS
-    if first == 0:
-        tl.store(rows_ptr + token, row)
-        tl.store(counts_ptr + token, count)
-        if block_counts_ptr is not None:
-            tl.store(block_counts_ptr + token, tl.cdiv(count, BLOCK_SIZE))
-    if (count <= TOP_K) | (first >= count):
+    most = 0
+    counts = ()  # type: tuple
+    for member in tl.static_range(TOKENS):
+        own = token + member
+        position = tl.load(places_ptr + own * PLACE_FIELDS + POSITION, member < members, -1)
+        count = (position + 1) // RATIO
+        if candidates_ptr is not None:  # only the last block may be short
+            count = tl.minimum(count, (TOP_BLOCKS - 1) * BLOCK_SIZE + (count - 1) % BLOCK_SIZE + 1)
+        if (first == 0) & (member < members):
+            tl.store(rows_ptr + own, row)
+            tl.store(counts_ptr + own, count)
+            if block_counts_ptr is not None:
+                tl.store(block_counts_ptr + own, tl.cdiv(count, BLOCK_SIZE))
+        counts += (count,)
+        most = tl.maximum(most, count)
+    if (most <= TOP_K) | (first >= most):
         return
+    if candidates_ptr is not None:
+        candidates_ptr += token * TOP_BLOCKS
     slots_ptr = table_ptr + row.to(tl.int64) * table_stride + RATIO - 1
     heads = tl.arange(0, BLOCK_H)
     dims = tl.arange(0, BLOCK_D)[None, :]
-    q_ptrs = q_ptr + (token * HEADS + heads[:, None]) * DIM + dims
-    q = tl.load(q_ptrs, (heads[:, None] < HEADS) & (dims < DIM), 0.0)
-    if scales_ptr is not None:  # a byte's halves meet the even and the odd columns
-        q_even, q_odd = tl.split(tl.reshape(q, (BLOCK_H, DIM // 2, 2)))
-    weights = tl.load(weights_ptr + token * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0)
-    for start in range(first, count, tl.num_programs(1) * BLOCK_N):
-        groups = start + tl.arange(0, BLOCK_N)
-        listed = listed_position(tl.minimum(groups, count - 1), candidates_ptr, BLOCK_SIZE)
-        slots = tl.load(slots_ptr + listed * RATIO)
-        entries = (slots // RATIO).to(tl.int64)[:, None]
+    queries = ()  # type: tuple
+    weights = ()  # type: tuple
+    for member in tl.static_range(TOKENS):
+        own = token + tl.minimum(member, members - 1)
+        q_ptrs = q_ptr + (own * HEADS + heads[:, None]) * DIM + dims
+        q = tl.load(q_ptrs, (heads[:, None] < HEADS) & (dims < DIM), 0.0)
         if scales_ptr is None:
-            k = tl.load(keys_ptr + entries * DIM + dims, dims < DIM, 0.0)
-            products = tl.dot(k, tl.trans(q), input_precision="ieee")
-        else:
-            RUNS: tl.constexpr = DIM // FP4_RUN
-            packed = tl.load(keys_ptr + entries * (DIM // 2) + tl.arange(0, DIM // 2)[None, :])
-            codes = tl.reshape(packed, (BLOCK_N, RUNS, FP4_RUN // 2)).to(tl.int32)
-            scales = tl.load(scales_ptr + entries * RUNS + tl.arange(0, RUNS)[None, :])
-            factors = powers(scales)[:, :, None]
-            even = tl.reshape((from_fp4(codes) * factors).to(dtype), packed.shape)
-            odd = tl.reshape((from_fp4(codes >> 4) * factors).to(dtype), packed.shape)
-            products = tl.dot(even, tl.trans(q_even), input_precision="ieee")
-            products = tl.dot(odd, tl.trans(q_odd), products, input_precision="ieee")
-        scores = tl.sum(tl.where(products < 0, 0.0, products) * weights[None, :], 1)
-        bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
-        ranks = tl.where(scores == scores, bits ^ (bits >> 31 | -(2**31)), -1)
-        tl.store(ranks_ptr + token * width + groups, ranks, groups < count)
-        if block_ranks_ptr is not None:
-            BLOCKS: tl.constexpr = BLOCK_N // BLOCK_SIZE
-            blocks = start // BLOCK_SIZE + tl.arange(0, BLOCKS)
-            last = (count - 1) // BLOCK_SIZE
-            best = tl.max(tl.reshape(ranks ^ -(2**31), (BLOCKS, BLOCK_SIZE)), 1) ^ -(2**31)
-            targets = block_ranks_ptr + token * tl.cdiv(width, BLOCK_SIZE) + blocks
-            tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
+            queries += ((q,),)
+        else:  # a byte's halves meet the even and the odd columns
+            queries += (tl.split(tl.reshape(q, (BLOCK_H, DIM // 2, 2))),)
+        weights += (tl.load(weights_ptr + own * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0),)
+    for start in range(first, most, tl.num_programs(1) * BLOCK_N):
+        groups = start + tl.arange(0, BLOCK_N)
+        listed = listed_position(tl.minimum(groups, most - 1), candidates_ptr, BLOCK_SIZE)
+        slots = tl.load(slots_ptr + listed * RATIO)
+        keys = _index_keys(keys_ptr, scales_ptr, slots // RATIO, dtype, DIM, BLOCK_D)
+        for member in tl.static_range(TOKENS):
+            products = tl.zeros((BLOCK_N, BLOCK_H), tl.float32)
+            for part in tl.static_range(len(keys)):
+                columns = tl.trans(queries[member][part])
+                products = tl.dot(keys[part], columns, products, input_precision="ieee")
+            ranks = ranks_of(products, weights[member])
+            tl.store(ranks_ptr + (token + member) * width + groups, ranks, groups < counts[member])
+            if block_ranks_ptr is not None:
+                BLOCKS: tl.constexpr = BLOCK_N // BLOCK_SIZE
+                blocks = start // BLOCK_SIZE + tl.arange(0, BLOCKS)
+                last = tl.cdiv(counts[member], BLOCK_SIZE) - 1
+                best = tl.max(tl.reshape(ranks ^ -(2**31), (BLOCKS, BLOCK_SIZE)), 1) ^ -(2**31)
+                targets = block_ranks_ptr + (token + member) * tl.cdiv(width, BLOCK_SIZE) + blocks
+                tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
 
 
 def choose_entries(
@@ -125,7 +163,10 @@ def choose_entries(
     chosen = table.new_empty(tokens, top_k)
     picked = table.new_empty(tokens, top_blocks) if top_blocks else None
     ranks = table.new_empty(min(size, tokens), width)
-    programs = PROGRAMS_PER_PROCESSOR * chip_of(table.device).processors
+    chip = chip_of(table.device)
+    # Each token has its own candidates, so those cannot be shared.
+    sharing = tokens_per_program(tokens, index_q.itemsize, chip) if listed is None else 1
+    programs = PROGRAMS_PER_PROCESSOR * chip.processors * sharing
     for start in range(0, tokens, size):
         own = slice(start, start + size)
         count = min(size, tokens - start)
@@ -141,7 +182,7 @@ def choose_entries(
             *(block_ranks, block_counts, width, table.stride(0)),
             *(block_size, top_blocks if listed is None else listed.shape[1]),
             *(weights.stride(0), ratio, top_k, heads, dim),
-            *(power_of_two(heads, 16), power_of_two(dim, 16), ENTRY_BLOCK),
+            *(power_of_two(heads, 16), power_of_two(dim, 16), ENTRY_BLOCK, sharing),
             num_warps=4,
             num_stages=3 if index_q.itemsize < 4 else 1,
         )
