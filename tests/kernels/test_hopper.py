@@ -12,6 +12,7 @@ from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.linear import head_product, linear
 from deepseek_det_kernels.gemm.matmul import matmul
 from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
+from deepseek_det_kernels.moe import fp4_product
 from deepseek_det_kernels.moe.experts import expert_linear
 from deepseek_det_kernels.moe.grouping import group
 from deepseek_det_kernels.weight_formats import Fp4Weight
@@ -94,22 +95,26 @@ def test_a_few_fp8_rows(width, depth):
 
 
 @pytest.mark.parametrize(("limit", "runs"), [(None, 48), (0.5, 48), (None, 72)])
-def test_a_few_rows_for_each_fp4_expert(limit, runs):
+def test_fp4_experts_with_few_rows_and_with_many(limit, runs):
     blocks = torch.randint(256, (20, 192, runs, 16), dtype=torch.uint8, device=GPU)
     scales = torch.randint(119, 124, (20, 192, runs), dtype=torch.uint8, device=GPU)
     weight = Fp4Weight(Fp4Weight.laid_out(blocks), scales)
-    x = random(300, 32 * runs)
-    liking = torch.rand(300, 20, device=GPU) * torch.arange(1, 21, device=GPU)
+    x = random(900, 32 * runs)
+    liking = torch.rand(900, 20, device=GPU) * torch.arange(1, 21, device=GPU)
     ids = liking.topk(2).indices.int()
-    whole = expert_linear(x, weight, group(ids, 20), limit and Activation(limit))
-    for tokens in (1, 7, 40):
+    operands = x, weight, group(ids, 20), limit and Activation(limit)
+    whole = expert_linear(*operands, tile=fp4_product.TILES[-1][1])
+    assert_same_bits(
+        through("_specialized_product_kernel", lambda: expert_linear(*operands)), whole
+    )
+    for tokens in (1, 7, 40, 120):
         compute = partial(
             expert_linear, x[:tokens], weight, group(ids[:tokens], 20), limit and Activation(limit)
         )
         found = through("_few_fp4_rows_kernel", compute)
         assert_same_bits(found, whole[: 2 * tokens])
-    matrices = dequantize_mxfp4(blocks, scales)[ids[:40].long()]
-    exact = torch.einsum("tkwd,td->tkw", matrices, x[:40].double()).flatten(0, 1)
+    matrices = dequantize_mxfp4(blocks, scales)[ids[:120].long()]
+    exact = torch.einsum("tkwd,td->tkw", matrices, x[:120].double()).flatten(0, 1)
     if limit:
         gates, ups = exact.chunk(2, 1)
         exact = torch.nn.functional.silu(gates.clamp(max=limit)) * ups.clamp(-limit, limit)

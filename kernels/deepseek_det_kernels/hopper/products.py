@@ -1,22 +1,20 @@
-"""Large products, dense or by expert, in 16 bits or block FP8.
+"""Large products, dense or by expert, in 16 bits, block FP8 or FP4.
 
 A program walks many tiles of 128 rows by 256 columns. One group of warps only loads, and two more
-each multiply 64 of the rows at their own pace: one scales or stores while the other multiplies.
+each multiply half of a tile at their own pace: one scales or stores while the other multiplies.
 
-Reduction order: that of `gemm/matmul.py` or `gemm/fp8.py`, and the same bits.
+Reduction order: that of `gemm/matmul.py`, `gemm/fp8.py` or `product_fp4.py`, and the same bits.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -25,164 +23,48 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from ..formats import Activation
 from ..gemm.quantize import quantize
 from ..launch import ceil_div, chip_of, launch
+from ..moe.fp4_product import reordered
 from ..moe.grouping import Blocks
-from ..primitives import activated, await_inputs, tile_corner
-from ..weight_formats import FP8_BLOCK, Fp8Weight, Weight, tensors_of
+from ..primitives import activated, await_inputs
+from ..weight_formats import FP8_BLOCK, MX_DEPTH, Fp4Weight, Fp8Weight, Weight, tensors_of
+from .product_fp4 import multiply_fp4_tile
+from .product_ring import (
+    CLAIMS,
+    COPYING_THREADS,
+    HALF,
+    ROWS,
+    STAGES,
+    TILE_ROWS,
+    Problem,
+    Ring,
+    await_stage,
+    load_tiles,
+    next_tile,
+    output_rows,
+    place,
+    release,
+)
 from .rounding import rounded
 
-TILE_ROWS = 128
-ROWS = gl.constexpr(TILE_ROWS)
 OWN_ROWS = gl.constexpr(64)  # of one multiplying group
-HALF = gl.constexpr(128)  # a tile is two halves of the weight: neighbours, or gate and up
 STEP_BYTES = 128  # of a row, at each step along the depth
-STAGES = gl.constexpr(4)
-CLAIMS = gl.constexpr(8)  # more than the tiles by which the loads can be ahead
-SINGLE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-COPYING_THREADS = gl.constexpr(128)
-
-
-class _Problem(NamedTuple):
-    x_ptr: gl.tensor
-    x_tiles: gl.tensor  # for a dense product; experts gather their rows
-    x_scales_ptr: gl.tensor
-    weight_tiles: gl.tensor
-    weight_scales_ptr: gl.tensor
-    out_ptr: gl.tensor
-    picks_ptr: gl.tensor
-    experts_ptr: gl.tensor
-    claimed_ptr: gl.tensor  # for experts: how many tiles were taken after each program's first
-    height: gl.tensor
-    tiles: gl.tensor
-    width: gl.constexpr
-    depth: gl.constexpr
-    picks_per_row: gl.constexpr
-    activation: gl.constexpr
-
-
-class _Ring(NamedTuple):
-    x: gl.shared_memory_descriptor
-    weight: gl.shared_memory_descriptor
-    loaded: gl.shared_memory_descriptor
-    free: gl.shared_memory_descriptor
-    claims: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def _place(problem: _Problem, index: gl.tensor) -> tuple[gl.tensor, ...]:
-    """A tile's first row, its first output column, and the weight's first row for each half."""
-    if problem.picks_ptr is None:
-        top, left = tile_corner(index, problem.height, problem.width, ROWS, 2 * HALF)
-        return top, left, left, left + HALF
-    else:
-        OUTPUTS: gl.constexpr = HALF if problem.activation is not None else 2 * HALF
-        ACROSS: gl.constexpr = (problem.width + OUTPUTS - 1) // OUTPUTS
-        left = index % ACROSS * OUTPUTS
-        expert = gl.load(problem.experts_ptr + index // ACROSS)
-        first = (
-            expert * (2 * problem.width if problem.activation is not None else problem.width) + left
-        )
-        second = first + (problem.width if problem.activation is not None else HALF)
-        return index // ACROSS * ROWS, left, first, second
-
-
-@gluon.jit
-def _output_rows(
-    problem: _Problem, top: gl.tensor, COUNT: gl.constexpr, layout: gl.constexpr
-) -> gl.tensor:
-    """The output row of each of a tile's rows, or -1 for a spare one."""
-    rows = top + gl.arange(0, COUNT, gl.SliceLayout(1, layout))
-    if problem.picks_ptr is None:
-        return gl.where(rows < problem.height, rows, -1)
-    else:
-        return gl.load(problem.picks_ptr + rows)
-
-
-@gluon.jit
-def _claim(problem: _Problem, ring: _Ring, turn: gl.tensor) -> None:
-    """Take the next tile that no program has. The groups learn it with this tile's last step.
-
-    Experts' tiles differ in length. In fixed shares the programs would drift apart, and tiles with
-    the same operands would no longer meet in L2.
-    """
-    taken = gl.atomic_add(problem.claimed_ptr, 1, sem="relaxed")
-    ring.claims.index(turn % CLAIMS).store(gl.full([1], taken, gl.int32, SINGLE))
-    gl.thread_barrier()
-
-
-@gluon.jit
-def _next_tile(problem: _Problem, ring: _Ring, index: gl.tensor, turn: gl.tensor) -> gl.tensor:
-    if problem.claimed_ptr is not None:
-        index = gl.sum(ring.claims.index(turn % CLAIMS).load(SINGLE), 0)
-    return index + gl.num_programs(0)
-
-
-@gluon.jit
-def _load_tiles(problem: _Problem, ring: _Ring) -> None:
-    STEP: gl.constexpr = ring.x.shape[2]
-    HALF_BYTES: gl.constexpr = problem.weight_tiles.block_type.nbytes
-    layout: gl.constexpr = gl.BlockedLayout([1, STEP // 8], [4, 8], [4, 1], [1, 0])
-    inner = gl.arange(0, STEP, gl.SliceLayout(0, layout))[None, :]
-    STEPS: gl.constexpr = problem.depth // STEP
-    count = 0
-    index = gl.program_id(0)
-    while index < problem.tiles:
-        top, _, first, second = _place(problem, index)
-        if problem.x_tiles is None:
-            picks = _output_rows(problem, top, ROWS, layout)[:, None]
-            starts = gl.maximum(picks, 0) // problem.picks_per_row * problem.depth
-        for start in range(0, problem.depth, STEP):
-            if problem.claimed_ptr is not None and start == problem.depth - STEP:
-                _claim(problem, ring, count // STEPS)
-            stage = count % STAGES
-            loaded = ring.loaded.index(stage)
-            mbarrier.wait(ring.free.index(stage), count // STAGES & 1 ^ 1)
-            mbarrier.expect(loaded, HALF_BYTES * (2 if problem.x_tiles is None else 3))
-            weight = ring.weight.index(stage)
-            tiles = problem.weight_tiles
-            tma.async_copy_global_to_shared(tiles, [first, start], loaded, weight.slice(0, HALF))
-            tma.async_copy_global_to_shared(
-                tiles, [second, start], loaded, weight.slice(HALF, HALF)
-            )
-            if problem.x_tiles is None:
-                sources = problem.x_ptr + gl.multiple_of(start, STEP) + (starts + inner)
-                async_copy.async_copy_global_to_shared(ring.x.index(stage), sources, picks >= 0)
-                async_copy.mbarrier_arrive(loaded, increment_count=False)
-            else:
-                tma.async_copy_global_to_shared(
-                    problem.x_tiles, [top, start], loaded, ring.x.index(stage)
-                )
-            count += 1
-        index = _next_tile(problem, ring, index, count // STEPS - 1)
-
-
-@gluon.jit
-def _await_stage(ring: _Ring, count: gl.tensor) -> gl.tensor:
-    stage = count % STAGES
-    mbarrier.wait(ring.loaded.index(stage), count // STAGES & 1)
-    return stage
-
-
-@gluon.jit
-def _release(ring: _Ring, count: gl.tensor, is_wanted: gl.tensor) -> None:
-    gl.thread_barrier()
-    mbarrier.arrive(ring.free.index(count % STAGES), pred=is_wanted)
 
 
 @gluon.jit
 def _plain_product(
-    problem: _Problem, ring: _Ring, count: gl.tensor, GROUP: gl.constexpr
+    problem: Problem, ring: Ring, count: gl.tensor, GROUP: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * HALF, 16])
     total = gl.zeros([OWN_ROWS, 2 * HALF], gl.float32, layout)
     STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
     for step in range(STEPS):
-        stage = _await_stage(ring, count + step)
+        stage = await_stage(ring, count + step)
         x = ring.x.index(stage).slice(GROUP * OWN_ROWS, OWN_ROWS)
         total = warpgroup_mma(x, ring.weight.index(stage).permute((1, 0)), total, is_async=True)
         total = warpgroup_mma_wait(1, deps=[total])
-        _release(ring, count + step - 1, step > 0)
+        release(ring, count + step - 1, step > 0)
     result = warpgroup_mma_wait(0, deps=[total])
-    _release(ring, count + STEPS - 1, True)
+    release(ring, count + STEPS - 1, True)
     result = rounded(result, problem.out_ptr.dtype.element_ty)
     return gl.split(result.reshape(OWN_ROWS, 2, HALF).permute(0, 2, 1))
 
@@ -195,8 +77,8 @@ def _run_scales(scale_ptrs: gl.tuple, run: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _scaled_product(
-    problem: _Problem,
-    ring: _Ring,
+    problem: Problem,
+    ring: Ring,
     count: gl.tensor,
     top: gl.tensor,
     firsts: gl.tuple,
@@ -204,7 +86,7 @@ def _scaled_product(
 ) -> tuple[gl.tensor, gl.tensor]:
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 32])
     RUNS: gl.constexpr = problem.depth // HALF
-    rows = gl.maximum(_output_rows(problem, top, OWN_ROWS, layout), 0) // problem.picks_per_row
+    rows = gl.maximum(output_rows(problem, top, OWN_ROWS, layout), 0) // problem.picks_per_row
     last_row = problem.weight_tiles.shape[0] - 1
     scale_ptrs = (
         problem.x_scales_ptr + rows * RUNS,
@@ -216,7 +98,7 @@ def _scaled_product(
     scales = _run_scales(scale_ptrs, 0)
     for run in range(RUNS):
         following = _run_scales(scale_ptrs, gl.minimum(run + 1, RUNS - 1))
-        stage = _await_stage(ring, count + run)
+        stage = await_stage(ring, count + run)
         x = ring.x.index(stage).slice(GROUP * OWN_ROWS, OWN_ROWS)
         updated = ()  # type: tuple
         for side in gl.static_range(2):
@@ -224,7 +106,7 @@ def _scaled_product(
             product = warpgroup_mma(x, weight, zeros, use_acc=False, is_async=True)
             product = warpgroup_mma_wait(0, deps=[product])
             if side:
-                _release(ring, count + run, True)
+                release(ring, count + run, True)
             scale = (scales[0] * scales[1 + side])[:, None]
             updated += (_fma_in_place(product, scale, totals[side]),)
         totals = updated
@@ -241,7 +123,7 @@ def _fma_in_place(x: gl.tensor, y: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _store(problem: _Problem, rows: gl.tensor, left: gl.tensor, values: gl.tensor) -> None:
+def _store(problem: Problem, rows: gl.tensor, left: gl.tensor, values: gl.tensor) -> None:
     layout: gl.constexpr = rows.type.layout
     columns = left + gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
     targets = problem.out_ptr + rows.to(gl.int64) * problem.width + columns
@@ -249,50 +131,60 @@ def _store(problem: _Problem, rows: gl.tensor, left: gl.tensor, values: gl.tenso
 
 
 @gluon.jit
-def _multiply_tiles(problem: _Problem, ring: _Ring, GROUP: gl.constexpr) -> None:
-    STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
+def _multiply_tile(
+    problem: Problem, ring: Ring, count: gl.tensor, index: gl.tensor, GROUP: gl.constexpr
+) -> None:
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    top, left, first_row, second_row = place(problem, index)
+    top += GROUP * OWN_ROWS
+    left = gl.multiple_of(left, HALF)
+    if problem.picks_ptr is None:
+        has_rows = top < problem.height
+    else:
+        has_rows = gl.load(problem.picks_ptr + top) >= 0
+    if has_rows:
+        if problem.x_scales_ptr is None:
+            first, second = _plain_product(problem, ring, count, GROUP)
+        else:
+            firsts = (first_row, second_row)
+            first, second = _scaled_product(problem, ring, count, top, firsts, GROUP)
+        rows = output_rows(problem, top, OWN_ROWS, layout)[:, None]
+        if problem.activation is not None:
+            inner = activated(first, second, problem.activation)
+            _store(problem, rows, left, rounded(inner, first.dtype))
+        else:
+            _store(problem, rows, left, first)
+            _store(problem, rows, left + HALF, second)
+    else:
+        for step in range(problem.depth // ring.x.shape[2]):
+            await_stage(ring, count + step)
+            release(ring, count + step, True)
+
+
+@gluon.jit
+def _multiply_tiles(problem: Problem, ring: Ring, GROUP: gl.constexpr) -> None:
+    STEPS: gl.constexpr = problem.depth // ring.x.shape[2]
     count = 0
     index = gl.program_id(0)
     while index < problem.tiles:
-        top, left, first_row, second_row = _place(problem, index)
-        top += GROUP * OWN_ROWS
-        left = gl.multiple_of(left, HALF)
-        if problem.picks_ptr is None:
-            has_rows = top < problem.height
+        if ring.weight.dtype == gl.int32:
+            multiply_fp4_tile(problem, ring, count, index, GROUP)
         else:
-            has_rows = gl.load(problem.picks_ptr + top) >= 0
-        if has_rows:
-            if problem.x_scales_ptr is None:
-                first, second = _plain_product(problem, ring, count, GROUP)
-            else:
-                firsts = (first_row, second_row)
-                first, second = _scaled_product(problem, ring, count, top, firsts, GROUP)
-            rows = _output_rows(problem, top, OWN_ROWS, layout)[:, None]
-            if problem.activation is not None:
-                inner = activated(first, second, problem.activation)
-                _store(problem, rows, left, rounded(inner, first.dtype))
-            else:
-                _store(problem, rows, left, first)
-                _store(problem, rows, left + HALF, second)
-        else:
-            for step in range(STEPS):
-                _await_stage(ring, count + step)
-                _release(ring, count + step, True)
-        index = _next_tile(problem, ring, index, count // STEPS)
+            _multiply_tile(problem, ring, count, index, GROUP)
+        index = next_tile(problem, ring, index, count // STEPS)
         count += STEPS
 
 
 @gluon.jit
-def _share_out(ring: _Ring, problem: _Problem) -> None:
+def _share_out(ring: Ring, problem: Problem) -> None:
     gl.warp_specialize(
         [
             (_multiply_tiles, (problem, ring, gl.constexpr(0))),
             (_multiply_tiles, (problem, ring, gl.constexpr(1))),
-            (_load_tiles, (problem, ring)),
+            (load_tiles, (problem, ring)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[232, 40],
+        worker_num_regs=[224, 56] if ring.weight.dtype == gl.int32 else [232, 40],
     )
 
 
@@ -315,10 +207,14 @@ def _specialized_product_kernel(
     PDL: gl.constexpr,
 ) -> None:
     STEP: gl.constexpr = weight_tiles.block_shape[1]
-    kind: gl.constexpr = weight_tiles.dtype
-    ring = _Ring(
-        gl.allocate_shared_memory(kind, [STAGES, ROWS, STEP], weight_tiles.layout),
-        gl.allocate_shared_memory(kind, [STAGES, 2 * HALF, STEP], weight_tiles.layout),
+    X_STEP: gl.constexpr = STEP * (8 if weight_tiles.dtype == gl.int32 else 1)
+    kind: gl.constexpr = x_ptr.dtype.element_ty
+    memory: gl.constexpr = gl.NVMMASharedLayout(128, kind.primitive_bitwidth, rank=2)
+    ring = Ring(
+        gl.allocate_shared_memory(kind, [STAGES, ROWS, X_STEP], memory),
+        gl.allocate_shared_memory(
+            weight_tiles.dtype, [STAGES, 2 * HALF, STEP], weight_tiles.layout
+        ),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int32, [CLAIMS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -333,7 +229,7 @@ def _specialized_product_kernel(
     # Not through a variable, in which its constants would become run-time values.
     _share_out(
         ring,
-        _Problem(
+        Problem(
             x_ptr=x_ptr,
             x_tiles=x_tiles,
             x_scales_ptr=x_scales_ptr,
@@ -353,10 +249,10 @@ def _specialized_product_kernel(
     )
 
 
-def _tiles_of(matrix: Tensor) -> TensorDescriptor:
+def _tiles_of(matrix: Tensor, step_bytes: int = STEP_BYTES) -> TensorDescriptor:
     size = matrix.element_size()
-    layout = gl.NVMMASharedLayout(STEP_BYTES, element_bitwidth=8 * size, rank=2)
-    return TensorDescriptor.from_tensor(matrix, [TILE_ROWS, STEP_BYTES // size], layout)
+    layout = gl.NVMMASharedLayout(step_bytes, element_bitwidth=8 * size, rank=2)
+    return TensorDescriptor.from_tensor(matrix, [TILE_ROWS, step_bytes // size], layout)
 
 
 def can_multiply(x: Any, weight: Weight, gate: bool = False) -> bool:
@@ -366,6 +262,8 @@ def can_multiply(x: Any, weight: Weight, gate: bool = False) -> bool:
     if isinstance(weight, Fp8Weight):
         width = rows // 2 if gate else rows
         fits = weight.block_rows == FP8_BLOCK and not (stack and width % FP8_BLOCK)
+    elif isinstance(weight, Fp4Weight):
+        fits = x.dtype == torch.bfloat16 and weight.scales.is_contiguous()
     else:
         fits = values is weight and x.is_contiguous() and x.data_ptr() % 16 == 0
     return (
@@ -387,9 +285,15 @@ def specialized_product(
 ) -> Tensor:
     """Fill the contiguous `out`. With `blocks`, of TILE_ROWS picks, the weight stacks experts."""
     values, *scales = tensors_of(weight)
-    x, x_scales = (
-        quantize(x, weight.power_of_two_scales) if isinstance(weight, Fp8Weight) else (x, None)
-    )
+    x_scales = None
+    step_bytes = STEP_BYTES
+    if isinstance(weight, Fp8Weight):
+        x, x_scales = quantize(x, weight.power_of_two_scales)
+    elif isinstance(weight, Fp4Weight):
+        x = reordered(x)
+        words, *scales = weight.words()
+        values = words.flatten(-2)
+        step_bytes = MX_DEPTH // 2
     height, width = out.shape
     row_blocks = ceil_div(height, TILE_ROWS) if blocks is None else len(blocks.experts)
     tiles = row_blocks * ceil_div(values.shape[-2], 2 * HALF.value)
@@ -399,7 +303,7 @@ def specialized_product(
         x,
         _tiles_of(x) if blocks is None else None,
         x_scales,
-        _tiles_of(values.flatten(0, -2)),
+        _tiles_of(values.flatten(0, -2), step_bytes),
         scales[0] if scales else None,
         out,
         *(blocks or (None, None, None)),
