@@ -62,6 +62,9 @@ class Backend(ABC):
     def plan_expanded(self, spans: Spans, upload: Uploader) -> AttentionPlan:
         """Plan the MHA form, whose keys and values lie sequence after sequence, as `spans` do."""
 
+    def enter_prefix(self, table_row: int, slots: np.ndarray) -> None:  # noqa: B027
+        """Hear that a request has taken this row, with these slots from the cache."""
+
     def graph_shapes(self, tokens: int) -> list[GraphShape]:
         """The shapes to capture for so many decodes."""
         return [GraphShape()]

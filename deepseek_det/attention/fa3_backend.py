@@ -7,6 +7,7 @@ right. MLA mostly goes to kernels of our own, which have FA3's bits.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from deepseek_det_kernels.attention.plan import (
     BLOCK_KEYS,
     FA3_GROUPED_SEGMENT,
     FA3_LATENT_SEGMENT,
+    PREFILL_ROWS,
     TILE_HEADS,
     Spans,
     offsets,
@@ -47,13 +49,16 @@ from .fa3_plans import (
     WholePlan,
 )
 from .fa3_prefill import MixedPlan, lay_out, suits_own_prefill
+from .shared_segments import SharedSegments
 
 SLAB_BYTES = 2**30  # of repeated queries and unmerged results at a time, or at most twice that
 # The ways to decode, and what a graph's capacity counts in each.
 SPLIT_KV = "split-KV"  # blocks of keys; 0 if each token has one segment
 WHOLE = "whole"  # the keys of a sequence
 SEGMENTS = "segments"  # the segments before the tokens' last ones
+SHARED = "shared"  # likewise, where several tokens attend to the same ones
 FEWEST_BLOCKS = 64
+FEWEST_SHARED = MOST_GRAPH_KEYS // FA3_LATENT_SEGMENT  # so that a batch size has one such graph
 
 
 def _fewest_segments(tokens: int) -> int:
@@ -103,6 +108,7 @@ class Fa3Backend(Backend):
     split_kv_tiles = 32  # and the most tiles of heads, over all its tokens
     prompt_tokens = 16  # from which a run is no decode with its drafts
     own_prefill_efficiency = 0.6  # from which our prefill is quicker than FA3's
+    shared_reads = 0.7  # the share of the reads that may be left, for sharing them to pay
     _last_split_kv: _SplitKvLayout | None = None  # the last step's
 
     def __init__(
@@ -113,6 +119,15 @@ class Fa3Backend(Backend):
         self._tiles = ceil_div(shape.heads, TILE_HEADS)
         suits = shape.is_latent and has_hopper_kernels(table.device)
         self.has_own_kernels = suits and own_kernels_have_fa3s_bits(dtype, table.device)
+        can_share = deterministic and shape.is_latent and not shape.indexer
+        self._most_readers = PREFILL_ROWS // shape.heads if can_share else 0  # that fill a tile
+
+    @cached_property
+    def _shared(self) -> SharedSegments:
+        return SharedSegments(len(self.table), self.table.shape[1], self.segment)
+
+    def enter_prefix(self, table_row: int, slots: np.ndarray) -> None:
+        self._shared.enter_prefix(table_row, slots)
 
     def plan(
         self, spans: Spans, upload: Uploader, graph: GraphShape | None = None
@@ -123,6 +138,8 @@ class Fa3Backend(Backend):
             return self._plan_split_kv(spans, upload, graph)
         if shape and shape.kernel == SEGMENTS:
             return self._plan_decode(spans, upload, graph)
+        if shape and shape.kernel == SHARED:
+            return self._plan_shared(spans, upload, graph)
         if not is_decode and (prefilled := self._plan_own_prefill(spans, upload)):
             return prefilled
         if not shape and self.deterministic and spans.stops.max() > self.segment:
@@ -155,7 +172,17 @@ class Fa3Backend(Backend):
             return GraphShape(WHOLE, self._table_width(int(decodes.stops.max())))
         if earlier > self._slab_rows:
             return None
+        if self._may_share(tokens, earlier):
+            owners, numbers = unroll(decodes.positions // self.segment)
+            reads = self._shared.reads(decodes.table_rows[owners], numbers, self._most_readers)
+            if tokens + len(reads.readers) <= self.shared_reads * (tokens + earlier):
+                return GraphShape(SHARED, power_of_two(earlier, FEWEST_SHARED))
         return GraphShape(SEGMENTS, power_of_two(earlier, _fewest_segments(tokens)))
+
+    def _may_share(self, tokens: int, earlier: int) -> bool:
+        """Sharing gains nothing while every segment has a processor of its own."""
+        is_full = (tokens + earlier) * self._tiles > chip_of(self.table.device).processors
+        return self._most_readers > 1 and tokens > 1 and earlier > 0 and is_full
 
     def graph_shapes(self, tokens: int) -> list[GraphShape]:
         """Every shape that `graph_shape` can give, up to MOST_GRAPH_KEYS."""
@@ -175,6 +202,8 @@ class Fa3Backend(Backend):
             if (tokens + count) * segment_blocks > split_blocks:  # or split-KV takes them all
                 whole = GraphShape(WHOLE, self.segment)
                 shapes.append(GraphShape(SEGMENTS, count) if count else whole)
+        if self._may_share(tokens, earlier):
+            shapes.append(GraphShape(SHARED, FEWEST_SHARED))
         return shapes
 
     def _suits_own_decode(self, segments: int) -> bool:
@@ -263,6 +292,24 @@ class Fa3Backend(Backend):
         keys = np.maximum(keys, 1)  # padding attends to the one key of the padding row
         sequences = _sequences(upload, page_rows, keys, np.ones_like(keys), causal=False)
         return DecodePlan(self._pager(), sequences, *upload(tokens, merges))
+
+    def _plan_shared(self, spans: Spans, upload: Uploader, graph: GraphShape | None) -> DecodePlan:
+        """Give FA3 a segment as one sequence, with the queries of several tokens."""
+        count = len(spans.tokens)
+        segments, merges = _decode_segments(spans, self.segment)
+        earlier = segments[count:]
+        reads = self._shared.reads(earlier[:, 1], earlier[:, 2] // self.segment, self._most_readers)
+        order = np.concatenate([np.arange(count), count + reads.order])
+        readers = np.concatenate([np.ones(count, int), reads.readers])
+        parts = [segments[order, 0], np.argsort(order), readers]
+        parts.append(segments[order[offsets(readers)[:-1]]])
+        if graph:  # a spare sequence has no query, and a spare query no sequence
+            parts = [pad_rows(part, count + graph.capacity) for part in parts]
+        tokens, moved, readers, read = parts
+        page_rows = self._page_rows(read[:, 1], read[:, 2] // self.segment)
+        sequences = _sequences(upload, page_rows, read[:, 3], readers, causal=False)
+        sequences = sequences._replace(most_queries=self._most_readers)
+        return DecodePlan(self._pager(), sequences, *upload(tokens, merges, moved))
 
     def _plan_prefill(self, spans: Spans, upload: Uploader) -> PrefillPlan:
         slab_rows = self._slab_rows

@@ -33,10 +33,12 @@ def _slab_output(operands: Operands) -> Tensor:
     return operands.q.new_empty(power_of_two(shape.numel()))[: shape.numel()].view(shape)
 
 
-def _merged(results: Partial, merges: Tensor, out: Tensor | None) -> Tensor:
+def _merged(
+    results: Partial, merges: Tensor, out: Tensor | None, moved: Tensor | None = None
+) -> Tensor:
     """The first results are each token's last segment."""
     out = results.out[: len(merges)] if out is None else out
-    merge_segments(results, results, merges, out)
+    merge_segments(results, results, merges, out, moved)
     return out
 
 
@@ -55,8 +57,9 @@ class DecodePlan(NamedTuple):
 
     pager: Pager
     sequences: Sequences
-    tokens: Tensor  # whose query each sequence has
+    tokens: Tensor  # whose query each row has
     merges: Tensor
+    moved: Tensor | None = None  # where the rows went, if those of one segment were put together
 
     def attend(self, operands: Operands) -> Tensor:
         count = len(self.merges)
@@ -65,7 +68,7 @@ class DecodePlan(NamedTuple):
         else:
             queries = _repeated(operands, self.tokens)
         results = self.pager.attend(queries, self.sequences)
-        return _merged(results, self.merges, operands.out)
+        return _merged(results, self.merges, operands.out, self.moved)
 
 
 class SplitKvPlan(NamedTuple):

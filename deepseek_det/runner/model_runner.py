@@ -113,6 +113,8 @@ class ModelRunner:
         for table_row, slots in inputs.prefixes:
             if len(slots):
                 self.pool.table[table_row, : len(slots)] = upload(slots)[0]
+            if self.backend:
+                self.backend.enter_prefix(table_row, slots)
         batch = self._upload(inputs, graph_key)
         if inputs.wanted is None:
             return batch

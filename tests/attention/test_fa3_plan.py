@@ -20,6 +20,7 @@ from deepseek_det.config.model_config import (
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.transfer import Uploader
 
+from ..helpers import relative_error
 from ..kernels.conftest import INTERPRETED
 from ..kernels.test_attention import Case, check_close
 
@@ -55,10 +56,10 @@ def plain_attention(
     sums = []
     if cache_seqlens is None:
         cache_seqlens = torch.full(page_table.shape[:1], page_table.shape[1])
-    sequences = q if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist())
+    sequences = q if cu_seqlens_q is None else q.tensor_split(cu_seqlens_q[1:].tolist())[:-1]
     for queries, slots, count in zip(sequences, page_table, cache_seqlens.tolist(), strict=True):
         scores = torch.einsum("thd,kd->htk", queries, k[slots[:count], 0, 0]) * softmax_scale
-        if causal:
+        if causal and len(queries):
             scores += torch.full_like(scores[0], -torch.inf).triu(count - len(queries) + 1)
         outputs.append(
             torch.einsum("htk,kd->thd", scores.softmax(2), v[slots[:count], 0, 0]).contiguous()
@@ -123,6 +124,22 @@ def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_clos
     )
     assert case.backend.graph_shape(spans.take(slice(1))) and not case.backend.graph_shape(spans)
     check_close(case, runs, torch.float32)
+
+
+@runs_kernels
+@pytest.mark.parametrize("graphed", [False, True])
+def test_decodes_that_share_cached_segments_are_close_to_float64(fa3, graphed):
+    case = Case("fa3", replace(SHAPES["mla"], heads=16), 100, torch.float32, "cpu", sequences=8)
+    case.backend.segment = 16
+    case.backend.shared_reads = 1.0
+    case.share_prefix(7, 90)
+    for row, length in enumerate([0, 70, 64, 63, 20, 90, 33, 0]):  # the last row is taken again
+        case.share_prefix(row, length)
+    runs = [(row, stop - 1, stop) for row, stop in enumerate([99, 71, 65, 80, 21, 100, 50, 40])]
+    runs.append((2, 65, 66))  # a draft
+    expected = torch.cat([case.reference(*run) for run in runs])
+    assert relative_error(case.attend(*runs, graphed=graphed), expected) < 1e-5
+    assert case.plan.sequences.query_offsets.diff().max() == 4
 
 
 def with_own_kernels(fa3, shape, width, deterministic=True):

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from deepseek_det.chat.grammars.answer_grammar import AnswerRules, answer_grammar
 from deepseek_det.chat.parsers.answer_format import AnswerFormat
 from deepseek_det.chat.parsers.call_formats import CALL_FORMATS
-from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.models.synthetic import CONFIGS, PUBLISHED_HEADS
 from tests.helpers import changed, make_request
 
 from ..helpers import random_prompt
+from ..kernels.test_attention import FA3
 from ..models.v4_shapes import V4_DSPARK
 from ..speculation.drafters import script_drafts
 from .driver import Bench, run
@@ -180,6 +181,28 @@ def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
         speculative_draft_model_path=draft,
     )
     check_random_schedules(bench, mixed_requests(300 if device == "cuda" else 60, True), 4)
+
+
+@pytest.mark.parametrize("backend", [FA3])
+def test_they_do_when_decodes_share_their_reads_of_a_prefix(checkpoint, backend, monkeypatch):
+    from deepseek_det.attention.fa3_backend import Fa3Backend
+
+    def may_share(self, tokens, earlier):
+        return tokens > 1 and earlier > 0
+
+    def planned(self, spans, upload, graph, plan=Fa3Backend._plan_shared):
+        graphed[bool(graph)] += bool(spans.positions.any())
+        return plan(self, spans, upload, graph)
+
+    graphed = Counter()
+    monkeypatch.setattr(Fa3Backend, "_may_share", may_share)
+    monkeypatch.setattr(Fa3Backend, "_plan_shared", planned)
+    monkeypatch.setattr(Fa3Backend, "shared_reads", 1.0)
+    monkeypatch.setattr(Fa3Backend, "split_kv_blocks", 0)
+    folder = checkpoint("v2-lite", **PUBLISHED_HEADS["v2-lite"])
+    bench = Bench(folder, "cuda", attention_backend=backend)
+    check_random_schedules(bench, mixed_requests(5000, False), 4)
+    assert graphed[True] and graphed[False]
 
 
 def test_they_do_when_layers_share_a_choice_of_keys(checkpoint, device):

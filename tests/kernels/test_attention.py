@@ -68,7 +68,8 @@ class Case:
         self.table = torch.zeros(
             sequences, -(-length // 2048) * 2048, dtype=torch.int32, device=device
         )
-        self.table[:, :length] = slots.view(sequences, length)
+        self.own_slots = slots.view(sequences, length)
+        self.table[:, :length] = self.own_slots
         widths = [shape.kv_heads * shape.output_dim, shape.kv_heads * key_dim(shape)]
         pool = torch.full((2 * len(slots) + 1, sum(widths)), torch.nan, dtype=dtype, device=device)
         pool[slots] = torch.randn(len(slots), sum(widths), device=device).to(dtype)
@@ -77,6 +78,12 @@ class Case:
         self.q = self.q.to(dtype)
         self.sinks = torch.randn(shape.heads, device=device).to(dtype) if shape.sinks else None
         self.backend = backend_class(backend)(shape, self.table, dtype, deterministic)
+
+    def share_prefix(self, sequence, length):
+        """Let a sequence start with the first one's slots, as if they were cached."""
+        self.table[sequence, : self.length] = self.own_slots[sequence]
+        self.table[sequence, :length] = self.own_slots[0, :length]
+        self.backend.enter_prefix(sequence, self.own_slots[0, :length].cpu().numpy())
 
     def attend(self, *runs, graphed=False):
         """Each run is (sequence, start, stop)."""
@@ -94,7 +101,8 @@ class Case:
             )
         spans = Spans(offsets(stops - starts)[:-1], stops - starts, starts, rows)
         graph = self.backend.graph_shape(spans) if graphed else None
-        return self.backend.plan(spans, Uploader(self.device), graph).attend(operands)
+        self.plan = self.backend.plan(spans, Uploader(self.device), graph)
+        return self.plan.attend(operands)
 
     def reference(self, sequence, start, stop):
         slots = self.table[sequence, :stop]

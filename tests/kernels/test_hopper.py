@@ -184,6 +184,20 @@ def test_our_decodes_have_fa3s_bits(backend, heads, length, kernel):
             assert_same_bits(result, case.attend(*runs))
 
 
+@pytest.mark.parametrize("heads", [4, 16, 32])
+@pytest.mark.parametrize("backend", [FA3])
+def test_decodes_that_share_a_prefix_have_their_lone_bits(backend, heads):
+    case = Case(backend, replace(MLA, heads=heads), 8800, torch.bfloat16, "cuda", sequences=41)
+    for row in range(41):
+        case.share_prefix(row, 8300 if row % 5 else 100 * row)
+    runs = [(row, 8799 - 17 * row, 8800 - 17 * row) for row in range(41)]
+    alone = torch.cat([case.attend(run) for run in runs])
+    for graphed in (False, True):
+        assert_same_bits(case.attend(*runs, graphed=graphed), alone)
+        assert case.plan.moved is not None
+    check_close(case, runs, torch.bfloat16)
+
+
 @pytest.mark.parametrize("heads, length", [(16, 8800), (4, 4400), (64, 2300), (128, 4400)])
 @pytest.mark.parametrize("backend", [FA3])
 def test_our_prefill_has_fa3s_bits(backend, heads, length):

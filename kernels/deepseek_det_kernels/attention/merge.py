@@ -24,7 +24,7 @@ class Partial(NamedTuple):
 
 
 @triton.jit(
-    do_not_specialize=["earlier_head", "earlier_step", "last_head"],
+    do_not_specialize=["earlier_head", "earlier_step", "last_head", "has_moved"],
     do_not_specialize_on_alignment=["last_lse_ptr"],
 )
 def _merge_segments_kernel(
@@ -34,9 +34,11 @@ def _merge_segments_kernel(
     last_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     merges_ptr: tl.tensor,
+    moved_ptr: tl.tensor,
     earlier_head: int,
     earlier_step: int,
     last_head: int,
+    has_moved: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -65,6 +67,8 @@ def _merge_segments_kernel(
         for step in tl.static_range(UNROLLED):  # a missing segment is an empty state
             ahead = (start + step) * stride
             real = start + step < count
+            row = (first + ahead).to(tl.int32)
+            ahead = tl.load(moved_ptr + row, real & (has_moved > 0), row) - first
             lse_ptrs = earlier_lse_ptr + heads * earlier_head + first + ahead * earlier_step
             lses += (tl.load(lse_ptrs, mask=real & (heads < HEADS), other=NO_PEAK),)
             parts += (
@@ -83,12 +87,14 @@ def _merge_segments_kernel(
     tl.store(out_ptr + token * (HEADS * DIM) + offsets, values * tl.div_rn(1.0, total), mask=live)
 
 
-def merge_segments(earlier: Partial, last: Partial, merges: Tensor, out: Tensor) -> None:
+def merge_segments(
+    earlier: Partial, last: Partial, merges: Tensor, out: Tensor, moved: Tensor | None = None
+) -> None:
     """Merge each token's segments. `last` has a row for each token.
 
     A row of `merges` says which rows of `earlier` come before a token's last segment: (first,
     stride, count). `earlier` may also be out [segments, tokens, heads, dim] and lse [segments,
-    heads, tokens].
+    heads, tokens]. With `moved`, the result that `merges` calls row i lies in row moved[i].
     """
     tokens, heads, dim = out.shape
     lse = earlier.lse
@@ -102,9 +108,11 @@ def merge_segments(earlier: Partial, last: Partial, merges: Tensor, out: Tensor)
         *last,
         out,
         merges,
+        merges if moved is None else moved,  # one kernel serves both
         lse.stride(-2),
         heads if lse.dim() == 3 else 1,
         last.lse.stride(0),
+        int(moved is not None),
         heads,
         dim,
         block_heads,
