@@ -32,7 +32,7 @@ def by_the_rule(row, column, rule):
         ]
         terms = [term for term in (*terms, (total, exponent(total, -126))) if term[0]]
         if terms:
-            unit = max(power for _, power in terms) - rule.aligned_bits
+            unit = max(-133, *(power for _, power in terms)) - rule.aligned_bits
             total = sum(cut(value, unit) for value, _ in terms)
             total = cut(total, max(exponent(total, -149) - rule.kept_bits, -149))
     return float(total)

@@ -26,6 +26,7 @@ TILE_COLUMNS = 256
 UNROLLED = 8  # products of a block that are taken in one pass along the row
 LEAST_SHARED_WORK = 2**21  # multiply-adds from which more threads are quicker
 NO_EXPONENT = -1000  # of a zero, which so never has the largest
+LEAST_LARGEST = -133  # a lower largest exponent counts as this
 
 Factors = tuple[np.ndarray, np.ndarray]  # significands and exponents
 
@@ -54,7 +55,7 @@ def _split(x: float, least_exponent: int) -> tuple[Any, Any]:
 
 @njit(inline="always")
 def _cut_sum(units: float, unit_exponent: int, kept_bits: int) -> Any:
-    exact = units * np.int64(max(unit_exponent, -1000) + 1023 << 52).view(np.float64)
+    exact = units * np.int64(unit_exponent + 1023 << 52).view(np.float64)
     cut = np.int64(np.float64(exact).view(np.int64) & -1 << 52 - kept_bits).view(np.float64)
     return np.float32(cut if abs(cut) >= 2.0**-126 else np.trunc(cut * 2.0**149) * 2.0**-149)
 
@@ -69,7 +70,7 @@ def _add_block(
     largest = scratch[0]
     units = scratch[1]
     for j in range(len(totals)):
-        largest[j] = _split(totals[j], -126)[1]
+        largest[j] = max(_split(totals[j], -126)[1], np.int32(LEAST_LARGEST))
         units[j] = 0
     for first in range(0, rule.block, UNROLLED):
         for j in range(len(totals)):

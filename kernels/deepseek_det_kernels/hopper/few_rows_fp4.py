@@ -3,8 +3,7 @@
 Widening a weight takes longer than reading it unless every instruction counts, so this is written
 for one thread: weights go from memory to its registers, and from there to the tensor cores. A warp
 has 16 rows of a weight and 8 tokens. Thread 4g + t holds run t of each block of rows g and g + 8
-and of token g, and ends with the totals of those rows for tokens 2t and 2t + 1. In a larger step it
-has a second tile of 8 tokens, which shares the widened weights.
+and of token g, and ends with the totals of those rows for tokens 2t and 2t + 1.
 
 Reduction order: that of `moe/fp4_product.py`, and the same bits.
 """
@@ -23,7 +22,7 @@ from ..primitives import activated, await_inputs
 from ..weight_formats import MX_DEPTH, Fp4Weight
 from ..widening import FP4_AS_PAIRS, FP4_DEFICIT, TWICE
 
-MOST_MEAN_ROWS = (4, 12)  # of an expert, for one tile of tokens and for two
+MOST_MEAN_ROWS = 4  # of an expert
 WARPS = 4
 TOKENS = gl.constexpr(8)
 BLOCK = gl.constexpr(MX_DEPTH)
@@ -99,26 +98,20 @@ def _widened(row: gl.tuple, BLOCK: gl.constexpr, WORD: gl.constexpr, run: gl.ten
 
 @gluon.jit
 def _add_block(
-    totals: gl.tuple, rows: gl.tuple, xs: gl.tuple, BLOCK: gl.constexpr, run: gl.tensor
+    totals: gl.tuple, rows: gl.tuple, x: gl.tuple, BLOCK: gl.constexpr, run: gl.tensor
 ) -> gl.tuple:
-    """Add one block's products to each tile's totals. `xs` has each tile's words of two blocks."""
+    """Add one block's products to the totals. `x` has the words of two blocks."""
     for word in gl.static_range(4):
         upper = _widened(rows[0], BLOCK, word, run)
         lower = _widened(rows[1], BLOCK, word, run)
         for half in gl.static_range(2):
-            weights = upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]
-            added = ()  # type: tuple
-            for tile in gl.static_range(len(xs)):
-                operands = totals[tile] + weights
-                operands += (
-                    xs[tile][BLOCK % 2 * 16 + 4 * word + 2 * half],
-                    xs[tile][BLOCK % 2 * 16 + 4 * word + 2 * half + 1],
-                )
-                a, b, c, d = gl.inline_asm_elementwise(
-                    MULTIPLY, MULTIPLIED, operands, TOTALS, False, 1
-                )
-                added += ((a, b, c, d),)
-            totals = added
+            operands = totals
+            operands += upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]
+            operands += (
+                x[BLOCK % 2 * 16 + 4 * word + 2 * half],
+                x[BLOCK % 2 * 16 + 4 * word + 2 * half + 1],
+            )
+            totals = gl.inline_asm_elementwise(MULTIPLY, MULTIPLIED, operands, TOTALS, False, 1)
     return totals
 
 
@@ -126,37 +119,35 @@ def _add_block(
 def _add_step(
     totals: gl.tuple,
     rows: gl.tuple,
-    rings: gl.tuple,
-    stage: gl.tensor,
+    xs: gl.shared_memory_descriptor,
     run: gl.tensor,
     BLOCKS: gl.constexpr,
 ) -> gl.tuple:
     for pair in gl.static_range(BLOCKS // 2):
-        xs = [_own_words(ring.index(stage).slice(32 * pair, 32, 1), run) for ring in rings]
-        totals = _add_block(totals, rows, xs, 2 * pair, run)
-        totals = _add_block(totals, rows, xs, 2 * pair + 1, run)
+        x = _own_words(xs.slice(32 * pair, 32, 1), run)
+        totals = _add_block(totals, rows, x, 2 * pair, run)
+        totals = _add_block(totals, rows, x, 2 * pair + 1, run)
     return totals
 
 
 @gluon.jit
 def _start_step(
-    operands: gl.tuple, rings: gl.tuple, step: gl.tensor, run: gl.tensor, DEPTH: gl.constexpr
+    operands: gl.tuple, xs: gl.shared_memory_descriptor, step: gl.tensor, DEPTH: gl.constexpr
 ) -> gl.tuple:
     """Start this step's loads, and wait for x of the step before. Returns this step's two rows.
 
     The barrier pins the loads here. The assembler would move `.nc` loads down to their first use.
     """
-    tiles, is_first_half, code_ptrs, scale_ptrs = operands
+    x_ptrs, is_token, is_first_half, code_ptrs, scale_ptrs = operands
     upper = _load_step(code_ptrs[0], scale_ptrs[0], step, DEPTH)
     lower = _load_step(code_ptrs[1], scale_ptrs[1], step, DEPTH)
     async_copy.wait_group(0)
     gl.thread_barrier()
-    for tile in gl.static_range(len(tiles)):
-        x_ptrs, is_token = tiles[tile]
-        if DEPTH % STEP != 0:
-            is_token = is_token & (is_first_half | (step < DEPTH // STEP))
-        target = rings[tile].index(step % 2)
-        async_copy.async_copy_global_to_shared(target, x_ptrs + step * (STEP // 2), is_token)
+    if DEPTH % STEP != 0:
+        is_token = is_token & (is_first_half | (step < DEPTH // STEP))
+    async_copy.async_copy_global_to_shared(
+        xs.index(step % 2), x_ptrs + step * (STEP // 2), is_token
+    )
     async_copy.commit_group()
     return upper, lower
 
@@ -165,18 +156,17 @@ def _start_step(
 def _totals(operands: gl.tuple, run: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
     """x passes through shared memory, as a load from the cache would wait behind the weights."""
     LAST: gl.constexpr = (DEPTH - 1) // STEP
-    memory: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [1, 0])
-    rings = [gl.allocate_shared_memory(gl.int32, [2, 32, 64], memory) for _ in operands[0]]
-    rows = _start_step(operands, rings, 0, run, DEPTH)
-    zero = gl.zeros_like(operands[2][0], dtype=gl.float32)
-    totals = [(zero, zero, zero, zero) for _ in rings]
+    xs = gl.allocate_shared_memory(gl.int32, [2, 32, 64], gl.SwizzledSharedLayout(4, 1, 8, [1, 0]))
+    rows = _start_step(operands, xs, 0, DEPTH)
+    zero = gl.zeros_like(operands[3][0], dtype=gl.float32)
+    totals = (zero, zero, zero, zero)
     for step in range(LAST):
-        following = _start_step(operands, rings, step + 1, run, DEPTH)
-        totals = _add_step(totals, rows, rings, step % 2, run, STEP_BLOCKS)
+        following = _start_step(operands, xs, step + 1, DEPTH)
+        totals = _add_step(totals, rows, xs.index(step % 2), run, STEP_BLOCKS)
         rows = following
     async_copy.wait_group(0)
     gl.thread_barrier()
-    return _add_step(totals, rows, rings, LAST % 2, run, DEPTH // BLOCK - LAST * STEP_BLOCKS)
+    return _add_step(totals, rows, xs.index(LAST % 2), run, DEPTH // BLOCK - LAST * STEP_BLOCKS)
 
 
 @gluon.jit
@@ -205,7 +195,6 @@ def _few_fp4_rows_kernel(
     ACTIVATION: gl.constexpr,
     EXPERTS: gl.constexpr,
     BY_PICK: gl.constexpr,
-    TILES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """With BY_PICK, an expert's first pick stands for it in the grid."""
@@ -222,8 +211,8 @@ def _few_fp4_rows_kernel(
     is_first_half = words[None, :] < 32
     words = gl.max_contiguous(gl.multiple_of(words // 16 * (BLOCK // 2) + words % 16, 16), 16)
     x_ptrs = x_ptr.to(gl.pointer_type(gl.int32)) + (readers % 4 * 16 + words[None, :])
-    place = gl.program_id(1)
     await_inputs(PDL)
+    place = gl.program_id(1)
     expert = gl.load(ids_ptr + place) if BY_PICK else place
     is_own = expert < EXPERTS
     count = gl.where(is_own, 1, 0)
@@ -243,32 +232,29 @@ def _few_fp4_rows_kernel(
     kind: gl.constexpr = out_ptr.dtype.element_ty
     code_ptrs = [codes_ptr + row * (DEPTH // 2) + 16 * run for row in rows]
     scale_ptrs = [scales_ptr + row * (DEPTH // 32) for row in rows]
-    for first in range(0, count, TILES * TOKENS):
-        tiles = ()  # type: tuple
-        for tile in gl.static_range(TILES):
-            read = first + tile * TOKENS + readers // 4
-            starts = _picks(members_ptr, place, read, count) // PICKS_PER_ROW * (DEPTH // 2)
-            tiles += ((x_ptrs + starts, read < count),)
-        totals = _totals((tiles, is_first_half, code_ptrs, scale_ptrs), run, DEPTH)
-        for tile in gl.static_range(TILES):
-            for side in gl.static_range(2):
-                upper = (totals[tile][side] * 2.0**SHORTFALL).to(kind)
-                lower = (totals[tile][2 + side] * 2.0**SHORTFALL).to(kind)
-                written = first + tile * TOKENS + 2 * run + side
-                out_ptrs = out_ptr + _picks(members_ptr, place, written, count) * WIDTH + column
-                live = written < count
-                if ACTIVATION is None:
-                    gl.store(out_ptrs, upper, live)
-                    gl.store(out_ptrs + 8, lower, live)
-                else:
-                    gl.store(out_ptrs, activated(upper, lower, ACTIVATION).to(kind), live)
+    for first in range(0, count, TOKENS):
+        read = first + readers // 4
+        starts = _picks(members_ptr, place, read, count) // PICKS_PER_ROW * (DEPTH // 2)
+        operands = x_ptrs + starts, read < count, is_first_half, code_ptrs, scale_ptrs
+        totals = _totals(operands, run, DEPTH)
+        for side in gl.static_range(2):
+            upper = (totals[side] * 2.0**SHORTFALL).to(kind)
+            lower = (totals[2 + side] * 2.0**SHORTFALL).to(kind)
+            written = first + 2 * run + side
+            out_ptrs = out_ptr + _picks(members_ptr, place, written, count) * WIDTH + column
+            live = written < count
+            if ACTIVATION is None:
+                gl.store(out_ptrs, upper, live)
+                gl.store(out_ptrs + 8, lower, live)
+            else:
+                gl.store(out_ptrs, activated(upper, lower, ACTIVATION).to(kind), live)
 
 
 def suits_few_fp4_rows(x: Tensor, weight: Fp4Weight, groups: Groups) -> bool:
     experts, rows, depth = weight.shape
     tensors = x, weight.values, weight.scales
     return (
-        groups.ids.numel() <= MOST_MEAN_ROWS[-1] * experts
+        groups.ids.numel() <= MOST_MEAN_ROWS * experts
         and x.dtype == torch.bfloat16
         and depth % (STEP.value // 2) == 0
         and depth >= STEP.value
@@ -293,7 +279,6 @@ def few_fp4_rows_linear(
         ACTIVATION=activation and tuple(activation),
         EXPERTS=experts,
         BY_PICK=by_pick,
-        TILES=1 if picks <= MOST_MEAN_ROWS[0] * experts else 2,
         num_warps=WARPS,
     )
     return out
