@@ -138,10 +138,10 @@ def _score_entries_kernel(
             ranks = ranks_of(products, weights[member])
             tl.store(ranks_ptr + (token + member) * width + groups, ranks, groups < counts[member])
             if block_ranks_ptr is not None:
-                BLOCKS: tl.constexpr = BLOCK_N // BLOCK_SIZE
-                blocks = start // BLOCK_SIZE + tl.arange(0, BLOCKS)
+                blocks = start // BLOCK_SIZE + tl.arange(0, BLOCK_N // BLOCK_SIZE)
                 last = tl.cdiv(counts[member], BLOCK_SIZE) - 1
-                best = tl.max(tl.reshape(ranks ^ -(2**31), (BLOCKS, BLOCK_SIZE)), 1) ^ -(2**31)
+                signed = tl.reshape(ranks ^ -(2**31), (blocks.shape[0], BLOCK_SIZE))
+                best = tl.max(signed, 1) ^ -(2**31)
                 targets = block_ranks_ptr + (token + member) * tl.cdiv(width, BLOCK_SIZE) + blocks
                 tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
 
