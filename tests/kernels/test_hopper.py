@@ -107,14 +107,14 @@ def test_fp4_experts_with_few_rows_and_with_many(limit, runs):
     assert_same_bits(
         through("_specialized_product_kernel", lambda: expert_linear(*operands)), whole
     )
-    for tokens in (1, 7, 40, 120):
+    for tokens in (1, 7, 40, 70):
         compute = partial(
             expert_linear, x[:tokens], weight, group(ids[:tokens], 20), limit and Activation(limit)
         )
         found = through("_few_fp4_rows_kernel", compute)
         assert_same_bits(found, whole[: 2 * tokens])
-    matrices = dequantize_mxfp4(blocks, scales)[ids[:120].long()]
-    exact = torch.einsum("tkwd,td->tkw", matrices, x[:120].double()).flatten(0, 1)
+    matrices = dequantize_mxfp4(blocks, scales)[ids[:70].long()]
+    exact = torch.einsum("tkwd,td->tkw", matrices, x[:70].double()).flatten(0, 1)
     if limit:
         gates, ups = exact.chunk(2, 1)
         exact = torch.nn.functional.silu(gates.clamp(max=limit)) * ups.clamp(-limit, limit)

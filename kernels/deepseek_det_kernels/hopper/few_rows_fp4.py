@@ -22,7 +22,7 @@ from ..primitives import activated, await_inputs
 from ..weight_formats import MX_DEPTH, Fp4Weight
 from ..widening import FP4_AS_PAIRS, FP4_DEFICIT, TWICE
 
-MOST_MEAN_ROWS = 4  # of an expert
+MOST_MEAN_ROWS = 8  # of an expert; from there on `products.py` is quicker
 WARPS = 4
 TOKENS = gl.constexpr(8)
 BLOCK = gl.constexpr(MX_DEPTH)
