@@ -59,6 +59,7 @@ SEGMENTS = "segments"  # the segments before the tokens' last ones
 SHARED = "shared"  # likewise, where several tokens attend to the same ones
 FEWEST_BLOCKS = 64
 FEWEST_SHARED = MOST_GRAPH_KEYS // FA3_LATENT_SEGMENT  # so that a batch size has one such graph
+FA3_ROUND = 1.55  # FA3's time for a segment, over that of our decode kernel
 
 
 def _fewest_segments(tokens: int) -> int:
@@ -108,7 +109,6 @@ class Fa3Backend(Backend):
     split_kv_tiles = 32  # and the most tiles of heads, over all its tokens
     prompt_tokens = 16  # from which a run is no decode with its drafts
     own_prefill_efficiency = 0.6  # from which our prefill is quicker than FA3's
-    shared_reads = 0.7  # the share of the reads that may be left, for sharing them to pay
     _last_split_kv: _SplitKvLayout | None = None  # the last step's
 
     def __init__(
@@ -172,17 +172,25 @@ class Fa3Backend(Backend):
             return GraphShape(WHOLE, self._table_width(int(decodes.stops.max())))
         if earlier > self._slab_rows:
             return None
-        if self._may_share(tokens, earlier):
-            owners, numbers = unroll(decodes.positions // self.segment)
-            reads = self._shared.reads(decodes.table_rows[owners], numbers, self._most_readers)
-            if tokens + len(reads.readers) <= self.shared_reads * (tokens + earlier):
-                return GraphShape(SHARED, power_of_two(earlier, FEWEST_SHARED))
+        if self._may_share(tokens, earlier) and self._sharing_pays(decodes):
+            return GraphShape(SHARED, power_of_two(earlier, FEWEST_SHARED))
         return GraphShape(SEGMENTS, power_of_two(earlier, _fewest_segments(tokens)))
 
     def _may_share(self, tokens: int, earlier: int) -> bool:
         """Sharing gains nothing while every segment has a processor of its own."""
-        is_full = (tokens + earlier) * self._tiles > chip_of(self.table.device).processors
+        is_full = tokens + earlier > chip_of(self.table.device).processors
         return self._most_readers > 1 and tokens > 1 and earlier > 0 and is_full
+
+    def _sharing_pays(self, decodes: Spans) -> bool:
+        """Count the rounds in which each processor walks one segment. Short ones fill the gaps."""
+        earlier, last_key = np.divmod(decodes.positions, self.segment)
+        owners, numbers = unroll(earlier)
+        reads = self._shared.reads(decodes.table_rows[owners], numbers, self._most_readers)
+        long_lasts = np.count_nonzero(2 * last_key >= self.segment)
+        processors = chip_of(self.table.device).processors
+        apart = ceil_div(long_lasts + len(owners), processors)
+        together = ceil_div(long_lasts + len(reads.readers), processors)
+        return together * (FA3_ROUND if self._suits_own_decode(len(owners)) else 1) < apart
 
     def graph_shapes(self, tokens: int) -> list[GraphShape]:
         """Every shape that `graph_shape` can give, up to MOST_GRAPH_KEYS."""

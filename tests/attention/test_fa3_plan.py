@@ -131,7 +131,6 @@ def test_decodes_with_more_segments_than_a_slab_holds_get_no_graph_and_stay_clos
 def test_decodes_that_share_cached_segments_are_close_to_float64(fa3, graphed):
     case = Case("fa3", replace(SHAPES["mla"], heads=16), 100, torch.float32, "cpu", sequences=8)
     case.backend.segment = 16
-    case.backend.shared_reads = 1.0
     case.share_prefix(7, 90)
     for row, length in enumerate([0, 70, 64, 63, 20, 90, 33, 0]):  # the last row is taken again
         case.share_prefix(row, length)

@@ -197,7 +197,7 @@ def test_they_do_when_decodes_share_their_reads_of_a_prefix(checkpoint, backend,
     graphed = Counter()
     monkeypatch.setattr(Fa3Backend, "_may_share", may_share)
     monkeypatch.setattr(Fa3Backend, "_plan_shared", planned)
-    monkeypatch.setattr(Fa3Backend, "shared_reads", 1.0)
+    monkeypatch.setattr(Fa3Backend, "_sharing_pays", lambda *_: True)
     monkeypatch.setattr(Fa3Backend, "split_kv_blocks", 0)
     folder = checkpoint("v2-lite", **PUBLISHED_HEADS["v2-lite"])
     bench = Bench(folder, "cuda", attention_backend=backend)
