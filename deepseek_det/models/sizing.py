@@ -42,9 +42,9 @@ class _CountingTable(WeightTable):
 
     def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         before = self.weight_bytes
-        first = super().stack(matrices[:1], format)
+        first = self.allocate(matrices[0], format)
         self.weight_bytes += (self.weight_bytes - before) * (len(matrices) - 1)
-        return map_tensors(first, lambda tensor: tensor.expand(len(matrices), *tensor.shape[1:]))
+        return map_tensors(first, lambda tensor: tensor.expand(len(matrices), *tensor.shape))
 
     def leave_out(self, matrices: Matrices, format: WeightFormat) -> None:
         pass
