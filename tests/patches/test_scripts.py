@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmark import trainer_shapes
+from benchmark.trainer import bench_passes, bench_updates, check_bits, common, shapes
 from deepseek_det.models.families import parse_config
 from deepseek_det_patches import DeepseekV41ForCausalLM  # noqa: F401, for the Auto classes
 from tests.helpers import ROOT
@@ -26,40 +26,43 @@ def test_the_rl_example_learns_with_no_gap(monkeypatch, capsys, device):
     assert float(steps[-1][0]) > float(steps[0][0]) + 0.1
 
 
+def benchmark(module, monkeypatch, folder, flags):
+    monkeypatch.setattr(sys, "argv", ["", str(folder), "--device", "cpu", *flags.split()])
+    return common.run(module.parse_args(), module.plan)
+
+
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 @pytest.mark.slow
 def test_the_benchmark_finds_equal_bits_and_outlives_a_failed_part(
     checkpoint, monkeypatch, capsys, load_format
 ):
-    flags = (
-        "--device cpu --backends torch_native fa3 --layers 2 --samples 9 --new-tokens 3 "
-        "--batch 2 --length 16"
-    )
-    flags += f" --repeats 1 --memory-lengths 16 32 --load-format {load_format}"
-    assert (
-        run("benchmark/bench_trainer.py", monkeypatch, checkpoint("v2-lite"), *flags.split()) == 1
-    )
+    flags = "--backends fa3 torch_native --layers 2 --samples 9 --new-tokens 3 --length 16"
+    flags += f" --load-format {load_format}"
+    assert benchmark(check_bits, monkeypatch, checkpoint("v2-lite"), flags) == 1
     output = capsys.readouterr().out
-    assert output.count(": 0 of 27 differ") == 8 and "x the unpatched model" in output
+    assert output.count(": 0 of 27 differ") == 8
     assert "torch_native" not in output.partition("FAILED")[2]
 
 
 @pytest.mark.parametrize("name", ["v3-fp8", "v4-fp4", "v41-fp4"])
 @pytest.mark.slow
-def test_the_benchmark_measures_a_quantized_checkpoint(checkpoint, monkeypatch, capsys, name):
-    flags = "--device cpu --backends torch_native --experts eager --samples 3 --new-tokens 3 "
-    flags += "--batch 2 --length 16 --repeats 1 --memory-lengths 32 64"
-    assert run("benchmark/bench_trainer.py", monkeypatch, checkpoint(name), *flags.split()) == 0
+def test_the_benchmarks_measure_a_quantized_checkpoint(checkpoint, monkeypatch, capsys, name):
+    for module, flags in {
+        check_bits: "--samples 3 --new-tokens 3 --length 16",
+        bench_passes: "--batch 2 --length 16 --repeats 1 --memory-lengths 32 64",
+        bench_updates: "--repeats 1 --bucket-megabytes 1",
+    }.items():
+        assert benchmark(module, monkeypatch, checkpoint(name), f"--experts eager {flags}") == 0
     output = capsys.readouterr().out
-    assert output.count(": 0 of 9 differ") == 8 and output.count("of the copy bandwidth") == 3
+    assert output.count(": 0 of 9 differ") == 8 and output.count("of the copy bandwidth") == 4
     assert re.search(r"quantized\n  layers only: .* ms, .*x the", output)
     assert float(re.search(r"(\S+) KiB for each further token", output)[1]) > 0
 
 
-@pytest.mark.parametrize("name", trainer_shapes.SHAPES)
+@pytest.mark.parametrize("name", shapes.SHAPES)
 @pytest.mark.slow
 def test_the_benchmarks_shapes_fit_a_gpu_and_load_in_transformers(tmp_path, name):
-    values = trainer_shapes.shape(name, 16, tmp_path)
+    values = shapes.shape(name, 16, tmp_path)
     assert parse_config(values).is_fp8
     del values["quantization_config"]
     (tmp_path / "config.json").write_text(json.dumps(values))

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from deepseek_det import StartupError
 from deepseek_det.engine import startup
 from deepseek_det.models.synthetic import CONFIGS
+from deepseek_det.weights import table
 from deepseek_det_kernels.weight_formats import Mxfp4Weight
 from deepseek_det_patches import dequantize_checkpoint, merged_weights, patch_model
 from deepseek_det_patches.trainer import numerics
@@ -88,6 +89,7 @@ def test_the_trainer_has_the_bits_of_the_served_checkpoint(folders, name, device
 )
 def test_the_trainer_quantizes_activations_where_the_server_does(folders, name, monkeypatch):
     mimic_fp8(monkeypatch)
+    monkeypatch.setattr(table, "STACK_SLAB", 3 * 2**15)  # so that a stack is filled in parts
     monkeypatch.setattr(numerics, "keeps_fp8", lambda *_: True)
     for module in (ops, experts):
         monkeypatch.setattr(module, "pick_ops", startup.pick_ops)

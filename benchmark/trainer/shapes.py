@@ -1,6 +1,6 @@
-"""Write a quantized checkpoint with random weights, which bench_trainer.py can train on one GPU.
+"""Write a quantized checkpoint with random weights, which can be trained on one GPU.
 
-    python -m benchmark.trainer_shapes v4-flash FOLDER
+    python -m benchmark.trainer.shapes v4-flash FOLDER
 
 It has the published widths and vocabulary, a layer of every kind, and few experts. Quantizing
 costs time for every expert in every pass, so more experts make the patch look slower.

@@ -1,0 +1,126 @@
+"""Time an update of an engine on the trainer's card, against the card's copy bandwidth.
+
+    python -m benchmark.trainer.bench_updates CHECKPOINT
+
+A rate counts the bytes that the engine is given, as the plain copy's does. Tensors are either
+ready, or come from `merged_weights`, which quantizes masters on the way.
+"""
+
+import argparse
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepseek_det_patches import (
+    merged_weights,
+    patch_model,
+)
+from deepseek_det_patches.trainer.shared_buckets import BucketReader, BucketWriter
+from deepseek_det_patches.trainer.updates import BUCKET_BYTES, Pairs, buckets
+
+from .common import (
+    Parts,
+    argument_parser,
+    milliseconds,
+    run,
+    say,
+    send,
+    start_engine,
+)
+
+FLAGS = {"disable_cuda_graph": True, "max_running_requests": 1, "max_total_tokens": 1024}
+Send = Callable[[Iterable[tuple[str, Tensor]]], None]
+
+
+@contextmanager
+def engine_here(args: argparse.Namespace) -> Iterator[Send]:
+    with start_engine(args, args.backends[0], **FLAGS) as engine:
+        yield lambda pairs: send(engine, buckets(pairs, BUCKET_BYTES))
+
+
+def serve(args: argparse.Namespace, pipe: Connection) -> None:
+    """Stand in for the verl plug-in's actor. None ends an update."""
+    reader = BucketReader(torch.device(args.device, 0))
+
+    def received(bucket: Any) -> Iterator[Pairs]:
+        while bucket:
+            yield reader.read(bucket)
+            pipe.send(None)
+            bucket = pipe.recv()
+        reader.close()
+
+    with start_engine(args, args.backends[0], **FLAGS) as engine:
+        while first := pipe.recv():
+            send(engine, received(first))
+            pipe.send(None)
+
+
+@contextmanager
+def engine_apart(args: argparse.Namespace) -> Iterator[Send]:
+    pipe, other_end = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(args, other_end))
+    process.start()
+    other_end.close()
+
+    def call(message: Any) -> None:
+        pipe.send(message)
+        pipe.recv()
+
+    def send_shared(pairs: Iterable[tuple[str, Tensor]]) -> None:
+        writer = BucketWriter(torch.device(args.device), args.bucket_megabytes * 2**20)
+        for name, tensor in pairs:
+            if writer.is_full_before(name, tensor):
+                call(writer.take())
+            writer.write(name, tensor)
+        call(writer.take())
+        call(None)
+
+    try:
+        yield send_shared
+        pipe.send(None)
+    finally:
+        pipe.close()
+        process.join()
+
+
+def time_updates(model: Any, args: argparse.Namespace, start: Callable[..., Any]) -> bool:
+    patch = patch_model(model, args.backends[0], quantize_like=args.quantize_like)
+    with patch, start(args) as update:
+        ready = list(merged_weights(model))
+        size = sum(tensor.nbytes for _, tensor in ready)
+        ways = {"ready": lambda: ready, "merged_weights": partial(merged_weights, model)}
+        times = {
+            label: milliseconds(lambda way=way: update(way()), args.repeats)
+            for label, way in ways.items()
+        }
+        source, target = torch.ones(2, min(size, 2**30), dtype=torch.uint8, device=args.device)
+        bandwidth = source.nbytes / milliseconds(partial(target.copy_, source), args.repeats)
+    say(f"  {size / 1e9:.3g} GB of weights; a plain copy runs at {bandwidth / 1e6:.1f} GB/s")
+    for label, taken in times.items():
+        say(f"  {label}: {taken:.1f} ms, {size / taken / bandwidth:.3f} of the copy bandwidth")
+    return True
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--bucket-megabytes", type=int, default=2048, help="between processes")
+    return parser.parse_args()
+
+
+def plan(model: Any, args: argparse.Namespace) -> Parts:
+    return {
+        "in the trainer's process, as with TRL": partial(time_updates, model, args, engine_here),
+        "in another, as with verl but for Ray": partial(time_updates, model, args, engine_apart),
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(run(parse_args(), plan))
