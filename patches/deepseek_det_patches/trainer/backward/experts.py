@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import pick_ops
-from deepseek_det_kernels.cpu.activation import activate
-from deepseek_det_kernels.formats import Activation, HashRouting, Mixture, Routes, Routing
+from deepseek_det_kernels.formats import HashRouting, Mixture, Routes, Routing
 from deepseek_det_kernels.weight_formats import Weight
 
-from .gradients import backward_pass, exactly
+from .gradients import backward_pass, exactly, mixing_gradients
 
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
@@ -127,12 +126,6 @@ def route(
     return Routes(exactly([weights], formula, logits)[0], ids, ranked)
 
 
-def exactly_activated(gate_up: Tensor, activation: Activation) -> Tensor:
-    with torch.no_grad():
-        out = pick_ops(gate_up.device.type, True).activate(gate_up, activation)
-    return exactly([out], functools.partial(activate, activation=activation), gate_up)[0]
-
-
 class Combine(torch.autograd.Function):
     """Sums a token's picks. `outputs` holds a tensor [tokens * picks, width] for each stack."""
 
@@ -148,10 +141,9 @@ class Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, *outputs = ctx.saved_tensors
         by_token = [part.unflatten(0, (len(weights), -1)) for part in outputs]
-        grad = grad.contiguous()
-        weight_grad = torch.cat(
-            [(part * grad[:, None]).sum(2, dtype=torch.float32) for part in by_token], 1
-        )
-        shares = weights.to(grad.dtype).split([part.shape[1] for part in by_token], 1)
-        output_grads = ((share[..., None] * grad[:, None]).flatten(0, 1) for share in shares)
-        return weight_grad, None, None, *output_grads
+        shares = weights[..., None].split([part.shape[1] for part in by_token], 1)
+        found = [
+            mixing_gradients(grad[:, None], *pair) for pair in zip(shares, by_token, strict=True)
+        ]
+        weight_grad = torch.cat([own[..., 0] for own, _ in found], 1)
+        return weight_grad, None, None, *(own.flatten(0, 1) for _, own in found)

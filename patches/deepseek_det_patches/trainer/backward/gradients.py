@@ -20,7 +20,7 @@ def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def run(ctx: Any, *grads: Tensor) -> Any:
-        with torch.autocast(grads[0].device.type, enabled=False):
+        with torch.autocast(grads[0].device.type, enabled=False), on_device_of(grads[0]):
             return function(ctx, *grads)
 
     return once_differentiable(run)
@@ -46,6 +46,11 @@ def rms_norm_gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of the weight."""
     width = x.shape[-1]
+    if x.is_cuda:
+        from deepseek_det_kernels.training import norm as kernels
+
+        if 0 < width <= kernels.WIDEST:
+            return kernels.rms_norm_gradients(grad, x, weight, eps)
     wide = x.float()
     factor = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / width + eps).rsqrt()
     normed = wide * factor
@@ -54,6 +59,16 @@ def rms_norm_gradients(
     along = (weighted * normed).sum(-1, keepdim=True) / width
     x_grad = torch.addcmul(weighted, normed, along, value=-1) * factor
     return x_grad.to(x.dtype), (grad * normed).reshape(-1, width).sum(0).to(weight.dtype)
+
+
+def mixing_gradients(grad: Tensor, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `weights.mT @ x`, for float32 weights [tokens, inputs, outputs]."""
+    if x.is_cuda:
+        from deepseek_det_kernels.training import mixing as kernels
+
+        return kernels.mixing_gradients(grad, weights, x)
+    grad = grad.float()
+    return x.float() @ grad.mT, (weights @ grad).to(x.dtype)
 
 
 class _Exactly(torch.autograd.Function):

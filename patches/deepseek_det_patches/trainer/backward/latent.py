@@ -15,7 +15,7 @@ from deepseek_det_kernels.formats import Operands
 
 from ..packed_batch import PackedBatch
 from .attention import PackedSequences, attention_gradients
-from .gradients import backward_pass, check_no_past, on_device_of
+from .gradients import backward_pass, check_no_past
 
 Expanded = tuple[Tensor, Tensor, Tensor, Tensor]  # q, q_rot, each head's key and value, k_rot
 
@@ -60,10 +60,9 @@ class _AsExpanded(torch.autograd.Function):
         latents = latents[:, 0]
         matrix = kv_up.flatten(0, 1)
         kv = F.linear(latents, matrix).unflatten(1, kv_up.shape[:2])
-        with on_device_of(grad):
-            q_grad, q_rot_grad, kv_grad, k_rot_grad = expanded_gradients(
-                grad, out, (q, q_rot, kv, k_rot), ctx.scale, ctx.packed.sequences
-            )
+        q_grad, q_rot_grad, kv_grad, k_rot_grad = expanded_gradients(
+            grad, out, (q, q_rot, kv, k_rot), ctx.scale, ctx.packed.sequences
+        )
         kv_grad = kv_grad.flatten(1)
         latent_grad = (kv_grad @ matrix)[:, None]
         up_grad = (kv_grad.T @ latents).view(kv_up.shape) if ctx.needs_input_grad[-1] else None

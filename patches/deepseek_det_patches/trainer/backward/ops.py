@@ -1,4 +1,4 @@
-"""The `Ops` of a trainer: the server's kernels forward, torch's own operations backward."""
+"""The `Ops` of a trainer: the server's kernels, each with a backward pass."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det.layers.ops import Ops, pick_ops
+from deepseek_det_kernels.cpu.activation import gate_and_up
 from deepseek_det_kernels.formats import SWIGLU, Activation, Mixture
 from deepseek_det_kernels.weight_formats import Weight
 
@@ -86,22 +87,26 @@ class _HeadProduct(torch.autograd.Function):
         return x_grad, torch.bmm(x.permute(1, 2, 0), grad.transpose(0, 1))
 
 
-class _SiluMul(torch.autograd.Function):
+class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate_up: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(gate_up)
-        return pick_ops(gate_up.device.type, True).activate(gate_up)
+        ctx.activation = activation
+        return pick_ops(gate_up.device.type, True).activate(gate_up, activation)
 
     @staticmethod
     @backward_pass
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (gate_up,) = ctx.saved_tensors
-        out = torch.empty_like(gate_up)
-        gate, up = gate_up.chunk(2, 1)
-        gate_grad, up_grad = out.chunk(2, 1)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
-        torch.mul(grad, F.silu(gate), out=up_grad)
-        return out
+        if grad.is_cuda:
+            from deepseek_det_kernels.training.activation import activation_gradient
+
+            return activation_gradient(grad, gate_up, ctx.activation), None
+        gate_up = gate_up.detach().requires_grad_()
+        with torch.enable_grad():
+            gate, up = gate_and_up(gate_up, ctx.activation)
+            out = gate * (ctx.activation.slope * gate).sigmoid() * up
+        return torch.autograd.grad(out, gate_up, grad)[0], None
 
 
 class Embedding(torch.autograd.Function):
@@ -171,9 +176,7 @@ def _expert_linear(
 
 
 def _activate(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
-    if activation == SWIGLU:  # the usual one has a leaner backward pass
-        return _SiluMul.apply(gate_up)
-    return experts.exactly_activated(gate_up, activation)
+    return _Activate.apply(gate_up, activation)
 
 
 def _combine(mixture: Mixture) -> Tensor:

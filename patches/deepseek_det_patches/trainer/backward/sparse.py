@@ -22,12 +22,54 @@ from .attention import wide_bmm
 from .gradients import add_rows, backward_pass, check_no_past
 
 SLAB = 2**26  # elements of gathered keys, or of scores, at a time
+KERNEL_SLAB = 2**28  # the kernels keep one 16-bit tensor of that size, and torch several
 
 
 class FrozenIndexer(Indexer):
     def store(self, step: Step, x: Tensor, q_latent: Tensor) -> IndexOperands:
         with torch.no_grad():
             return super().store(step, x, q_latent)
+
+
+def _add_gradients(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    listed: tuple[Tensor, Tensor],
+    scale: float,
+    sinks: Tensor | None,
+    out: tuple[Tensor, Tensor],
+) -> tuple[Tensor, Tensor]:
+    """As `add_gradients` of the kernels, for any device and dtype."""
+    q_grad, k_grad = out
+    rows, is_unused = listed
+    rank = grad.shape[2]
+    # An unused column adds zeros, and each to a row of its own, since a GPU adds to one serially.
+    rows = torch.where(is_unused, torch.arange(rows.shape[1], device=q.device) % len(k), rows)
+    k_tile = k[rows]  # [tokens, width, dim]
+    scores = wide_bmm(q, k_tile.mT).mul_(scale)  # [tokens, heads, width]
+    total = scores.masked_fill_(is_unused[:, None], -torch.inf).logsumexp(2, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks[:, None])
+    probabilities = scores.sub_(total).exp_()
+    score_grad = wide_bmm(grad, k_tile[..., :rank].mT)
+    mean = (score_grad * probabilities).sum(2, keepdim=True)
+    score_grad = score_grad.sub_(mean).mul_(probabilities).mul_(scale).to(q.dtype)
+    torch.bmm(score_grad, k_tile, out=q_grad)
+    tile_grad = wide_bmm(score_grad.mT, q)
+    tile_grad[..., :rank] += wide_bmm(probabilities.to(q.dtype).mT, grad)
+    add_rows(k_grad, rows.flatten(), tile_grad.flatten(0, 1))
+    return total[..., 0], mean[..., 0]
+
+
+def _slab_function(q: Tensor) -> tuple[Callable[..., tuple[Tensor, Tensor]], int]:
+    """Return what computes a slab's gradients, and the slab's size."""
+    if q.is_cuda:
+        from deepseek_det_kernels.training import listed_attention as kernels
+
+        if kernels.suits_kernels(q):
+            return kernels.add_gradients, KERNEL_SLAB
+    return _add_gradients, SLAB
 
 
 def listed_key_gradients(
@@ -43,34 +85,18 @@ def listed_key_gradients(
     A key's first columns are its value. `list_keys` gives some tokens' rows of k [tokens, width],
     and which of them are unused.
     """
-    _, heads, dim = q.shape
-    rank = grad.shape[2]
     width = list_keys(slice(1))[0].shape[1]
-    # An unused column adds zeros, and each to a row of its own, since a GPU adds to one serially.
-    spare_rows = torch.arange(width, device=q.device) % len(k)
-    q_grad = torch.empty_like(q)
-    k_grad = torch.zeros_like(k, dtype=torch.float32)
+    q_grad = q.new_empty(q.shape)
+    k_grad = k.new_zeros(k.shape, dtype=torch.float32)
     sink_grad = None if sinks is None else torch.zeros_like(sinks)
-    size = max(SLAB // (width * max(dim, heads)), 1)
+    add_gradients, slab = _slab_function(q)
+    size = max(slab // (width * max(q.shape[1:])), 1)
     for start in range(0, len(q), size):
         own = slice(start, start + size)
-        rows, is_unused = list_keys(own)
-        rows = torch.where(is_unused, spare_rows, rows)
-        k_tile = k[rows]  # [tokens, width, dim]
-        scores = wide_bmm(q[own], k_tile.mT).mul_(scale)  # [tokens, heads, width]
-        total = scores.masked_fill_(is_unused[:, None], -torch.inf).logsumexp(2, keepdim=True)
-        if sinks is not None:
-            total = total.logaddexp(sinks[:, None])
-        probabilities = scores.sub_(total).exp_()
-        score_grad = wide_bmm(grad[own], k_tile[..., :rank].mT)
-        mean = (score_grad * probabilities).sum(2, keepdim=True)
-        score_grad = score_grad.sub_(mean).mul_(probabilities).mul_(scale).to(q.dtype)
-        q_grad[own] = torch.bmm(score_grad, k_tile)
-        tile_grad = wide_bmm(score_grad.mT, q[own])
-        tile_grad[..., :rank] += wide_bmm(probabilities.to(q.dtype).mT, grad[own])
-        add_rows(k_grad, rows.flatten(), tile_grad.flatten(0, 1))
+        out = q_grad[own], k_grad
+        total, mean = add_gradients(grad[own], q[own], k, list_keys(own), scale, sinks, out)
         if sinks is not None and sink_grad is not None:
-            sink_grad -= ((sinks[:, None] - total).exp() * mean).sum((0, 2))
+            sink_grad -= ((sinks - total).exp() * mean).sum(0)
     return q_grad, k_grad, sink_grad
 
 

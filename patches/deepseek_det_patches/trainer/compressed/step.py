@@ -47,7 +47,7 @@ def _key(angles: Tensor, eps: float, positions: Tensor, x: Tensor, norm: Tensor)
 
 def _query(angles: Tensor, eps: float | None, positions: Tensor, q: Tensor) -> Tensor:
     """Normalize each head, if there is an `eps`, and rotate it."""
-    q = q.float() if eps is None else F.rms_norm(q.float(), q.shape[2:], eps=eps)
+    q = q if eps is None else F.rms_norm(q, q.shape[2:], eps=eps)
     return rotated(q, angles, positions)
 
 
