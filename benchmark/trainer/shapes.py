@@ -18,7 +18,7 @@ from tests.models.shapes import V3
 from tests.models.v4_shapes import FLASH, V41_FLASH
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "v3": V3 | {"num_hidden_layers": 3, "first_k_dense_replace": 1},
+    "v3": V3 | {"num_hidden_layers": 3, "num_key_value_heads": 128, "first_k_dense_replace": 1},
     "v4-flash": FLASH
     | {"num_hidden_layers": 3, "num_hash_layers": 1, "compress_ratios": [0, 4, 128]},
     "v41-flash": V41_FLASH
