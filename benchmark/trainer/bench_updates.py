@@ -23,7 +23,7 @@ from deepseek_det_patches import (
     patch_model,
 )
 from deepseek_det_patches.trainer.shared_buckets import BucketReader, BucketWriter
-from deepseek_det_patches.trainer.updates import BUCKET_BYTES, Pairs, buckets
+from deepseek_det_patches.trainer.updates import Pairs, buckets
 
 from .common import (
     Parts,
@@ -42,7 +42,7 @@ Send = Callable[[Iterable[tuple[str, Tensor]]], None]
 @contextmanager
 def engine_here(args: argparse.Namespace) -> Iterator[Send]:
     with start_engine(args, args.backends[0], **FLAGS) as engine:
-        yield lambda pairs: send(engine, buckets(pairs, BUCKET_BYTES))
+        yield lambda pairs: send(engine, buckets(pairs, args.bucket_megabytes * 2**20))
 
 
 def serve(args: argparse.Namespace, pipe: Connection) -> None:
@@ -111,7 +111,7 @@ def time_updates(model: Any, args: argparse.Namespace, start: Callable[..., Any]
 def parse_args() -> argparse.Namespace:
     parser = argument_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--bucket-megabytes", type=int, default=2048, help="between processes")
+    parser.add_argument("--bucket-megabytes", type=int, default=2048)
     return parser.parse_args()
 
 
