@@ -16,6 +16,7 @@ from ..primitives import await_inputs
 from ..weight_formats import FP8_BLOCK, Fp8Weight, Rows
 from .matmul import tile_indices
 from .quantize import RUN, quantize
+from .split_fp8 import split_fp8_linear, suits_split
 from .tiles import Tile, dense_tile, fills_specialized_tiles, fitted, swapped
 
 
@@ -132,6 +133,8 @@ def fp8_linear(
             f"cannot apply a weight of shape {(width, depth)} to inputs of shape {tuple(x.shape)}"
         )
     out = x.new_empty(height, width)
+    if tile is None and bias is None and suits_split(x, weight, out):
+        return split_fp8_linear(x, weight, out)
     if tile is None and bias is None and has_hopper_kernels(x.device):
         from ..hopper.few_rows_fp8 import few_fp8_rows_linear, suits_few_fp8_rows
         from ..hopper.products import can_multiply, specialized_product

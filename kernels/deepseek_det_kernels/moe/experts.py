@@ -18,6 +18,7 @@ from ..gemm.fp8 import scale_span, scaled_tile_product
 from ..gemm.matmul import tile_options, tile_product
 from ..gemm.mxfp8 import mxfp8_tile, mxfp8_tile_product
 from ..gemm.quantize import quantize
+from ..gemm.split_fp8 import split_fp8_linear, suits_split
 from ..gemm.tiles import SPECIALIZED_EXPERT_ROWS, Tile, expert_tile
 from ..gemm.tma import fits_tma, tiles_of
 from ..launch import ceil_div, chip_of, has_hopper_kernels, launch, power_of_two
@@ -195,6 +196,9 @@ def _on_hopper(
 
     if isinstance(weight, Fp4Weight) and suits_few_fp4_rows(x, weight, groups):
         return few_fp4_rows_linear(x, weight, groups, activation, out)
+    is_one_row = groups.counts is None and len(x) == 1
+    if isinstance(weight, Fp8Weight) and is_one_row and suits_split(x, weight, out):
+        return split_fp8_linear(x, weight, out, groups.ids, activation)
     experts = weight.shape[0]
     is_large = len(out) // experts >= SPECIALIZED_EXPERT_ROWS[tensors_of(weight)[0].itemsize]
     if is_large and groups.counts is not None and can_multiply(x, weight, activation is not None):
