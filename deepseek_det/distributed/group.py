@@ -123,7 +123,7 @@ class Group(Sharded):
     def trials(self, size: int) -> Iterator[Trial]:
         for ranks, channel in self._channels.items():
             # NCCL sets memory aside for each peer of an all-to-all, so it is tried only where used.
-            all_to_all = self.dispatches and ranks == self.world.size
+            all_to_all = ranks == self.shard.size or (self.dispatches and ranks == self.world.size)
             yield from trials(channel, self.world.rank % ranks, size, self._device, all_to_all)
 
     def exchange_integers(self, values: list[int]) -> list[list[int]]:

@@ -8,12 +8,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.weight_formats import Rows
+from deepseek_det_kernels.weight_formats import Fp8Rows, Rows
 
 # Converts activations to the form that the next product reads, which may have half the bytes.
 Encode = Callable[[Tensor], Rows]
 
 FEWEST_ENCODED = 32  # rows. For fewer, the launches that pack them cost more than the bytes save.
+# Bytes that arrive, from which rows have a collective to themselves, and are not copied.
+FEWEST_APART = 2**24
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,6 +40,13 @@ def _as_words(parts: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
+def side_by_side(blocks: Tensor) -> Tensor:
+    """Join [ranks, tokens, columns] as [tokens, ranks * columns]."""
+    (words,) = _as_words([blocks.flatten(0, 1)])
+    joined = words.unflatten(0, blocks.shape[:2]).transpose(0, 1).contiguous()
+    return joined.view(-1).view(blocks.dtype).view(blocks.shape[1], -1)
+
+
 def all_gather(channel: Collectives, parts: Sequence[Tensor], members: int) -> list[Tensor]:
     """Gather each of the matrices [tokens, columns] as [groups * tokens, members * columns].
 
@@ -59,8 +68,18 @@ def gather_encoded(
 ) -> tuple[Rows, list[Tensor]]:
     """Gather x in its encoded form, and the matrices `beside` it, as `all_gather` does."""
     rows = encode(x) if len(x) >= FEWEST_ENCODED else x
+    values, *rest = (
+        (rows, *beside) if isinstance(rows, Tensor) else (rows.values, rows.scales, *beside)
+    )
+    is_large = values.nbytes * channel.size >= FEWEST_APART
+    shares = 1
+    if is_large and rest:
+        if isinstance(rows, Fp8Rows) and members == channel.size:
+            shares = members  # the product reads the ranks' columns as they arrive
+        (values,) = all_gather(channel, [values], members // shares)
+        rest = all_gather(channel, rest, members)
+    else:
+        values, *rest = all_gather(channel, [values, *rest], members)
     if isinstance(rows, Tensor):
-        joined, *others = all_gather(channel, [rows, *beside], members)
-        return joined, others
-    values, scales, *others = all_gather(channel, [rows.values, rows.scales, *beside], members)
-    return replace(rows, values=values, scales=scales), others
+        return values, rest
+    return replace(rows, values=values, scales=rest[0], shares=shares), rest[1:]

@@ -4,7 +4,7 @@
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ class Parallel:
     world = Shard()  # its place among all ranks
     shard = Shard()  # its place in its attention group, whose ranks have the same tokens
     requests = Shard()  # which attention group that is
+    shared_tokens = 0  # how many tokens that group shares out; 0 if each rank has all
     dispatches = False  # whether tokens travel to their experts
     dispatcher: Dispatcher  # only if they do
     neighbours = 1  # the ranks that share this one's memory, itself included
@@ -40,6 +41,34 @@ class Parallel:
     def gather_input(self, x: Tensor, encode: Encode) -> Rows:
         """Gather the input of a product, perhaps in the smaller form that `encode` gives."""
         return x
+
+    def sharing_tokens(self, count: int) -> "Parallel":
+        """Return the collectives for the layers of a step of `count` tokens.
+
+        In a large step, each rank of the attention group keeps the residual of only its own share
+        of the tokens. It then does the norms, the routing and the unsharded products for those.
+        """
+        return self
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """Return this rank's share of a tensor that has a row for every token."""
+        return x
+
+    def all_tokens(self, x: Tensor) -> Tensor:
+        """Join the ranks' shares of the tokens."""
+        return x
+
+    def all_tokens_of(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        """As `all_tokens`, for several narrow matrices in one collective."""
+        return matrices
+
+    def all_inputs(self, x: Tensor, encode: Encode) -> Rows:
+        """As `all_tokens`, for the input of a product, perhaps in the form that `encode` gives."""
+        return x
+
+    def gather_output(self, x: Tensor) -> Tensor:
+        """Join the ranks' columns of a block's output, for this rank's share of the tokens."""
+        return self.gather(x)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Return rank 0's tensor. The others pass one of its shape and type, perhaps a meta one."""

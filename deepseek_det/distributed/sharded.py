@@ -1,17 +1,23 @@
 """The layers' collectives in one layout, over any kind of channel."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from deepseek_det_kernels.weight_formats import Rows
 
 from .dispatch import Dispatcher
 from .layout import Layout, Shard
-from .packing import Collectives, Encode, all_gather, gather_encoded
+from .packing import Collectives, Encode, all_gather, gather_encoded, side_by_side
 from .parallel import Parallel
+
+# Tokens. Sharing them out takes more collectives, which fewer would not repay.
+FEWEST_SHARED = 1024
 
 
 class _Silenceable:
@@ -57,6 +63,47 @@ class Sharded(Parallel):
 
     def gather_input(self, x: Tensor, encode: Encode) -> Rows:
         return _gather_input(self._attention, x, encode)
+
+    def sharing_tokens(self, count: int) -> Parallel:
+        if self.shard.size == 1 or count < FEWEST_SHARED:
+            return self
+        view = copy.copy(self)
+        view.shared_tokens = count
+        return view
+
+    def _in_equal_shares(self, x: Tensor) -> Tensor:
+        """Pad [tokens, ...] with zeros, and cut it into [ranks, a share of the tokens, ...]."""
+        if spare := -len(x) % self.shard.size:
+            x = F.pad(x, (0, 0) * (x.dim() - 1) + (0, spare))
+        return x.unflatten(0, (self.shard.size, -1))
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        return self._in_equal_shares(x)[self.shard.rank] if self.shared_tokens else x
+
+    def all_tokens(self, x: Tensor) -> Tensor:
+        if not self.shared_tokens:
+            return x
+        return cast(Collectives, self._attention).stacked(x).flatten(0, 1)[: self.shared_tokens]
+
+    def all_tokens_of(self, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.shared_tokens:
+            return matrices
+        padded = all_gather(cast(Collectives, self._attention), matrices, 1)
+        return [matrix[: self.shared_tokens] for matrix in padded]
+
+    def all_inputs(self, x: Tensor, encode: Encode) -> Rows:
+        if not self.shared_tokens:
+            return x
+        padded, _ = gather_encoded(cast(Collectives, self._attention), x, encode, 1)
+        return padded[: self.shared_tokens]
+
+    def gather_output(self, x: Tensor) -> Tensor:
+        if not self.shared_tokens:
+            return self.gather(x)
+        shares = self._in_equal_shares(x)
+        sizes = [shares[0].numel()] * len(shares)
+        arrived = cast(Collectives, self._attention).all_to_all(shares, sizes, sizes)
+        return side_by_side(arrived.view(shares.shape))
 
     def _set_rehearsal(self, is_rehearsal: bool) -> None:
         for channel in self._by_size.values():

@@ -14,9 +14,14 @@ from .indexer import Indexer, SparseStep
 from .step import AttnForwardMethod, Step
 
 
+def _own_heads(step: Step, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    rows = step.parallel.all_inputs(x, step.ops.encoder(weight))
+    return step.ops.linear(rows, weight, bias)
+
+
 def _project_output(step: Step, out: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     all_heads = step.parallel.gather_input(out.flatten(1), step.ops.encoder(weight))
-    return step.parallel.gather(step.ops.linear(all_heads, weight, bias))
+    return step.parallel.gather_output(step.ops.linear(all_heads, weight, bias))
 
 
 class LatentQueries(NamedTuple):
@@ -49,7 +54,10 @@ class LatentAttention:
         """Keep the keys, and return the queries."""
         ops = step.ops
         heads, _, kv_lora_rank = self.kv_up.shape
-        projected = ops.linear(x, self.down)
+        if self.q_up is None:  # then `down` has this rank's heads
+            projected = _own_heads(step, x, self.down)
+        else:
+            projected = step.parallel.all_tokens(ops.linear(x, self.down))
         q_width = projected.shape[1] - kv_lora_rank - self.qk_rope_head_dim
         q, latent, k_pe = projected.split([q_width, kv_lora_rank, self.qk_rope_head_dim], 1)
         index = None
@@ -120,7 +128,7 @@ class GroupedAttention:
     def store(self, step: Step, x: Tensor) -> Tensor:
         """Keep the keys and values, and return the queries."""
         ops = step.ops
-        qkv = ops.linear(x, self.qkv, self.qkv_bias).unflatten(1, (-1, self.head_dim))
+        qkv = _own_heads(step, x, self.qkv, self.qkv_bias).unflatten(1, (-1, self.head_dim))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
         if self.q_norm is not None and self.k_norm is not None:
             q = ops.rms_norm(q, self.q_norm, self.norm_eps)

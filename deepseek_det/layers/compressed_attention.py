@@ -138,14 +138,16 @@ class CompressedAttention:
         step = cast(CompressedStep, step)
         ops = step.ops
         shape = self.shape
+        all_tokens = step.parallel.all_tokens
         compressor_inputs = None
         if (projection := self.compressor_projection) is not None:
             with branch.aside():
-                compressor_inputs = ops.linear(x, projection, out_dtype=torch.float32)
-        q_latent, key = ops.linear(x, self.down).split([shape.q_lora_rank, shape.head_dim], 1)
+                compressor_inputs = all_tokens(ops.linear(x, projection, out_dtype=torch.float32))
+        projected = all_tokens(ops.linear(x, self.down))
+        q_latent, key = projected.split([shape.q_lora_rank, shape.head_dim], 1)
         layer = self._operands(step, compressor_inputs)
         if as_block:
-            block = Entries(1, layer.keys.unfilled(len(x)))
+            block = Entries(1, layer.keys.unfilled(len(key)))
             layer = layer._replace(entries=block, is_draft_block=True)
         with branch.aside():
             ops.store_keys(key, layer, step.places)
@@ -169,14 +171,16 @@ class CompressedAttention:
             out = gather(out)[:, self.head_groups.start * depth : self.head_groups.stop * depth]
         low_rank = step.ops.group_linear(out.unflatten(1, (-1, depth)), self.group_output)
         all_groups = step.parallel.gather_input(low_rank.flatten(1), step.ops.encoder(self.output))
-        return gather(step.ops.linear(all_groups, self.output))
+        return step.parallel.gather_output(step.ops.linear(all_groups, self.output))
 
     def forward(
         self, step: Step, x: Tensor, entries: Entries | None
     ) -> tuple[Tensor, Entries | None]:
         ops = step.ops
         shape = self.shape
-        branch = Branch(x.device, is_allowed=step.wanted is None)
+        branch = Branch(
+            x.device, is_allowed=step.wanted is None and not step.parallel.shared_tokens
+        )
         q_latent, index_weights, layer = self._store(step, x, branch, self.is_draft_block)
         entries = layer.entries or entries
         if step.wanted is not None:

@@ -44,7 +44,10 @@ class Attention(Protocol):
     def forward(
         self, step: Step, x: Tensor, entries: Entries | None
     ) -> tuple[Tensor, Entries | None]:
-        """Store the keys of all rows. Return the wanted rows' output, and what they hand on."""
+        """Store the keys of all rows. Return the wanted rows' output, and what they hand on.
+
+        x and the output have only this rank's share of the tokens, as an MLP's do.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +75,9 @@ class DecoderLayer:
             state = state.tapped()
         output, entries = self.attention.forward(step, x, state.entries)
         if step.wanted is not None:
+            all_tokens = step.parallel.all_tokens
             rows, step = step.wanted
-            state = state.take(rows)
+            state = state.with_rows(lambda x: step.parallel.own_tokens(all_tokens(x)[rows]))
         x, state = self.mlp_input.block_input(
             step.ops, state._replace(pending=output, entries=entries)
         )
@@ -110,10 +114,12 @@ class Decoder:
         return replace(self, layers=tuple(layers), taps=taps)
 
     def _inputs(self, step: Step, token_ids: Tensor, previous: Tensor | None) -> HiddenState:
-        x = step.parallel.gather(F.embedding(token_ids, self.embedding))
+        parallel = step.parallel
+        own_columns = F.embedding(token_ids, self.embedding)
         if self.mtp_input and previous is not None:
-            x = self.mtp_input.forward(step, x, previous)
-        return HiddenState(x)
+            x = self.mtp_input.forward(step, parallel.gather(own_columns), previous)
+            return HiddenState(parallel.own_tokens(x))
+        return HiddenState(parallel.gather_output(own_columns))
 
     def store(self, steps: Sequence[Step], token_ids: Tensor, previous: Tensor) -> None:
         """Fill an MTP layer's cache, which needs no attention."""
@@ -129,11 +135,12 @@ class Decoder:
         states = [self._inputs(steps[0], token_ids, previous)]
         for layer, step in zip(self.layers, steps, strict=True):
             states.append(layer.forward(step, states.pop()))  # so that the layer can free its input
-        hidden, state = self.head_input.block_input(steps[-1].ops, states[0])
+        last = steps[-1].wanted.step if steps[-1].wanted else steps[-1]
+        hidden, state = self.head_input.block_input(last.ops, states[0])
         if len(self.layers) in self.taps:
             state = state.tapped()
         extras = (state.residual.flatten(1),) if self.returned_copies else state.taps
-        return torch.cat([hidden, *extras], 1) if extras else hidden
+        return last.parallel.all_tokens(torch.cat([hidden, *extras], 1) if extras else hidden)
 
     def logits(self, ops: Ops, parallel: Parallel, hidden: Tensor) -> Tensor:
         hidden = hidden[:, : self.head.shape[1]].contiguous()

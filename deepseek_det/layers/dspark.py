@@ -39,7 +39,7 @@ class DsparkDecoder(Decoder):
         """Keep every layer's keys for tokens that the served model has computed."""
         ops = steps[0].ops
         taps = previous[:, self.head.shape[1] :]
-        x = steps[0].parallel.gather(ops.linear(taps, self.context_projection))
+        x = steps[0].parallel.gather_output(ops.linear(taps, self.context_projection))
         x = ops.rms_norm(x, self.context_norm, self.norm_eps)
         for layer, step in zip(self.layers, steps, strict=True):
             layer.attention.store(step, x)

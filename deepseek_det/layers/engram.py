@@ -28,11 +28,11 @@ class Engram:
 
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
         ops = step.ops
-        gather = step.parallel.gather
+        parallel = step.parallel
         copies = ops.join_copies(state)
         if copies.dim() == 2:  # the embedding, from which every copy starts
             copies = copies[:, None].repeat(1, HC_COPIES, 1)
         rows = cast(EngramStep, step).look_up_ngrams(self.table, self.runs, copies.dtype)
-        projected = gather(ops.linear(gather(rows), self.projection))
+        projected = parallel.gather_output(ops.linear(parallel.gather(rows), self.projection))
         copies = ops.add_memory(copies, projected, self.q_weight, self.k_weight, self.norm_eps)
         return state._replace(residual=copies, pending=None)

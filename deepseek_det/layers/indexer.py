@@ -63,6 +63,7 @@ class Indexer:
         q = ops.linear(q_latent, self.q_up).unflatten(1, (len(self.head_weights), -1))
         k = ops.layer_norm(ops.linear(x, self.key), self.key_norm, self.key_norm_bias, KEY_NORM_EPS)
         weights = ops.linear(x, self.head_weights, out_dtype=torch.float32)
+        k, weights = step.parallel.all_tokens_of((k, weights))
         return self._keep(cast(SparseStep, step).index_cache(), q, k[:, None], weights)
 
     def _keep(self, cache: IndexCache, q: Tensor, k: Tensor, weights: Tensor) -> IndexOperands:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,14 +31,15 @@ class GatedWeights:
 class DenseMlp(GatedWeights):
     routing: None = None
 
-    def own_columns(self, step: Step, x: Tensor) -> Tensor:
+    def own_columns(self, step: Step, x: Rows) -> Tensor:
         ops = step.ops
         inner = ops.activate(ops.linear(x, self.gate_up, self.gate_up_bias), self.activation)
         whole = step.parallel.gather_input(inner, ops.encoder(self.down))
         return ops.linear(whole, self.down, self.down_bias)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        return step.parallel.gather(self.own_columns(step, x))
+        rows = step.parallel.all_inputs(x, step.ops.encoder(self.gate_up))
+        return step.parallel.gather_output(self.own_columns(step, rows))
 
 
 class ExpertStack(GatedWeights):
@@ -104,29 +106,43 @@ class ExpertMlp:
         encode = ops.encoder(self.experts.gate_up)
         return step.parallel.dispatcher.pool(x, ids, weights, mix, encode)
 
+    def _route(self, step: Step, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Route this rank's share of the tokens. Return all tokens' picks and their weights."""
+        ops = step.ops
+        parallel = step.parallel
+        logits = ops.linear(x, self.router, self.router_bias, torch.float32)
+        hashed = None
+        if self.hash_table is not None:
+            hashed = HashRouting(self.hash_table, parallel.own_tokens(step.token_ids))
+        routes = ops.route(logits, self.choice_bias, self.routing, hashed)
+        weights, ids, ranked = parallel.all_tokens_of(routes)
+        step.note_experts(ranked)
+        return ids, weights
+
     def forward(self, step: Step, x: Tensor) -> Tensor | Mixture:
         """The sum over experts is left to the next kernel, unless ranks must gather it first."""
         ops = step.ops
         parallel = step.parallel
+        if self.shared or self.is_dispatched:  # their readers need other forms than the experts'
+            rows: Rows = parallel.all_tokens(x)
+        else:
+            rows = parallel.all_inputs(x, ops.encoder(self.experts.gate_up))
         branch = Branch(x.device, is_allowed=parallel.shard.size == 1)  # no gather goes aside
         shared = None
         if self.shared:
             with branch.aside():
-                shared = self.shared.own_columns(step, x)
-        logits = ops.linear(x, self.router, self.router_bias, torch.float32)
-        hashed = None if self.hash_table is None else HashRouting(self.hash_table, step.token_ids)
-        weights, ids, ranked = ops.route(logits, self.choice_bias, self.routing, hashed)
-        step.note_experts(ranked)
+                shared = self.shared.own_columns(step, rows)
+        ids, weights = self._route(step, x)
         if not self.is_dispatched:
-            mixture = self._mixture(ops, x, ids, weights, parallel.gather_input)
+            mixture = self._mixture(ops, rows, ids, weights, parallel.gather_input)
         elif parallel.dispatcher.holds_all_experts:
-            total = self._pooled(step, x, ids, weights)
+            total = self._pooled(step, cast(Tensor, rows), ids, weights)
             branch.join()
-            return parallel.gather(total if shared is None else total + shared)
+            return parallel.gather_output(total if shared is None else total + shared)
         else:
-            mixture = self._dispatched(step, x, ids, weights)
+            mixture = self._dispatched(step, cast(Tensor, rows), ids, weights)
         branch.join()
         mixture = mixture._replace(shared=shared)
         if ops.takes_mixtures and parallel.shard.size == 1:
             return mixture
-        return parallel.gather(ops.combine(mixture))
+        return parallel.gather_output(ops.combine(mixture))

@@ -55,7 +55,7 @@ class PagedStep:
         token_ids: Tensor,
     ) -> None:
         self.ops = model.ops
-        self.parallel = model.parallel
+        self.parallel = model.parallel.sharing_tokens(len(token_ids))
         self.method = AttnForwardMethod.MLA if batch.key_slots is None else AttnForwardMethod.MHA
         self.wanted: WantedRows | None = None
         self.token_ids = token_ids

@@ -23,7 +23,7 @@ from ..tracing.traced_layer import Recording, TracedLayer, TracedResidual
 from ..tracing.tracer import Tracer
 from .lockstep import make_runner
 
-CHUNK = 256  # tokens in a pass; each has a row of logits
+CHUNK = 256  # tokens in a pass: each has a row of logits, and ranks do not share so few out
 
 
 def _traced_model(model: Model, recording: Recording) -> Model:

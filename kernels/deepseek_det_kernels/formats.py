@@ -1,5 +1,6 @@
 """Plain records that the Triton kernels and their CPU mirrors both take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -78,11 +79,10 @@ class HiddenState(NamedTuple):
     entries: Entries | None = None  # of the latest layer that made or chose any
     taps: tuple[Tensor, ...] = ()  # the mean of the copies at each point that a drafter reads
 
-    def take(self, tokens: Tensor) -> "HiddenState":
-        """Some tokens' state, without a pending output or entries."""
-        gates = None if self.gates is None else self.gates[tokens]
-        taps = tuple(tap[tokens] for tap in self.taps)
-        return HiddenState(self.residual[tokens], gates=gates, taps=taps)
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "HiddenState":
+        """Change each tensor that has a row per token. The pending output and entries are lost."""
+        gates = None if self.gates is None else change(self.gates)
+        return HiddenState(change(self.residual), gates=gates, taps=tuple(map(change, self.taps)))
 
     def tapped(self) -> "HiddenState":
         return self._replace(taps=(*self.taps, self.residual.mean(1)))

@@ -135,24 +135,33 @@ AnyWeight = TypeVar("AnyWeight", bound=Weight)
 class Fp8Rows:
     """Activations that are already quantized for an `Fp8Weight`. The FP8 products accept them."""
 
-    values: Tensor  # [tokens, width]
+    values: Tensor  # [shares * tokens, width / shares]
     scales: Tensor  # [tokens, runs]
     dtype: torch.dtype  # of the activations before, and so of the product
+    shares: int = 1  # blocks of whole runs that lie one after the other, as ranks sent them
 
     @property
     def shape(self) -> torch.Size:
-        return self.values.shape
+        return torch.Size((len(self), self.values.shape[1] * self.shares))
 
     @property
     def device(self) -> torch.device:
         return self.values.device
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.scales)
 
-    def __getitem__(self, rows: Tensor) -> "Fp8Rows":
-        values = self.values.view(torch.uint8)[rows].view(self.values.dtype)
-        return replace(self, values=values, scales=self.scales[rows])
+    def joined(self) -> "Fp8Rows":
+        """The same rows, with values [tokens, width]."""
+        if self.shares == 1:
+            return self
+        blocks = self.values.view(torch.int64).unflatten(0, (self.shares, -1))
+        values = blocks.transpose(0, 1).flatten(1).view(self.values.dtype)
+        return replace(self, values=values, shares=1)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Fp8Rows":
+        values = self.joined().values.view(torch.uint8)[rows].view(self.values.dtype)
+        return Fp8Rows(values, self.scales[rows], self.dtype)
 
     def new_empty(self, *shape: int) -> Tensor:
         return self.values.new_empty(shape, dtype=self.dtype)

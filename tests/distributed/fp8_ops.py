@@ -31,7 +31,7 @@ def mimic_fp8(monkeypatch):
             x = quantize_for(weight, x)
         if not isinstance(x, Fp8Rows):
             return x
-        return (x.values.float() * x.scales.repeat_interleave(FP8_BLOCK, 1)).to(x.dtype)
+        return (x.joined().values.float() * x.scales.repeat_interleave(FP8_BLOCK, 1)).to(x.dtype)
 
     def linear(x, weight, *others, **options):
         x = rounded(x, weight, "dense")
@@ -49,4 +49,5 @@ def mimic_fp8(monkeypatch):
     monkeypatch.setattr(startup, "pick_ops", lambda *_: ops)
     monkeypatch.setattr(startup, "keeps_fp8", lambda *_: True)
     monkeypatch.setattr(packing, "FEWEST_ENCODED", 4)  # so that small steps take both paths
+    monkeypatch.setattr(packing, "FEWEST_APART", 2**11)
     return arrived

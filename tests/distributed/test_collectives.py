@@ -33,8 +33,7 @@ def refusals(ranks, capture_of=lambda rank: None):
 def test_sound_channels_pass_and_every_kind_is_tried(ranks):
     assert refusals(ranks) == {None}
     assert {(trial.kind, trial.ranks) for trial in ranks.groups[0].trials(8)} == {
-        *((kind, size) for kind in ("all-gather", "broadcast") for size in (2, 4)),
-        ("all-to-all", 4),
+        (kind, size) for kind in ("all-gather", "broadcast", "all-to-all") for size in (2, 4)
     }
 
 

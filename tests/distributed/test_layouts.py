@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from deepseek_det.distributed import sharded
 from deepseek_det.distributed.layout import Layout
 from deepseek_det.models.families import read_config
 from tests.engine.driver import Bench, run
@@ -21,6 +22,11 @@ from .fp8_ops import mimic_fp8
 
 SHORT = {"context_length": 64}  # so that few graphs are captured
 MOST_TOKENS = 12
+
+
+@pytest.fixture(autouse=True)
+def sharing_out_small_steps(monkeypatch):
+    monkeypatch.setattr(sharded, "FEWEST_SHARED", 5)
 
 
 def as_sent(outcome):
@@ -136,6 +142,8 @@ def slow(*values):
         slow("v3", Layout(4, dp=4, ep=4)),
         slow("v3", Layout(4, dp=4, ep=2)),
         ("v3", Layout(2, dp=2)),
+        ("v32", Layout(2)),
+        *(slow(name, Layout(4)) for name in ("v2-lite", "v4", "v41-fp4", "gpt-oss", "qwen3")),
         slow("v3", Layout(4, dp=2)),
         slow("v4", Layout(4, dp=2)),
         slow("gpt-oss", Layout(2, dp=2)),
@@ -195,7 +203,7 @@ def test_v4_and_v41_do_in_graphs(checkpoint, monkeypatch, name, algorithm, layou
 @pytest.mark.parametrize(
     ("layout", "products"),
     [
-        slow(Layout(2), {"dense", "down"}),
+        slow(Layout(2), {"dense", "gate_up", "down"}),
         (Layout(2, dp=2), {"gate_up", "down"}),
         slow(Layout(4, dp=2, ep=2), {"dense", "gate_up", "down"}),
     ],

@@ -29,9 +29,11 @@ class Problem(NamedTuple):
     experts_ptr: gl.tensor
     claimed_ptr: gl.tensor  # for experts: how many tiles were taken after each program's first
     height: gl.tensor
+    x_rows: gl.tensor
     tiles: gl.tensor
     width: gl.constexpr
     depth: gl.constexpr
+    x_width: gl.constexpr  # under the depth, if x lies in blocks of columns, one after the other
     picks_per_row: gl.constexpr
     activation: gl.constexpr
 
@@ -108,7 +110,7 @@ def load_tiles(problem: Problem, ring: Ring) -> None:
         top, _, first, second = place(problem, index)
         if problem.x_tiles is None:
             picks = output_rows(problem, top, ROWS, layout)[:, None]
-            starts = gl.maximum(picks, 0) // problem.picks_per_row * problem.depth
+            starts = gl.maximum(picks, 0) // problem.picks_per_row * problem.x_width
         for start in range(0, problem.depth, STEP):
             if problem.claimed_ptr is not None and start == problem.depth - STEP:
                 _claim(problem, ring, count // STEPS)
@@ -121,13 +123,19 @@ def load_tiles(problem: Problem, ring: Ring) -> None:
             left = start // PACKED
             tma.async_copy_global_to_shared(tiles, [first, left], loaded, weight.slice(0, HALF))
             tma.async_copy_global_to_shared(tiles, [second, left], loaded, weight.slice(HALF, HALF))
+            x_top = 0
+            x_left = start
+            if problem.x_width < problem.depth:
+                x_top = start // problem.x_width * problem.x_rows
+                x_left = start % problem.x_width
             if problem.x_tiles is None:
-                sources = problem.x_ptr + gl.multiple_of(start, STEP) + (starts + inner)
+                corner = gl.multiple_of(x_top * problem.x_width + x_left, STEP)
+                sources = problem.x_ptr + corner + (starts + inner)
                 async_copy.async_copy_global_to_shared(ring.x.index(stage), sources, picks >= 0)
                 async_copy.mbarrier_arrive(loaded, increment_count=False)
             else:
                 tma.async_copy_global_to_shared(
-                    problem.x_tiles, [top, start], loaded, ring.x.index(stage)
+                    problem.x_tiles, [x_top + top, x_left], loaded, ring.x.index(stage)
                 )
             count += 1
         index = next_tile(problem, ring, index, count // STEPS - 1)

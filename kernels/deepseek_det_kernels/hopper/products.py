@@ -26,7 +26,7 @@ from ..launch import ceil_div, chip_of, launch
 from ..moe.fp4_product import reordered
 from ..moe.grouping import Blocks
 from ..primitives import activated, await_inputs
-from ..weight_formats import FP8_BLOCK, MX_DEPTH, Fp4Weight, Fp8Weight, Weight, tensors_of
+from ..weight_formats import FP8_BLOCK, MX_DEPTH, Fp4Weight, Fp8Rows, Fp8Weight, Weight, tensors_of
 from .product_fp4 import multiply_fp4_tile
 from .product_ring import (
     CLAIMS,
@@ -202,6 +202,7 @@ def _specialized_product_kernel(
     height: int,
     WIDTH: gl.constexpr,
     DEPTH: gl.constexpr,
+    X_WIDTH: gl.constexpr,
     PICKS_PER_ROW: gl.constexpr,
     ACTIVATION: gl.constexpr,
     PDL: gl.constexpr,
@@ -240,9 +241,11 @@ def _specialized_product_kernel(
             experts_ptr=experts_ptr,
             claimed_ptr=None if used_ptr is None else used_ptr + 1,
             height=height,
+            x_rows=height // PICKS_PER_ROW,
             tiles=blocks * ((WIDTH + OUTPUTS - 1) // OUTPUTS),
             width=WIDTH,
             depth=DEPTH,
+            x_width=X_WIDTH,
             picks_per_row=PICKS_PER_ROW,
             activation=ACTIVATION,
         ),
@@ -285,9 +288,13 @@ def specialized_product(
 ) -> Tensor:
     """Fill the contiguous `out`. With `blocks`, of TILE_ROWS picks, the weight stacks experts."""
     values, *scales = tensors_of(weight)
+    x_rows, depth = x.shape
     x_scales = None
     step_bytes = STEP_BYTES
-    if isinstance(weight, Fp8Weight):
+    if isinstance(x, Fp8Rows):
+        x_scales = x.scales
+        x = x.values
+    elif isinstance(weight, Fp8Weight):
         x, x_scales = quantize(x, weight.power_of_two_scales)
     elif isinstance(weight, Fp4Weight):
         x = reordered(x)
@@ -309,8 +316,9 @@ def specialized_product(
         *(blocks or (None, None, None)),
         height,
         WIDTH=width,
-        DEPTH=x.shape[1],
-        PICKS_PER_ROW=height // len(x),
+        DEPTH=depth,
+        X_WIDTH=x.shape[1],
+        PICKS_PER_ROW=height // x_rows,
         ACTIVATION=activation and tuple(activation),
         num_warps=4,
         maxnreg=168,
