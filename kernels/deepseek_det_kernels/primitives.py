@@ -159,9 +159,9 @@ def mixed(
             leaf_sum += term
         else:
             is_new = leaves[rank] != leaves[rank - 1]
-            total = tl.where(is_new, total + leaf_sum.to(dtype).to(tl.float32), total)
+            total = tl.where(is_new, total + _rounded_leaf(leaf_sum, dtype), total)
             leaf_sum = tl.where(is_new, term, leaf_sum + term)
-    result = (total + leaf_sum.to(dtype).to(tl.float32)).to(dtype)
+    result = (total + _rounded_leaf(leaf_sum, dtype)).to(dtype)
     if shared_ptr is not None:
         shared = tl.load(shared_ptr + tokens * width + columns, live, 0.0)
         result = (result.to(tl.float32) + shared.to(tl.float32)).to(dtype)
@@ -171,3 +171,13 @@ def mixed(
 @triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def _rounded_leaf(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """x rounded to `dtype`, as float32. Converting a pair is much quicker than converting one."""
+    if dtype == tl.bfloat16 and not INTERPRETED:  # beside a zero, the result is already widened
+        PAIR: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        return tl.inline_asm_elementwise(PAIR, "=r,f", [x], tl.float32, True, 1)
+    else:
+        return x.to(dtype).to(tl.float32)
