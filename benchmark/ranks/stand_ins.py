@@ -10,6 +10,7 @@ from torch import Tensor
 from deepseek_det.distributed.layout import Layout
 from deepseek_det.distributed.sharded import Sharded
 from deepseek_det.layers.ops import Ops
+from deepseek_det.models.model import Model
 from deepseek_det_kernels.weight_formats import (
     Fp8Rows,
     Fp8Weight,
@@ -35,12 +36,20 @@ class LocalChannel:
         out = x.new_empty(sum(received))
         copied = min(x.numel(), len(out))
         out[:copied] = x.flatten()[:copied]
-        out[copied:] = 0
+        if copied < len(out):
+            out[copied:] = 0
         return out
 
 
 def rank_0_of(layout: Layout, counts: Counter) -> Sharded:
     return Sharded(layout, 0, lambda member: LocalChannel(member.size, counts))
+
+
+def route_evenly(model: Model) -> None:
+    """Clear the routers' random biases, which would send most tokens to a few experts."""
+    for layer in model.decoder.layers:
+        if (bias := getattr(layer.mlp, "choice_bias", None)) is not None:
+            bias.zero_()
 
 
 def counting_products(ops: Ops, counts: Counter) -> Ops:
@@ -73,8 +82,9 @@ def counting_products(ops: Ops, counts: Counter) -> Ops:
         if not isinstance(weight, Fp8Weight):
             return x
         run = -(-weight.shape[-1] // weight.scales.shape[-1])
-        if x.shape[1] % run:
+        if x.shape[-1] % run:
             return x
+        x = x.flatten(1)
         values = torch.zeros(x.shape, dtype=torch.float8_e4m3fn)
         return Fp8Rows(values, torch.ones(len(x), x.shape[1] // run), x.dtype)
 

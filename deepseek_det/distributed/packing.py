@@ -11,6 +11,7 @@ from torch import Tensor
 from deepseek_det_kernels.weight_formats import Fp8Rows, Rows
 
 # Converts activations to the form that the next product reads, which may have half the bytes.
+# It takes [tokens, columns] or [tokens, ranks, columns], and may return its argument.
 Encode = Callable[[Tensor], Rows]
 
 FEWEST_ENCODED = 32  # rows. For fewer, the launches that pack them cost more than the bytes save.
@@ -61,6 +62,17 @@ def all_gather(channel: Collectives, parts: Sequence[Tensor], members: int) -> l
         piece.contiguous().view(-1).view(part.dtype).view(tokens, members * part.shape[1])
         for piece, part in zip(pieces, parts, strict=True)
     ]
+
+
+def gather_input(channel: Collectives | None, x: Tensor, encode: Encode) -> Rows:
+    """Join all ranks' columns of a product's input. Without a channel, x is whole."""
+    if channel is None:
+        return x
+    if not 1 < len(x) < FEWEST_ENCODED:
+        return gather_encoded(channel, x, encode, channel.size)[0]
+    blocks = channel.stacked(x)
+    rows = encode(blocks.transpose(0, 1))  # which spares the copy that joins them
+    return side_by_side(blocks) if isinstance(rows, Tensor) else rows
 
 
 def gather_encoded(

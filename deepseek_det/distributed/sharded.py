@@ -13,7 +13,7 @@ from deepseek_det_kernels.weight_formats import Rows
 
 from .dispatch import Dispatcher
 from .layout import Layout, Shard
-from .packing import Collectives, Encode, all_gather, gather_encoded, side_by_side
+from .packing import Collectives, Encode, all_gather, gather_encoded, gather_input, side_by_side
 from .parallel import Parallel
 
 # Tokens. Sharing them out takes more collectives, which fewer would not repay.
@@ -37,10 +37,6 @@ class _Silenceable:
         return self._channel.all_to_all(x, sent, received)
 
 
-def _gather_input(channel: Collectives | None, x: Tensor, encode: Encode) -> Rows:
-    return gather_encoded(channel, x, encode, channel.size)[0] if channel else x
-
-
 class Sharded(Parallel):
     def __init__(self, layout: Layout, rank: int, connect: Callable[[Shard], Collectives]) -> None:
         """`connect` opens the channel to a set of neighbours, given this rank's place in it."""
@@ -55,14 +51,14 @@ class Sharded(Parallel):
                 self._by_size[member.size] = _Silenceable(connect(member))
         self._attention = self._by_size.get(self.shard.size)
         if experts:
-            gather = partial(_gather_input, self._by_size.get(experts.columns.size))
+            gather = partial(gather_input, self._by_size.get(experts.columns.size))
             self.dispatcher = Dispatcher(layout, rank, experts, self._by_size[layout.tp], gather)
 
     def gather(self, x: Tensor) -> Tensor:
         return all_gather(self._attention, [x], self.shard.size)[0] if self._attention else x
 
     def gather_input(self, x: Tensor, encode: Encode) -> Rows:
-        return _gather_input(self._attention, x, encode)
+        return gather_input(self._attention, x, encode)
 
     def sharing_tokens(self, count: int) -> Parallel:
         if self.shard.size == 1 or count < FEWEST_SHARED:

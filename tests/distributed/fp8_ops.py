@@ -12,9 +12,9 @@ from deepseek_det_kernels.weight_formats import FP8_BLOCK, FP8_MAX, Fp8Rows, Fp8
 
 
 def quantize_for(weight, x):
-    if not isinstance(weight, Fp8Weight) or x.shape[1] % FP8_BLOCK:
+    if not isinstance(weight, Fp8Weight) or x.shape[-1] % FP8_BLOCK:
         return x
-    runs = x.float().unflatten(1, (-1, FP8_BLOCK))
+    runs = x.float().flatten(1).unflatten(1, (-1, FP8_BLOCK))
     scales = runs.abs().amax(2).clamp(min=1e-10) / FP8_MAX
     return Fp8Rows((runs / scales[..., None]).flatten(1).to(torch.float8_e4m3fn), scales, x.dtype)
 

@@ -66,6 +66,10 @@ def products(chip):
         groups = OPS.group(empty(rows, 8, dtype=torch.int32), 66)
         OPS.expert_linear(empty(rows, 2048), make(66, 2816, 2048), groups, SWIGLU)
         OPS.linear(empty(rows, 2048), empty(102400, 2048), out_dtype=torch.float32)
+    if chip.abilities.has_fp8:  # a lone token's narrow products, as on one rank of eight
+        lone = OPS.group(empty(1, 9, dtype=torch.int32), 257)
+        OPS.expert_linear(empty(1, 7168), fp8(257, 512, 7168), lone, SWIGLU)
+        OPS.expert_linear(empty(9, 2048), fp8(257, 896, 2048), lone)
     fp4 = Fp4Weight(*(empty(66, 4096, 64, *run, dtype=torch.uint8) for run in ([16], [])))
     OPS.expert_linear(empty(1, 2048), fp4, OPS.group(empty(1, 6, dtype=torch.int32), 66))
     OPS.linear(empty(9, 2048, dtype=torch.float32), empty(512, 2048, dtype=torch.float32))

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from deepseek_det_kernels.formats import SWIGLU
-from deepseek_det_kernels.gemm import split_fp8, tiles
+from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.quantize import quantize, quantize_for
 from deepseek_det_kernels.moe import grouping
@@ -80,26 +79,10 @@ def test_columns_that_ranks_quantized_apart_give_the_same_bits(rows):
     joined = replace(parts[0], values=values.view(torch.float8_e4m3fn), scales=scales)
     groups = grouping.group(torch.tensor([[1, 0]] * rows, dtype=torch.int32, device="cuda"), 2)
     blocks = torch.cat(values.chunk(4, 1)).view(torch.float8_e4m3fn)
-    for arrived in (joined, replace(joined, values=blocks, shares=4)):
+    gathered = quantize_for(weight, torch.stack(x.chunk(4, 1)).transpose(0, 1))
+    for arrived in (joined, replace(joined, values=blocks, shares=4), gathered):
         assert_same_bits(fp8_linear(arrived, weight), fp8_linear(x, weight))
         assert_same_bits(expert_linear(arrived, stack, groups), expert_linear(x, stack, groups))
-
-
-@pytest.mark.parametrize(("width", "depth", "block_rows"), [(896, 16384, 128), (2112, 7168, 64)])
-def test_a_narrow_product_has_the_same_bits_when_it_is_spread_along_k(width, depth, block_rows):
-    weight = random_weight(width, depth, block_rows=block_rows)
-    x = torch.randn(300, depth, device="cuda").bfloat16()
-    whole = fp8_linear(x, weight)
-    for rows in range(1, split_fp8.MOST_ROWS + 2):
-        assert_same_bits(fp8_linear(x[-rows:], weight), whole[-rows:])
-
-
-def test_a_lone_tokens_narrow_experts_have_the_same_bits_as_in_a_batch():
-    weight = random_weight(12, 512, 7168)
-    x = torch.randn(40, 7168, device="cuda").bfloat16()
-    ids = torch.rand(40, 12, device="cuda").argsort(1)[:, :9].int()
-    alone = expert_linear(x[:1], weight, grouping.group(ids[:1], 12), SWIGLU)
-    assert_same_bits(alone, expert_linear(x, weight, grouping.group(ids, 12), SWIGLU)[:9])
 
 
 def test_experts_have_the_same_bits_as_dense_layers_at_every_size():

@@ -5,12 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from deepseek_det_kernels.formats import SWIGLU, Activation
 from deepseek_det_kernels.gemm import tiles
 from deepseek_det_kernels.gemm.fp8 import fp8_linear
 from deepseek_det_kernels.gemm.linear import head_product, linear
 from deepseek_det_kernels.gemm.matmul import matmul
+from deepseek_det_kernels.gemm.quantize import quantize_for
 from deepseek_det_kernels.launch import chip_of, has_hopper_kernels, recorded
 from deepseek_det_kernels.moe import fp4_product
 from deepseek_det_kernels.moe.experts import expert_linear
@@ -92,6 +94,39 @@ def test_a_few_fp8_rows(width, depth):
         found = through("_few_fp8_rows_kernel", lambda n=rows: fp8_linear(x[:n], weight))
         assert_same_bits(found, whole[:rows])
         assert relative_error(found, exact[:rows]) < QUANTIZATION_ERROR
+
+
+@pytest.mark.parametrize(
+    ("width", "depth", "block_rows", "ue8m0"), [(896, 16384, 128, False), (2112, 7168, 64, True)]
+)
+def test_a_narrow_fp8_product_that_is_spread_along_k(width, depth, block_rows, ue8m0):
+    weight = random_weight(width, depth, block_rows=block_rows, power_of_two_scales=ue8m0)
+    x = random(70, depth)
+    whole = fp8_linear(x, weight, tile=tiles.FP8[-1][1])
+    exact = x.double() @ weight.dequantized(torch.float32).double().T
+    for rows in (x[-1:], x[-3:], quantize_for(weight, x[-2:])):
+        found = through("_run_products_kernel", partial(fp8_linear, rows, weight))
+        assert_same_bits(found, whole[-len(rows) :])
+        assert relative_error(found, exact[-len(rows) :]) < QUANTIZATION_ERROR
+
+
+@pytest.mark.parametrize(
+    ("kernel", "width", "depth", "rows", "activation"),
+    [("_run_products_kernel", 512, 7168, 1, SWIGLU), ("_few_fp8_rows_kernel", 864, 2560, 9, None)],
+)
+def test_a_lone_tokens_narrow_fp8_experts(kernel, width, depth, rows, activation):
+    weight = random_weight(12, width, depth)
+    x = random(5 * rows, depth)
+    ids = torch.rand(5, 12, device=GPU).argsort(1)[:, :9].int()
+    whole = expert_linear(x, weight, group(ids, 12), activation)
+    lone = group(ids[:1], 12)
+    found = through(kernel, lambda: expert_linear(x[:rows], weight, lone, activation))
+    assert_same_bits(found, whole[:9])
+    matrices = weight.dequantized(torch.float32)[ids[0]].double()
+    exact = (matrices @ x[:rows, :, None].double())[..., 0]
+    if activation:
+        exact = F.silu(exact[:, : width // 2]) * exact[:, width // 2 :]
+    assert relative_error(found, exact) < 2 * QUANTIZATION_ERROR
 
 
 @pytest.mark.parametrize(("limit", "runs"), [(None, 48), (0.5, 48), (None, 72)])

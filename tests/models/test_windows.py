@@ -3,12 +3,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from deepseek_det.distributed.parallel import Shard
+from deepseek_det.distributed.parallel import Parallel, Shard
 from deepseek_det.models.synthetic import CONFIGS
 
 from ..helpers import assert_same_bits, random_prompt, same_bits, scored_output, small_engine
@@ -91,9 +90,10 @@ def test_four_ranks_share_out_sinks_and_biased_experts_with_the_same_bits(checkp
             return whole
 
         model = load(folder, shard=Shard(rank, 4))
-        parallel = SimpleNamespace(
-            shard=Shard(rank, 4), gather=gather, gather_input=lambda x, encode: gather(x)
-        )
+        parallel = Parallel()
+        parallel.shard = Shard(rank, 4)
+        parallel.gather = gather
+        parallel.gather_input = lambda x, encode: gather(x)
         return logits(replace(model, parallel=parallel), PROMPT[:50])
 
     with ThreadPoolExecutor(4) as pool:

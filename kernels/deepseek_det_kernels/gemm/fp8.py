@@ -140,7 +140,7 @@ def fp8_linear(
         from ..hopper.products import can_multiply, specialized_product
 
         if suits_few_fp8_rows(x, weight):
-            return few_fp8_rows_linear(*quantize(x, weight.power_of_two_scales), weight, out)
+            return few_fp8_rows_linear(x, weight, out)
         if fills_specialized_tiles(height, width, x.device) and can_multiply(x, weight):
             return specialized_product(x, weight, out)
     tile = tile or dense_tile(1, height, width, 1, chip_of(x.device))

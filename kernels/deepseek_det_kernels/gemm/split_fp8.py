@@ -1,7 +1,7 @@
 """A narrow block FP8 product of a few rows, spread along K so that every processor reads weights.
 
-Each run of 128 channels is multiplied from zero, so any program can take it. One kernel writes the
-runs' products, and a second scales and adds them.
+Each run of 128 channels is multiplied from zero, so any program can take it. One kernel quantizes
+the runs and writes their products, and a second scales and adds them.
 
 Reduction order: that of `fp8.py`, and the same bits.
 """
@@ -12,17 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import Activation
-from ..launch import ceil_div, chip_of, launch
+from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import activated, await_briefly, await_inputs
 from ..weight_formats import FP8_BLOCK, Fp8Weight, Rows
-from .quantize import RUN, quantize
+from .quantize import RUN, quantize, quantized_runs
 
 COLUMNS = tl.constexpr(64)  # the tall side of `wgmma`
-LANES = tl.constexpr(16)  # its other side, for the rows
+LANES = tl.constexpr(16)  # its other side, for each run of each row
 RUNS_PER_PROGRAM = 4
 RUNS_PER_LOAD = 64  # that the second kernel asks for at once
-MOST_ROWS = 4
-LEAST_DEPTH = 4096
+MOST_ROWS = LANES.value // RUNS_PER_PROGRAM
+LEAST_DEPTH = 6144  # a shorter K takes one program less time than the second kernel costs
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -38,7 +38,9 @@ def _run_products_kernel(
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
     OWN_RUNS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     DEPTH: tl.constexpr = RUNS * RUN
@@ -50,26 +52,33 @@ def _run_products_kernel(
         expert = tl.load(experts_ptr + pick).to(tl.int64)
         weight_ptr += expert * (WIDTH * DEPTH)
         weight_scales_ptr += expert * ((WIDTH + BLOCK_ROWS - 1) // BLOCK_ROWS * RUNS)
-    inner = first * RUN + tl.arange(0, RUN)[None, :]
+    inner = tl.arange(0, RUN)[None, :]
     columns = block * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    runs = first + tl.arange(0, OWN_RUNS)[None, :]
     weights = ()  # type: tuple
     for run in tl.static_range(OWN_RUNS):
-        weights += (tl.load(weight_ptr + columns * DEPTH + inner + run * RUN),)
+        weights += (tl.load(weight_ptr + columns * DEPTH + (first + run) * RUN + inner),)
+    PAIRS: tl.constexpr = ROWS * OWN_RUNS  # of a row and a run; spare rows repeat the last
+    rows = tl.minimum(tl.arange(0, PAIRS) // OWN_RUNS, height - 1)
+    runs = first + tl.arange(0, PAIRS) % OWN_RUNS
     weight_scales = tl.load(weight_scales_ptr + block * COLUMNS // BLOCK_ROWS * RUNS + runs)
     if experts_ptr is None:
         await_inputs(PDL)
-    rows = tl.arange(0, LANES)[:, None]
-    is_row = rows < height
-    xs = ()  # type: tuple
+    x = tl.load(x_ptr + (rows * RUNS + runs)[:, None] * RUN + inner)
+    if x_scales_ptr is None:
+        x, x_scales = quantized_runs(x, POWER_OF_TWO)
+    else:
+        x_scales = tl.load(x_scales_ptr + rows * RUNS + runs)
+    scales_ptr += ((pick * height + rows) * (WIDTH // COLUMNS) + block) * RUNS
+    tl.store(scales_ptr + runs, x_scales * weight_scales)
+
+    # Each run's weights meet all the pairs, and only that run's lanes are kept.
+    x = tl.broadcast_to(x[None], (LANES // PAIRS, PAIRS, RUN)).reshape(LANES, RUN)
+    lanes = tl.arange(0, LANES)[None, :]
+    products = tl.zeros((COLUMNS, LANES), tl.float32)
     for run in tl.static_range(OWN_RUNS):
-        xs += (tl.load(x_ptr + rows * DEPTH + inner + run * RUN, is_row, 0.0),)
-    scales = tl.load(x_scales_ptr + rows * RUNS + runs, is_row, 0.0) * weight_scales
-    outputs = pick * height + rows
-    tl.store(scales_ptr + (outputs * (WIDTH // COLUMNS) + block) * RUNS + runs, scales, is_row)
-    targets = products_ptr + (outputs.T * RUNS + first) * WIDTH + columns
-    for run in tl.static_range(OWN_RUNS):
-        tl.store(targets + run * WIDTH, tl.dot(weights[run], xs[run].T), is_row.T)
+        products = tl.where(lanes % OWN_RUNS == run, tl.dot(weights[run], x.T), products)
+    places = (pick * height + lanes // OWN_RUNS) * RUNS + first + lanes % OWN_RUNS
+    tl.store(products_ptr + places * WIDTH + columns, products, lanes // OWN_RUNS < height)
 
 
 @triton.jit
@@ -120,11 +129,10 @@ def suits_split(x: Rows, weight: Fp8Weight, out: Tensor) -> bool:
     """Whether a program for each block of columns would leave processors idle along a long K."""
     width, depth = weight.shape[-2:]
     chip = chip_of(x.device)
-    matrices = len(out) // max(len(x), 1)
     return (
         chip.is_hopper
         and 0 < len(x) <= MOST_ROWS
-        and 0 < matrices * width <= chip.processors * COLUMNS.value * 3 // 4
+        and 0 < len(out) * width <= chip.processors * COLUMNS.value * 3 // 4
         and depth >= LEAST_DEPTH
         and depth % (RUNS_PER_PROGRAM * FP8_BLOCK) == 0
         and out.shape[1] % COLUMNS.value == weight.block_rows % COLUMNS.value == 0
@@ -151,7 +159,7 @@ def split_fp8_linear(
     launch(
         _run_products_kernel,
         (runs // RUNS_PER_PROGRAM, blocks, len(out) // len(x)),
-        *quantize(x, weight.power_of_two_scales),
+        *((x.contiguous(), None) if isinstance(x, Tensor) else quantize(x)),
         weight.values,
         weight.scales,
         experts,
@@ -161,7 +169,9 @@ def split_fp8_linear(
         WIDTH=width,
         RUNS=runs,
         OWN_RUNS=RUNS_PER_PROGRAM,
+        ROWS=power_of_two(len(x)),
         BLOCK_ROWS=weight.block_rows,
+        POWER_OF_TWO=weight.power_of_two_scales,
         num_warps=4,
         maxnreg=128,  # room to ask for all weights at once
     )

@@ -1,4 +1,4 @@
-"""A block FP8 linear layer for a few tokens.
+"""A block FP8 linear layer for a few tokens, or a lone token's narrow down projections.
 
 Each run of 128 channels starts from zero, so several are multiplied at once, and only their scaled
 sum is a chain. The first weights are copied while the kernel before this one still quantizes.
@@ -21,10 +21,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ..gemm.quantize import quantize
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 from ..weight_formats import FP8_BLOCK, Fp8Weight, Rows
 
+FEWEST_ROWS = 8
 ALWAYS_ROWS = 16  # up to so many it is quicker even if programs must share processors
 COLUMNS = gl.constexpr(64)
 RUN = gl.constexpr(FP8_BLOCK)
@@ -60,6 +62,7 @@ def _few_fp8_rows_kernel(
     x_scales_ptr: gl.tensor,
     weight_tiles: gl.tensor,
     weight_scales_ptr: gl.tensor,
+    experts_ptr: gl.tensor,
     out_ptr: gl.tensor,
     height: int,
     WIDTH: gl.constexpr,
@@ -84,9 +87,16 @@ def _few_fp8_rows_kernel(
     fence_async_shared()
     left = gl.program_id(0) * COLUMNS
     top = gl.program_id(1) * ROWS
+    weight_top = left
+    if experts_ptr is not None:  # a program takes one row
+        top = gl.program_id(1)
+        height = top + 1
+        expert = gl.load(experts_ptr + top, cache_modifier=".cg")
+        weight_top += expert * WIDTH
+        weight_scales_ptr += expert * ((WIDTH + BLOCK_ROWS - 1) // BLOCK_ROWS * RUNS)
     for step in range(STAGES):
         mbarrier.expect(loaded.index(step), STAGE_BYTES)
-        _copy_stage(weight_tiles, left, step, weights, loaded)
+        _copy_stage(weight_tiles, weight_top, step, weights, loaded)
     await_inputs(PDL)
     for step in range(STAGES):
         _copy_stage(x_tiles, top, step, xs, loaded)
@@ -110,7 +120,7 @@ def _few_fp8_rows_kernel(
         if step + STAGES < STEPS:
             gl.thread_barrier()
             mbarrier.expect(loaded.index(own), STAGE_BYTES)
-            _copy_stage(weight_tiles, left, step + STAGES, weights, loaded)
+            _copy_stage(weight_tiles, weight_top, step + STAGES, weights, loaded)
             _copy_stage(x_tiles, top, step + STAGES, xs, loaded)
         for run in gl.static_range(STAGE_RUNS):
             total = gl.fma(products[run], scales[2 * run] * scales[2 * run + 1], total)
@@ -126,15 +136,17 @@ def _tiles_of(matrix: Tensor, rows: int) -> TensorDescriptor:
 
 
 def _tile_rows(x: Rows, weight: Fp8Weight) -> int | None:
+    room = chip_of(x.device).processors // ceil_div(weight.shape[-2], COLUMNS.value)
+    if len(weight.shape) == 3:
+        return FEWEST_ROWS if len(x) <= room else None
     if len(x) <= ALWAYS_ROWS:
-        return power_of_two(len(x), 8)
-    room = chip_of(x.device).processors // ceil_div(weight.shape[0], COLUMNS.value)
+        return power_of_two(len(x), FEWEST_ROWS)
     return next((rows for rows in (16, 32) if len(x) <= rows * room), None)
 
 
 def suits_few_fp8_rows(x: Rows, weight: Fp8Weight) -> bool:
     return (
-        0 not in (len(x), weight.shape[0])
+        0 not in (len(x), *weight.shape)
         and _tile_rows(x, weight) is not None
         and x.dtype in (torch.bfloat16, torch.float16)
         and x.shape[1] % STAGE_DEPTH == 0
@@ -144,21 +156,28 @@ def suits_few_fp8_rows(x: Rows, weight: Fp8Weight) -> bool:
     )
 
 
-def few_fp8_rows_linear(x: Tensor, x_scales: Tensor, weight: Fp8Weight, out: Tensor) -> Tensor:
-    """Fill the contiguous `out`. No kernel in flight may be writing the weight."""
-    width, depth = weight.shape
+def few_fp8_rows_linear(
+    x: Rows, weight: Fp8Weight, out: Tensor, experts: Tensor | None = None
+) -> Tensor:
+    """Fill the contiguous `out`. With `experts`, the weight is a stack, and each row has its own.
+
+    No kernel in flight may be writing the weight or `experts`.
+    """
+    width, depth = weight.shape[-2:]
     rows = cast(int, _tile_rows(x, weight))
-    grid = ceil_div(width, COLUMNS.value), ceil_div(len(x), rows)
+    values, x_scales = quantize(x, weight.power_of_two_scales)
+    grid = ceil_div(width, COLUMNS.value), ceil_div(len(x), rows if experts is None else 1)
     is_lone = grid[0] <= chip_of(x.device).processors
     stages = (LONE_BYTES if is_lone else SHARED_BYTES) // ((COLUMNS.value + rows) * STAGE_DEPTH)
     steps = depth // STAGE_DEPTH
     launch(
         _few_fp8_rows_kernel,
         grid,
-        _tiles_of(x, rows),
+        _tiles_of(values, rows),
         x_scales,
-        _tiles_of(weight.values, COLUMNS.value),
+        _tiles_of(weight.values.flatten(0, -2), COLUMNS.value),
         weight.scales,
+        experts,
         out,
         len(x),
         WIDTH=width,

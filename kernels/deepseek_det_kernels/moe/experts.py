@@ -192,13 +192,17 @@ def _on_hopper(
 ) -> Tensor | None:
     """Use a quicker kernel with the same bits, if one suits the shapes."""
     from ..hopper.few_rows_fp4 import few_fp4_rows_linear, suits_few_fp4_rows
+    from ..hopper.few_rows_fp8 import few_fp8_rows_linear, suits_few_fp8_rows
     from ..hopper.products import TILE_ROWS, can_multiply, specialized_product
 
     if isinstance(weight, Fp4Weight) and suits_few_fp4_rows(x, weight, groups):
         return few_fp4_rows_linear(x, weight, groups, activation, out)
-    is_one_row = groups.counts is None and len(x) == 1
-    if isinstance(weight, Fp8Weight) and is_one_row and suits_split(x, weight, out):
-        return split_fp8_linear(x, weight, out, groups.ids, activation)
+    if isinstance(weight, Fp8Weight) and groups.counts is None:  # a lone token
+        if len(x) == 1 and suits_split(x, weight, out):
+            return split_fp8_linear(x, weight, out, groups.ids, activation)
+        # A row for each pick comes from an earlier product, which has waited for the ids.
+        if len(x) > 1 and activation is None and suits_few_fp8_rows(x, weight):
+            return few_fp8_rows_linear(x, weight, out, groups.ids)
     experts = weight.shape[0]
     is_large = len(out) // experts >= SPECIALIZED_EXPERT_ROWS[tensors_of(weight)[0].itemsize]
     if is_large and groups.counts is not None and can_multiply(x, weight, activation is not None):
