@@ -1,4 +1,4 @@
-"""NCCL ranks give one rank's bits, in CUDA graphs. They share the first card."""
+"""NCCL ranks give one rank's bits under random schedules. They share the first card."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from deepseek_det.models.synthetic import CONFIGS, write_tokenizer
+from tests.engine.driver import Outcome
 from tests.helpers import ROOT, child_environment
 from tests.models.shapes import V2_LITE, V3
 
@@ -80,12 +81,15 @@ def test_nccl_ranks_give_one_ranks_bits(model, layout, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
     write_tokenizer(tmp_path, 520)  # Engram reads it
     flags = LAYOUTS[layout] | {"cuda_graph_max_bs": 4}
-    with (
-        started(tmp_path, "one", {"disable_cuda_graph": True}) as one_rank,
-        started(tmp_path, layout, flags) as ranks,
-    ):
+    alone = {"disable_cuda_graph": True, "disable_radix_cache": True}
+    with started(tmp_path, "one", alone) as one_rank, started(tmp_path, layout, flags) as ranks:
         found = ranks()
         expected = one_rank()
-    assert (found["fingerprint"], found["bits"]) == (expected["fingerprint"], expected["bits"])
-    assert len(set(found["bits"])) == len(found["bits"])
+    assert found["fingerprint"] == expected["fingerprint"]
+    lone_runs = {number: Outcome(**fields) for number, fields in expected["outcomes"]}
+    for number, fields in found["outcomes"]:
+        assert fields["finish"] in ("length", "stop")
+        assert Outcome(**fields) == lone_runs[number]
+    if flags.get("dp_size") == flags["tp_size"]:  # the others need room for a long prompt
+        assert any(fields["retractions"] for _, fields in found["outcomes"])
     assert found["passes"].keys() >= {"whole", "eager" if "dp_size" in flags else "pieces"}
