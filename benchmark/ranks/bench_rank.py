@@ -10,16 +10,17 @@ All attention groups seem to pick the same experts, so a small step reads fewer 
 """
 
 import argparse
-import time
+import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
-from stand_ins import counting_products, rank_0_of
+from stand_ins import counting_products, rank_0_of, route_evenly
 
 from deepseek_det.config.files import model_folder
 from deepseek_det.config.server_args import add_arguments, from_namespace
@@ -84,13 +85,12 @@ def gpu_seconds(run: Callable[[], object], in_a_graph: bool) -> float:
         with torch.cuda.graph(graph):
             run()
         run = graph.replay
-    run()
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    for _ in range(REPEATS):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
+    for event in events:
         run()
+        event.record()
     torch.cuda.synchronize()
-    return (time.perf_counter() - started) / REPEATS
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
 def cost_of(run: Callable[[], object], counts: Counter, on_gpu: bool, in_a_graph: bool) -> Cost:
@@ -126,7 +126,7 @@ def measure(runner: ModelRunner, work: Workload, stop: int, counts: Counter) -> 
         np.array(cost_of(run, counts, model.device.type == "cuda", work.is_decode))
         for run in (
             lambda: runner.run_model(batch, None),
-            lambda: parallel.gather(embedding[batch.tokens.ids]),
+            lambda: parallel.sharing_tokens(work.tokens).gather_output(embedding[batch.tokens.ids]),
             lambda: model.logits(drawn),
         )
     )
@@ -172,7 +172,8 @@ def main() -> None:
     )
     parser.add_argument("--prefill", type=int, default=8192, help="tokens, of all groups together")
     parser.add_argument("--decodes", type=int, nargs="+", default=[1, 64], help="of each group")
-    parser.add_argument("--context", type=int, default=1024, help="keys behind a decode")
+    parser.add_argument("--context", type=int, default=1030, help="keys behind a decode")
+    parser.add_argument("--layers", type=int, help="to estimate for; default: the config's")
     add_arguments(parser)
     options = parser.parse_args()
     flags = {"load_format": "dummy", "enable_deterministic_inference": True}
@@ -182,13 +183,10 @@ def main() -> None:
     longest = max(options.prefill, options.context, *options.decodes)
     plan = startup.make_plan(args.replace(context_length=longest + 1))
     layout = Layout.of(plan.args)
-    layers = read_config(model_folder(args.model_path, plan.args.revision)).layers
+    layers = options.layers or read_config(model_folder(args.model_path, plan.args.revision)).layers
     counts: Counter = Counter()
     model = load_rank(plan, counts)
-    for decoder_layer in model.decoder.layers:
-        bias = getattr(decoder_layer.mlp, "choice_bias", None)
-        if bias is not None:
-            bias.zero_()  # a random one would send most tokens to a few experts
+    route_evenly(model)
     page = model.cache_specs()[0].page
     runner = ModelRunner(
         model, plan.args.replace(max_running_requests=1), -(-longest // page) * page
