@@ -153,18 +153,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(folder, *flags, device="cpu"):
+def running_server(folder, *flags, device="cpu", program=("-m", "deepseek_det.launch_server")):
     """A real server process on loopback, ready to answer."""
     port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "deepseek_det.launch_server",
-        "--model-path",
-        folder,
-        "--device",
-        device,
-    ]
+    command = [sys.executable, *program, "--model-path", folder, "--device", device]
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             list(map(str, [*command, "--port", port, *flags])),

@@ -1,10 +1,11 @@
 import gc
 import json
 
+import httpx
 import pytest
 
 from deepseek_det.models.synthetic import CONFIGS
-from tests.helpers import child_environment
+from tests.helpers import ROOT, child_environment, running_server
 
 
 def test_the_scheduler_benchmark_keeps_its_batch_full(run, monkeypatch):
@@ -52,3 +53,13 @@ def test_the_rank_benchmark_counts_a_layers_traffic(run, tmp_path, layout, colle
     flags = f"--device cpu --prefill 32 --decodes 2 --context 8 {layout}".split()
     output = run("ranks/bench_rank.py", "--model-path", tmp_path, *flags)
     assert output.count(f" | {collectives}.0 | {row_shares * 2 / 1000:.0f} |") == 2
+
+
+@pytest.mark.slow
+def test_a_lone_rank_of_four_answers_over_http(checkpoint):
+    program = [ROOT / "benchmark/ranks/serve_rank.py"]
+    with running_server(checkpoint("v3"), "--tp", 4, program=program) as server:
+        sampling = {"max_new_tokens": 3, "ignore_eos": True}
+        body = {"input_ids": [5, 6, 7], "sampling_params": sampling}
+        reply = httpx.post(f"{server.url}/generate", json=body, timeout=60, trust_env=False)
+        assert len(reply.json()["output_ids"]) == 3

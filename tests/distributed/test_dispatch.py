@@ -123,6 +123,7 @@ def test_in_a_graph_nothing_depends_on_a_tensors_values(ep):
     """A meta tensor has none, so the host could not wait for one."""
     layout = Layout(8, dp=4, ep=ep)
     world = SimpleNamespace(
+        size=8,
         stacked=lambda x: x.new_empty(8, *x.shape),
         all_to_all=lambda x, sent, received: x.new_empty(sum(received)),
     )
