@@ -1,8 +1,9 @@
 """Sparse attention's indexer: each token scores its keys, and keeps the best.
 
-Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. A product
-has one token and one block of keys, in one tile shape whatever the step, so every sum has one
-order. The choice counts integers alone: a higher score wins, then an earlier position.
+Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. A product has
+one block of keys, and the heads of one token or of several side by side. Either way the same four
+threads hold a score's terms, so every sum has one order. The choice counts integers alone: a higher
+score wins, then an earlier position.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..chips import Chip
 from ..formats import IndexOperands
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 
 KEYS_PER_TOKEN = 512  # that a program scores, for each token that it may have
 SHARING_TOKENS = 4  # of one sequence, for which a program of a large step reads each key once
+MOST_SHARING_HEADS = 64  # with which they fill the widest instruction
 LARGE_STEP = 320  # tokens
 KEY_BLOCK = 64  # part of the numerics, as are the warps
 CHOICE_BLOCK = 512  # at least
@@ -46,8 +47,9 @@ def _rows(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BLOCK: tl.const
     return tl.load(starts[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
 
 
-def tokens_per_program(tokens: int, item_size: int, chip: Chip) -> int:
-    has_room = chip.is_hopper and item_size == 2
+def tokens_per_program(q: Tensor) -> int:
+    tokens, heads, _ = q.shape
+    has_room = chip_of(q.device).is_hopper and q.itemsize == 2 and heads <= MOST_SHARING_HEADS
     return SHARING_TOKENS if has_room and tokens >= LARGE_STEP else 1
 
 
@@ -71,9 +73,19 @@ def own_tokens(rows_ptr: tl.tensor, STRIDE: tl.constexpr, TOKENS: tl.constexpr) 
 
 
 @triton.jit
-def ranks_of(products: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """Each key's score as its rank: an unsigned integer in the same order, with NaN at the top."""
-    scores = tl.sum(tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :], 1)
+def query_rows(members: tl.tensor, BLOCK_H: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+    """The token and the head of each of a program's queries. Spare tokens repeat the last."""
+    lanes = tl.arange(0, TOKENS * BLOCK_H)
+    return tl.program_id(0).to(tl.int64) + tl.minimum(
+        lanes // BLOCK_H, members - 1
+    ), lanes % BLOCK_H
+
+
+@triton.jit
+def ranks_of(products: tl.tensor, weights: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Scores [keys, tokens] as ranks: unsigned integers in the same order, with NaN at the top."""
+    terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
+    scores = tl.sum(terms.reshape(terms.shape[0], TOKENS, terms.shape[1] // TOKENS), 2)
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 ties with 0
     return tl.where(scores == scores, bits ^ (bits >> 31 | -(2**31)), -1)
 
@@ -110,34 +122,27 @@ def _score_kernel(
     token = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * KEYS
     members = own_tokens(rows_ptr, 1, TOKENS)
-    longest = 0
-    lengths = ()  # type: tuple
-    for member in tl.static_range(TOKENS):
-        lengths += (tl.load(lengths_ptr + token + member, member < members, 0),)
-        longest = tl.maximum(longest, lengths[member])
+    member = tl.arange(0, TOKENS)[None, :]
+    lengths = tl.load(lengths_ptr + token + member, member < members, 0)
+    longest = tl.max(lengths)
     if (longest <= TOP_K) | (first >= longest):
         return
     slots_ptr = table_ptr + tl.load(rows_ptr + token).to(tl.int64) * table_stride
-    heads = tl.arange(0, BLOCK_H)
+    own, heads = query_rows(members, BLOCK_H, TOKENS)
     is_head = heads < HEADS
-    queries = ()  # type: tuple
-    for member in tl.static_range(TOKENS):
-        own = token + tl.minimum(member, members - 1)
-        q = _rows(q_ptr + own * q_token + heads * q_head, is_head, DIM, BLOCK_D)
-        q_rot = _rows(q_rot_ptr + (own * HEADS + heads) * ROT_DIM, is_head, ROT_DIM, BLOCK_ROT)
-        queries += ((q, q_rot, tl.load(weights_ptr + own * HEADS + heads, is_head, 0.0)),)
+    q = _rows(q_ptr + own * q_token + heads * q_head, is_head, DIM, BLOCK_D)
+    q_rot = _rows(q_rot_ptr + (own * HEADS + heads) * ROT_DIM, is_head, ROT_DIM, BLOCK_ROT)
+    weights = tl.load(weights_ptr + own * HEADS + heads, is_head, 0.0)
     for start in range(first, tl.minimum(first + KEYS, longest), BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
         is_key = keys < longest
         slots = tl.load(slots_ptr + keys, is_key, 0).to(tl.int64)
         k = _rows(k_ptr + slots * k_slot, is_key, DIM, BLOCK_D)
         k_rot = _rows(k_rot_ptr + slots * k_slot, is_key, ROT_DIM, BLOCK_ROT)
-        for member in tl.static_range(TOKENS):
-            q, q_rot, weights = queries[member]
-            products = tl.dot(k_rot, tl.trans(q_rot), input_precision="ieee")
-            products = tl.dot(k, tl.trans(q), products, input_precision="ieee")
-            targets = ranks_ptr + (token + member) * width + keys
-            tl.store(targets, ranks_of(products, weights), keys < lengths[member])
+        products = tl.dot(k_rot, tl.trans(q_rot), input_precision="ieee")
+        products = tl.dot(k, tl.trans(q), products, input_precision="ieee")
+        targets = ranks_ptr + (token + member) * width + keys[:, None]
+        tl.store(targets, ranks_of(products, weights, TOKENS), keys[:, None] < lengths)
 
 
 @triton.jit
@@ -282,7 +287,7 @@ def choose_keys(
     rot_dim = index.q_rot.shape[2]
     top_k = chosen.shape[1]
     ranks = torch.empty(tokens, width, dtype=torch.int32, device=table.device)
-    sharing = tokens_per_program(tokens, index.q.itemsize, chip_of(table.device))
+    sharing = tokens_per_program(index.q)
     launch(
         _score_kernel,
         (tokens, ceil_div(width, KEYS_PER_TOKEN * sharing)),

@@ -1,9 +1,7 @@
 """Each token scores the entries before it, and keeps the best.
 
-Reduction order: a score is the sum over heads of weight * relu(q . k), in float32. A product
-has one token and one block of entries, in one tile shape whatever the step, so every sum has one
-order. The choice is `attention/indexer.py`'s. A block of entries has the score of its best, and a
-token's last block is always a candidate.
+Reduction order: that of `attention/indexer.py`, whose choice this is too. A block of entries has
+the score of its best, and a token's last block is always a candidate.
 """
 
 from typing import cast
@@ -17,6 +15,7 @@ from ..attention.indexer import (
     choose_best,
     listed_position,
     own_tokens,
+    query_rows,
     ranks_of,
     tokens_per_program,
 )
@@ -92,58 +91,47 @@ def _score_entries_kernel(
     first = tl.program_id(1) * BLOCK_N
     members = own_tokens(places_ptr + TABLE_ROW, PLACE_FIELDS, TOKENS)
     row = tl.load(places_ptr + token * PLACE_FIELDS + TABLE_ROW)
-    most = 0
-    counts = ()  # type: tuple
-    for member in tl.static_range(TOKENS):
-        own = token + member
-        position = tl.load(places_ptr + own * PLACE_FIELDS + POSITION, member < members, -1)
-        count = (position + 1) // RATIO
-        if candidates_ptr is not None:  # only the last block may be short
-            count = tl.minimum(count, (TOP_BLOCKS - 1) * BLOCK_SIZE + (count - 1) % BLOCK_SIZE + 1)
-        if (first == 0) & (member < members):
-            tl.store(rows_ptr + own, row)
-            tl.store(counts_ptr + own, count)
-            if block_counts_ptr is not None:
-                tl.store(block_counts_ptr + own, tl.cdiv(count, BLOCK_SIZE))
-        counts += (count,)
-        most = tl.maximum(most, count)
+    member = tl.arange(0, TOKENS)[None, :]
+    tokens = token + member
+    is_member = member < members
+    counts = (tl.load(places_ptr + tokens * PLACE_FIELDS + POSITION, is_member, -1) + 1) // RATIO
+    if candidates_ptr is not None:  # only the last block may be short
+        counts = tl.minimum(counts, (TOP_BLOCKS - 1) * BLOCK_SIZE + (counts - 1) % BLOCK_SIZE + 1)
+    if first == 0:
+        tl.store(rows_ptr + tokens, row, is_member)
+        tl.store(counts_ptr + tokens, counts, is_member)
+        if block_counts_ptr is not None:
+            tl.store(block_counts_ptr + tokens, tl.cdiv(counts, BLOCK_SIZE), is_member)
+    most = tl.max(counts)
     if (most <= TOP_K) | (first >= most):
         return
     if candidates_ptr is not None:
         candidates_ptr += token * TOP_BLOCKS
     slots_ptr = table_ptr + row.to(tl.int64) * table_stride + RATIO - 1
-    heads = tl.arange(0, BLOCK_H)
+    own, heads = query_rows(members, BLOCK_H, TOKENS)
     dims = tl.arange(0, BLOCK_D)[None, :]
-    queries = ()  # type: tuple
-    weights = ()  # type: tuple
-    for member in tl.static_range(TOKENS):
-        own = token + tl.minimum(member, members - 1)
-        q_ptrs = q_ptr + (own * HEADS + heads[:, None]) * DIM + dims
-        q = tl.load(q_ptrs, (heads[:, None] < HEADS) & (dims < DIM), 0.0)
-        if scales_ptr is None:
-            queries += ((q,),)
-        else:  # a byte's halves meet the even and the odd columns
-            queries += (tl.split(tl.reshape(q, (BLOCK_H, DIM // 2, 2))),)
-        weights += (tl.load(weights_ptr + own * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0),)
+    q_ptrs = q_ptr + (own * HEADS + heads)[:, None] * DIM + dims
+    queries = (tl.load(q_ptrs, (heads[:, None] < HEADS) & (dims < DIM), 0.0),)
+    if scales_ptr is not None:  # a byte's halves meet the even and the odd columns
+        queries = tl.split(tl.reshape(queries[0], (TOKENS * BLOCK_H, DIM // 2, 2)))
+    weights = tl.load(weights_ptr + own * WEIGHTS_STRIDE + heads, heads < HEADS, 0.0)
     for start in range(first, most, tl.num_programs(1) * BLOCK_N):
         groups = start + tl.arange(0, BLOCK_N)
         listed = listed_position(tl.minimum(groups, most - 1), candidates_ptr, BLOCK_SIZE)
         slots = tl.load(slots_ptr + listed * RATIO)
         keys = _index_keys(keys_ptr, scales_ptr, slots // RATIO, dtype, DIM, BLOCK_D)
-        for member in tl.static_range(TOKENS):
-            products = tl.zeros((BLOCK_N, BLOCK_H), tl.float32)
-            for part in tl.static_range(len(keys)):
-                columns = tl.trans(queries[member][part])
-                products = tl.dot(keys[part], columns, products, input_precision="ieee")
-            ranks = ranks_of(products, weights[member])
-            tl.store(ranks_ptr + (token + member) * width + groups, ranks, groups < counts[member])
-            if block_ranks_ptr is not None:
-                blocks = start // BLOCK_SIZE + tl.arange(0, BLOCK_N // BLOCK_SIZE)
-                last = tl.cdiv(counts[member], BLOCK_SIZE) - 1
-                signed = tl.reshape(ranks ^ -(2**31), (blocks.shape[0], BLOCK_SIZE))
-                best = tl.max(signed, 1) ^ -(2**31)
-                targets = block_ranks_ptr + (token + member) * tl.cdiv(width, BLOCK_SIZE) + blocks
-                tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
+        products = tl.zeros((BLOCK_N, TOKENS * BLOCK_H), tl.float32)
+        for part in tl.static_range(len(keys)):
+            products = tl.dot(keys[part], tl.trans(queries[part]), products, input_precision="ieee")
+        ranks = ranks_of(products, weights, TOKENS)
+        tl.store(ranks_ptr + tokens * width + groups[:, None], ranks, groups[:, None] < counts)
+        if block_ranks_ptr is not None:
+            BLOCKS: tl.constexpr = BLOCK_N // BLOCK_SIZE
+            blocks = start // BLOCK_SIZE + tl.arange(0, BLOCKS)[:, None]
+            last = tl.cdiv(counts, BLOCK_SIZE) - 1
+            best = tl.max(tl.reshape(ranks ^ -(2**31), (BLOCKS, BLOCK_SIZE, TOKENS)), 1) ^ -(2**31)
+            targets = block_ranks_ptr + tokens * tl.cdiv(width, BLOCK_SIZE) + blocks
+            tl.store(targets, tl.where(blocks == last, -1, best), blocks <= last)
 
 
 def choose_entries(
@@ -163,10 +151,9 @@ def choose_entries(
     chosen = table.new_empty(tokens, top_k)
     picked = table.new_empty(tokens, top_blocks) if top_blocks else None
     ranks = table.new_empty(min(size, tokens), width)
-    chip = chip_of(table.device)
     # Each token has its own candidates, so those cannot be shared.
-    sharing = tokens_per_program(tokens, index_q.itemsize, chip) if listed is None else 1
-    programs = PROGRAMS_PER_PROCESSOR * chip.processors * sharing
+    sharing = tokens_per_program(index_q) if listed is None else 1
+    programs = PROGRAMS_PER_PROCESSOR * chip_of(table.device).processors * sharing
     for start in range(0, tokens, size):
         own = slice(start, start + size)
         count = min(size, tokens - start)
