@@ -5,7 +5,7 @@ They need no other plan, so a CUDA graph can hold such a model's whole step.
 
 import numpy as np
 
-from deepseek_det_kernels.attention.plan import Spans, offsets
+from deepseek_det_kernels.attention.plan import Spans
 
 
 def token_places(spans: Spans, window_pages: np.ndarray | None, page_size: int) -> np.ndarray:
@@ -15,8 +15,11 @@ def token_places(spans: Spans, window_pages: np.ndarray | None, page_size: int) 
         own = (each.positions // page_size + 1) * (each.table_rows > 0)
         window_pages = np.stack([own, np.maximum(own - 1, 0)], 1)
     # Spans that continue one another make one run.
-    breaks = np.flatnonzero((np.diff(each.table_rows) != 0) | (np.diff(each.positions) != 1)) + 1
-    counts = np.diff(breaks, prepend=0, append=len(each.tokens))
-    starts = each.positions[offsets(counts)[:-1]].repeat(counts)
-    runs = each.table_rows, each.positions, starts, starts + counts.repeat(counts)
-    return np.column_stack([*runs, window_pages])
+    rows = each.table_rows
+    positions = each.positions
+    is_edge = np.ones(len(rows) + 1, bool)
+    is_edge[1:-1] = (rows[1:] != rows[:-1]) | (positions[1:] != positions[:-1] + 1)
+    (edges,) = is_edge.nonzero()
+    counts = edges[1:] - edges[:-1]
+    starts = positions[edges[:-1]].repeat(counts)
+    return np.array([rows, positions, starts, starts + counts.repeat(counts), *window_pages.T]).T

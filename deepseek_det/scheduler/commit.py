@@ -36,7 +36,7 @@ class _Commit:
         self.is_live = self.table.admission[self.rows] == batch.admissions
         self.site_counts = batch.logits.counts * self.is_live  # the first sites, which count
         self.computed = batch.inputs.spans.stops - batch.drafts
-        self.accepted = np.zeros_like(batch.drafts)
+        self.accepted = np.zeros(len(self.rows), int)
         self.endings: dict[int, FinishReason] = {}  # by chunk
 
     def run(self) -> Committed:
@@ -46,7 +46,8 @@ class _Commit:
         is_kept = self.place_in_chunk < self.site_counts[self.chunk_of_site]
         drawn = np.flatnonzero(is_kept & self.batch.sites.is_draw)
         self._take_tokens(drawn)
-        self._take_logprobs(is_kept)
+        if np.count_nonzero(self.batch.sites.settings["return_logprob"]):
+            self._take_logprobs(is_kept)
         self._take_experts()
         self._find_stops(drawn)
         return Committed(self._deltas(drawn), self.accepted[: self.batch.decodes])
@@ -151,7 +152,7 @@ class _Commit:
         return f"the model's logits for position {position} are not finite"
 
     def _deltas(self, drawn: np.ndarray) -> list[OutputDelta]:
-        reports = np.zeros_like(self.is_live)
+        reports = np.zeros(len(self.rows), bool)
         reports[self.chunk_of_site[drawn]] = True
         reports &= self.table.incremental[self.rows]
         reports[list(self.endings)] = True
