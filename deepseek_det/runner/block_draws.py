@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import IN_FLIGHT, History, StepTokens
-from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.transfer import GraphUploader, Uploader
 
 from ..config.model_config import DsparkConfig
 from ..layers.dspark import DsparkDecoder
@@ -29,7 +29,7 @@ class BlockDraws:
         self._history = history
         self._block = cast(DsparkConfig, model.config.dspark).block_size
         rows = GRAPH_SIZES[-1] * self._block
-        self._inputs = history.drawn.new_zeros(2 * rows * WORDS_PER_SITE)
+        self._uploader = GraphUploader(model.device, 2 * rows * WORDS_PER_SITE)
         shape = rows, model.decoder.output_width
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -76,7 +76,7 @@ class BlockDraws:
         for size in reversed(GRAPH_SIZES):
             sites = padding_sites(size * self._block)
             sites = sites._replace(positions=sites.positions + 1)
-            upload = Uploader(self._inputs.device, self._inputs)
+            upload = self._uploader.rewound()
             uploaded = self._upload(sites, np.zeros(sites.size, int), size, upload)
             out = self._results(size)
             run = partial(self._run, uploaded, self._hidden[: sites.size], out)
@@ -89,11 +89,11 @@ class BlockDraws:
         The sites, the slots and the hidden states are those of the blocks' tokens, in order.
         """
         count = sites.size // self._block
-        device = self._inputs.device
+        device = self._model.device
         size = rounded_up(GRAPH_SIZES, count)
         if size is not None and size in self._graphs:
             graph, out = self._graphs[size]
-            self._upload(sites, slots, size, Uploader(device, self._inputs))
+            self._upload(sites, slots, size, self._uploader.rewound())
             self._hidden[: len(hidden)] = hidden
             graph.replay()
         else:

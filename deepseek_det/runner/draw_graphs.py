@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import Filters, History
-from deepseek_det_kernels.transfer import Uploader, download
+from deepseek_det_kernels.transfer import GraphUploader, download
 
 from ..models.model import Model
 from ..sampling.penalties import needs_adjusting
@@ -48,7 +48,7 @@ class DrawGraphs:
         self._model = model
         self._history = history
         self._sizes = [size for size in graphs.whole_sizes if size <= MOST_SITES]
-        self._inputs = history.drawn.new_zeros(MOST_SITES * WORDS_PER_SITE)
+        self._uploader = GraphUploader(model.device, MOST_SITES * WORDS_PER_SITE)
         shape = MOST_SITES, model.decoder.output_width
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._token_ids = history.drawn.new_zeros(MOST_SITES)
@@ -60,7 +60,7 @@ class DrawGraphs:
         if count < size:
             sites = sites.take(np.minimum(np.arange(size), count - 1))
             sites.table_rows[count:] = 0
-        upload = Uploader(self._inputs.device, self._inputs)
+        upload = self._uploader.rewound()
         return upload(*plain_columns(self._model, self._history, sites))
 
     def _run(self, columns: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.compressed_format import SHORT_RUN
 from deepseek_det_kernels.formats import Operands
-from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.transfer import GraphUploader
 
 from ..attention.backend import (
     AttentionPlan,
@@ -141,7 +141,7 @@ class Graphs:
         if model.dispatches:  # a graph sends room for every pick, which pays only for decodes
             self.piecewise_sizes = self.whole_sizes
         most_tokens = max(self.piecewise_sizes[-1], self.whole_sizes[-1])
-        self._inputs = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
+        self.uploader = GraphUploader(model.device, INPUT_WORDS)  # for all that a graph reads
         # An MTP layer's graphs start by reading their other input from here.
         shape = most_tokens, model.decoder.output_width
         self._output = torch.zeros(shape, dtype=model.dtype, device=model.device)
@@ -176,10 +176,6 @@ class Graphs:
             return None
         key = GraphKey(size, PIECEWISE)
         return key if key in self._pieces else None
-
-    def uploader(self) -> Uploader:
-        """The uploader for all that a graph reads of its step."""
-        return Uploader(self._inputs.device, self._inputs)
 
     def replay(self, batch: ForwardBatch, previous: Tensor | None) -> Tensor:
         """The hidden states, valid until the next replay."""

@@ -144,10 +144,11 @@ class ModelRunner:
         columns = [inputs.token_ids, each.positions, inputs.slots, each.table_rows]
         if self.pool.page > 1:
             columns.append(token_places(spans, inputs.window_pages, self.pool.page))
-        upload = Uploader(self.model.device)
         if self.graphs and key:
-            upload = self.graphs.uploader()
+            upload: Uploader = self.graphs.uploader.rewound()
             columns = [pad_rows(column, key.tokens) for column in columns]
+        else:
+            upload = Uploader(self.model.device)
         uploaded = upload(*columns)
         tokens = StepTokens(*uploaded[:4])
         places = self._places(columns[4], uploaded[4], key) if self.pool.page > 1 else None

@@ -81,7 +81,7 @@ class WindowPlanner:
         tip = int(self._table.next_logits[row]) // size * size
         pages = self._pages(row, np.arange(cached // size))
         # The contents at each place to resume, of which the start is one.
-        contents = np.insert(self._windows.contents(pages), 0, ALL_LAYERS)
+        contents = np.concatenate([[ALL_LAYERS], self._windows.contents(pages)])
         is_early = np.arange(len(contents)) * size + length <= tip
         count = np.flatnonzero((contents == ALL_LAYERS) | (contents == BELOW_CONE) & is_early)[-1]
         start = int(count) * size
