@@ -58,6 +58,7 @@ def mimic_graphs(monkeypatch, cluster):
         return replace(model, ops=ops, draft=model.draft and replace(model.draft, ops=ops))
 
     monkeypatch.setattr(model_runner, "Graphs", CpuGraphs)
+    monkeypatch.setattr(graphs, "PIECEWISE_SIZES", graphs.PIECEWISE_SIZES[:16])  # each is run once
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
     cluster.models = list(map(skipping_other_ranks_picks, cluster.models))
