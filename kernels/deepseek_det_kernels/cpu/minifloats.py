@@ -47,7 +47,7 @@ def encode(x: Tensor, kind: Minifloat) -> tuple[Tensor, Tensor]:
 
 def decode(codes: Tensor, scales: Tensor, kind: Minifloat, dtype: torch.dtype) -> Tensor:
     if kind.codes_per_byte == 2:
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
         values = torch.cat([sizes, -sizes])[codes.long()]
     else:
         values = _from_fp8(codes)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from deepseek_det import StartupError
 from deepseek_det.engine import startup
@@ -37,6 +37,15 @@ MODELS = {
 }
 
 
+def round_scales(file):
+    """Make the random scales powers of two, as `ue8m0` promises and a GPU requires."""
+    tensors = {
+        name: x.log2().round().exp2() if name.endswith("_scale_inv") else x.clone()
+        for name, x in load_file(file).items()
+    }
+    save_file(tensors, file, {"format": "pt"})
+
+
 @pytest.fixture
 def folders(checkpoint, tmp_path):
     """folders("v3"): a quantized checkpoint, and its masters."""
@@ -44,6 +53,8 @@ def folders(checkpoint, tmp_path):
     def make(name):
         base, changes = MODELS[name]
         published = checkpoint(base, **{"num_hidden_layers": 2} | changes)
+        if changes.get("quantization_config") == FP8_BY_32:
+            round_scales(published / "model.safetensors")
         return published, dequantize_checkpoint(published, tmp_path / "masters")
 
     return make
