@@ -57,7 +57,8 @@ class LocalSampler:
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         self._engine.pause_generation("drain")
-        for bucket in buckets(tensors, BUCKET_BYTES):
+        # On one card, a call takes longer than the copy of a usual bucket.
+        for bucket in buckets(tensors, 4 * BUCKET_BYTES):
             self._engine.update_weights_from_tensor(bucket, weight_version=version, partial=True)
         self._engine.continue_generation()
 
