@@ -96,7 +96,10 @@ def test_the_trainer_has_the_bits_of_the_served_checkpoint(folders, name, device
 
 @pytest.mark.parametrize(
     "name",
-    ["whole-blocks", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v4", "v41"))],
+    [
+        "whole-blocks",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("v4", "v41", "blocks-of-32")),
+    ],
 )
 def test_the_trainer_quantizes_activations_where_the_server_does(folders, name, monkeypatch):
     mimic_fp8(monkeypatch)
