@@ -1,7 +1,7 @@
 """Each token scores the entries before it, and keeps the best.
 
-Reduction order: that of `attention/indexer.py`, whose choice this is too. A block of entries has
-the score of its best, and a token's last block is always a candidate.
+Reduction order: that of `attention/indexer.py`. A block of entries has the score of its best, and a
+token's last block is always a candidate.
 """
 
 from typing import cast
@@ -10,15 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.indexer import (
-    Candidates,
-    choose_best,
-    listed_position,
-    own_tokens,
-    query_rows,
-    ranks_of,
-    tokens_per_program,
-)
+from ..attention.choice import Candidates, choose_best, listed_position
+from ..attention.indexer import own_tokens, query_rows, ranks_of, tokens_per_program
 from ..compressed_format import Entries, KeyRows, Places, Selection
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
