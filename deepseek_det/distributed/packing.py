@@ -53,8 +53,6 @@ def all_gather(channel: Collectives, parts: Sequence[Tensor], members: int) -> l
 
     The channel's ranks form groups of `members` neighbours, which hold columns of the same tokens.
     """
-    if len(parts) == members == 1:  # nothing is packed or reordered
-        return [channel.stacked(parts[0]).flatten(0, 1)]
     words = _as_words(parts)
     stacked = channel.stacked(words[0] if len(words) == 1 else torch.cat(words, 1))
     by_token = stacked.unflatten(0, (-1, members)).transpose(1, 2)

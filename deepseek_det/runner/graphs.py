@@ -43,12 +43,8 @@ PIECEWISE_SIZES = (
     *range(128, 512, 32),
     *range(512, 1024, 64),
     *range(1024, 2048, 128),
-    *range(2048, 4096, 256),
-    *range(4096, 8705, 512),
+    *range(2048, 4097, 256),
 )
-# A whole layer keeps the GPU busy from here on, and a rank's share does not. Compressed attention
-# stops here too, as its graphs launch for the longest context.
-MOST_UNSHARDED = 4096
 # Tokens times a rank's hidden columns, from which a layer takes the GPU longer than the host.
 PIECEWISE_ELEMENTS = 2**23
 
@@ -139,8 +135,6 @@ class Graphs:
         rows = args.max_running_requests * (1 + args.most_drafts)
         self.whole_sizes = _up_to(WHOLE_SIZES, min(rows, args.cuda_graph_max_bs))
         largest = min(PIECEWISE_ELEMENTS * model.parallel.shard.size // hidden, PIECEWISE_SIZES[-1])
-        if model.parallel.shard.size == 1 or model.cache_specs()[0].page > 1:
-            largest = min(largest, MOST_UNSHARDED)
         if args.chunked_prefill_size > 0:
             largest = min(largest, args.chunked_prefill_size + rows)
         self.piecewise_sizes = _up_to(PIECEWISE_SIZES, largest)
