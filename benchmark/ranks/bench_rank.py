@@ -3,6 +3,10 @@
     python benchmark/ranks/bench_rank.py --model-path deepseek-ai/DeepSeek-V3 --tp 8 \\
         --json-model-override-args '{"num_hidden_layers": 2, "first_k_dense_replace": 0}'
 
+V3.2 takes the same overrides. For V4-Flash, give {"num_hidden_layers": 2, "num_hash_layers": 0,
+"compress_ratios": [4, 128], "num_nextn_predict_layers": 0}. For V4.1-Flash, take the folder that
+v41_shape.py writes, with --layers 40 and {"engram_layer_ids": [], "engram_num_embeddings": []}.
+
 It takes the server's flags. Only the config is read, and local copies stand in for the other ranks.
 The layers that run are scaled up to the published number. On a GPU they are timed. On a CPU
 their time is only bounded, by the weights that their products read and the operations that they do.

@@ -2,8 +2,12 @@
 
     python benchmark/ranks/serve_rank.py --model-path deepseek-ai/DeepSeek-V3 --tp 8 \\
         --json-model-override-args '{"num_hidden_layers": 13, "first_k_dense_replace": 1}'
+    python benchmark/compare_servers.py rank=http://127.0.0.1:30000 --vocab 16160 \\
+        --only single prefill
 
-It takes the server's flags. The weights are random, and local copies stand in for the other ranks.
+SGLang's rank computes a model with an eighth of the heads, the MLP widths and the vocabulary.
+
+The flags are the server's. The weights are random, and local copies stand in for the other ranks.
 """
 
 import subprocess

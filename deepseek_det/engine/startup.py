@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from deepseek_det_kernels.formats import LEAVES
+
 from ..attention.registry import backend_class
 from ..config.files import model_folder, resolve_revision
 from ..config.fingerprint import fingerprint, fingerprint_parts
@@ -271,8 +273,8 @@ def start_core(args: ServerArgs) -> tuple[Core, Ready]:
     if layout == Layout():
         return build_core(plan, Parallel())
     check_layout(plan.config, layout, args.nnodes, plan.args.enable_dp_attention)
-    if layout.ep > 1 and not plan.args.disable_cuda_graph:
-        logger.info("--ep-size %d sends more bytes in a decode step than --ep-size 1", layout.ep)
+    if LEAVES % layout.ep and not plan.args.disable_cuda_graph:
+        logger.info("An --ep-size that divides %d sends fewer bytes in a decode step", LEAVES)
     if not torch.distributed.is_available():
         raise StartupError(f"--tp-size {args.tp_size}: this build of torch lacks torch.distributed")
     from ..distributed.connections.rendezvous import Rendezvous
