@@ -186,7 +186,7 @@ class Fa3Backend(Backend):
         earlier, last_key = np.divmod(decodes.positions, self.segment)
         owners, numbers = unroll(earlier)
         reads = self._shared.reads(decodes.table_rows[owners], numbers, self._most_readers)
-        long_lasts = np.count_nonzero(2 * last_key >= self.segment)
+        long_lasts = int(np.count_nonzero(2 * last_key >= self.segment))
         processors = chip_of(self.table.device).processors
         apart = ceil_div(long_lasts + len(owners), processors)
         together = ceil_div(long_lasts + len(reads.readers), processors)
