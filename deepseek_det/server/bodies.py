@@ -34,8 +34,9 @@ def _string_end(source: str, position: int) -> int:
 
 def _check_shape(source: str) -> None:
     """Check the limits before parsing, as a body of empty lists takes 25 times its size."""
-    if len(source) <= LARGE_BYTES and source.count("[") + source.count("{") <= limits.NESTING:
-        return  # so short a body cannot have too many values
+    is_short = len(source) <= limits.BODY_VALUES  # a value takes a character at least
+    if is_short and source.count("[") + source.count("{") <= limits.NESTING:
+        return
     depth = 0
     values = 0
     position = 0

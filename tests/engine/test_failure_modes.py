@@ -15,7 +15,7 @@ from deepseek_det.layers.step import AttnForwardMethod
 from deepseek_det.runner.forward_batch import GraphKey
 from deepseek_det_kernels.attention.plan import Spans
 from deepseek_det_kernels.formats import DrawSettings
-from deepseek_det_kernels.transfer import Uploader
+from deepseek_det_kernels.transfer import GraphUploader
 from tests.helpers import make_request
 
 from ..helpers import ROOT, random_prompt
@@ -38,12 +38,10 @@ def test_the_form_of_latent_attention_follows_the_step_in_normal_mode_only(
 class PaddedWithoutCapture:
     def __init__(self, runner):
         self.runner = runner
+        self.uploader = GraphUploader(runner.model.device, 2**16)
 
     def choose(self, spans, backend):
         return GraphKey(20, GraphShape())
-
-    def uploader(self):
-        return Uploader(self.runner.model.device)
 
     def replay(self, batch, previous):
         return self.runner.run_model(batch, previous)[: batch.size]
