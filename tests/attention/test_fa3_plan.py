@@ -93,7 +93,7 @@ def fa3(monkeypatch):
     ("name", "own_call_rows", "copy_rows"),
     [
         ("mla", 40, 60),
-        ("gqa", 10**9, 0),
+        pytest.param("gqa", 10**9, 0, marks=pytest.mark.slow),
         pytest.param("mla", 10**9, 0, marks=pytest.mark.slow),
         pytest.param("gqa", 40, 60, marks=pytest.mark.slow),
     ],

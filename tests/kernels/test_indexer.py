@@ -84,6 +84,7 @@ def test_a_token_chooses_the_same_keys_alone_and_in_a_batch(ops, device, dtype):
     assert alone == case.chosen()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [ACCELERATED])
 def test_tokens_that_share_a_program_choose_among_close_scores_as_alone(ops, device, monkeypatch):
     """A large step's runs start anywhere, and its programs take up to four tokens of one."""

@@ -48,7 +48,11 @@ def test_mla_gradients_are_close_to_float64_and_repeat(device, dims):
 
 @pytest.mark.parametrize(
     ("heads", "dim", "v_dim", "has_sinks"),
-    [(64, 512, 512, True), (128, 576, 512, False), (3, 40, 24, True)],
+    [
+        pytest.param(64, 512, 512, True, marks=pytest.mark.slow),
+        pytest.param(128, 576, 512, False, marks=pytest.mark.slow),
+        (3, 40, 24, True),
+    ],
 )
 def test_listed_keys_gradients_are_close_to_float64_and_repeat(
     device, heads, dim, v_dim, has_sinks
