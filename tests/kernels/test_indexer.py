@@ -78,6 +78,28 @@ def test_close_scores_that_tie_go_to_the_earlier_position_and_nan_is_chosen(ops,
     assert spoilt in case.chosen()[3]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [ACCELERATED])
+@pytest.mark.parametrize("levels", [1, 3, 500, 2**32 - 1])
+def test_close_and_tied_ranks_are_chosen_as_by_a_stable_sort(device, monkeypatch, levels):
+    from deepseek_det_kernels.attention import choice
+
+    if INTERPRETED:  # so that a row has many blocks
+        monkeypatch.setattr(choice, "FEWEST_LANES", 32)
+        monkeypatch.setattr(choice, "MOST_LANES", 64)
+    width = choice.aligned_width(KEYS if INTERPRETED else 70001)
+    for top_k in (TOP_K, TOP_K // 4):
+        for tokens in (1, 5 if INTERPRETED else 300):
+            ranks = 2**32 - 1 - torch.randint(levels, (tokens, width), device=device)
+            ranks[1:2] = ranks[1:2].sort().values  # the best lie together
+            lengths = torch.randint(top_k + 1, width, (tokens,), device=device).int()
+            is_key = torch.arange(width, device=device) < lengths[:, None]
+            best = (ranks * is_key).sort(descending=True, stable=True).indices[:, :top_k]
+            chosen = lengths.new_zeros(tokens, top_k)
+            choice.choose_best(ranks.int(), None, lengths, lengths, chosen)
+            assert torch.equal(chosen, best.sort().values.int())
+
+
 def test_a_token_chooses_the_same_keys_alone_and_in_a_batch(ops, device, dtype):
     case = Case(ops, device, dtype, LENGTHS * 3, heads=64, dim=64, rot_dim=64)
     alone = [case.chosen(slice(at, at + 1), width)[0] for at, width in enumerate(LENGTHS * 3)]

@@ -156,7 +156,11 @@ def test_frequencies_match_probabilities_with_a_long_tail(ops, device):
     "top_k, top_p, min_p",
     [(1, 1, 0), (5, 1, 0), (2**30, 0.6, 0), (2**30, 1e-9, 0), (2**30, 1, 0.3), (40, 0.9, 0.01)],
 )
-def test_redraws_close_on_the_tokens_that_a_sort_keeps(ops, device, top_k, top_p, min_p):
+def test_redraws_close_on_the_tokens_that_a_sort_keeps(
+    ops, device, monkeypatch, top_k, top_p, min_p
+):
+    if INTERPRETED:
+        monkeypatch.setattr("deepseek_det_kernels.sampling.rejection.CHUNK", 128)
     rows, width = (12, 300) if INTERPRETED else (512, 102401)
     logits = 2 * torch.randn(rows, width, device=device)
     logits[::2] = logits[::2].round()  # ties, and both zeros

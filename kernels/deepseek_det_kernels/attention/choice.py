@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch, power_of_two
+from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
 
-CHOICE_BLOCK = 512  # at least
-BOUND_BITS = tl.constexpr(16)  # of a rank, to which the first cut is found
+RUN = tl.constexpr(4)  # consecutive ranks that a lane loads at once
+FEWEST_LANES = 128
+MOST_LANES = 1024  # that each have a thread
 
 
 class Candidates(NamedTuple):
@@ -34,38 +35,78 @@ def listed_position(index: tl.tensor, blocks_ptr: tl.tensor, SIZE: tl.constexpr)
 
 
 @triton.jit
-def _ranks(
-    ranks_ptr: tl.tensor, start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Load a block of ranks. Those beyond `stop` are 0, which is below every score's."""
-    keys = start + tl.arange(0, BLOCK)
-    return tl.load(ranks_ptr + keys, keys < stop, 0).to(tl.uint32, bitcast=True)
+def _indices(start: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
 
 
 @triton.jit
-def _at_least(
-    first: tl.tensor, ranks_ptr: tl.tensor, stop: tl.tensor, bound: tl.tensor
-) -> tl.tensor:
-    """How many ranks reach `bound`, of the `first` block and those that follow it in memory."""
-    BLOCK: tl.constexpr = first.shape[0]
-    counts = (first >= bound).to(tl.int32)
-    for start in range(BLOCK, stop, BLOCK):
-        counts += (_ranks(ranks_ptr, start, stop, BLOCK) >= bound).to(tl.int32)
-    return tl.sum(counts, 0)
+def _block(row_ptr: tl.tensor, start: tl.tensor, stop: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Load [LANES, RUN] values. Those beyond `stop` are 0, which is below every score's rank."""
+    indices = _indices(tl.multiple_of(start, RUN), LANES)
+    values = tl.load(row_ptr + indices, start + tl.arange(0, LANES)[:, None] * RUN < stop, 0)
+    return tl.where(indices < stop, values, 0).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _last_rank(
-    first: tl.tensor, ranks_ptr: tl.tensor, stop: tl.tensor, TOP_K: tl.constexpr, BITS: tl.constexpr
+def _columns(block: tl.tensor) -> tl.tuple:
+    """Each lane's four values, as vectors. Stores of these leave the values in their threads."""
+    even, odd = tl.split(block.reshape(block.shape[0], 2, 2))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _sums_before(counts: tl.tensor) -> tl.tuple:
+    """For each value of a block, the sum of those before it; and the sum of all."""
+    of_lanes = tl.sum(counts, 1)
+    of_earlier_lanes = tl.cumsum(of_lanes, 0) - of_lanes
+    return of_earlier_lanes[:, None] + tl.cumsum(counts, 1) - counts, tl.sum(of_lanes, 0)
+
+
+@triton.jit
+def _cut(
+    first: tl.tensor,
+    ranks_ptr: tl.tensor,
+    stop: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    TOP_K: tl.constexpr,
+    SLACK: tl.constexpr,
 ) -> tl.tensor:
-    """The leading bits of the TOP_K-th highest rank, or fewer if they already tell it apart."""
-    found = tl.zeros((), tl.uint32)
-    bit = tl.full((), 2**31, tl.uint32)
-    while bit >= 2 ** (32 - BITS):
-        count = _at_least(first, ranks_ptr, stop, found | bit)
-        found = tl.where(count >= TOP_K, found | bit, found)
-        bit = tl.where(count == TOP_K, 0, bit >> 1).to(tl.uint32)
-    return found
+    """Bisect for the highest rank that TOP_K reach, or for any that at most SLACK more reach.
+
+    The ranks are the `first` block and those that follow it in memory.
+    """
+    LANES: tl.constexpr = first.shape[0]
+    while low < high:
+        middle = high - ((high - low) >> 1)
+        counts = tl.sum((first >= middle).to(tl.int32), 1)
+        for start in range(LANES * RUN, stop, LANES * RUN):
+            counts += tl.sum((_block(ranks_ptr, start, stop, LANES) >= middle).to(tl.int32), 1)
+        count = tl.sum(counts, 0)
+        low = tl.where(count >= TOP_K, middle, low)
+        high = tl.where(count < TOP_K, middle - 1, tl.where(count <= TOP_K + SLACK, middle, high))
+    return low
+
+
+@triton.jit
+def _bounds(
+    ranks_ptr: tl.tensor, length: tl.tensor, TOP_K: tl.constexpr, LANES: tl.constexpr
+) -> tl.tuple:
+    """A rank that every chosen key reaches, and the highest rank.
+
+    Each place of a block keeps its best rank in any block. If TOP_K of those reach a bound, no
+    rank below it is chosen.
+    """
+    BLOCK: tl.constexpr = LANES * RUN
+    best = tl.zeros((LANES, RUN), tl.uint32)
+    for start in range(0, length, 4 * BLOCK):
+        for step in tl.static_range(4):
+            best = tl.maximum(best, _block(ranks_ptr, start + step * BLOCK, length, LANES))
+    lowest = tl.min(tl.min(best - 1, 1), 0) + 1  # an empty place's 0 wraps round
+    highest = tl.max(tl.max(best, 1), 0)
+    return _cut(best, ranks_ptr, 0, lowest, highest, TOP_K, TOP_K // 8), highest
 
 
 @triton.jit
@@ -73,29 +114,23 @@ def _shortlist(
     ranks_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     length: tl.tensor,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    bound: tl.tensor,
+    LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Move the ranks that may be chosen to the front, list their positions, and count them.
-
-    If TOP_K lanes have a rank that reaches a bound, no rank below it is chosen.
-    """
-    ranks = _ranks(ranks_ptr, 0, length, BLOCK)
-    bound = tl.full((), 1, tl.uint32)
-    if length > BLOCK:
-        best = ranks
-        for start in range(BLOCK, length, 4 * BLOCK):
-            for step in tl.static_range(4):
-                best = tl.maximum(best, _ranks(ranks_ptr, start + step * BLOCK, length, BLOCK))
-        bound = tl.maximum(_last_rank(best, ranks_ptr, 0, TOP_K, BOUND_BITS), bound)
+    """Move the ranks that reach `bound` to the front, list their positions, and count them."""
     count = tl.zeros((), tl.int32)
-    for start in range(0, length, BLOCK):
-        following = _ranks(ranks_ptr, start + BLOCK, length, BLOCK)
-        is_kept = ranks >= bound
-        places = count + tl.cumsum(is_kept.to(tl.int32), 0) - 1
-        tl.store(ranks_ptr + places, ranks.to(tl.int32, bitcast=True), is_kept)
-        tl.store(positions_ptr + places, start + tl.arange(0, BLOCK), is_kept)
-        count += tl.sum(is_kept.to(tl.int32), 0)
+    ranks = _block(ranks_ptr, count, length, LANES)
+    for start in range(0, length, LANES * RUN):
+        following = _block(ranks_ptr, start + LANES * RUN, length, LANES)
+        before, kept = _sums_before((ranks >= bound).to(tl.int32))
+        places = _columns(count + before)
+        columns = _columns(ranks)
+        positions = start + tl.arange(0, LANES) * RUN
+        for own in tl.static_range(RUN):
+            is_kept = columns[own] >= bound
+            tl.store(ranks_ptr + places[own], columns[own].to(tl.int32, bitcast=True), is_kept)
+            tl.store(positions_ptr + places[own], positions + own, is_kept)
+        count += kept
         ranks = following
     tl.debug_barrier()
     return count
@@ -110,7 +145,7 @@ def _slots(
     return positions
 
 
-@triton.jit(do_not_specialize=["width", "table_stride"])
+@triton.jit(do_not_specialize=["runs", "table_stride"])
 def _choose_kernel(
     ranks_ptr: tl.tensor,
     positions_ptr: tl.tensor,
@@ -119,13 +154,13 @@ def _choose_kernel(
     lengths_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
     blocks_ptr: tl.tensor,
-    width: int,
+    runs: int,
     table_stride: int,
     TABLE_STEP: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -135,33 +170,53 @@ def _choose_kernel(
         table_ptr += tl.load(rows_ptr + token).to(tl.int64) * table_stride
     if blocks_ptr is not None:
         blocks_ptr += token * BLOCKS
-    ranks_ptr += token * width
-    positions_ptr += token * width
+    ranks_ptr += token * runs * RUN
+    positions_ptr += token * runs * RUN
     chosen_ptr += token * TOP_K
-    lanes = tl.arange(0, BLOCK)
     if length <= TOP_K:
-        is_key = lanes < length
-        tl.store(chosen_ptr + lanes, _slots(table_ptr, lanes, is_key, TABLE_STEP), is_key)
+        for start in range(0, length, LANES):
+            keys = start + tl.arange(0, LANES)
+            is_key = keys < length
+            tl.store(chosen_ptr + keys, _slots(table_ptr, keys, is_key, TABLE_STEP), is_key)
         return
 
-    count = _shortlist(ranks_ptr, positions_ptr, length, TOP_K, BLOCK)
-    first = _ranks(ranks_ptr, 0, count, BLOCK)
-    last = _last_rank(first, ranks_ptr, count, TOP_K, 32)
-    # Of the keys that tie for the last rank. None is above the highest, where one more wraps round.
-    wanted = TOP_K - tl.where(last + 1 > last, _at_least(first, ranks_ptr, count, last + 1), 0)
+    bound, highest = _bounds(ranks_ptr, length, TOP_K, LANES)
+    count = _shortlist(ranks_ptr, positions_ptr, length, bound, LANES)
     written = tl.zeros((), tl.int32)
-    for start in range(0, count, BLOCK):
-        ranks = _ranks(ranks_ptr, start, count, BLOCK)
-        is_tied = ranks == last
-        is_chosen = (ranks > last) | is_tied & (tl.cumsum(is_tied.to(tl.int32), 0) <= wanted)
-        places = written + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
-        positions = tl.load(positions_ptr + start + lanes, is_chosen, 0)
-        positions = listed_position(positions, blocks_ptr, BLOCK_SIZE)
-        tl.store(
-            chosen_ptr + places, _slots(table_ptr, positions, is_chosen, TABLE_STEP), is_chosen
-        )
-        wanted -= tl.sum(is_tied.to(tl.int32), 0)
-        written += tl.sum(is_chosen.to(tl.int32), 0)
+    first = _block(ranks_ptr, written, count, LANES)
+    last = _cut(first, ranks_ptr, count, bound, highest, TOP_K, 0)
+    above = tl.sum((first > last).to(tl.int32), 1)
+    for start in range(LANES * RUN, count, LANES * RUN):
+        above += tl.sum((_block(ranks_ptr, start, count, LANES) > last).to(tl.int32), 1)
+    wanted = TOP_K - tl.sum(above, 0)  # of the keys that tie for the last rank
+    for start in range(0, count, LANES * RUN):
+        ranks = _block(ranks_ptr, start, count, LANES)
+        positions = _columns(_block(positions_ptr, start, count, LANES).to(tl.int32))
+        # One scan counts both: the higher ranks in the lower half of a word, and the ties above.
+        before, totals = _sums_before(tl.where(ranks == last, 2**16, (ranks > last).to(tl.int32)))
+        is_chosen = (ranks > last) | (ranks == last) & (before >> 16 < wanted)
+        place = written + (before & 0xFFFF) + tl.minimum(before >> 16, wanted)
+        places = _columns(tl.where(is_chosen, place, -1))
+        slots = ()  # type: tuple
+        for own in tl.static_range(RUN):
+            position = listed_position(positions[own], blocks_ptr, BLOCK_SIZE)
+            slots += (_slots(table_ptr, position, places[own] >= 0, TABLE_STEP),)
+        for own in tl.static_range(RUN):
+            tl.store(chosen_ptr + places[own], slots[own], places[own] >= 0)
+        tied = tl.minimum(totals >> 16, wanted)
+        written += (totals & 0xFFFF) + tied
+        wanted -= tied
+
+
+def aligned_width(keys: int, block_size: int = 1) -> int:
+    """The width of the ranks of so many keys. Its rows have whole runs, also of blocks of keys."""
+    return ceil_div(keys, RUN.value * block_size) * RUN.value * block_size
+
+
+def _lanes(tokens: int, top_k: int, device: torch.device) -> int:
+    """A block holds twice the keys that are chosen, or more while processors are idle."""
+    fewest = MOST_LANES if tokens <= chip_of(device).processors else FEWEST_LANES
+    return power_of_two(ceil_div(2 * top_k, RUN.value), fewest)
 
 
 def choose_best(
@@ -172,9 +227,12 @@ def choose_best(
     chosen: Tensor,
     among: Candidates | None = None,
 ) -> None:
-    """Choose from `ranks` [tokens, width], and overwrite them. Without a table, give positions."""
+    """Choose from `ranks` [tokens, an `aligned_width`], and overwrite them.
+
+    Without a table, give positions.
+    """
     tokens, top_k = chosen.shape
-    block = power_of_two(2 * top_k, CHOICE_BLOCK)
+    lanes = _lanes(tokens, top_k, ranks.device)
     launch(
         _choose_kernel,
         (tokens,),
@@ -185,10 +243,10 @@ def choose_best(
         lengths,
         chosen,
         among.blocks if among else None,
-        ranks.shape[1],
+        ranks.shape[1] // RUN.value,
         *((0, 0) if table is None else table.stride()),
         *((among.blocks.shape[1], among.size) if among else (0, 0)),
         top_k,
-        block,
-        num_warps=min(block // 256, 16),
+        lanes,
+        num_warps=min(lanes, MOST_LANES) // 32,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..formats import IndexOperands
 from ..launch import ceil_div, chip_of, launch, power_of_two
 from ..primitives import await_inputs
-from .choice import choose_best
+from .choice import aligned_width, choose_best
 
 KEYS_PER_TOKEN = 512  # that a program scores, for each token that it may have
 SHARING_TOKENS = 4  # of one sequence, for which a program of a large step reads each key once
@@ -136,6 +136,7 @@ def choose_keys(
     tokens, heads, dim = index.q.shape
     rot_dim = index.q_rot.shape[2]
     top_k = chosen.shape[1]
+    width = aligned_width(width)
     ranks = torch.empty(tokens, width, dtype=torch.int32, device=table.device)
     sharing = tokens_per_program(index.q)
     launch(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.choice import Candidates, choose_best, listed_position
+from ..attention.choice import Candidates, aligned_width, choose_best, listed_position
 from ..attention.indexer import own_tokens, query_rows, ranks_of, tokens_per_program
 from ..compressed_format import Entries, KeyRows, Places, Selection
 from ..launch import ceil_div, chip_of, launch, power_of_two
@@ -140,6 +140,7 @@ def choose_entries(
     listed = entries.candidates if selection.reads_candidates else None
     if listed is not None:
         width = min(width, listed.shape[1] * block_size)
+    width = aligned_width(width, block_size if top_blocks else 1)
     size = ceil_div(SCORE_ELEMENTS // width, ALIGNED_TOKENS) * ALIGNED_TOKENS
     chosen = table.new_empty(tokens, top_k)
     picked = table.new_empty(tokens, top_blocks) if top_blocks else None
