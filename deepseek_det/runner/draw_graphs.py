@@ -3,23 +3,39 @@
 Launched one by one, they take the host longer than a lone request's step takes the GPU.
 """
 
+import itertools
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepseek_det_kernels.formats import Filters, History
-from deepseek_det_kernels.transfer import GraphUploader, download
+from deepseek_det_kernels.transfer import GraphUploader
 
 from ..models.model import Model
+from ..sampling.logprobs import logprobs_at
 from ..sampling.penalties import needs_adjusting
-from ..sampling.sampler import draw_columns, draw_settings, filter_columns
-from ..sampling.sites import SETTINGS, Draws, SampleSites
+from ..sampling.sampler import (
+    draw_columns,
+    draw_settings,
+    filter_columns,
+    keep_draws,
+    logprob_columns,
+    own_ids,
+)
+from ..sampling.sites import SETTINGS, SampleSites
 from .graphs import Graphs, rounded_up
 
 MOST_SITES = 128
-WORDS_PER_SITE = 16  # of the uploaded columns
+WORDS_PER_SITE = 20  # of the uploaded columns
+
+
+class _Kind(NamedTuple):
+    size: int
+    is_filtered: bool
+    has_logprobs: bool
 
 
 def padding_sites(size: int) -> SampleSites:
@@ -27,19 +43,22 @@ def padding_sites(size: int) -> SampleSites:
     return SampleSites(zeros, zeros, zeros, zeros, zeros, zeros, np.zeros(size, SETTINGS), zeros)
 
 
-def plain_columns(model: Model, history: History, sites: SampleSites) -> list[np.ndarray]:
+def plain_columns(
+    model: Model, history: History, sites: SampleSites, is_filtered: bool = True
+) -> list[np.ndarray]:
     """What `plain_draw` reads of its sites."""
-    return [*draw_columns(sites, history), *filter_columns(sites, model.config.vocab_size)]
+    filters = filter_columns(sites, model.config.vocab_size) if is_filtered else []
+    return [*draw_columns(sites, history), *filters]
 
 
 def plain_draw(model: Model, history: History, logits: Tensor, columns: list[Tensor]) -> Tensor:
     """Draw without the host's help, so with no penalties."""
     ops = model.ops
-    cells, *own, top_k, top_p, min_p = columns
-    settings = draw_settings(ops, history, own)
+    settings, cells, filters = draw_settings(ops, history, columns)
     token_ids = ops.draw(logits, settings)
-    ops.redraw(logits, settings, Filters(top_k, top_p, min_p), token_ids)
-    history.drawn.view(-1)[cells] = token_ids.clamp(min=0)
+    if filters:
+        ops.redraw(logits, settings, Filters(*filters), token_ids)
+    keep_draws(history, cells, token_ids)
     return token_ids
 
 
@@ -51,39 +70,54 @@ class DrawGraphs:
         self._uploader = GraphUploader(model.device, MOST_SITES * WORDS_PER_SITE)
         shape = MOST_SITES, model.decoder.output_width
         self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        self._token_ids = history.drawn.new_zeros(MOST_SITES)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[_Kind, torch.cuda.CUDAGraph] = {}
+        self._results: dict[_Kind, list[Tensor]] = {}
 
-    def _upload(self, sites: SampleSites, size: int) -> list[Tensor]:
+    def _upload(self, sites: SampleSites, kind: _Kind) -> list[Tensor]:
         """The spare rows repeat the last site, and leave their draws in table row 0."""
         count = sites.size
-        if count < size:
-            sites = sites.take(np.minimum(np.arange(size), count - 1))
+        if count < kind.size:
+            sites = sites.take(np.minimum(np.arange(kind.size), count - 1))
             sites.table_rows[count:] = 0
-        upload = self._uploader.rewound()
-        return upload(*plain_columns(self._model, self._history, sites))
+        columns = plain_columns(self._model, self._history, sites, kind.is_filtered)
+        if kind.has_logprobs:
+            columns += logprob_columns(sites)
+        return self._uploader.rewound()(*columns)
 
-    def _run(self, columns: list[Tensor]) -> None:
-        size = len(columns[0])
-        logits = self._model.logits(self._hidden[:size])
-        self._token_ids[:size] = plain_draw(self._model, self._history, logits, columns)
+    def _run(self, kind: _Kind, columns: list[Tensor]) -> None:
+        model = self._model
+        logits = model.logits(self._hidden[: kind.size])
+        if not kind.has_logprobs:
+            self._results[kind] = [plain_draw(model, self._history, logits, columns)]
+            return
+        *drawing, scales, prompt_ids = columns
+        token_ids = plain_draw(model, self._history, logits, drawing)
+        ids = own_ids(token_ids, prompt_ids)
+        self._results[kind] = [token_ids, ids, logprobs_at(model.ops, logits, scales, ids)]
 
     def capture(self, graphs: Graphs) -> None:
-        for size in reversed(self._sizes):
-            run = partial(self._run, self._upload(padding_sites(size), size))
+        logprobs = (False,) if self._model.decoder.is_drafter else (False, True)
+        for values in itertools.product(reversed(self._sizes), (False, True), logprobs):
+            kind = _Kind(*values)
+            run = partial(self._run, kind, self._upload(padding_sites(kind.size), kind))
             run()  # nothing may compile during a capture
-            self._graphs[size] = graphs.capture_whole(run)
-            self._graphs[size].replay()  # the first replay is slow
+            self._graphs[kind] = graphs.capture_whole(run)
+            self._graphs[kind].replay()  # the first replay is slow
 
-    def draw(self, sites: SampleSites, hidden: Tensor) -> Draws | None:
-        """Returns None if the sites need more than a plain draw."""
-        count = sites.size
-        size = rounded_up(self._sizes, count)
-        if not count or size not in self._graphs:
+    def draw(self, sites: SampleSites, hidden: Tensor) -> list[Tensor] | None:
+        """Return the arrays of `Draws` with spare rows, which are valid until any graph's replay.
+
+        Returns None if the sites need more than a plain draw and their own log-probs.
+        """
+        settings = sites.settings
+        has_logprobs = bool(np.count_nonzero(settings["return_logprob"]))
+        is_filtered = bool(np.count_nonzero(settings["is_filtered"]))
+        kind = _Kind(rounded_up(self._sizes, sites.size) or 0, is_filtered, has_logprobs)
+        if not sites.size or kind not in self._graphs or np.count_nonzero(needs_adjusting(sites)):
             return None
-        if np.count_nonzero(sites.settings["return_logprob"] | needs_adjusting(sites)):
+        if has_logprobs and (settings["top_logprobs"].any() or settings["chosen_token_ids"].any()):
             return None
-        self._upload(sites, size)
-        self._hidden[:count] = hidden
-        self._graphs[size].replay()
-        return Draws(sites, download(self._token_ids[:count]))
+        self._upload(sites, kind)
+        self._hidden[: sites.size] = hidden
+        self._graphs[kind].replay()
+        return self._results[kind]

@@ -214,7 +214,7 @@ class Graphs:
         self._pieces[batch.graph_key] = capture.pieces
 
     def capture_whole(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Capture other work in the graphs' working memory. Its results must lie outside that."""
+        """Capture other work in the graphs' working memory, which any replay may overwrite."""
         capture = _Capture(self._memory)
         with self._capturing(capture):
             run()

@@ -29,6 +29,7 @@ from .block_draws import BlockDraws
 from .draw_graphs import DrawGraphs
 from .forward_batch import PIECEWISE, ForwardBatch, GraphKey, PagedStep
 from .graphs import Graphs
+from .mtp_keys import MtpKeys
 from .narrowing import narrowings
 
 T = TypeVar("T")
@@ -94,6 +95,10 @@ class ModelRunner:
         if model.draft:
             draft_args = args.replace(enable_return_routed_experts=False)
             self.draft = self._draft_runner(model.draft, draft_args, slots)
+        self.mtp_keys: MtpKeys | None = None
+        if model.draft and model.draft.decoder.mtp_input:
+            store = self.draft.store_drafter_keys
+            self.mtp_keys = MtpKeys(model.draft, self.draft.history, store, graph_tokens)
 
     def _draft_runner(self, model: Model, args: ResolvedArgs, slots: int) -> "ModelRunner":
         return ModelRunner(model, args, slots, self.history)
@@ -143,7 +148,7 @@ class ModelRunner:
         each = spans.each()
         columns = [inputs.token_ids, each.positions, inputs.slots, each.table_rows]
         if self.pool.page > 1:
-            columns.append(token_places(spans, inputs.window_pages, self.pool.page))
+            columns.append(token_places(each, inputs.window_pages, self.pool.page))
         if self.graphs and key:
             upload: Uploader = self.graphs.uploader.rewound()
             columns = [pad_rows(column, key.tokens) for column in columns]
@@ -230,13 +235,6 @@ class ModelRunner:
         steps = [PagedStep(self.model, batch, own, self.history, ids) for own in self.pool.layers]
         self.model.decoder.store(steps, ids, previous)
 
-    def store_mtp_keys(self, batch: ForwardBatch, token_ids: np.ndarray, previous: Tensor) -> None:
-        """Keep an MTP layer's keys for the served model's batch, and compute no more."""
-        (ids,) = Uploader(self.model.device)(token_ids)
-        tokens = StepTokens(ids, *(column[: batch.size] for column in batch.tokens[1:]))
-        self.model.ops.enter_tokens(tokens, self.history)
-        self.store_drafter_keys(replace(batch, tokens=tokens), previous)
-
     def draw_block(
         self, sites: SampleSites, slots: np.ndarray, hidden: Tensor
     ) -> Pending[np.ndarray]:
@@ -246,7 +244,7 @@ class ModelRunner:
 
     def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
         if self.draw_graphs and not masks and (plain := self.draw_graphs.draw(sites, hidden)):
-            return [plain]
+            return [Draws(sites, *(download(result[: sites.size]) for result in plain))]
         model = self.model
         draws = []
         for start in range(0, sites.size, self.logit_rows):
@@ -256,6 +254,11 @@ class ModelRunner:
             draws.append(sample(model.ops, logits, sites.take(part), self.history, own_masks))
             del logits  # or two slabs would be held at once
         return draws
+
+    def guess(self, sites: SampleSites, hidden: Tensor) -> None:
+        """Draw, for the device alone to read."""
+        if not (self.draw_graphs and self.draw_graphs.draw(sites, hidden)):
+            self.draw(sites, hidden)
 
     def _pending(self, value: T) -> Pending[T]:
         return Pending(value, None if self._stream is None else self._stream.record_event())

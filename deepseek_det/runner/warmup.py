@@ -209,6 +209,8 @@ def capture_graphs(runner: ModelRunner) -> None:
         if key.shape == PIECEWISE:  # a capture may neither compile a kernel nor connect ranks
             runner.run_model(batch, _previous(model, key.tokens))
         graphs.capture(batch, runner.run_model)
-        runner.forward(batch)  # the first replay is slow
+        hidden = runner.forward(batch)  # the first replay is slow
+        if runner.mtp_keys:
+            runner.mtp_keys.capture(graphs, batch, hidden)
     if draws := runner.draw_graphs or runner.block_draws:
         draws.capture(graphs)

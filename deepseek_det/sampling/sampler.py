@@ -31,12 +31,12 @@ def _scales(temperatures: np.ndarray) -> np.ndarray:
 
 
 def draw_columns(sites: SampleSites, history: History) -> list[np.ndarray]:
-    """Each draw's cell in `history.drawn`, and then the columns that `draw_settings` takes."""
+    """The columns that `draw_settings` takes."""
     temperatures = _temperatures(sites)
     table_rows = sites.table_rows * sites.is_draw
     width = history.drawn.shape[1]
     return [
-        table_rows * width + sites.positions % width,
+        (table_rows * width + sites.positions % width).astype(np.int64).view(np.int32),
         _scales(temperatures),
         temperatures == 0,
         sites.settings["seed"].copy().view(np.int32),
@@ -48,11 +48,32 @@ def draw_columns(sites: SampleSites, history: History) -> list[np.ndarray]:
     ]
 
 
-def draw_settings(ops: Ops, history: History, columns: list[Tensor]) -> DrawSettings:
-    scales, greedy, seeds, sample_indices, hashes, *lengths_and_rows = columns
-    contexts = Contexts(hashes.view(torch.int64), *lengths_and_rows)
+def draw_settings(
+    ops: Ops, history: History, columns: list[Tensor]
+) -> tuple[DrawSettings, Tensor, list[Tensor]]:
+    """The settings, each draw's cell in `history.drawn`, and any columns beyond `draw_columns`."""
+    cells, scales, greedy, seeds, indices, hashes, hashed_lengths, lengths, rows, *others = columns
+    contexts = Contexts(hashes.view(torch.int64), hashed_lengths, lengths, rows)
     context_hashes = ops.hash_contexts(contexts, history)
-    return DrawSettings(scales, greedy, seeds.view(torch.int64), context_hashes, sample_indices)
+    settings = DrawSettings(scales, greedy, seeds.view(torch.int64), context_hashes, indices)
+    return settings, cells.view(torch.int64), others
+
+
+def keep_draws(history: History, cells: Tensor, token_ids: Tensor) -> None:
+    """Leave the draws where the next step reads them."""
+    history.drawn.view(-1).scatter_(0, cells, token_ids.clamp(min=0))
+
+
+def logprob_columns(sites: SampleSites) -> list[np.ndarray]:
+    """Each site's scale for log-probs, and the prompt token that it scores, or -1."""
+    asked = sites.settings["logprob_temperature"]
+    scales = _scales(np.where(asked > 0, asked, _temperatures(sites)))
+    return [scales, np.where(sites.is_draw, -1, sites.token_ids)]
+
+
+def own_ids(token_ids: Tensor, prompt_ids: Tensor) -> Tensor:
+    """The token that each site drew or scores, as int64 [sites, 1]."""
+    return torch.where(prompt_ids < 0, token_ids.clamp(min=0), prompt_ids)[:, None].long()
 
 
 def filter_columns(sites: SampleSites, vocab_size: int) -> list[np.ndarray]:
@@ -79,7 +100,7 @@ def _top_ids(logits: Tensor, count: int) -> Tensor:
 
 
 def _logprob_ids(logits: Tensor, own: Tensor, sites: SampleSites, upload: Uploader) -> Tensor:
-    columns = [own[:, None].long()]
+    columns = [own]
     if top := int(sites.settings["top_logprobs"].max()):
         columns.append(torch.cat([_top_ids(part, top) for part in logits.split(SORTED_ROWS)]))
     if sites.settings["chosen_token_ids"].any():
@@ -107,7 +128,6 @@ def sample(
     """
     upload = Uploader(logits.device)
     settings = sites.settings
-    is_draw = sites.is_draw
     is_adjusted = needs_adjusting(sites)
     wants_plain = (settings["logprob_temperature"] > 0) & (is_adjusted | settings["grammar"])
     plain = None
@@ -121,20 +141,15 @@ def sample(
     if masks:
         _mask(logits, masks, upload)
 
-    cells, *columns = upload(*draw_columns(sites, history))
-    token_ids = _draw(ops, logits, draw_settings(ops, history, columns), sites, upload)
-    valid_ids = token_ids.clamp(min=0)
-    history.drawn.view(-1)[cells] = valid_ids
+    draws, cells, _ = draw_settings(ops, history, upload(*draw_columns(sites, history)))
+    token_ids = _draw(ops, logits, draws, sites, upload)
+    keep_draws(history, cells, token_ids)
     if not settings["return_logprob"].any():
         return Draws(sites, download(token_ids))
 
     if plain is not None:
         logits[plain_rows] = plain
-    asked = settings["logprob_temperature"]
-    scales, prompt_ids = upload(
-        _scales(np.where(asked > 0, asked, _temperatures(sites))),
-        np.where(is_draw, -1, sites.token_ids),
-    )
-    ids = _logprob_ids(logits, torch.where(prompt_ids < 0, valid_ids, prompt_ids), sites, upload)
+    scales, prompt_ids = upload(*logprob_columns(sites))
+    ids = _logprob_ids(logits, own_ids(token_ids, prompt_ids), sites, upload)
     logprobs = logprobs_at(ops, logits, scales, ids)
     return Draws(sites, download(token_ids), download(ids), download(logprobs))

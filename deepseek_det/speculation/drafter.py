@@ -66,4 +66,4 @@ def guess(
     draft: ModelRunner, table: RequestTable, rows: np.ndarray, positions: np.ndarray, hidden: Tensor
 ) -> None:
     """Draw the tokens at `positions`, and leave them among the device's recent draws."""
-    draft.draw(guessing_sites(table, rows, positions), hidden)
+    draft.guess(guessing_sites(table, rows, positions), hidden)

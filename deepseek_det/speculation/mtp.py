@@ -6,7 +6,7 @@ continuation. That can cost a draft, but never a bit.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,7 @@ from deepseek_det_kernels.formats import IN_FLIGHT
 from deepseek_det_kernels.transfer import Uploader
 
 from ..runner.model_runner import ModelRunner
+from ..runner.mtp_keys import MtpKeys
 from ..scheduler.batch import Drafts
 from ..scheduler.scheduler import Scheduler
 from .drafter import Drafter, Launched, guess, next_pass
@@ -39,14 +40,15 @@ class MtpDrafter(Drafter):
         table = self.table
         batch = step.batch
         each = batch.inputs.spans.each()
-        drawing = batch.logits.each().take(batch.sites.is_draw)
+        sampled = each if batch.inputs.wanted is None else batch.logits.each()
+        drawing = sampled.take(batch.sites.is_draw)
         next_ids = table.tokens[each.table_rows, each.positions + 1]
         next_ids[drawing.tokens] = IN_FLIGHT
         is_running = table.admission[drawing.table_rows] > 0
         wanted = drawing.take(is_running & ~table.drafting[drawing.table_rows])
         self._first = None
         if not (will_propose and len(wanted.tokens)):
-            runner.draft.store_mtp_keys(step.forward_batch, next_ids, runner.all_hidden)
+            cast(MtpKeys, runner.mtp_keys).store(step.forward_batch, next_ids, runner.all_hidden)
             return
         is_all_wanted = len(wanted.tokens) == len(next_ids)
         inputs = replace(

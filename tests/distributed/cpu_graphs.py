@@ -23,7 +23,7 @@ def _between_pieces(batch):
     return replace(batch, attention=SimpleNamespace(attend=attend))
 
 
-def mimic_graphs(monkeypatch, cluster):
+def mimic_graphs(monkeypatch, cluster=None):
     """Returns a count of the replays, by whether they were piecewise."""
     replays = Counter()
 
@@ -58,8 +58,8 @@ def mimic_graphs(monkeypatch, cluster):
         return replace(model, ops=ops, draft=model.draft and replace(model.draft, ops=ops))
 
     monkeypatch.setattr(model_runner, "Graphs", CpuGraphs)
-    monkeypatch.setattr(graphs, "PIECEWISE_SIZES", graphs.PIECEWISE_SIZES[:16])  # each is run once
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    cluster.models = list(map(skipping_other_ranks_picks, cluster.models))
+    if cluster:
+        cluster.models = list(map(skipping_other_ranks_picks, cluster.models))
     return replays

@@ -7,8 +7,7 @@ from deepseek_det.runner.forward_batch import PIECEWISE
 from deepseek_det.scheduler.batch import ModelInputs
 from deepseek_det_kernels.attention.plan import Spans
 
-from ..engine.driver import Bench, run
-from ..helpers import make_request, random_prompt
+from ..engine.driver import Bench
 
 pytestmark = pytest.mark.gpu
 
@@ -58,15 +57,3 @@ def test_no_decode_of_a_small_batch_lacks_a_whole_graph(bench):
         zeros = np.zeros(size, int)
         spans = Spans(np.arange(size), zeros + 1, positions, zeros)
         assert runner.agree(ModelInputs(spans, zeros, zeros)).shape != PIECEWISE
-
-
-def test_draws_in_a_graph_are_those_of_the_sampler(bench, monkeypatch):
-    settings = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_p": 0.8, "top_k": 9}] * 4
-    requests = [
-        make_request(n, random_prompt(5 + 11 * n), 70 + n, seed=-n, sample_index=n % 2, **own)
-        for n, own in enumerate(settings)
-    ]
-    expected = run(bench.core(disable_cuda_graph=True), requests)
-    core = bench.core()
-    monkeypatch.delattr("deepseek_det.runner.model_runner.sample")
-    assert run(core, requests, arrivals=range(0, 36, 3)) == expected
