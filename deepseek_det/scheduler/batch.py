@@ -185,7 +185,7 @@ def make_batch(
         slots=table.slots[each.table_rows, each.positions],
         wanted=None if is_all_wanted else logits.take(logit_counts > 0),
         prefixes=tuple(prefixes),
-        window_pages=windows.assign(spans) if windows else None,
+        window_pages=windows.assign(each) if windows else None,
         idle_layers=windows.idle_layers(spans) if windows else None,
     )
     expert_slots, expert_reads = _expert_reads(table, spans)
@@ -197,7 +197,7 @@ def make_batch(
         admissions=table.admission[rows],
         drafts=drafts,
         logits=logits,
-        sites=sample_sites(table, logits),
+        sites=sample_sites(table, each if is_all_wanted else logits),
         expert_slots=expert_slots,
         expert_reads=expert_reads,
     )

@@ -73,9 +73,13 @@ class RequestSlots:
     def shrink(self, rows: np.ndarray, stops: np.ndarray) -> None:
         """Free each row's slots from that position on."""
         table = self._table
-        owners, steps = unroll(table.allocated[rows] - stops)
-        self._cache.free(table.slots[rows[owners], stops[owners] + steps])
+        size = self._cache.page_size
+        kept_pages = -(-stops // size)
+        spare_pages = -(-table.allocated[rows] // size) - kept_pages
         table.allocated[rows] = stops
+        if np.count_nonzero(spare_pages):
+            owners, steps = unroll(spare_pages)
+            self._cache.free(table.slots[rows[owners], (kept_pages[owners] + steps) * size])
 
     def share(self, sequence: Sequence, stop: int) -> None:
         """Put the sequence's whole pages before `stop` in the radix tree."""

@@ -28,6 +28,7 @@ class WindowPlanner:
         self._page_size = cache.page_size
         self._branches = np.zeros_like(table.length)  # where each row's prompt left the tree
         self._cone = cone
+        self._needs: tuple[bytes, ...] = ()  # which pages the rows needed in the last step
         # The tips of each row's two cones, or 0. From the last on, all tokens pass all layers.
         self._first_tips = np.zeros_like(table.length)
         self._last_tips = np.zeros_like(table.length)
@@ -52,7 +53,12 @@ class WindowPlanner:
         computed = table.computed[rows]
         finished = computed // self._page_size
         begun = np.where(computed == table.length[rows], table.allocated[rows], computed)
-        owners, steps = unroll(-(-begun // self._page_size) - finished + 1)
+        counts = -(-begun // self._page_size) - finished + 1
+        needs = table.admission[rows].tobytes(), finished.tobytes(), counts.tobytes()
+        if needs == self._needs:  # the allocator's last step goes on
+            return
+        self._needs = needs
+        owners, steps = unroll(counts)
         pages = self._pages(rows[owners], finished[owners] - 1 + steps)
         self._windows.begin_step(pages)
         self._complete(rows, finished - 1)
@@ -76,6 +82,7 @@ class WindowPlanner:
 
     def resume(self, row: int, cached: int) -> int:
         """The position at which a request resumes, when it joins with `cached` tokens."""
+        self._needs = ()  # it may have left again by the next step
         size = self._page_size
         length = self._cone.length
         tip = int(self._table.next_logits[row]) // size * size

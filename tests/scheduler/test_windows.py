@@ -163,6 +163,12 @@ def test_requests_of_one_step_share_whole_pages():
     assert [machine.deltas[number].cached_tokens for number in range(3)] == [0, 24, 24]
 
 
+def test_requests_that_end_in_their_first_step_give_their_window_pages_back(few_window_pages):
+    machine = Machine(4000, 1, -1)
+    for number in range(VOCAB):
+        assert machine.serve([number] * 20, 1).token_ids == answer([number] * 20, 1)
+
+
 def test_the_ends_of_prompts_and_answers_and_known_branches_outlast_other_points(few_window_pages):
     machine = Machine(4000, 1, -1)
     prompt = [token % 7 for token in range(100)]
