@@ -5,6 +5,7 @@ and never a bit.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import takewhile
 
 from ..scheduler.request import Request
@@ -14,7 +15,7 @@ WORTHWHILE = 0.25  # of a prompt: the least that a rank must have, beyond the le
 MOST_AHEAD = 8  # requests by which a prefix may put its rank ahead, besides a quarter of the load
 
 
-def _prefix_hashes(prompt: list[int], salt: str) -> list[int]:
+def _prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
     hashes = [hash(salt)]
     for stop in range(BLOCK, len(prompt) + 1, BLOCK):
         hashes.append(hash((hashes[-1], *prompt[stop - BLOCK : stop])))

@@ -11,7 +11,7 @@ from msgspec import Raw, msgpack
 
 from ..config.server_args import ResolvedArgs
 from ..sampling.params import TokenLogprobs
-from ..scheduler.request import OutputDelta, Request
+from ..scheduler.request import OutputDelta, Request, packed_ids
 from ..tracing.records import Trace
 from .calls import AnyControl, AnyQuery, UpdateFromTensors
 
@@ -119,12 +119,20 @@ _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 _ENCODER = msgpack.Encoder(enc_hook=_encode_flags)
 _DECODERS = [msgpack.Decoder(kind, dec_hook=_decode_flags) for kind in _KINDS]
 _MESSAGES = msgpack.Decoder(list[tuple[int, Raw]])
+_REQUEST = msgpack.Decoder(tuple[Request, bytes])
 _LOGPROBS = msgpack.Decoder(TokenLogprobs)
+
+
+def _encode_one(message: Command | Event) -> bytes:
+    """A prompt goes as its bytes. Making a list of it would stall every running request."""
+    if isinstance(message, Request):
+        return _ENCODER.encode((replace(message, prompt=()), packed_ids(message.prompt)))
+    return _ENCODER.encode(message)
 
 
 def encode(messages: Sequence[Command | Event]) -> bytes:
     """Encode as MessagePack, which keeps a float's bits. Other threads run between messages."""
-    items = [(_NUMBERS[type(message)], Raw(_ENCODER.encode(message))) for message in messages]
+    items = [(_NUMBERS[type(message)], Raw(_encode_one(message))) for message in messages]
     return msgpack.encode(items)
 
 
@@ -138,13 +146,17 @@ def _decode_large_delta(data: Raw) -> OutputDelta:
     return OutputDelta(**{name: msgpack.decode(value) for name, value in fields.items()}, **lists)
 
 
+def _decode_one(number: int, data: Raw) -> Command | Event:
+    if _KINDS[number] is Request:
+        request, prompt = _REQUEST.decode(data)
+        return replace(request, prompt=memoryview(prompt).cast("i"))
+    if len(data) > LARGE_BYTES and _KINDS[number] is OutputDelta:
+        return _decode_large_delta(data)
+    return _DECODERS[number].decode(data)
+
+
 def decode(data: bytes) -> list[Any]:
-    return [
-        _decode_large_delta(item)
-        if len(item) > LARGE_BYTES and _KINDS[number] is OutputDelta
-        else _DECODERS[number].decode(item)
-        for number, item in (_MESSAGES.decode(data) if data else ())
-    ]
+    return [_decode_one(*item) for item in (_MESSAGES.decode(data) if data else ())]
 
 
 def framed(messages: Sequence[Command | Event]) -> bytes:

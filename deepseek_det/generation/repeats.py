@@ -10,14 +10,14 @@ import logging
 import secrets
 import sqlite3
 import threading
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ..config.server_args import ServerArgs
 from ..errors import EngineError
 from ..sampling.params import SamplingParams
+from ..scheduler.request import packed_ids
 from . import limits
 from .generation import Generation, Sample
 
@@ -37,7 +37,7 @@ def choose_random_seed(args: ServerArgs) -> int:
     return DEFAULT_SEED if repeats else secrets.randbits(SEED_BITS)
 
 
-def repeat_key(generation: Generation, prompt: list[int], params: SamplingParams) -> str:
+def repeat_key(generation: Generation, prompt: Sequence[int], params: SamplingParams) -> str:
     """Return a name that is equal for requests that can take one another's answers."""
     sampling = generation.sampling
     settings = [
@@ -47,7 +47,7 @@ def repeat_key(generation: Generation, prompt: list[int], params: SamplingParams
         generation.cache_salt,
         *(getattr(params, name) for name in KEYED_PARAMS),
     ]
-    digest = hashlib.sha256(array("i", prompt)).digest()
+    digest = hashlib.sha256(packed_ids(prompt)).digest()
     return hashlib.sha256(digest + json.dumps(settings).encode()).hexdigest()[:32]
 
 

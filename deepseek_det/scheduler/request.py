@@ -1,5 +1,7 @@
 """What the engine is asked, and what it says back. Plain data that survives JSON."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,12 +10,19 @@ from ..sampling.params import SamplingParams, TokenLogprobs
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
+def packed_ids(token_ids: Sequence[int]) -> bytes:
+    """The ids as int32, in this machine's byte order."""
+    if isinstance(token_ids, memoryview):
+        return token_ids.tobytes()
+    return struct.pack(f"{len(token_ids)}i", *token_ids)
+
+
 @dataclass(frozen=True)
 class Request:
     """One sample of one prompt, already validated."""
 
     id: int
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     incremental: bool = False  # a delta for every token, not one at the end
     return_routed_experts: bool = False

@@ -106,7 +106,7 @@ class TranscriptService:
         line = Line(
             index=0,
             request=request_json(first, len(samples)),
-            prompt_ids=first.request.prompt,
+            prompt_ids=list(first.request.prompt),
             llguidance=grammar_library(first.request),
             answers=[],
         )

@@ -150,7 +150,7 @@ class Tokenizer:
                 return True
         return False
 
-    def offsets(self, text: str, ids: list[int]) -> list[int]:
+    def offsets(self, text: str, ids: Sequence[int]) -> list[int]:
         """Return the character at which each token starts. `ids` is what `encode` returned."""
         with self._turn_for(text):
             starts = self._vocabulary.offsets(text)
