@@ -86,7 +86,6 @@ def test_close_and_tied_ranks_are_chosen_as_by_a_stable_sort(device, monkeypatch
 
     if INTERPRETED:  # so that a row has many blocks
         monkeypatch.setattr(choice, "FEWEST_LANES", 32)
-        monkeypatch.setattr(choice, "MOST_LANES", 64)
     width = choice.aligned_width(KEYS if INTERPRETED else 70001)
     for top_k in (TOP_K, TOP_K // 4):
         for tokens in (1, 5 if INTERPRETED else 300):

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import ceil_div, chip_of, launch, power_of_two
+from ..launch import ceil_div, launch, power_of_two
 from ..primitives import await_inputs
 
 RUN = tl.constexpr(4)  # consecutive ranks that a lane loads at once
 FEWEST_LANES = 128
-MOST_LANES = 1024  # that each have a thread
+MOST_WARPS = 16  # as every warp reads every other's counts
 
 
 class Candidates(NamedTuple):
@@ -213,12 +213,6 @@ def aligned_width(keys: int, block_size: int = 1) -> int:
     return ceil_div(keys, RUN.value * block_size) * RUN.value * block_size
 
 
-def _lanes(tokens: int, top_k: int, device: torch.device) -> int:
-    """A block holds twice the keys that are chosen, or more while processors are idle."""
-    fewest = MOST_LANES if tokens <= chip_of(device).processors else FEWEST_LANES
-    return power_of_two(ceil_div(2 * top_k, RUN.value), fewest)
-
-
 def choose_best(
     ranks: Tensor,
     table: Tensor | None,
@@ -232,7 +226,7 @@ def choose_best(
     Without a table, give positions.
     """
     tokens, top_k = chosen.shape
-    lanes = _lanes(tokens, top_k, ranks.device)
+    lanes = power_of_two(ceil_div(2 * top_k, RUN.value), FEWEST_LANES)  # for twice the chosen keys
     launch(
         _choose_kernel,
         (tokens,),
@@ -248,5 +242,5 @@ def choose_best(
         *((among.blocks.shape[1], among.size) if among else (0, 0)),
         top_k,
         lanes,
-        num_warps=min(lanes, MOST_LANES) // 32,
+        num_warps=min(lanes // 32, MOST_WARPS),
     )
