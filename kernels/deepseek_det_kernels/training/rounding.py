@@ -1,7 +1,7 @@
 """Rounds master weights to FP8 or MXFP4 in one pass, with the bits of the trainer's torch code.
 
-Reduction order: none matters, as the only reduction is a maximum. The codes come from integer and
-float32 arithmetic, so a chip needs no FP8 of its own.
+Reduction order: none matters, as the only reduction is a maximum. Hopper converts float32 to FP8 in
+one rounding. All other codes come from integer and float32 arithmetic, which every chip has.
 """
 
 import torch
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import ceil_div, launch
+from ..launch import ceil_div, chip_of, launch
 from ..primitives import await_alone
 from ..weight_formats import FP4_LIMIT, FP8_LIMIT, FP8_MAX, MX_RUN
 
@@ -44,11 +44,27 @@ def _grown(scales: tl.tensor, largest: tl.tensor, LIMIT: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _inverse_power(exponents: tl.tensor) -> tl.tensor:
+    """The reciprocal of the power of two with this biased exponent, or NaN for 255."""
+    return _as_float(tl.where(exponents < 255, 255 - exponents << 23, NAN)) * 0.5
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x, correctly rounded by two Newton steps. `div_rn` would double a thread's registers."""
+    estimate = (1.0 / x).to(tl.float64)
+    for _ in tl.static_range(2):
+        estimate += estimate * (1.0 - estimate * x.to(tl.float64))
+    return estimate.to(tl.float32)
+
+
+@triton.jit
 def _divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """x / scale, correctly rounded unless it is too small for FP8, with no division for each x."""
-    mantissa = _as_float(scale.to(tl.int32, bitcast=True) & 0x7FFFFF | 127 << 23)
-    x *= tl.div_rn(mantissa, scale)  # a power of two, so that the remainder cannot underflow
-    inverse = tl.div_rn(1.0, mantissa)
+    bits = scale.to(tl.int32, bitcast=True)
+    mantissa = _as_float(bits & 0x7FFFFF | 127 << 23)
+    x *= _inverse_power(bits >> 23)  # so that the remainder cannot underflow
+    inverse = _reciprocal(mantissa)
     estimate = x * inverse
     return tl.fma(tl.fma(estimate, -mantissa, x), inverse, estimate)
 
@@ -56,6 +72,26 @@ def _divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def _with_sign_of(x: tl.tensor, sizes: tl.tensor) -> tl.tensor:
     return _as_float(sizes.to(tl.int32, bitcast=True) | x.to(tl.int32, bitcast=True) & -(2**31))
+
+
+@triton.jit
+def _fp8_codes(x: tl.tensor, sizes: tl.tensor, CONVERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Round the sizes to FP8, with the signs of x. Return the codes and their values."""
+    if CONVERTS:
+        values = _with_sign_of(x, sizes).to(tl.float8e4nv)
+        codes = values.to(tl.uint8, bitcast=True)
+        values = values.to(tl.float16).to(tl.float32)
+    else:
+        is_number = sizes == sizes
+        sizes = tl.minimum(sizes, LARGEST_FP8)
+        # A sum with this power of two keeps three bits of mantissa, or fewer below 2 ** -6.
+        rounder = _as_float((tl.maximum(_size_bits(sizes), 121 << 23) & INFINITY) + (20 << 23))
+        sizes = sizes + rounder - rounder
+        codes = (sizes * 2.0**-120).to(tl.int32, bitcast=True) >> 20
+        codes |= x.to(tl.int32, bitcast=True) >> 24 & 0x80
+        codes = tl.where(is_number, codes, 0x7F).to(tl.uint8)
+        values = _with_sign_of(x, sizes)
+    return codes, values
 
 
 @triton.jit
@@ -68,30 +104,29 @@ def _fp8_kernel(
     height: int,
     width: int,
     BLOCK: tl.constexpr,
+    CONVERTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_alone(PDL)
     block = tl.program_id(0)
     across = tl.cdiv(width, BLOCK)
     down = tl.cdiv(height, BLOCK)
-    rows = block // across % down * BLOCK + tl.arange(0, BLOCK)[:, None]
-    columns = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
-    start = (block // (across * down)).to(tl.int64) * height * width
+    top = block // across % down * BLOCK
+    left = block % across * BLOCK
+    rows = tl.arange(0, BLOCK)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    start = ((block // (across * down)).to(tl.int64) * height + top) * width + left
     # With eight weights to a thread in every tensor, the compiler computes each of them once.
-    offsets = tl.max_contiguous(start + rows.to(tl.int64) * width + columns, (1, 8))
-    inside = (rows < height) & (columns < width)
+    offsets = start + tl.max_contiguous(rows * width + columns, (1, 8))
+    inside = (rows < height - top) & (columns < width - left)
+    first = tl.load(first_ptr + block)
     x = tl.load(masters_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
-    scale = _grown(tl.load(first_ptr + block), tl.max(_size_bits(x)), FP8_BOUND)
+    scale = _grown(first, tl.max(_size_bits(x)), FP8_BOUND)
     tl.store(scales_ptr + block, scale)
-    sizes = tl.minimum(_divided(tl.abs(x), scale), LARGEST_FP8)
-    # A sum with this power of two keeps three bits of mantissa, or fewer below 2 ** -6.
-    rounder = _as_float((tl.maximum(_size_bits(sizes), 121 << 23) & INFINITY) + (20 << 23))
-    sizes = sizes + rounder - rounder
-    codes = (sizes * 2.0**-120).to(tl.int32, bitcast=True) >> 20
-    codes = tl.where(scale == scale, codes | x.to(tl.int32, bitcast=True) >> 24 & 0x80, 0x7F)
-    tl.store(values_ptr + offsets, codes.to(tl.uint8), mask=inside)
+    codes, values = _fp8_codes(x, _divided(tl.abs(x), scale), CONVERTS)
+    tl.store(values_ptr + offsets, codes, mask=inside)
     if rounded_ptr is not None:
-        tl.store(rounded_ptr + offsets, _with_sign_of(x, sizes) * scale, mask=inside)
+        tl.store(rounded_ptr + offsets, values * scale, mask=inside)
 
 
 @triton.jit
@@ -106,28 +141,31 @@ def _fp4_kernel(
     PDL: tl.constexpr,
 ) -> None:
     await_alone(PDL)
-    runs = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
-    columns = tl.arange(0, RUN)[None, :]
-    offsets = runs * RUN + columns
-    inside = runs < count
-    x = tl.load(masters_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
-    first = _as_float(tl.load(first_ptr + runs, mask=inside, other=0).to(tl.int32) << 23)
-    scales = _grown(first, tl.max(_size_bits(x), 1, keep_dims=True), FP4_BOUND)
-    exponents = scales.to(tl.int32, bitcast=True) >> 23
-    tl.store(scales_ptr + runs, exponents.to(tl.uint8), mask=inside)
-    sizes = tl.abs(x) * tl.div_rn(1.0, scales)  # exact, for a power of two
-    # From 1 on, a code is the exponent and the first bit of the mantissa.
-    large = tl.minimum((_size_bits(sizes) - 0x200001 >> 22) - 251, 7)
-    small = (sizes > 0.25).to(tl.int32) + (sizes > 0.75).to(tl.int32)
-    codes = tl.where(sizes < 1, small, large)
+    # A row is one thread's word of eight codes. Four rows are a run, and each has its exponent.
+    start = tl.program_id(0).to(tl.int64) * RUNS
+    words = tl.max_contiguous(tl.arange(0, 4 * RUNS), 1)
+    columns = tl.arange(0, 8)[None, :]
+    offsets = start * RUN + (words[:, None] * 8 + columns)
+    inside = words // 4 < tl.minimum(count - start, RUNS).to(tl.int32)
+    x = tl.load(masters_ptr + offsets, mask=inside[:, None], other=0.0).to(tl.float32)
+    first = tl.load(first_ptr + start + words // 4, mask=inside, other=0).to(tl.int32)
+    bits = _size_bits(x)
+    largest = tl.max(tl.reshape(tl.max(bits, 1), (RUNS, 4)), 1, keep_dims=True)
+    largest = tl.reshape(tl.broadcast_to(largest, (RUNS, 4)), (4 * RUNS,))
+    needed = (largest - _size_bits(tl.full((), FP4_BOUND, tl.float32)) >> 23) + 128
+    exponents = tl.where(largest < INFINITY, tl.maximum(tl.maximum(first, 1), needed), 255)
+    tl.store(scales_ptr + start + words // 4, exponents, mask=inside & (words % 4 == 0))
+    if masters_ptr.dtype.element_ty == tl.float32:  # the shrinking must make no tie of a near one
+        bits = (bits | (bits & 3) + 3) & ~3
+    # Shrunk so that FP4's subnormals are float32's, a size has its code in its first bits.
+    sizes = _as_float(bits) * _inverse_power(exponents)[:, None] * 2.0**-126
+    codes = tl.minimum(sizes.to(tl.uint32, bitcast=True) + 0x1FFFFF >> 22, 7).to(tl.int32)
     signed = codes | x.to(tl.int32, bitcast=True) >> 28 & 8
-    words = tl.sum(tl.reshape(signed << columns % 8 * 4, (RUNS, RUN // 8, 8)), 2)
-    places = runs * (RUN // 8) + tl.arange(0, RUN // 8)[None, :]
-    tl.store(values_ptr + tl.max_contiguous(places, (1, 1)), words, mask=inside)
+    tl.store(values_ptr + 4 * start + words, tl.sum(signed << 4 * columns, 1), mask=inside)
     if rounded_ptr is not None:
         levels = _as_float(tl.where(codes > 1, codes + 252 << 22, codes * (126 << 23)))
-        factors = _as_float(exponents << 23)
-        tl.store(rounded_ptr + offsets, _with_sign_of(x, levels) * factors, mask=inside)
+        rounded = _with_sign_of(x, levels) * _as_float(exponents << 23)[:, None]
+        tl.store(rounded_ptr + offsets, rounded, mask=inside[:, None])
 
 
 def round_to_fp8(
@@ -140,7 +178,8 @@ def round_to_fp8(
     values, scales, rounded = out
     tensors = masters, first, values.view(torch.uint8), scales, rounded
     warps = 16 if block > 64 else 1
-    launch(_fp8_kernel, (first.numel(),), *tensors, *masters.shape[1:], block, num_warps=warps)
+    constants = block, chip_of(masters.device).is_hopper
+    launch(_fp8_kernel, (first.numel(),), *tensors, *masters.shape[1:], *constants, num_warps=warps)
 
 
 def round_to_mxfp4(

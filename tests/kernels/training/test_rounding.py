@@ -60,6 +60,10 @@ def test_fp4_is_as_close_as_can_be(device, dtype):
     x = masters(3, 33, 96).to(dtype)
     first = torch.randint(118, 127, (3, 33, 3), dtype=torch.uint8)
     first[1:, 0] = 0
+    first[0, 0] = 127
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7], dtype=dtype)
+    near = [ties.nextafter(ties * 0), ties, ties.nextafter(ties * 2)]
+    x[0, 0] = torch.cat([side.repeat(4) for side in near])
     values = torch.empty(3, 33, 3, 16, dtype=torch.uint8)
     assert_same_results("round_to_mxfp4", x, first, values=values, device=device)
 
