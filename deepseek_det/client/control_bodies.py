@@ -63,6 +63,16 @@ class MemoryRequest(Body):
     tags: Annotated[list[_Tag], listing("tags", most=16)] = Field(default_factory=list)
 
 
+class ReleaseRequest(MemoryRequest):
+    discard_weights: bool = False
+
+    @model_validator(mode="after")
+    def _releases_what_it_discards(self) -> Self:
+        if self.discard_weights and "weights" not in self.tags:
+            raise Invalid('needs "weights" among the tags', "discard_weights")
+        return self
+
+
 class WeightVersionRequest(Body):
     new_version: Name
     abort_all_requests: bool = True

@@ -254,12 +254,17 @@ class Engine:
         """
         self._call(calls.ContinueGeneration())
 
-    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+    def release_memory_occupation(
+        self, tags: Sequence[str] | None = None, *, discard_weights: bool = False
+    ) -> None:
         """Free the KV pool and the CUDA graphs, once the earlier requests have finished.
 
-        Later ones wait. With the tag `weights`, those move to the host.
+        Later ones wait. With the tag `weights`, those move to the host. With `discard_weights`
+        they are dropped instead, and nothing is served until a whole update has come.
         """
-        self._checked_call(calls.ReleaseMemory, bodies.MemoryRequest, tags=tags)
+        self._checked_call(
+            calls.ReleaseMemory, bodies.ReleaseRequest, tags=tags, discard_weights=discard_weights
+        )
 
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         """Take back the memory that `tags` names, or all of it.

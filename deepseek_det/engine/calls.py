@@ -99,6 +99,7 @@ class SetWeightVersion(Control, tag="update_weight_version"):
 
 class ReleaseMemory(Control, tag="release_memory_occupation"):
     tags: list[str] = []
+    discard_weights: bool = False
 
 
 class ResumeMemory(Control, tag="resume_memory_occupation"):

@@ -159,7 +159,7 @@ def add_routes(app: FastAPI, client: Client) -> None:
     add_plain(calls.ContinueGeneration, Body, "Undo /pause_generation.")
     add_plain(
         calls.ReleaseMemory,
-        bodies.MemoryRequest,
+        bodies.ReleaseRequest,
         "Free the KV pool, the weights or both, so that a trainer can use their memory.",
         withdrawable=True,
     )

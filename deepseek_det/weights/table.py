@@ -62,9 +62,11 @@ class WeightTable:
     def required(self) -> set[str]:
         return self.placements.keys() - self.optional - self.frozen
 
-    def held_tensors(self) -> list[Tensor]:
-        """A view for each piece that this rank holds on its device."""
-        placements = chain(*self.placements.values())
+    def held_tensors(self, names: Iterable[str] | None = None) -> list[Tensor]:
+        """A view for each piece that this rank holds on its device, by default of all tensors."""
+        placements = chain(
+            *map(self.placements.__getitem__, self.placements if names is None else names)
+        )
         targets = (item.target for item in placements if not isinstance(item.format, HostRows))
         return [tensor for target in targets if target is not None for tensor in tensors_of(target)]
 

@@ -21,7 +21,7 @@ from ..pipeline import Pipeline
 from . import inspection
 from .memory_saver import WEIGHTS, MemorySaver
 from .weight_groups import WeightGroups
-from .weight_updates import Checked, WeightUpdater, listed
+from .weight_updates import DISCARDED, Checked, WeightUpdater, listed
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Controls:
         self._pipeline = pipeline
         self._weights = weights
         self._updating_group: str | None = None  # that the latest weights came through
-        self.memory = MemorySaver(args, pipeline, weights.model)
+        self.memory = MemorySaver(args, pipeline, weights)
         self.groups = WeightGroups(weights.model.parallel, weights.model.device)
         self.paused = False
 
@@ -59,7 +59,8 @@ class Controls:
     def fault(self) -> str | None:
         """Say why requests must fail instead of waiting, if nobody has promised to resume."""
         self._fail_if_group_is_gone()
-        if self._weights.failure and not self.paused:
+        awaits_weights = self._weights.failure == DISCARDED and self.memory.released
+        if self._weights.failure and not (self.paused or awaits_weights):
             return f"{self._weights.failure}, and nothing is served until an update succeeds"
         return None
 
@@ -83,7 +84,7 @@ class Controls:
             case calls.SetWeightVersion():
                 return Work(lambda: self._relabel(control.new_version))
             case calls.ReleaseMemory():
-                return Work(lambda: self.memory.release(control.tags))
+                return Work(lambda: self.memory.release(control.tags, control.discard_weights))
             case calls.ResumeMemory():
                 return Work(lambda: self.memory.resume(control.tags), drains=False)
             case calls.TracePrompt():
@@ -165,10 +166,11 @@ class Controls:
     ) -> Work:
         self._check_resident(waiting)
         checked = self._weights.from_tensors(update.named_tensors)
-        absent = self._weights.model.weights.required.difference(checked.names)
 
         def check_whole(paused: bool) -> None:
-            if absent and not (paused or update.partial):
+            if paused or update.partial:
+                return
+            if absent := self._weights.required.difference(checked.names):
                 raise RequestError(
                     f"the update lacks {listed(absent)}; "
                     "send buckets between pause_generation and continue_generation, "
@@ -216,5 +218,5 @@ class Controls:
     def _fail_if_group_is_gone(self) -> None:
         if self._updating_group is not None and self._updating_group not in self.groups:
             self._updating_group = None
-            if self._weights.missing:
+            if self._weights.missing and self._weights.failure != DISCARDED:
                 self._weights.failure = "the trainer's group ended in the middle of a weight update"

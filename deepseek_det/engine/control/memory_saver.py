@@ -7,13 +7,13 @@ import torch
 
 from ...config.server_args import ResolvedArgs
 from ...errors import RequestError
-from ...models.model import Model
 from ...runner.lockstep import make_runner
 from ...runner.memory import return_memory
 from ...runner.model_runner import ModelRunner
 from ...runner.warmup import capture_graphs
 from ...weights.offload import HostCopy
 from ..pipeline import Pipeline
+from .weight_updates import WeightUpdater
 
 POOL = "kv_cache"
 WEIGHTS = "weights"
@@ -44,15 +44,16 @@ def _too_little_for(what: str) -> str:
 class MemorySaver:
     """A runner exists only while nothing is released, as its graphs hold the weights' addresses."""
 
-    def __init__(self, args: ResolvedArgs, pipeline: Pipeline, model: Model) -> None:
+    def __init__(self, args: ResolvedArgs, pipeline: Pipeline, weights: WeightUpdater) -> None:
         self._args = args
         self._pipeline = pipeline
-        self._model = model
-        self._parallel = model.parallel
+        self._weights = weights
+        self._model = weights.model
+        self._parallel = weights.parallel
         self._host_copy: HostCopy | None = None
         self.released: set[str] = set()
 
-    def release(self, tags: list[str]) -> None:
+    def release(self, tags: list[str], discard_weights: bool) -> None:
         parts = {PART_OF_TAG[tag] for tag in tags}
         if not parts:
             parts = {POOL, WEIGHTS} if self._args.enable_memory_saver else {POOL}
@@ -61,8 +62,12 @@ class MemorySaver:
         if WEIGHTS in parts - self.released:
             refusal = "the host has too little memory to keep the weights"
             with self._parallel.unanimous(), _refusing_without_memory(refusal):
-                host_copy = HostCopy(self._model.weights, self._parallel.note_progress)
+                host_copy = HostCopy(
+                    self._model.weights, self._parallel.note_progress, discard_weights
+                )
             self._host_copy = host_copy
+            if discard_weights:
+                self._weights.discard()
         self.released |= parts
         self._pipeline.scheduler.cache.flush()
         self._pipeline.runner = None

@@ -25,6 +25,7 @@ from ..messages import WeightsOrigin
 logger = logging.getLogger(__name__)
 
 TENSORS_AT_A_TIME = 256  # between two signs of progress for the watchdog
+DISCARDED = "the weights were discarded"
 
 
 class Portion(NamedTuple):
@@ -70,6 +71,7 @@ class WeightUpdater:
         self.parallel = model.parallel
         self.version = args.weight_version
         self.origin = WeightsOrigin(args.model_path, args.load_format, args.revision)
+        self.required = frozenset(model.weights.required)  # listing them takes milliseconds
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self.failure: str | None = None  # why the update under way will not be completed
@@ -170,7 +172,7 @@ class WeightUpdater:
 
     def _continues(self, checked: Checked, version: str | None) -> bool:
         """Tell whether these tensors continue the update under way, or start another."""
-        if not self.missing or self.model.weights.required <= set(checked.names):
+        if not self.missing or self.required <= set(checked.names):
             return False
         if self._next_version is None or version is not None:
             return self._next_version in (None, version)
@@ -212,7 +214,7 @@ class WeightUpdater:
             self._next_version = None
             self._head_came = False
             if not (partial or is_drafter_only):
-                self.missing = self.model.weights.required
+                self.missing = set(self.required)
         self.missing.update(names)
         for name in names:
             self.digests.pop(name, None)
@@ -230,6 +232,15 @@ class WeightUpdater:
         if not self.missing:
             self.origin = checked.origin._replace(updates=updates)
             self._finish(changes_answers)
+
+    def discard(self) -> None:
+        """Take note that the required tensors are gone, so that only a whole update will do."""
+        self.missing |= self.required
+        self.failure = DISCARDED
+        self.digests.clear()
+        self.origin = self.origin._replace(load_format="tensor", updates=self.origin.updates + 1)
+        self._next_version = None
+        self._head_came = False
 
     def end_as_partial(self) -> None:
         """Let the tensors that the update under way still lacks keep their values."""

@@ -108,12 +108,13 @@ class EngineServer:
     async def resume_generation(self) -> None:
         await self._set_gate(is_held=False, rejects=False)
 
-    async def _release(self, tags: list[str]) -> None:
+    async def _release(self, tags: list[str], **options: bool) -> None:
         if self._rollout.free_cache_engine:
-            await to_thread(self._engine.release_memory_occupation, tags)
+            await to_thread(self._engine.release_memory_occupation, tags, **options)
 
     async def sleep(self) -> None:
-        await self._release(["kv_cache", "weights"])
+        """verl sends all weights whenever it wakes a rollout, so the host keeps no copy."""
+        await self._release(["kv_cache", "weights"], discard_weights=True)
 
     async def release_kv_cache(self) -> None:
         await self._release(["kv_cache"])

@@ -12,7 +12,7 @@ from deepseek_det.engine.control import memory_saver
 from deepseek_det.models.model import Model
 from tests.helpers import small_engine
 
-from .versions import answers, assert_serves, state
+from .versions import answers, ask, assert_serves, state
 
 
 def instances(kind):
@@ -70,6 +70,42 @@ def test_released_weights_hold_no_memory_and_come_back_the_same(checkpoint, devi
         engine.resume_memory_occupation(["kv_cache"])
         assert state(engine)["memory_released"] and state(engine)["released_tags"] == ["weights"]
         engine.resume_memory_occupation(["weights"])
+        assert answers(engine) == first
+
+
+def test_nothing_is_served_from_discarded_weights_until_all_have_come_again(engine, versions):
+    with pytest.raises(RequestError, match='discard_weights.*"weights" among the tags'):
+        engine.release_memory_occupation(discard_weights=True)
+    engine.release_memory_occupation(["kv_cache", "weights"], discard_weights=True)
+    engine.resume_memory_occupation()
+    first, *others = versions[1].tensors.items()
+    for pairs in ([first], others[1:]):
+        for result in ask(engine):
+            assert "were discarded" in result["meta_info"]["finish_reason"]["message"]
+        engine.update_weights_from_tensor(pairs, weight_version="new", partial=True)
+    assert state(engine)["missing_tensors"] == 1
+    engine.update_weights_from_tensor(others[:1], weight_version="new", partial=True)
+    assert_serves(engine, versions[1], "new")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v3-fp8", "v4-fp4"])
+def test_a_discard_copies_only_what_an_update_may_lack(checkpoint, device, name):
+    folder = checkpoint(name, num_nextn_predict_layers=1)
+    others = instances(Model)
+    with small_engine(folder, device, speculative_algorithm="EAGLE") as engine:
+        tables = [item.weights for item in instances(Model) if all(item is not x for x in others)]
+        table = next(table for table in tables if table.optional)
+        kept = [name for name in table.placements if name in table.optional or "tid2eid" in name]
+        digests = engine.weight_digests(kept)
+        first = answers(engine)
+        engine.release_memory_occupation(["kv_cache", "weights"], discard_weights=True)
+        assert not any(storage.nbytes() for storage in table.storages())
+        engine.resume_memory_occupation()
+        assert engine.weight_digests(kept) == digests
+        gone = table.held_tensors(table.placements.keys() - kept)
+        assert not any(tensor.view(torch.uint8).any() for tensor in gone)
+        engine.update_weights_from_disk(folder)
         assert answers(engine) == first
 
 

@@ -205,6 +205,19 @@ class Script:
         self.call("resume_memory_occupation", tags=["weights"])
         self.plain.released.remove("weights")
 
+    def discard_weights(self):
+        """Requests wait while the memory is lent, and no update is whole without every tensor."""
+        if self.plain.broken:
+            return
+        self.call("release_memory_occupation", tags=["kv_cache", "weights"], discard_weights=True)
+        self.plain.released.add("kv_cache")
+        self.request()
+        self.call("resume_memory_occupation", tags=["weights"])
+        self.broadcast({NORM: self.world.tensors[1][NORM]}, partial=True)
+        self.call("update_weight_version", refused=True, new_version="bad")
+        self.call("trace", refused=True, input_ids=[2])
+        self.from_disk()
+
     def buckets(self):
         """Finished, or given up for the other checkpoint: whole, or in buckets again."""
         names = self.random.sample(self.world.names, len(self.world.names))
@@ -261,7 +274,7 @@ class Script:
         *[request] * 8,
         *[from_disk, go_on, resume, bad_update, trace] * 2,
         *[dummy, partial, buckets, failed_copy, pause, release, failed_resume],
-        *[distributed, bad_distributed, relabel, hold, hold, lend_weights],
+        *[distributed, bad_distributed, relabel, hold, hold, lend_weights, discard_weights],
     ]
 
     def write(self, length):
