@@ -2,27 +2,31 @@
 
     python -m benchmark.trainer.bench_updates CHECKPOINT
 
-A rate counts the bytes that the engine is given, as the plain copy's does. Tensors are either
-ready, or come from `merged_weights`, which quantizes masters on the way.
+A rate counts the bytes that the engine is given, as the plain copy's does. The time runs from the
+pause to the continue, and includes quantizing the masters.
 """
 
 import argparse
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from deepseek_det_patches import (
     merged_weights,
     patch_model,
 )
-from deepseek_det_patches.trainer.shared_buckets import BucketReader, BucketWriter
+from deepseek_det_patches.trainer.shared_buckets import (
+    BucketReader,
+    BucketWriter,
+    SharedBucket,
+    Wait,
+)
 from deepseek_det_patches.trainer.updates import Pairs, buckets
 
 from .common import (
@@ -36,13 +40,15 @@ from .common import (
 )
 
 FLAGS = {"disable_cuda_graph": True, "max_running_requests": 1, "max_total_tokens": 1024}
-Send = Callable[[Iterable[tuple[str, Tensor]]], None]
+Send = Callable[[Any], None]  # a model's weights
 
 
 @contextmanager
 def engine_here(args: argparse.Namespace) -> Iterator[Send]:
     with start_engine(args, args.backends[0], **FLAGS) as engine:
-        yield lambda pairs: send(engine, buckets(pairs, args.bucket_megabytes * 2**20))
+        yield lambda model: send(
+            engine, buckets(merged_weights(model), args.bucket_megabytes * 2**20)
+        )
 
 
 def serve(args: argparse.Namespace, pipe: Connection) -> None:
@@ -69,18 +75,16 @@ def engine_apart(args: argparse.Namespace) -> Iterator[Send]:
     process.start()
     other_end.close()
 
-    def call(message: Any) -> None:
+    def call(message: SharedBucket | None) -> Wait:
         pipe.send(message)
-        pipe.recv()
+        return pipe.recv
 
-    def send_shared(pairs: Iterable[tuple[str, Tensor]]) -> None:
-        writer = BucketWriter(torch.device(args.device), args.bucket_megabytes * 2**20)
-        for name, tensor in pairs:
-            if writer.is_full_before(name, tensor):
-                call(writer.take())
+    def send_shared(model: Any) -> None:
+        writer = BucketWriter(torch.device(args.device), args.bucket_megabytes * 2**20, call)
+        for name, tensor in merged_weights(model, writer.allocate):
             writer.write(name, tensor)
-        call(writer.take())
-        call(None)
+        writer.finish()
+        call(None)()
 
     try:
         yield send_shared
@@ -93,18 +97,12 @@ def engine_apart(args: argparse.Namespace) -> Iterator[Send]:
 def time_updates(model: Any, args: argparse.Namespace, start: Callable[..., Any]) -> bool:
     patch = patch_model(model, args.backends[0], quantize_like=args.quantize_like)
     with patch, start(args) as update:
-        ready = list(merged_weights(model))
-        size = sum(tensor.nbytes for _, tensor in ready)
-        ways = {"ready": lambda: ready, "merged_weights": partial(merged_weights, model)}
-        times = {
-            label: milliseconds(lambda way=way: update(way()), args.repeats)
-            for label, way in ways.items()
-        }
+        size = sum(tensor.nbytes for _, tensor in merged_weights(model))
+        taken = milliseconds(partial(update, model), args.repeats)
         source, target = torch.ones(2, min(size, 2**30), dtype=torch.uint8, device=args.device)
         bandwidth = source.nbytes / milliseconds(partial(target.copy_, source), args.repeats)
     say(f"  {size / 1e9:.3g} GB of weights; a plain copy runs at {bandwidth / 1e6:.1f} GB/s")
-    for label, taken in times.items():
-        say(f"  {label}: {taken:.1f} ms, {size / taken / bandwidth:.3f} of the copy bandwidth")
+    say(f"  {taken:.1f} ms, {size / taken / bandwidth:.3f} of the copy bandwidth")
     return True
 
 

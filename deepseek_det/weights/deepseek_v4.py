@@ -167,7 +167,8 @@ class V4Source(ABC):
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
         tensor = self._tensor(self.stored[stored_name(name)])
-        return (tensor.view(torch.uint8) if _is_packed(name, self._config) else tensor)[index]
+        tensor = tensor.view(torch.uint8) if _is_packed(name, self._config) else tensor
+        return tensor[index] if index else tensor
 
 
 class V4Files(V4Source):
@@ -195,7 +196,8 @@ class V4Tensors(V4Source):
         return DTYPE_NAMES.get(dtype, str(dtype))
 
     def _tensor(self, stored: Stored) -> Tensor:
-        return self._tensors[stored.name][stored.part]
+        tensor = self._tensors[stored.name]
+        return tensor[stored.part] if stored.part else tensor
 
     def as_loaded(self) -> dict[str, Tensor]:
         """Under the loader's names, and in its types."""

@@ -3,6 +3,7 @@
 Each format's product is in `deepseek_det_kernels`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,19 @@ from .sources import Source
 HOST_SLAB_ROWS = 2**18  # read at a time
 
 
+@functools.lru_cache(2**12)  # an update reads the same few shapes many thousand times
+def _ranges(shape: tuple[int, ...], *parts: range | None) -> tuple[range, ...]:
+    return tuple(part or range(size) for part, size in zip((*parts, None), shape, strict=False))
+
+
+@functools.lru_cache(2**12)
+def _index(shape: tuple[int, ...], ranges: tuple[range, ...]) -> tuple[slice, ...]:
+    """Return the slices of a tensor of this shape, or none for all of it."""
+    if tuple(map(len, ranges)) == shape:
+        return ()
+    return tuple(slice(part.start, part.stop) for part in ranges)
+
+
 class Piece(NamedTuple):
     """Part of a checkpoint tensor. None stands for all rows or columns."""
 
@@ -40,12 +54,10 @@ class Piece(NamedTuple):
 
     @property
     def ranges(self) -> tuple[range, ...]:
-        parts = (self.rows, self.columns, self.third, None)
-        return tuple(part or range(size) for part, size in zip(parts, self.shape, strict=False))
+        return _ranges(self.shape, self.rows, self.columns, self.third)
 
     def read(self, source: Source) -> Tensor:
-        index = tuple(slice(part.start, part.stop) for part in self.ranges)
-        return source.read(self.name, self.shape, index)
+        return source.read(self.name, self.shape, _index(self.shape, self.ranges))
 
 
 class Placement(NamedTuple):
@@ -77,7 +89,7 @@ def _stored_problem(source: Source, piece: Piece, block: int) -> str | None:
 
 def _all_scales(source: Source, piece: Piece, block: int) -> Tensor:
     shape = scales_shape(piece.shape, block)
-    return source.read(piece.name + SCALES, shape, (slice(None),)).float()
+    return source.read(piece.name + SCALES, shape, ()).float()
 
 
 def _fp8_scales(
@@ -183,7 +195,7 @@ class Mxfp8(BlockFp8):
 
     def fill(self, target: Any, source: Source, piece: Piece) -> None:
         values = piece.read(source).to(target.values.device).view(torch.uint8)
-        target.values.copy_(Mxfp8Weight.laid_out(values))
+        Mxfp8Weight.laid_out(values, target.values)
         steps = target.block_rows, MX_RUN
         scales = _fp8_scales(source, piece, self.block, steps, target.scales)
         target.scales.copy_(scales.contiguous().view(torch.int32) >> 23)
@@ -223,7 +235,7 @@ class HostRows:
 
 class _Fp4Codes(Dense):
     def fill(self, target: Tensor, source: Source, piece: Piece) -> None:
-        target.copy_(Fp4Weight.laid_out(piece.read(source).to(target.device)))
+        Fp4Weight.laid_out(piece.read(source).to(target.device), target)
 
 
 class PackedFp4:

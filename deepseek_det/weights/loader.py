@@ -46,12 +46,12 @@ def fill(
 ) -> None:
     held = [placement for placement in placements if placement.target is not None]
 
-    @torch.no_grad()
     def fill_one(placement: Placement) -> None:
         placement.format.fill(placement.target, source, placement.piece)
 
-    with ThreadPoolExecutor(threads) as pool:
-        options = {"unit": "tensor", "disable": not progress, "mininterval": 1}
-        filled = pool.map(fill_one, held) if threads > 1 else map(fill_one, held)
-        for _ in tqdm(filled, "Loading weights", len(held), **options):
+    with torch.no_grad(), ThreadPoolExecutor(threads, "", torch.set_grad_enabled, (False,)) as pool:
+        filled: Iterable[None] = pool.map(fill_one, held) if threads > 1 else map(fill_one, held)
+        if progress:
+            filled = tqdm(filled, "Loading weights", len(held), unit="tensor", mininterval=1)
+        for _ in filled:
             pass

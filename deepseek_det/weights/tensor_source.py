@@ -35,7 +35,7 @@ class TensorSource:
         return None if found == shape else f"has shape {found}, but the config gives {shape}"
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
-        return self.tensors[name][index]
+        return self.tensors[name][index] if index else self.tensors[name]
 
 
 def _checked(pair: Any) -> tuple[str, Tensor]:

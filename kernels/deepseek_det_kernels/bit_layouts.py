@@ -50,19 +50,24 @@ def _half_values(layout: BitLayout, device: torch.device) -> Tensor:
     return torch.tensor(layout.values, dtype=torch.float32)[codes].to(device)
 
 
-def packed(codes: Tensor, layout: BitLayout) -> Tensor:
-    """Lay out bytes of codes as they are published, with the low bits first."""
+def packed(codes: Tensor, layout: BitLayout, out: Tensor | None = None) -> Tensor:
+    """Lay out bytes of codes as they are published, with the low bits first.
+
+    `out` takes them, and must be contiguous.
+    """
+    out = codes.new_empty(codes.shape) if out is None else out
     tables = _byte_words(layout, codes.device)
     if codes.is_cuda:
         from .packing import pack_words  # imports Triton
 
         with torch.cuda.device(codes.device):  # the loader's threads have no current one
-            return pack_words(codes, tables)
+            pack_words(codes, tables, out)
+        return out
     first, *others = (
         table[own.int()]
         for table, own in zip(tables, codes.unflatten(-1, (-1, 4)).unbind(-1), strict=True)
     )
-    return functools.reduce(Tensor.bitwise_or_, others, first).view(torch.uint8)
+    return out.copy_(functools.reduce(Tensor.bitwise_or_, others, first).view(torch.uint8))
 
 
 def unpacked_values(stored: Tensor, layout: BitLayout) -> Tensor:

@@ -29,11 +29,10 @@ def _pack_kernel(
     tl.store(out_ptr + places, words, mask=places < count)
 
 
-def pack_words(codes: Tensor, tables: Tensor) -> Tensor:
-    """Join each four bytes' entries of `tables` [4, 256] into a word, and return its bytes."""
+def pack_words(codes: Tensor, tables: Tensor, out: Tensor) -> None:
+    """Join each four bytes' entries of `tables` [4, 256] into a word of the bytes `out`."""
     is_aligned = codes.is_contiguous() and codes.storage_offset() % 4 == 0
     codes = codes if is_aligned else codes.clone(memory_format=torch.contiguous_format)
     words = codes.view(torch.int32)
-    out = torch.empty_like(words)
+    out = out.view(torch.int32)
     launch(_pack_kernel, (ceil_div(out.numel(), BLOCK),), words, tables, out, out.numel(), BLOCK)
-    return out.view(torch.uint8)

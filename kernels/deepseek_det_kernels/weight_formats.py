@@ -80,13 +80,13 @@ class Mxfp8Weight(Quantized):
         return self.values.shape
 
     @staticmethod
-    def laid_out(codes: Tensor) -> Tensor:
+    def laid_out(codes: Tensor, out: Tensor | None = None) -> Tensor:
         """Put column 16 a + 8 b + 2 c + d of every 64 in place 16 c + 4 a + 2 b + d, and pack.
 
         Then 16 bytes in a row are what one thread gives to four tensor-core instructions.
         """
         shuffled = codes.unflatten(-1, (-1, 4, 2, 4, 2)).movedim(-2, -4).flatten(-5)
-        return packed(shuffled, FP8_LAYOUT)
+        return packed(shuffled, FP8_LAYOUT, out)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         values = unpacked_values(self.values, FP8_LAYOUT).unflatten(-1, (-1, 4, 4, 2, 2))
@@ -120,8 +120,8 @@ class Fp4Weight(Mxfp4Weight):
     """DeepSeek's MXFP4, for a quicker product: its values are `laid_out`, in whole MX_DEPTHs."""
 
     @staticmethod
-    def laid_out(codes: Tensor) -> Tensor:
-        return packed(codes, FP4_LAYOUT)
+    def laid_out(codes: Tensor, out: Tensor | None = None) -> Tensor:
+        return packed(codes, FP4_LAYOUT, out)
 
     def _unscaled(self) -> Tensor:
         return unpacked_values(self.values, FP4_LAYOUT)

@@ -54,7 +54,7 @@ def test_the_benchmarks_measure_a_quantized_checkpoint(checkpoint, monkeypatch, 
     }.items():
         assert benchmark(module, monkeypatch, checkpoint(name), f"--experts eager {flags}") == 0
     output = capsys.readouterr().out
-    assert output.count(": 0 of 9 differ") == 8 and output.count("of the copy bandwidth") == 4
+    assert output.count(": 0 of 9 differ") == 8 and output.count("of the copy bandwidth") == 2
     assert re.search(r"quantized\n  layers only: .* ms, .*x the", output)
     assert float(re.search(r"(\S+) KiB for each further token", output)[1]) > 0
 

@@ -173,7 +173,8 @@ def round_to_fp8(
 ) -> None:
     """Round masters [matrices, rows, columns], whose blocks' scales start from `first`.
 
-    `out` takes the values, the scales and, if wanted, the dequantized weights. All are contiguous.
+    `out` takes the values, the scales and, if wanted, the dequantized weights. All are contiguous,
+    and only the masters need the dimension of the matrices.
     """
     values, scales, rounded = out
     tensors = masters, first, values.view(torch.uint8), scales, rounded

@@ -91,9 +91,11 @@ class AdaptedTensors:
                 active = _active(part, _path(prefix, weight))
                 self._adapters.setdefault(weight, []).extend((part, item) for item in active)
                 continue
-            self.parameters.update(part.named_parameters(name, False, remove_duplicate=False))
-            for own_name, buffer in part.named_buffers(recurse=False):
-                if own_name not in part._non_persistent_buffers_set:
+            for own_name, parameter in part._parameters.items():
+                if parameter is not None:
+                    self.parameters[_path(name, own_name)] = parameter
+            for own_name, buffer in part._buffers.items():
+                if buffer is not None and own_name not in part._non_persistent_buffers_set:
                     self.buffers[_path(name, own_name)] = buffer
 
     def merged(

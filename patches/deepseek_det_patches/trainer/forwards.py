@@ -35,7 +35,7 @@ from .conventions import (
 from .live import Shapes, layer_forms
 from .numerics import Numerics
 from .packed_batch import PackedBatch
-from .quantized.quantizer import Quantizer
+from .quantized.quantizer import Allocate, Quantizer
 from .self_check import ModulesRun
 from .sharding import computing_device
 from .step import TrainerStep
@@ -146,10 +146,10 @@ class Forwards:
             self._numerics[device] = Numerics(self._config, self._args, device)
         return self._numerics[device]
 
-    def as_served(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    def as_served(self, name: str, tensor: Tensor, allocate: Allocate | None) -> dict[str, Tensor]:
         """The tensors that an engine needs in place of one of the model's."""
         if self.quantizer and self.quantizer.covers(name):
-            return self.quantizer.quantize(name, tensor.to(self._dtype)).named(name)
+            return self.quantizer.quantize(name, tensor.to(self._dtype), allocate=allocate).named
         return {name: tensor}
 
     def direct_logits(self, token_ids: Tensor) -> Tensor:

@@ -245,7 +245,7 @@ class LayerForm:
                 rounded[own_name] = own = quantizer.quantize(name, master, dequantizes=True)
                 tensors[own_name] = StraightThrough.apply(master, own.dequantized)
                 if own.is_fp8 and keeps_fp8 and not _is_whole_stack(own, quantizer.block):
-                    served |= own.named(name)
+                    served |= own.named
         config = quantizer.config
         source = TensorSource(family_of(config).rename_tensors(served, config, self._table))
 

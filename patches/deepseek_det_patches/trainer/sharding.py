@@ -1,5 +1,6 @@
 """What the patch must know of FSDP2, whose parameters are sharded between passes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,15 @@ def gatherer(model: nn.Module) -> Callable[[Tensor], Tensor]:
 
     Mixed precision rounds every parameter, even one that the server keeps in float32.
     """
-    sharded: Any = next((part for part in model.modules() if hasattr(part, "unshard")), None)
-    dtype = None if sharded is None else sharded._get_fsdp_state()._mp_policy.param_dtype
+
+    @functools.cache
+    def dtype() -> torch.dtype | None:
+        sharded: Any = next((part for part in model.modules() if hasattr(part, "unshard")), None)
+        return None if sharded is None else sharded._get_fsdp_state()._mp_policy.param_dtype
 
     def whole(tensor: Any) -> Tensor:
         if not hasattr(tensor, "full_tensor"):
             return tensor
-        return tensor.to(computing_device(tensor), dtype).full_tensor()
+        return tensor.to(computing_device(tensor), dtype()).full_tensor()
 
     return whole

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from deepseek_det.weights.names import SCALES
 
 from .adapters import AdaptedTensors, without_peft
+from .quantized.quantizer import Allocate
 from .sharding import gatherer
 
 BUCKET_BYTES = 2**29
@@ -15,11 +16,14 @@ BUCKET_BYTES = 2**29
 Pairs = list[tuple[str, Tensor]]
 
 
-def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(
+    model: nn.Module, allocate: Allocate | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """The (name, tensor) pairs that a server needs to compute what the patched model does.
 
     They are those of `state_dict()`, one at a time: gathered if FSDP2 has sharded them, with active
-    LoRA adapters merged in, and quantized if the patch quantizes them.
+    LoRA adapters merged in, and quantized if the patch quantizes them. `allocate` gives the memory
+    for the quantized ones, which saves a sender a copy.
     """
     whole = gatherer(model)
     model = without_peft(model)
@@ -28,7 +32,8 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in (tensors.parameters | tensors.buffers).items():
         with torch.no_grad():
             merged = tensors.merged(name, tensor, whole)
-        yield from (patch._forwards.as_served(name, merged) if patch else {name: merged}).items()
+        served = patch._forwards.as_served(name, merged, allocate) if patch else {name: merged}
+        yield from served.items()
 
 
 def join_gathering(weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -37,16 +42,16 @@ def join_gathering(weights: Iterable[tuple[str, Tensor]]) -> None:
         pass
 
 
-def starts_bucket(name: str, tensor: Tensor, size: int, most_bytes: int) -> bool:
-    """Tell whether a bucket of `size` bytes ends here. Scales stay with their weight."""
-    return size > 0 and size + tensor.nbytes > most_bytes and not name.endswith(SCALES)
+def starts_bucket(name: str, added: int, size: int, most_bytes: int) -> bool:
+    """Tell whether a bucket of `size` bytes ends before `added` more. Scales never begin one."""
+    return size > 0 and size + added > most_bytes and not name.endswith(SCALES)
 
 
 def buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[Pairs]:
     bucket: Pairs = []
     size = 0
     for name, tensor in tensors:
-        if starts_bucket(name, tensor, size, most_bytes):
+        if starts_bucket(name, tensor.nbytes, size, most_bytes):
             yield bucket
             bucket = []
             size = 0

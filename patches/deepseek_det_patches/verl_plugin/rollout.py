@@ -4,6 +4,7 @@ That worker is the trainer's, or on separate cards one that receives the trainer
 """
 
 from collections.abc import AsyncIterable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +16,10 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from ..trainer.patch import require_equal_numerics
-from ..trainer.shared_buckets import BucketWriter
+from ..trainer.shared_buckets import BucketWriter, SharedBucket, Wait
 from .server import server_name
 from .settings import refuse
-from .stream import NUMERICS, PADDING, read_numerics
+from .stream import NUMERICS, PADDING, WeightStream, read_numerics
 
 
 class EngineRollout(BaseRollout):
@@ -60,16 +61,20 @@ class EngineRollout(BaseRollout):
         is_leader = self.is_leader_rank
         if is_leader:
             await self._server.begin_update.remote()
+
+        def send(bucket: SharedBucket) -> Wait:
+            return self._server.load_bucket.remote(bucket, global_steps).future().result
+
         megabytes = self.config.checkpoint_engine.update_weights_bucket_megabytes
-        writer = BucketWriter(torch.device(get_device_id()), megabytes * 2**20)
+        writer = BucketWriter(torch.device(get_device_id()), megabytes * 2**20, send)
+        if is_leader and isinstance(weights, WeightStream):
+            weights = replace(weights, allocate=writer.allocate)
         async for name, tensor in ensure_async_iterator(weights):
             if name == NUMERICS:
                 server = await self._server.server_info.remote()
                 require_equal_numerics(server["fingerprint_parts"], read_numerics(tensor))
             elif is_leader and not name.startswith(PADDING):
-                if writer.is_full_before(name, tensor):
-                    await self._server.load_bucket.remote(writer.take(), global_steps)
                 writer.write(name, tensor)
         if is_leader:
-            await self._server.load_bucket.remote(writer.take(), global_steps)
+            writer.finish()
             await self._server.end_update.remote(global_steps)

@@ -5,13 +5,16 @@ tensor too.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..trainer.quantized.quantizer import Allocate
+from ..trainer.updates import merged_weights
 from . import NAME
 
 NUMERICS = f"{NAME}.numerics"
@@ -20,15 +23,22 @@ PADDING = f"{NAME}.padding."  # followed by the name of the tensor before it
 ALIGNMENT = 8
 
 
-def weight_stream(
-    weights: Iterable[tuple[str, Tensor]], fingerprint_parts: dict[str, Any], device: Any
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the numerics and then the weights, all contiguous and on `device`."""
-    numerics = torch.tensor(list(json.dumps(fingerprint_parts).encode()), dtype=torch.uint8)
-    for name, tensor in chain([(NUMERICS, numerics)], weights):
-        yield name, tensor.detach().to(device).contiguous()
-        if missing := -tensor.nbytes % ALIGNMENT:
-            yield PADDING + name, torch.zeros(missing, dtype=torch.uint8, device=device)
+@dataclass(frozen=True)
+class WeightStream:
+    """The numerics and then the weights, all contiguous and on `device`."""
+
+    model: nn.Module
+    fingerprint_parts: dict[str, Any]
+    device: Any
+    allocate: Allocate | None = None  # a rollout in the trainer's process gives its buckets'
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        text = json.dumps(self.fingerprint_parts).encode()
+        numerics = NUMERICS, torch.tensor(list(text), dtype=torch.uint8)
+        for name, tensor in chain([numerics], merged_weights(self.model, self.allocate)):
+            yield name, tensor.detach().to(self.device).contiguous()
+            if missing := -tensor.nbytes % ALIGNMENT:
+                yield PADDING + name, torch.zeros(missing, dtype=torch.uint8, device=self.device)
 
 
 def read_numerics(tensor: Tensor) -> dict[str, Any]:

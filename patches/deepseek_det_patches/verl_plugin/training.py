@@ -1,6 +1,5 @@
 """verl's FSDP2 engine with a patched model. Importing this module puts it in place of verl's."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +15,8 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from ..trainer.compressed import v41_model  # noqa: F401, so that verl can load V4.1
 from ..trainer.patch import patch_model
 from ..trainer.scoring import score
-from ..trainer.updates import merged_weights
 from .settings import model_setting, refuse
-from .stream import weight_stream
+from .stream import WeightStream
 
 NEEDS_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
@@ -105,6 +103,5 @@ class PatchedEngine(FSDPEngineWithLMHead):
         detached = {name: tensor.detach() for name, tensor in output.items()}
         return loss, {"model_output": detached, "loss": loss.item(), "metrics": metrics}
 
-    def get_per_tensor_param(self, **options: Any) -> tuple[Iterator[tuple[str, Tensor]], None]:
-        weights = merged_weights(self.module)
-        return weight_stream(weights, self._patch.fingerprint_parts, get_device_id()), None
+    def get_per_tensor_param(self, **options: Any) -> tuple[WeightStream, None]:
+        return WeightStream(self.module, self._patch.fingerprint_parts, get_device_id()), None

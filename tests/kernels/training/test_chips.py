@@ -26,7 +26,7 @@ def train():
         rounding.round_to_fp8(masters, scales, block, (values, scales, masters))
     codes = empty(4, 576, 224, dtype=torch.uint8)
     rounding.round_to_mxfp4(masters, codes, (codes, codes, masters))
-    pack_words(codes, empty(4, 256, dtype=torch.int32))
+    pack_words(codes, empty(4, 256, dtype=torch.int32), codes)
 
     x = empty(300, 7168)
     norm.rms_norm_gradients(x, x, empty(7168), 1e-6)

@@ -72,5 +72,6 @@ def test_fp4_is_as_close_as_can_be(device, dtype):
 def test_packed_codes_are_as_close_as_can_be(device, layout):
     codes = torch.randint(256, (70, 133), dtype=torch.uint8)
     tables = bit_layouts._byte_words(layout, torch.device(device))
-    found = pack_words(codes.to(device)[:, 1:], tables)
+    found = torch.empty(70, 132, dtype=torch.uint8, device=device)
+    pack_words(codes.to(device)[:, 1:], tables, found)
     assert torch.equal(found.cpu(), bit_layouts.packed(codes[:, 1:], layout))

@@ -13,6 +13,7 @@ from deepseek_det_patches import dequantize_checkpoint, merged_weights, patch_mo
 from deepseek_det_patches.trainer import numerics
 from deepseek_det_patches.trainer.backward import experts, ops
 from deepseek_det_patches.trainer.quantized.rounding import from_fp8, to_fp8, to_mxfp4
+from deepseek_det_patches.trainer.shared_buckets import BucketReader, BucketWriter
 from deepseek_det_patches.trainer.updates import buckets
 from tests.distributed.fp8_ops import mimic_fp8
 from tests.helpers import assert_same_bits, relative_error, same_bits, small_engine
@@ -121,6 +122,29 @@ def test_the_masters_round_back_to_the_checkpoints_bytes(folders, name):
     assert sum(sent[key].itemsize == 1 for key in quantized) >= 8
     for key in quantized:
         assert torch.equal(sent[key].view(torch.uint8), stored[key].view(torch.uint8)), key
+
+
+@pytest.mark.parametrize("name", ["v3", "gpt-oss", pytest.param("v4", marks=pytest.mark.slow)])
+def test_masters_that_are_quantized_into_buckets_have_the_same_bytes(folders, name):
+    published, masters = folders(name)
+    model = load(masters, torch.bfloat16)
+    patch_model(model, quantize_like=published)
+    reader = BucketReader(model.device)
+    received = {}
+
+    def send(bucket):
+        return lambda: received.update((key, x.clone()) for key, x in reader.read(bucket))
+
+    writer = BucketWriter(model.device, 2**16, send)
+    for key, tensor in merged_weights(model, writer.allocate):
+        assert tensor.is_shared() or tensor.itemsize > 1
+        writer.write(key, tensor)
+    writer.finish()
+    expected = dict(merged_weights(model))
+    assert received.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert received[key].dtype == tensor.dtype
+        assert torch.equal(received[key].view(torch.uint8), tensor.view(torch.uint8)), key
 
 
 @pytest.mark.parametrize("name", ["v3", "gpt-oss"])

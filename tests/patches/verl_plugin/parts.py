@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +23,6 @@ from deepseek_det.errors import RequestError, StartupError
 from deepseek_det_patches.verl_plugin import rollout as rollouts
 from deepseek_det_patches.verl_plugin.server import EngineServer
 from deepseek_det_patches.verl_plugin.settings import check_rollout, engine_flags
-from deepseek_det_patches.verl_plugin.stream import weight_stream
 from tests.helpers import assert_same_bits, same_bits
 
 PROMPTS = [5, 6, 7], [8, 9, 10, 11, 12]
@@ -73,6 +74,12 @@ class Handle:
 
     def __init__(self, server):
         self.server = server
+        self.load_bucket = SimpleNamespace(remote=self._load_bucket)
+        self._thread = ThreadPoolExecutor(1)
+
+    def _load_bucket(self, *arguments):
+        future = self._thread.submit(asyncio.run, self.server.load_bucket(*arguments))
+        return SimpleNamespace(future=lambda: future)
 
     def __getattr__(self, name):
         return SimpleNamespace(remote=getattr(self.server, name))
@@ -133,7 +140,7 @@ async def check(folder):
         await sender.update_weights(list(weights)[:5], 2)
     other = trainer._patch.fingerprint_parts | {"dtype": "float16"}
     with pytest.raises(StartupError, match="the engine's dtype is"):
-        await sender.update_weights(weight_stream([], other, "cpu"), 3)
+        await sender.update_weights(replace(weights, fingerprint_parts=other), 3)
 
 
 if __name__ == "__main__":

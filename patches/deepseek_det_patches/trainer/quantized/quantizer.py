@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,24 +26,26 @@ MX_SCALES = "_scales"
 FP4_SCALES = "scale"  # beside the "weight" of one of DeepSeek's FP4 matrices
 
 
+class Unfilled(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+Allocate = Callable[[Sequence[Unfilled]], list[Tensor]]  # the tensors are contiguous
+
+
 class Rounded(NamedTuple):
     """A master, quantized. The tensors have the form in which a checkpoint stores them."""
 
     values: Tensor
     scales: Tensor
     dequantized: Tensor | None  # in the master's shape, if it was asked for
-    is_transposed: bool  # gpt-oss's masters are [experts, depth, width]
+    named: dict[str, Tensor]  # the values and the scales, as an engine takes them
 
     @property
     def is_fp8(self) -> bool:
         return self.values.dtype == torch.float8_e4m3fn
-
-    def named(self, name: str) -> dict[str, Tensor]:
-        if self.is_fp8:
-            return {name: self.values, name + SCALES: self.scales}
-        if self.is_transposed:
-            return {name + MX_VALUES: self.values, name + MX_SCALES: self.scales}
-        return {name: self.values.flatten(2), name + SCALES: self.scales}
 
 
 def _matrices(name: str, tensor: Tensor) -> Tensor:
@@ -128,24 +131,39 @@ class Quantizer:
     def covers(self, name: str) -> bool:
         return name in self._scales
 
-    @torch.no_grad()
-    def quantize(self, name: str, master: Tensor, dequantizes: bool = False) -> Rounded:
+    def _served(self, name: str, master: Tensor) -> tuple[Unfilled, Unfilled]:
+        """Describe the values and the scales that stand for this master."""
+        first = self._scales[name]
+        scales = Unfilled(name + SCALES, first.dtype, tuple(first.shape))
+        if first.dtype != torch.uint8:  # which are the exponents of 4-bit weights
+            return Unfilled(name, torch.float8_e4m3fn, tuple(master.shape)), scales
+        if self.config.is_fp8:
+            return Unfilled(name, torch.uint8, (*master.shape[:-1], master.shape[-1] // 2)), scales
+        values = Unfilled(name + MX_VALUES, torch.uint8, (*first.shape, MX_RUN // 2))
+        return values, scales._replace(name=name + MX_SCALES)
+
+    def quantize(
+        self, name: str, master: Tensor, dequantizes: bool = False, allocate: Allocate | None = None
+    ) -> Rounded:
+        is_transposed = not self.config.is_fp8  # gpt-oss's masters are [experts, depth, width]
+        master = master.detach()
+        served = self._served(name, master)
+        if allocate:
+            values, scales = allocate(served)
+        else:
+            values, scales = (master.new_empty(shape, dtype=dtype) for _, dtype, shape in served)
+        named = {served[0].name: values, served[1].name: scales}
+        master = (master.mT if is_transposed else master).to(values.device).contiguous()
         first = self._scales[name] = self._scales[name].to(master.device).contiguous()
-        is_fp8 = first.dtype != torch.uint8  # which are the exponents of 4-bit weights
-        is_transposed = not self.config.is_fp8
-        master = (master.mT if is_transposed else master).contiguous()
-        scales = torch.empty_like(first)
         dequantized = torch.empty_like(master) if dequantizes else None
         functions = _rounding(master.device)
         with on_device_of(master):
-            if is_fp8:
-                values = torch.empty_like(master, dtype=torch.float8_e4m3fn)
-                tensors = master, first, values, scales, dequantized
-                views = [x if x is None else _matrices(name, x) for x in tensors]
-                functions.round_to_fp8(*views[:2], self.block, views[2:])
+            if values.dtype == torch.float8_e4m3fn:
+                out = values, scales, dequantized
+                functions.round_to_fp8(_matrices(name, master), first, self.block, out)
             else:
-                values = first.new_empty(*first.shape, MX_RUN // 2)
+                values = values.view(*first.shape, MX_RUN // 2)
                 functions.round_to_mxfp4(master, first, (values, scales, dequantized))
         if is_transposed and dequantized is not None:
             dequantized = dequantized.mT
-        return Rounded(values, scales, dequantized, is_transposed)
+        return Rounded(values, scales, dequantized, named)

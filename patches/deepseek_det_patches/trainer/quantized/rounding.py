@@ -66,7 +66,8 @@ def round_to_fp8(
     masters: Tensor, first: Tensor, block: int, out: tuple[Tensor, Tensor, Tensor | None]
 ) -> None:
     """As the kernel of this name. One matrix at a time is widened to float32."""
-    values, scales, rounded = out
+    first, values, scales = (x.view(len(masters), -1, x.shape[-1]) for x in (first, *out[:2]))
+    rounded = None if out[2] is None else out[2].view_as(masters)
     for index, matrix in enumerate(masters):
         values[index], scales[index] = to_fp8(matrix, first[index], block)
         if rounded is not None:
