@@ -77,21 +77,18 @@ def _with_sign_of(x: tl.tensor, sizes: tl.tensor) -> tl.tensor:
 @triton.jit
 def _fp8_codes(x: tl.tensor, sizes: tl.tensor, CONVERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Round the sizes to FP8, with the signs of x. Return the codes and their values."""
+    # The values never come from Hopper's codes: CUDA 12.8's ptxas then widens the wrong register.
+    rounded = tl.minimum(sizes, LARGEST_FP8)
+    # A sum with this power of two keeps three bits of mantissa, or fewer below 2 ** -6.
+    rounder = _as_float((tl.maximum(_size_bits(rounded), 121 << 23) & INFINITY) + (20 << 23))
+    rounded = rounded + rounder - rounder
     if CONVERTS:
-        values = _with_sign_of(x, sizes).to(tl.float8e4nv)
-        codes = values.to(tl.uint8, bitcast=True)
-        values = values.to(tl.float16).to(tl.float32)
+        codes = _with_sign_of(x, sizes).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        is_number = sizes == sizes
-        sizes = tl.minimum(sizes, LARGEST_FP8)
-        # A sum with this power of two keeps three bits of mantissa, or fewer below 2 ** -6.
-        rounder = _as_float((tl.maximum(_size_bits(sizes), 121 << 23) & INFINITY) + (20 << 23))
-        sizes = sizes + rounder - rounder
-        codes = (sizes * 2.0**-120).to(tl.int32, bitcast=True) >> 20
+        codes = (rounded * 2.0**-120).to(tl.int32, bitcast=True) >> 20
         codes |= x.to(tl.int32, bitcast=True) >> 24 & 0x80
-        codes = tl.where(is_number, codes, 0x7F).to(tl.uint8)
-        values = _with_sign_of(x, sizes)
-    return codes, values
+        codes = tl.where(sizes == sizes, codes, 0x7F).to(tl.uint8)
+    return codes, _with_sign_of(x, rounded)
 
 
 @triton.jit
@@ -178,7 +175,7 @@ def round_to_fp8(
     """
     values, scales, rounded = out
     tensors = masters, first, values.view(torch.uint8), scales, rounded
-    warps = 16 if block > 64 else 1
+    warps = 8 if block > 64 else 1
     constants = block, chip_of(masters.device).is_hopper
     launch(_fp8_kernel, (first.numel(),), *tensors, *masters.shape[1:], *constants, num_warps=warps)
 

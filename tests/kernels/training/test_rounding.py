@@ -46,7 +46,9 @@ def assert_same_results(name, x, first, *block, values, device):
     assert_same_bits(spoiled[0], expected[2][0])
 
 
-@pytest.mark.parametrize(("block", "shape"), [(128, (3, 192, 200)), (32, (3, 40, 64))])
+@pytest.mark.parametrize(
+    ("block", "shape"), [(128, (3, 192, 200)), (128, (3, 144, 256)), (32, (3, 40, 64))]
+)
 def test_fp8_is_as_close_as_can_be(device, dtype, block, shape):
     x = masters(*shape).to(dtype)
     first = torch.rand(shape[0], -(-shape[1] // block), -(-shape[2] // block)) / 200
