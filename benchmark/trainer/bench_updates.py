@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
@@ -27,7 +28,7 @@ from deepseek_det_patches.trainer.shared_buckets import (
     SharedBucket,
     Wait,
 )
-from deepseek_det_patches.trainer.updates import Pairs, buckets
+from deepseek_det_patches.trainer.updates import buckets
 
 from .common import (
     Parts,
@@ -52,19 +53,25 @@ def engine_here(args: argparse.Namespace) -> Iterator[Send]:
 
 
 def serve(args: argparse.Namespace, pipe: Connection) -> None:
-    """Stand in for the verl plug-in's actor. None ends an update."""
+    """Stand in for the verl plug-in's actor, whose calls run in threads. None ends an update."""
     reader = BucketReader(torch.device(args.device, 0))
 
-    def received(bucket: Any) -> Iterator[Pairs]:
-        while bucket:
-            yield reader.read(bucket)
-            pipe.send(None)
-            bucket = pipe.recv()
-        reader.close()
+    def reply(load: Future[None]) -> None:
+        pipe.send(load.exception())
 
-    with start_engine(args, args.backends[0], **FLAGS) as engine:
-        while first := pipe.recv():
-            send(engine, received(first))
+    with (
+        start_engine(args, args.backends[0], **FLAGS) as engine,
+        ThreadPoolExecutor(2) as loaders,
+        ThreadPoolExecutor(1) as in_order,
+    ):
+        update = partial(engine.update_weights_from_tensor, weight_version="new")
+        while bucket := pipe.recv():
+            engine.pause_generation("retract")
+            while bucket:
+                in_order.submit(reply, loaders.submit(update, reader.read(bucket)))
+                bucket = pipe.recv()
+            reader.close()
+            engine.continue_generation()
             pipe.send(None)
 
 
@@ -75,9 +82,13 @@ def engine_apart(args: argparse.Namespace) -> Iterator[Send]:
     process.start()
     other_end.close()
 
+    def wait() -> None:
+        if refusal := pipe.recv():
+            raise refusal
+
     def call(message: SharedBucket | None) -> Wait:
         pipe.send(message)
-        return pipe.recv
+        return wait
 
     def send_shared(model: Any) -> None:
         writer = BucketWriter(torch.device(args.device), args.bucket_megabytes * 2**20, call)

@@ -20,7 +20,7 @@ from deepseek_det import Engine
 from deepseek_det_patches import (
     dequantize_checkpoint,
 )
-from deepseek_det_patches.trainer.updates import Pairs
+from deepseek_det_patches.trainer.updates import Pairs, load_overlapped
 
 Parts = dict[str, Callable[[], bool]]  # by title; each tells whether it passed
 say = partial(print, flush=True)
@@ -81,8 +81,7 @@ def start_engine(args: argparse.Namespace, backend: str | None, **flags: Any) ->
 
 def send(engine: Engine, pairs: Iterable[Pairs]) -> None:
     engine.pause_generation("drain")
-    for bucket in pairs:
-        engine.update_weights_from_tensor(bucket, partial=True)
+    load_overlapped(partial(engine.update_weights_from_tensor, partial=True), pairs)
     engine.continue_generation()
 
 

@@ -188,7 +188,7 @@ class Mxfp8(BlockFp8):
     def problem(self, source: Source, piece: Piece) -> str | None:
         if problem := super().problem(source, piece):
             return problem
-        scales = _all_scales(source, piece, self.block)
+        scales = _all_scales(source, piece, self.block).cpu()  # quicker than six small kernels
         if ((scales.frexp().mantissa != 0.5) | (scales > LARGEST_MXFP8_SCALE)).any():
             return f"{piece.name}{SCALES} must hold powers of two, up to {LARGEST_MXFP8_SCALE:.0f}"
         return None

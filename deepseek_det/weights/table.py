@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple, cast
 
 import torch
@@ -31,7 +31,15 @@ class WholeStack(NamedTuple):
     """A layer's routed experts as one tall matrix, which is quicker to fill than hundreds."""
 
     names: list[str]  # of the tensors that it stands for
-    placements: list[Placement]
+    slabs: list[Placement]
+    whole: Placement
+
+    def placements(self, stored: Tensor) -> list[Placement]:
+        """Go by slabs if a fill needs memory: to convert, to upload, or to pack on a CPU."""
+        values = tensors_of(self.whole.target)[0]
+        is_alike = (stored.dtype, stored.device) == (values.dtype, values.device)
+        is_direct = is_alike and (stored.is_cuda or stored.dtype != torch.uint8)
+        return [self.whole] if is_direct else self.slabs
 
 
 def _extended(tensor: Tensor, times: int) -> Tensor:
@@ -111,7 +119,9 @@ class WeightTable:
 
     def matrix(self, *pieces: Piece, quantizes_inputs: bool = True) -> Weight:
         """The pieces stacked by rows, in their own format."""
-        return self.allocate(pieces, self.format_of([pieces], quantizes_inputs))
+        weight = self.allocate(pieces, self.format_of([pieces], quantizes_inputs))
+        self._join_rows(pieces, weight)
+        return weight
 
     def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         """A weight [matrices, rows, columns]."""
@@ -123,22 +133,33 @@ class WeightTable:
                 self._remember_stack([name.removesuffix("weight") + "scale" for name in routed])
         return map_tensors(flat, lambda tensor: tensor.unflatten(0, (len(matrices), -1)))
 
+    def _join_rows(self, pieces: Sequence[Piece], weight: Weight) -> None:
+        """Fill the weight at once if its pieces are consecutive rows of one tensor."""
+        rows = range(pieces[0].ranges[0].start, pieces[-1].ranges[0].stop)
+        joined = pieces[0]._replace(rows=rows)
+        own = self.placements[joined.name]
+        is_one_tensor = all(item._replace(rows=rows) == joined for item in pieces)
+        are_adjacent = all(a.ranges[0].stop == b.ranges[0].start for a, b in pairwise(pieces))
+        if len(pieces) > 1 and is_one_tensor and are_adjacent:
+            own[-len(pieces) :] = [own[-1]._replace(piece=joined, target=weight)]
+
     def _remember_stack(self, names: list[str]) -> None:
         height, width = self.placements[names[0]][-1].piece.shape
         step = max(STACK_SLAB // (height * width), 1)
-        placements = []
-        for start in range(0, len(names), step):
-            count = min(step, len(names) - start)
+
+        def slab(start: int, count: int) -> Placement:
             rows = range(start * height, (start + count) * height)
             _, format, first = self.placements[names[start]][-1]
             target = map_tensors(first, partial(_extended, times=count))
             piece = Piece(names[0], (len(names) * height, width), rows)
-            placements.append(Placement(piece, format, target))
-        self.stacks[names[0]] = WholeStack(names, placements)
+            return Placement(piece, format, target)
 
-    def with_whole_stacks(self, names: Iterable[str]) -> "WeightTable":
-        """Return a view of the table in which each of these names stands for its whole stack."""
-        whole = {name: self.stacks[name].placements for name in names}
+        slabs = [slab(at, min(step, len(names) - at)) for at in range(0, len(names), step)]
+        self.stacks[names[0]] = WholeStack(names, slabs, slab(0, len(names)))
+
+    def with_whole_stacks(self, stored: dict[str, Tensor]) -> "WeightTable":
+        """Return a view of the table in which each of these tensors stands for its whole stack."""
+        whole = {name: self.stacks[name].placements(tensor) for name, tensor in stored.items()}
         return replace(self, placements=cast(dict, ChainMap(whole, self.placements)))
 
     def leave_out(self, matrices: Matrices, format: WeightFormat) -> None:

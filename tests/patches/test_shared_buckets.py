@@ -7,6 +7,7 @@ import torch
 
 from deepseek_det import RequestError
 from deepseek_det_patches.trainer.shared_buckets import BucketReader, BucketWriter
+from deepseek_det_patches.trainer.updates import load_overlapped
 
 CPU = torch.device("cpu")
 
@@ -70,3 +71,17 @@ def test_a_refusal_reaches_the_writer():
     writer.write("weight", torch.ones(3))
     with pytest.raises(RequestError, match="refused"):
         writer.finish()
+
+
+@pytest.mark.parametrize("refused", [0, 4])
+def test_a_refusal_ends_the_buckets_for_an_engine_in_this_process(refused):
+    loaded = []
+
+    def load(bucket):
+        if bucket == refused:
+            raise RequestError("refused")
+        loaded.append(bucket)
+
+    with pytest.raises(RequestError, match="refused"):
+        load_overlapped(load, range(5))
+    assert sorted(loaded) == ([0, 1, 2, 3] if refused else [1])

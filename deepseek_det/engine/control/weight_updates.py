@@ -135,7 +135,7 @@ class WeightUpdater:
                 tensors, stacks = published_tensors(
                     named_tensors, self.model.config, table, rename, self.parallel.world.size == 1
                 )
-                table = table.with_whole_stacks(stacks)
+                table = table.with_whole_stacks({name: tensors[name] for name in stacks})
                 if self.model.config.tied_embeddings and HEAD in tensors:
                     is_lone_head = EMBEDDING not in tensors
                     tensors.setdefault(EMBEDDING, tensors.pop(HEAD))

@@ -124,7 +124,8 @@ class BucketWriter:
         wait = self._send(SharedBucket(self._buffer.handle, self._places))
         self._sent.append(_Sent(self._start, self._end, wait))
         self._places = []
-        self._start = self._half if self._end <= self._half else 0
+        second = max(self._end, self._half)
+        self._start = second if self._start == 0 and second + self._half <= self._size else 0
         self._end = self._start
 
     def _make_room(self, size: int) -> None:

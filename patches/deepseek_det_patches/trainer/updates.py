@@ -1,6 +1,7 @@
 """The tensors that a trainer sends to an engine, and the buckets in which they travel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
@@ -58,3 +59,15 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[
         bucket.append((name, tensor.detach()))
         size += tensor.nbytes
     yield bucket
+
+
+def load_overlapped(load: Callable[[Pairs], None], all_buckets: Iterable[Pairs]) -> None:
+    """Make each bucket, and queue it, while an engine in this process loads the one before."""
+    loads: list[Future[None]] = []
+    with ThreadPoolExecutor(2) as pool:
+        for bucket in all_buckets:
+            loads.append(pool.submit(load, bucket))
+            if len(loads) == 2:
+                loads.pop(0).result()
+    for last in loads:
+        last.result()

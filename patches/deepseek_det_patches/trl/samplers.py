@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ from deepseek_det.tools.locate import RemoteSide
 from deepseek_det.tools.remote import Json, Remote, base_url
 from deepseek_det.tracing.records import Side
 
-from ..trainer.updates import BUCKET_BYTES, buckets
+from ..trainer.updates import BUCKET_BYTES, buckets, load_overlapped
 
 
 class Sampler(Protocol):
@@ -57,9 +58,11 @@ class LocalSampler:
 
     def update(self, tensors: Iterable[tuple[str, Tensor]], version: str) -> None:
         self._engine.pause_generation("drain")
+        load = partial(
+            self._engine.update_weights_from_tensor, weight_version=version, partial=True
+        )
         # On one card, a call takes longer than the copy of a usual bucket.
-        for bucket in buckets(tensors, 4 * BUCKET_BYTES):
-            self._engine.update_weights_from_tensor(bucket, weight_version=version, partial=True)
+        load_overlapped(load, buckets(tensors, 4 * BUCKET_BYTES))
         self._engine.continue_generation()
 
     def disconnect(self) -> None:
