@@ -26,6 +26,11 @@ def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
     return once_differentiable(run)
 
 
+def for_product(x: Tensor) -> Tensor:
+    """Widen x on a CPU, where torch's 16-bit products can take 17 times as long as float32's."""
+    return x.float() if not x.is_cuda and x.itemsize == 2 else x
+
+
 def check_no_past(past: int) -> None:
     if past:
         raise RuntimeError(

@@ -14,7 +14,7 @@ from torch import Tensor
 from deepseek_det.layers.ops import pick_ops
 from deepseek_det.sampling.logprobs import logprobs_at
 
-from .gradients import backward_pass
+from .gradients import backward_pass, for_product
 
 TILE_ELEMENTS = 2**24
 TILE_UNIT = 128  # of rows or columns
@@ -109,12 +109,13 @@ class _ScoringHead(torch.autograd.Function):
             del scored
         if ctx.needs_input_grad[0]:
             x_grad = torch.zeros_like(x)
+            matrix = for_product(weight)
             for part in _tiles(len(sequences), len(weight)):
                 places = sequences[part], positions[part]
                 tile = _logits_gradient(
                     x[places], weight, 0, rows.take(part), scale, through_entropy
                 )
-                x_grad[places] = tile @ weight
+                x_grad[places] = (for_product(tile) @ matrix).to(x.dtype)
         return x_grad, weight_grad, None
 
 

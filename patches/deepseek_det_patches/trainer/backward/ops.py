@@ -16,7 +16,7 @@ from deepseek_det_kernels.weight_formats import Weight
 
 from ..live import QuantizedWeight, Rows, Stack
 from . import experts
-from .gradients import RmsNorm, add_rows, backward_pass
+from .gradients import RmsNorm, add_rows, backward_pass, for_product
 
 
 class _Linear(torch.autograd.Function):
@@ -53,14 +53,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *parts = ctx.saved_tensors
         for_x, for_bias, _, _, *for_parts = ctx.needs_input_grad
-        rows = x.flatten(0, -2)
-        grad = grad.to(x.dtype).flatten(0, -2)
+        rows = for_product(x.flatten(0, -2))
+        grad = for_product(grad.to(x.dtype).flatten(0, -2))
         grads = grad.split([len(part) for part in parts], 1)
         x_grad = None
         if for_x:
-            x_grad = grads[0] @ parts[0]
+            x_grad = grads[0] @ for_product(parts[0])
             for own, part in zip(grads[1:], parts[1:], strict=True):
-                x_grad.addmm_(own, part)
+                x_grad.addmm_(own, for_product(part))
             x_grad = x_grad.view(x.shape)
         part_grads = (
             own.T @ rows if wanted else None for own, wanted in zip(grads, for_parts, strict=True)
