@@ -1,7 +1,7 @@
 import contextlib
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -327,5 +327,6 @@ def test_any_json_is_refused_or_makes_requests_that_can_be_sent(
     with contextlib.suppress(RequestError):
         requests = generate_samples(make_builder(), prompt | {"sampling_params": sampling} | fields)
         line = encode([sample.request for sample in requests])
-        assert decode(line) == [sample.request for sample in requests]
+        received = [replace(request, prompt=list(request.prompt)) for request in decode(line)]
+        assert received == [sample.request for sample in requests]
         json.dumps([asdict(sample.request) for sample in requests], allow_nan=False)
