@@ -177,7 +177,8 @@ def _mxfp8_product(weight: Mxfp8Weight, job: _Job) -> _Product:
 def _mxfp4_product(weight: Mxfp4Weight, job: _Job) -> _Product:
     x = job.x.contiguous()
     tile = job.tile or mxfp4_tile(job.rows_per_expert, x.itemsize, chip_of(x.device))
-    return _Product("mxfp4", tile, (x, None, weight.values, weight.scales))
+    operands = x, None, weight.values.contiguous(), weight.scales.contiguous()
+    return _Product("mxfp4", tile, operands)
 
 
 @_product.register
