@@ -50,7 +50,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        ("v32", 2),
+        slow("v32", 2),
         slow("v3-fp8", 2),
         *(slow(name, 4) for name in ("v2", "v3", "v3-fp8", "qwen3-moe", "v4", "v4-fp4")),
         slow("v4-fp4", 2),

@@ -142,7 +142,7 @@ def slow(*values):
         slow("v3", Layout(4, dp=4, ep=4)),
         slow("v3", Layout(4, dp=4, ep=2)),
         ("v3", Layout(2, dp=2)),
-        ("v32", Layout(2)),
+        slow("v32", Layout(2)),
         *(slow(name, Layout(4)) for name in ("v2-lite", "v4", "v41-fp4", "gpt-oss", "qwen3")),
         slow("v3", Layout(4, dp=2)),
         slow("v4", Layout(4, dp=2)),
@@ -204,7 +204,7 @@ def test_v4_and_v41_do_in_graphs(checkpoint, monkeypatch, name, algorithm, layou
     ("layout", "products"),
     [
         slow(Layout(2), {"dense", "gate_up", "down"}),
-        (Layout(2, dp=2), {"gate_up", "down"}),
+        slow(Layout(2, dp=2), {"gate_up", "down"}),
         slow(Layout(4, dp=2, ep=2), {"dense", "gate_up", "down"}),
     ],
     ids=["tp2", "tp2-dp2", "tp4-dp2-ep2"],

@@ -7,7 +7,7 @@ from deepseek_det.tools.digests import command as digests_command
 from deepseek_det.tools.digests.measure import MODELS, measure
 from deepseek_det_kernels.emulation import sampling
 
-QUICK = ("v3-fp8", "v4-fp4", "gpt-oss-mxfp4")
+QUICK = ("v3-fp8", "v4-fp4")
 CASES = [
     pytest.param(backend, name, marks=() if name in QUICK else pytest.mark.slow)
     for backend in ("triton", "fa3")
@@ -39,6 +39,7 @@ def digests(command, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_tells_another_logarithm_from_the_h100s(digests):
     status, output = digests(log=torch.log)
     assert status == 1 and "v4-fp4          OTHER BITS" in output

@@ -43,7 +43,8 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, name, changes, 
     check_random_schedules(bench, mixed_requests(length, False), 2)
 
 
-@pytest.mark.parametrize("name", ["v3-fp8", pytest.param("v41-fp4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v3-fp8", "v41-fp4"])
 def test_a_model_that_is_too_large_reads_one_layer_at_a_time(checkpoint, name, monkeypatch):
     request = make_request(0, random_prompt(40), 2, return_logprob=True, logprob_start=0)
     whole = emulated(checkpoint(name))

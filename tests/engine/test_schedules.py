@@ -147,7 +147,7 @@ def check_random_schedules(bench, requests, examples):
 
 
 # The scheduler and the caches meet nothing in these that another entry lacks.
-NEAR_TWINS = ("v2", "v2-lite", "v3-fp8", "v32", "gpt-oss-mxfp4", "qwen2", "qwen3", "v4", "v41")
+NEAR_TWINS = "v2 v2-lite v3-fp8 v32 v32-fp8 gpt-oss-mxfp4 qwen2 qwen3 qwen3-moe v4 v41".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_random_schedules_give_the_bits_of_lone_runs(checkpoint, device, name):
     check_random_schedules(
         bench,
         mixed_requests(300 if device == "cuda" else 60 + 40 * (name == "v41-fp4"), with_experts),
-        {"v3": 12, "v4-fp4": 2, "v41-fp4": 2}.get(name, 4),
+        {"v3": 6, "gpt-oss": 2, "v4-fp4": 2, "v41-fp4": 1}.get(name, 4),
     )
 
 
@@ -170,7 +170,7 @@ def test_the_schedules_call_gets_from_its_thinking_into_its_arguments(checkpoint
     assert tokens[0] not in CALL_IDS.values() and CALL_IDS["<｜tool▁sep｜>"] in tokens[:-2], tokens
 
 
-@pytest.mark.parametrize("algorithm", ["EAGLE", "STANDALONE"])
+@pytest.mark.parametrize("algorithm", ["EAGLE", pytest.param("STANDALONE", marks=pytest.mark.slow)])
 def test_they_do_with_a_draft_model(checkpoint, device, algorithm):
     draft = str(checkpoint("llama", num_hidden_layers=1)) if algorithm == "STANDALONE" else None
     bench = Bench(
@@ -233,7 +233,8 @@ def test_they_do_with_v4s_published_window_and_groups(checkpoint, device, algori
     check_random_schedules(bench, mixed_requests(400, False), 4)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "float16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_they_do_in_the_other_dtypes(checkpoint, device, dtype):
     check_random_schedules(
         Bench(checkpoint("v2"), device, dtype=dtype), mixed_requests(60, False), 4

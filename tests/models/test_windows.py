@@ -56,6 +56,7 @@ def test_a_token_reaches_exactly_the_positions_whose_window_holds_it(
     assert differs.nonzero().flatten().tolist() == list(range(changed, changed + WINDOW))
 
 
+@pytest.mark.slow
 def test_a_cache_hit_at_any_edge_gives_the_bits_of_a_cold_run(checkpoint, device, dtype):
     name = str(dtype).removeprefix("torch.")
     with small_engine(

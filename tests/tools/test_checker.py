@@ -174,6 +174,7 @@ def test_a_server_with_a_key_and_no_tokenizer_can_be_checked(command, checkpoint
         )
 
 
+@pytest.mark.slow
 def test_replicas_agree_whatever_their_scheduling_streaming_and_seeds(command, server, checkpoint):
     flags = ("--chunked-prefill-size", 41, "--disable-radix-cache", "--random-seed", 2)
     flags += ("--independent-samples", "--incremental-streaming-output")

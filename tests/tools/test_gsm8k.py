@@ -135,6 +135,7 @@ def test_the_answer_is_the_last_run_of_digits(text, number):
     assert gsm8k.final_number(text) == number
 
 
+@pytest.mark.slow
 def test_the_digest_is_the_same_at_any_parallelism_and_for_any_encoding(bench, server, tmp_path):
     (saved := tmp_path / "saved.json").write_text(
         json.dumps(PROBLEMS, ensure_ascii=False, indent=1), "utf-16"

@@ -150,6 +150,7 @@ def test_memory_in_a_smaller_unit_is_refused(memory, capsys):
     assert "--gpu-memory is in GiB" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_v4_without_expert_dtype_has_fp8_experts_and_an_override_changes_that(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(PRO | {"expert_dtype": None}))
     command = ["plan", str(tmp_path), "--gpus", "8", "--gpu-memory", "141"]

@@ -163,6 +163,7 @@ def test_a_file_that_is_taken_away_is_followed_by_a_new_one(api, folder, newest,
     assert left == {path: path.read_bytes() for path in left}
 
 
+@pytest.mark.slow
 def test_two_servers_share_a_folder_and_a_stop_records_the_streams_that_it_cuts(
     api, command, url, checkpoint, folder, tmp_path
 ):
@@ -249,6 +250,7 @@ def test_a_full_disk_stops_answers_fails_health_and_loses_no_stream(api, newest)
     assert later["index"] == before.count(b"\n")
 
 
+@pytest.mark.slow
 def test_run_writes_the_same_file_through_a_server(api, command, url, checkpoint, tmp_path):
     rows = [{"text": "a", "sampling_params": SHORT | {"n": 2}}, CHAT, CHAT | TOOLS] * 2
     prompts = write_rows(tmp_path / "prompts.jsonl", rows)

@@ -361,6 +361,7 @@ def test_the_weights_digest_finds_tensors_of_every_width(tmp_path):
     assert weights_digest(tmp_path) == digest_of(expected)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_cut_at_any_byte(run, prompts, transcript, tmp_path):
     whole = transcript.read_bytes()
     output = tmp_path / "out.jsonl"
