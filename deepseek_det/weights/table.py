@@ -47,6 +47,19 @@ def _extended(tensor: Tensor, times: int) -> Tensor:
     return tensor.as_strided((times * len(tensor), *tensor.shape[1:]), tensor.stride())
 
 
+def _joined(placements: list[Placement], weight: Weight) -> list[Placement]:
+    """Fill the weight at once if its pieces are consecutive rows of one tensor."""
+    pieces = [placement.piece for placement in placements]
+    are_consecutive = len(pieces) > 1 and all(
+        upper._replace(rows=lower.rows) == lower and upper.ranges[0].stop == lower.ranges[0].start
+        for upper, lower in pairwise(pieces)
+    )
+    if not are_consecutive:
+        return placements
+    rows = range(pieces[0].ranges[0].start, pieces[-1].ranges[0].stop)
+    return [placements[0]._replace(piece=pieces[0]._replace(rows=rows), target=weight)]
+
+
 @dataclass
 class WeightTable:
     """Allocates a model's tensors, unfilled, and remembers what belongs in them."""
@@ -89,7 +102,7 @@ class WeightTable:
 
     def allocate(self, pieces: Sequence[Piece], format: WeightFormat) -> Weight:
         weight, placements = format.allocate(pieces, self.device)
-        self._remember(placements)
+        self._remember(_joined(placements, weight))
         return weight
 
     def format_of(self, matrices: Matrices, quantizes_inputs: bool = True) -> WeightFormat:
@@ -119,9 +132,7 @@ class WeightTable:
 
     def matrix(self, *pieces: Piece, quantizes_inputs: bool = True) -> Weight:
         """The pieces stacked by rows, in their own format."""
-        weight = self.allocate(pieces, self.format_of([pieces], quantizes_inputs))
-        self._join_rows(pieces, weight)
-        return weight
+        return self.allocate(pieces, self.format_of([pieces], quantizes_inputs))
 
     def stack(self, matrices: Matrices, format: WeightFormat) -> Weight:
         """A weight [matrices, rows, columns]."""
@@ -132,16 +143,6 @@ class WeightTable:
             if isinstance(flat, Fp4Weight):
                 self._remember_stack([name.removesuffix("weight") + "scale" for name in routed])
         return map_tensors(flat, lambda tensor: tensor.unflatten(0, (len(matrices), -1)))
-
-    def _join_rows(self, pieces: Sequence[Piece], weight: Weight) -> None:
-        """Fill the weight at once if its pieces are consecutive rows of one tensor."""
-        rows = range(pieces[0].ranges[0].start, pieces[-1].ranges[0].stop)
-        joined = pieces[0]._replace(rows=rows)
-        own = self.placements[joined.name]
-        is_one_tensor = all(item._replace(rows=rows) == joined for item in pieces)
-        are_adjacent = all(a.ranges[0].stop == b.ranges[0].start for a, b in pairwise(pieces))
-        if len(pieces) > 1 and is_one_tensor and are_adjacent:
-            own[-len(pieces) :] = [own[-1]._replace(piece=joined, target=weight)]
 
     def _remember_stack(self, names: list[str]) -> None:
         height, width = self.placements[names[0]][-1].piece.shape
