@@ -43,7 +43,10 @@ class NoModel:
     """A runner that draws token 0."""
 
     model = SimpleNamespace(
-        parallel=Parallel(), device=torch.device("meta"), config=SimpleNamespace(vocab_size=VOCAB)
+        parallel=Parallel(),
+        device=torch.device("meta"),
+        config=SimpleNamespace(vocab_size=VOCAB),
+        weights=SimpleNamespace(required=()),
     )
     pool = SimpleNamespace(page=1)
     cone = LAST_LAYER_ALONE

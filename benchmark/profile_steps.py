@@ -3,8 +3,8 @@
     python benchmark/profile_steps.py --model-path MODEL --load-format dummy \\
         --enable-deterministic-inference
 
-A kernel is charged from the end of the one before it to its own end,
-so the rows add up to the whole step.
+Kernels overlap, as one may start early and wait for the one before it. Each moment is charged to
+the running kernel that started first, so the rows add up to the whole step.
 """
 
 import argparse
@@ -49,21 +49,26 @@ def run_steps(core: Core, steps: int) -> float:
     return (time.perf_counter() - start) * 1000 / steps
 
 
+def charges(spans: list[tuple[float, float, str]]) -> tuple[Counter[str], Counter[str]]:
+    """The time and the calls of each kernel, from every call's start, end and name."""
+    spans = sorted(spans)
+    times: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    covered = spans[0][1]
+    for (_, _, before), (start, end, kernel) in itertools.pairwise(spans):
+        name = f"{kernel[:36]} after {before[:20]}"  # a kernel has several roles in a layer
+        times["idle"] += max(start - covered, 0)
+        times[name] += max(end - max(start, covered), 0)
+        calls[name] += 1
+        covered = max(covered, end)
+    return times, calls
+
+
 def kernel_table(core: Core, steps: int, rows: int) -> list[str]:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run_steps(core, steps)
-    events = sorted(
-        (event for event in profiler.events() if event.device_type.name == "CUDA"),
-        key=lambda event: event.time_range.end,
-    )
-    times: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
-    for before, event in itertools.pairwise(events):
-        # The same kernel has several roles in a layer.
-        name = f"{event.name[:36]} after {before.name[:20]}"
-        times["idle"] += (idle := max(event.time_range.start - before.time_range.end, 0))
-        times[name] += event.time_range.end - before.time_range.end - idle
-        calls[name] += 1
+    events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    times, calls = charges([(own.time_range.start, own.time_range.end, own.name) for own in events])
     return [
         f"  {total / steps:9.0f} us = {calls[name] / steps:4.0f} x "
         f"{total / (calls[name] or steps):7.1f}  {name}"
