@@ -65,6 +65,19 @@ def test_an_output_ignores_other_rows_other_columns_and_threads(each_library, dt
     assert_same_bits(matmul(x.T.contiguous().T[None], weight.T.contiguous()[None])[0], whole)
 
 
+@pytest.mark.parametrize("shape", [(960, 576), (128, 7168)], ids=str)
+def test_a_row_ignores_the_batch_where_an_older_onednn_splits_the_sum(each_library, shape):
+    x = torch.randn(400, shape[1])
+    weight = torch.randn(shape)
+    assert_same_bits(matmul(x[:17], weight.T), matmul(x, weight.T)[:17])
+
+
+@pytest.mark.parametrize("version", ["2.11.0+cu130", "2.12.1"])
+def test_an_older_torchs_onednn_is_left_unused(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert library.__wrapped__() == "BLAS"
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (530, 3, 37), (3, 131, 33000)], ids=str)
 def test_products_are_close_to_float64(each_library, dtype, shape):

@@ -10,6 +10,7 @@ import torch
 
 Library = Literal["BLAS", "oneDNN", "oneDNN-bf16"]
 
+FIRST_STEADY_TORCH = "2.13"  # the first whose oneDNN has passed the tests of bits
 ONEDNN_CAPS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 # Variables that pick other code, with other bits.
 SETTINGS = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_DEFAULT_FPMATH_MODE", *ONEDNN_CAPS)
@@ -23,8 +24,10 @@ def _has(feature: str) -> bool:
 def library() -> Library:
     """Choose this CPU's library. oneDNN's AVX2 and AVX-512 kernels cut K by its length alone.
 
-    Its others, AMX's too, follow the whole shape.
+    Its others, AMX's too, follow the whole shape. So does its AVX2 kernel in torch 2.11.
     """
+    if torch.__version__ < FIRST_STEADY_TORCH:
+        return "BLAS"
     cap = next(filter(None, map(os.environ.get, ONEDNN_CAPS)), "").upper()
     if not (torch.backends.mkldnn.is_available() and _has("avx2")) or cap in ("SSE41", "AVX"):
         return "BLAS"
