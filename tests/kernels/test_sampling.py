@@ -162,6 +162,7 @@ def test_redraws_close_on_the_tokens_that_a_sort_keeps(
     if INTERPRETED:
         monkeypatch.setattr("deepseek_det_kernels.sampling.rejection.CHUNK", 128)
     rows, width = (12, 300) if INTERPRETED else (512, 102401)
+    torch.manual_seed(1)  # with so few rows, some seeds give no draw that must be made again
     logits = 2 * torch.randn(rows, width, device=device)
     logits[::2] = logits[::2].round()  # ties, and both zeros
     logits[1, 3:] = -torch.inf

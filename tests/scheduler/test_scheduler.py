@@ -43,7 +43,10 @@ class PaperRunner:
     """
 
     model = SimpleNamespace(
-        parallel=Parallel(), device=torch.device("cpu"), config=SimpleNamespace(vocab_size=VOCAB)
+        parallel=Parallel(),
+        device=torch.device("cpu"),
+        config=SimpleNamespace(vocab_size=VOCAB),
+        weights=SimpleNamespace(required=()),
     )
 
     pool = SimpleNamespace(page=1)
