@@ -42,11 +42,17 @@ def size_of(value: object, most: int, characters_per_value: int = 1) -> int:
 
 def body_cost(body: Mapping[str, Any]) -> int:
     """Estimate the cost of reading a body of any route, which has not been checked yet."""
-    cost = size_of(body, LOOP_COST, CHARACTERS_PER_UNIT)
+    cost = 0
+    others = dict(body)
     for key in ("text", "input_ids", "prompt"):
-        prompts = body.get(key)
-        if isinstance(prompts, list | tuple) and prompts and not isinstance(prompts[0], int):
+        prompt = body.get(key)
+        if not (isinstance(prompt, list | tuple) and prompt):
+            continue
+        if isinstance(prompt[0], int):
+            cost += len(others.pop(key)) // IDS_PER_UNIT
+        else:
             cost += LOOP_COST  # each prompt of a batch is checked with all of the other fields
+    cost += size_of(others, LOOP_COST, CHARACTERS_PER_UNIT)
     for fields in (body, body.get("sampling_params")):
         n = fields.get("n") if isinstance(fields, Mapping) else None
         if n is not None:

@@ -17,6 +17,7 @@ from ..generation.offload import IDS_PER_UNIT, offloaded
 
 # Up to this size, a parse holds the GIL for milliseconds. The hooks make it five times as slow.
 LARGE_BYTES = 2**20
+PARSED_BYTES_PER_UNIT = 256  # of the cost, where no Python code looks at them
 SHARED_INTEGERS = 2**18  # more than any vocabulary has
 
 # This finds the next bracket, quote or literal. A match is short, so that threads can switch.
@@ -32,11 +33,14 @@ def _string_end(source: str, position: int) -> int:
     return position
 
 
+def _is_flat(raw: bytearray) -> bool:
+    """Whether the body is too short, and has too few brackets, to break a limit on its shape."""
+    is_short = len(raw) <= limits.BODY_VALUES  # a value takes a byte at least
+    return is_short and raw.count(b"[") + raw.count(b"{") <= limits.NESTING
+
+
 def _check_shape(source: str) -> None:
     """Check the limits before parsing, as a body of empty lists takes 25 times its size."""
-    is_short = len(source) <= limits.BODY_VALUES  # a value takes a character at least
-    if is_short and source.count("[") + source.count("{") <= limits.NESTING:
-        return
     depth = 0
     values = 0
     position = 0
@@ -80,10 +84,11 @@ def _parse_in_turns(source: str) -> Any:
     )
 
 
-def _parse(raw: bytearray) -> dict[str, Any]:
+def _parse(raw: bytearray, is_flat: bool) -> dict[str, Any]:
     try:
         source = raw.decode(json.detect_encoding(raw), "surrogatepass")
-        _check_shape(source)
+        if not is_flat:
+            _check_shape(source)
         body = _parse_in_turns(source) if len(raw) > LARGE_BYTES else json.loads(source)
     except RequestError:
         raise
@@ -106,4 +111,6 @@ async def read_body(request: Request, optional: bool = False) -> dict[str, Any]:
             raise too_large
     if optional and not raw:
         return {}
-    return await offloaded(len(raw) // IDS_PER_UNIT, _parse, raw)
+    is_flat = _is_flat(raw)
+    cost = len(raw) // (PARSED_BYTES_PER_UNIT if is_flat else IDS_PER_UNIT)
+    return await offloaded(cost, _parse, raw, is_flat)

@@ -53,10 +53,10 @@ def test_only_a_huge_batch_goes_in_several_messages():
 
 
 def test_only_a_small_body_with_few_answers_is_parsed_on_the_loop():
-    light = [{"text": "a" * 1000}, {"prompt": [2] * 500, "n": 4}, {"messages": [{"content": "a"}]}]
+    light = [{"text": "a" * 1000}, {"prompt": [2] * 8000, "n": 4}, {"messages": [{"content": "a"}]}]
     heavy = [
         {"text": "a" * 10**4},
-        {"input_ids": [2] * 10**4},
+        {"input_ids": [2] * 10**5},
         {"prompt": ["a", "b"]},
         {"text": "a", "sampling_params": {"n": 4096.0}},
         {"messages": [{"content": [{"text": "a" * 10**4}]}]},
