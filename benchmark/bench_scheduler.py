@@ -46,7 +46,6 @@ class NoModel:
         parallel=Parallel(),
         device=torch.device("meta"),
         config=SimpleNamespace(vocab_size=VOCAB),
-        weights=SimpleNamespace(required=()),
     )
     pool = SimpleNamespace(page=1)
     cone = LAST_LAYER_ALONE

@@ -22,6 +22,7 @@ from deepseek_det_kernels.formats import (
     IndexOperands,
     NgramTable,
     Normalizer,
+    Penalties,
     StepTokens,
 )
 from deepseek_det_kernels.weight_formats import Rows, Weight, as_tensor
@@ -71,6 +72,7 @@ class Ops:
 
     enter_tokens: Callable[[StepTokens, History], None]
     hash_contexts: Callable[[Contexts, History], Tensor]
+    penalize: Callable[[Tensor, Penalties, History], None]
     normalizer: Callable[[Tensor, Tensor], Normalizer]
     draw: signatures.Draw
     redraw: Callable[[Tensor, DrawSettings, Filters, Tensor], None]
@@ -157,7 +159,7 @@ def _triton_ops() -> Ops:
     from deepseek_det_kernels.compressed.indexer import choose_entries
     from deepseek_det_kernels.gemm import linear, matmul, quantize
     from deepseek_det_kernels.moe import experts, grouping, router
-    from deepseek_det_kernels.sampling import contexts, gumbel, rejection, softmax
+    from deepseek_det_kernels.sampling import contexts, gumbel, penalties, rejection, softmax
 
     return Ops(
         matmul=matmul.matmul,
@@ -190,6 +192,7 @@ def _triton_ops() -> Ops:
         combine=experts.combine,
         enter_tokens=contexts.enter_tokens,
         hash_contexts=contexts.hash_contexts,
+        penalize=penalties.penalize,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
         redraw=rejection.redraw,
@@ -209,7 +212,7 @@ def _cpu_ops() -> Ops:
     )
     from deepseek_det_kernels.cpu.compressed import attention as compressed_attention
     from deepseek_det_kernels.cpu.compressed import compressor, engram
-    from deepseek_det_kernels.cpu.sampling import contexts, filters, gumbel, softmax
+    from deepseek_det_kernels.cpu.sampling import contexts, filters, gumbel, penalties, softmax
 
     return Ops(
         **products_by(matmul.matmul),
@@ -237,6 +240,7 @@ def _cpu_ops() -> Ops:
         combine=experts.combine,
         enter_tokens=contexts.enter_tokens,
         hash_contexts=contexts.hash_contexts,
+        penalize=penalties.penalize,
         normalizer=softmax.normalizer,
         draw=gumbel.draw,
         redraw=filters.redraw,

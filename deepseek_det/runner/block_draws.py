@@ -80,7 +80,6 @@ class BlockDraws:
             uploaded = self._upload(sites, np.zeros(sites.size, int), size, upload)
             out = self._results(size)
             run = partial(self._run, uploaded, self._hidden[: sites.size], out)
-            run()  # nothing may compile during a capture
             self._graphs[size] = graphs.capture_whole(run), out
 
     def draw(self, sites: SampleSites, slots: np.ndarray, hidden: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Filters, History
+from deepseek_det_kernels.formats import Filters, History, Penalties
 from deepseek_det_kernels.transfer import GraphUploader
 
 from ..models.model import Model
 from ..sampling.logprobs import logprobs_at
-from ..sampling.penalties import needs_adjusting
+from ..sampling.penalties import is_biased, penalty_columns
 from ..sampling.sampler import (
     draw_columns,
     draw_settings,
@@ -29,12 +29,13 @@ from ..sampling.sites import SETTINGS, SampleSites
 from .graphs import Graphs, rounded_up
 
 MOST_SITES = 128
-WORDS_PER_SITE = 20  # of the uploaded columns
+WORDS_PER_SITE = 24  # of the uploaded columns
 
 
 class _Kind(NamedTuple):
     size: int
     is_filtered: bool
+    is_penalized: bool
     has_logprobs: bool
 
 
@@ -52,7 +53,7 @@ def plain_columns(
 
 
 def plain_draw(model: Model, history: History, logits: Tensor, columns: list[Tensor]) -> Tensor:
-    """Draw without the host's help, so with no penalties."""
+    """Draw without the host's help, so with no bias and no grammar."""
     ops = model.ops
     settings, cells, filters = draw_settings(ops, history, columns)
     token_ids = ops.draw(logits, settings)
@@ -60,6 +61,12 @@ def plain_draw(model: Model, history: History, logits: Tensor, columns: list[Ten
         ops.redraw(logits, settings, Filters(*filters), token_ids)
     keep_draws(history, cells, token_ids)
     return token_ids
+
+
+def _wants_other_logprobs(settings: np.ndarray) -> bool:
+    """Whether a site wants those of other tokens, or its own as they were before its penalties."""
+    wants_plain = settings["is_penalized"] & (settings["logprob_temperature"] > 0)
+    return bool((wants_plain | settings["top_logprobs"] | settings["chosen_token_ids"]).any())
 
 
 class DrawGraphs:
@@ -82,11 +89,17 @@ class DrawGraphs:
         columns = plain_columns(self._model, self._history, sites, kind.is_filtered)
         if kind.has_logprobs:
             columns += logprob_columns(sites)
+        if kind.is_penalized:
+            columns += penalty_columns(sites)
         return self._uploader.rewound()(*columns)
 
     def _run(self, kind: _Kind, columns: list[Tensor]) -> None:
         model = self._model
         logits = model.logits(self._hidden[: kind.size])
+        if kind.is_penalized:
+            first = len(columns) - len(Penalties._fields)
+            model.ops.penalize(logits, Penalties(*columns[first:]), self._history)
+            columns = columns[:first]
         if not kind.has_logprobs:
             self._results[kind] = [plain_draw(model, self._history, logits, columns)]
             return
@@ -96,26 +109,26 @@ class DrawGraphs:
         self._results[kind] = [token_ids, ids, logprobs_at(model.ops, logits, scales, ids)]
 
     def capture(self, graphs: Graphs) -> None:
-        logprobs = (False,) if self._model.decoder.is_drafter else (False, True)
-        for values in itertools.product(reversed(self._sizes), (False, True), logprobs):
+        either = (False, True)
+        if_served = (False,) if self._model.decoder.is_drafter else either
+        for values in itertools.product(reversed(self._sizes), either, if_served, if_served):
             kind = _Kind(*values)
             run = partial(self._run, kind, self._upload(padding_sites(kind.size), kind))
-            run()  # nothing may compile during a capture
             self._graphs[kind] = graphs.capture_whole(run)
             self._graphs[kind].replay()  # the first replay is slow
 
     def draw(self, sites: SampleSites, hidden: Tensor) -> list[Tensor] | None:
         """Return the arrays of `Draws` with spare rows, which are valid until any graph's replay.
 
-        Returns None if the sites need more than a plain draw and their own log-probs.
+        Returns None if the sites need a bias, or more log-probs than those of their own draws.
         """
         settings = sites.settings
-        has_logprobs = bool(np.count_nonzero(settings["return_logprob"]))
-        is_filtered = bool(np.count_nonzero(settings["is_filtered"]))
-        kind = _Kind(rounded_up(self._sizes, sites.size) or 0, is_filtered, has_logprobs)
-        if not sites.size or kind not in self._graphs or np.count_nonzero(needs_adjusting(sites)):
+        flags = ("is_filtered", "is_penalized", "return_logprob")
+        size = rounded_up(self._sizes, sites.size) or 0
+        kind = _Kind(size, *(bool(np.count_nonzero(settings[flag])) for flag in flags))
+        if not sites.size or kind not in self._graphs or np.count_nonzero(is_biased(sites)):
             return None
-        if has_logprobs and (settings["top_logprobs"].any() or settings["chosen_token_ids"].any()):
+        if kind.has_logprobs and _wants_other_logprobs(settings):
             return None
         self._upload(sites, kind)
         self._hidden[: sites.size] = hidden

@@ -215,6 +215,7 @@ class Graphs:
 
     def capture_whole(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Capture other work in the graphs' working memory, which any replay may overwrite."""
+        run()  # nothing may compile during a capture
         capture = _Capture(self._memory)
         with self._capturing(capture):
             run()

@@ -245,6 +245,9 @@ class ModelRunner:
     def draw(self, sites: SampleSites, hidden: Tensor, masks: Masks | None = None) -> list[Draws]:
         if self.draw_graphs and not masks and (plain := self.draw_graphs.draw(sites, hidden)):
             return [Draws(sites, *(download(result[: sites.size]) for result in plain))]
+        return self._draw_eagerly(sites, hidden, masks)
+
+    def _draw_eagerly(self, sites: SampleSites, hidden: Tensor, masks: Masks | None) -> list[Draws]:
         model = self.model
         draws = []
         for start in range(0, sites.size, self.logit_rows):
@@ -258,7 +261,7 @@ class ModelRunner:
     def guess(self, sites: SampleSites, hidden: Tensor) -> None:
         """Draw, for the device alone to read."""
         if not (self.draw_graphs and self.draw_graphs.draw(sites, hidden)):
-            self.draw(sites, hidden)
+            self._draw_eagerly(sites, hidden, None)
 
     def _pending(self, value: T) -> Pending[T]:
         return Pending(value, None if self._stream is None else self._stream.record_event())

@@ -51,9 +51,7 @@ class MtpKeys:
         size = _whole_size(batch)
         if size and size not in self._graphs:
             (next_ids,) = self._uploader.rewound()(np.zeros(size, int))
-            run = partial(self._run, batch, next_ids, previous)
-            run()  # nothing may compile during a capture
-            self._graphs[size] = graphs.capture_whole(run)
+            self._graphs[size] = graphs.capture_whole(partial(self._run, batch, next_ids, previous))
 
     def store(self, batch: ForwardBatch, next_ids: np.ndarray, previous: Tensor) -> None:
         """Store for the served model's last batch, given the id that follows each token."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepseek_det_kernels.attention.plan import Spans
-from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
+from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History, Penalties
 
 from ..config.server_args import ResolvedArgs
 from ..distributed.parallel import Parallel
@@ -117,7 +117,9 @@ def _exercise_sampler(model: Model) -> None:
     ones = logits.new_ones(1)
     zeros = logits.new_zeros(1, dtype=torch.int32)
     contexts = Contexts(zeros.long(), zeros, zeros, zeros)
-    hashes = model.ops.hash_contexts(contexts, History(zeros[None], zeros, zeros[None]))
+    history = History(zeros[None], zeros, zeros[None])
+    hashes = model.ops.hash_contexts(contexts, history)
+    model.ops.penalize(logits, Penalties(zeros, zeros, zeros, ones, ones, ones), history)
     settings = DrawSettings(
         scales=ones, greedy=zeros, seeds=zeros.long(), context_hashes=hashes, sample_indices=zeros
     )

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History
+from deepseek_det_kernels.formats import Contexts, DrawSettings, Filters, History, Penalties
 from deepseek_det_kernels.transfer import Uploader, download
 
 from ..layers.ops import Ops
 from .grammars import Masks
 from .logprobs import logprobs_at
-from .penalties import adjusted, needs_adjusting, padded
+from .penalties import biased, is_biased, padded, penalty_columns
 from .sites import Draws, SampleSites
 
 SORTED_ROWS = 128  # sorted at a time, to bound memory
@@ -128,16 +128,20 @@ def sample(
     """
     upload = Uploader(logits.device)
     settings = sites.settings
-    is_adjusted = needs_adjusting(sites)
+    has_bias = is_biased(sites)
+    is_penalized = settings["is_penalized"] & sites.is_draw
+    is_adjusted = has_bias | is_penalized
     wants_plain = (settings["logprob_temperature"] > 0) & (is_adjusted | settings["grammar"])
     plain = None
     if wants_plain.any():
         (plain_rows,) = upload(np.flatnonzero(wants_plain))
         plain = logits[plain_rows]
-    if is_adjusted.any():
-        changed = np.flatnonzero(is_adjusted)
+    if is_penalized.any():
+        ops.penalize(logits, Penalties(*upload(*penalty_columns(sites))), history)
+    if has_bias.any():
+        changed = np.flatnonzero(has_bias)
         (which,) = upload(changed)
-        logits[which] = adjusted(logits[which], sites.take(changed), history, upload)
+        logits[which] = biased(logits[which], sites.take(changed), upload)
     if masks:
         _mask(logits, masks, upload)
 

@@ -156,6 +156,17 @@ class Contexts(NamedTuple):
     table_rows: Tensor
 
 
+class Penalties(NamedTuple):
+    """Each row is penalized for its sequence's tokens from `starts` to `stops`. All are [rows]."""
+
+    table_rows: Tensor  # int32, as are the next two
+    starts: Tensor
+    stops: Tensor
+    frequency: Tensor  # float32, as are the next two
+    presence: Tensor
+    repetition: Tensor
+
+
 class DrawSettings(NamedTuple):
     """What decides each row's draw, besides its logits. All are [rows]."""
 

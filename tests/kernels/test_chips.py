@@ -31,6 +31,7 @@ from deepseek_det_kernels.formats import (
     IndexOperands,
     Mixture,
     Operands,
+    Penalties,
     Rotary,
     Routing,
     StepTokens,
@@ -156,6 +157,7 @@ def rows(chip):
     OPS.normalizer(logits, floats)
     history = History(integers[None], integers, integers[None])
     OPS.enter_tokens(StepTokens(*[integers] * 4), history)
+    OPS.penalize(logits, Penalties(*[integers] * 3, *[floats] * 3), history)
     hashes = OPS.hash_contexts(Contexts(integers.long(), integers, integers, integers), history)
     settings = DrawSettings(floats, integers, integers.long(), hashes, integers)
     OPS.draw(logits, settings, Cutoffs(floats, integers))

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from deepseek_det_kernels.formats import (
     DrawSettings,
     Filters,
     History,
+    Penalties,
     StepTokens,
 )
 from deepseek_det_kernels.sampling import gumbel as kernel
@@ -98,6 +101,36 @@ def test_entered_tokens_are_close_to_what_was_known_or_drawn(ops, device, lead):
     expected = [11 + lead, 7, 20 + lead]
     assert tokens.ids.tolist() == expected
     assert history.tokens_at(tokens.table_rows, tokens.positions + lead).tolist() == expected
+
+
+@pytest.mark.parametrize("lead", [0, 1])
+def test_penalties_are_close_to_the_formula_to_the_bit_alone_and_in_a_batch(ops, device, lead):
+    """The outputs are empty, short, and longer than two of the kernel's blocks."""
+    length = 4500
+    tokens = torch.randint(900, (2, length), dtype=torch.int32)
+    table = torch.randperm(2 * length, dtype=torch.int32).view(2, length)
+    by_slot = torch.zeros(2 * length, dtype=torch.int32)
+    by_slot[table[:, : length - lead]] = tokens[:, lead:]
+    history = History(table.to(device), by_slot.to(device), None, lead)
+    rows = [
+        (1, 9, 0, 1.0, 1.0, 2.0),
+        (0, 5, 6, 0.7, -0.3, 1.3),
+        (1, 3, length, 0.11, 0.4, 0.77),
+        (1, 40, 2088, -0.2, 0.0, 1.0),
+    ]
+    logits = torch.randn(len(rows), 1003)
+    expected = logits.numpy().copy()
+    for own, (table_row, start, stop, *settings) in zip(expected, rows, strict=True):
+        frequency, presence, repetition = np.float32(settings)
+        for token, count in Counter(tokens[table_row, start:stop].tolist()).items():
+            lowered = own[token] - frequency * np.float32(count) - presence
+            own[token] = lowered / repetition if lowered > 0 else lowered * repetition
+    columns = [torch.tensor(column, device=device) for column in zip(*rows, strict=True)]
+    columns[:3] = [column.int() for column in columns[:3]]
+    for which in (slice(None), slice(2, 3)):
+        found = logits[which].to(device, copy=True)
+        ops.penalize(found, Penalties(*(column[which] for column in columns)), history)
+        assert found.cpu().numpy().tobytes() == expected[which].tobytes()
 
 
 def test_contexts_that_defeat_simple_hashes_have_hashes_of_their_own():

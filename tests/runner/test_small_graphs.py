@@ -11,10 +11,12 @@ from ..speculation.drafters import set_lengths, watch_drafts
 
 SETTINGS = [
     {},
+    {"repetition_penalty": 1.9, "presence_penalty": 0.5},
     {"temperature": 1.0, "return_logprob": True},
     {"temperature": 0.7, "top_p": 0.8, "top_k": 9},
     {"temperature": 0.7, "min_p": 0.1, "return_logprob": True, "logprob_start": 1},
     {"return_logprob": True, "logprob_temperature": 0.5},
+    {"temperature": 0.7, "frequency_penalty": 1.5, "return_logprob": True, "logprob_start": 1},
 ]
 SMALL = {"max_running_requests": 12, "cuda_graph_max_bs": 12, "chunked_prefill_size": 4}
 
@@ -34,7 +36,7 @@ def test_draws_and_log_probs_in_a_graph_are_those_of_the_sampler(checkpoint, dev
     expected = run(bench.core(disable_cuda_graph=True), requests)
     core = bench.core(disable_cuda_graph=False, **SMALL)
     monkeypatch.delattr("deepseek_det.runner.model_runner.sample")
-    assert run(core, requests, arrivals=range(0, 20, 2)) == expected
+    assert run(core, requests, arrivals=range(0, 2 * len(requests), 2)) == expected
     assert all(run(core, [own])[own.id].tokens == expected[own.id].tokens for own in requests[:3])
 
 

@@ -46,7 +46,6 @@ class PaperRunner:
         parallel=Parallel(),
         device=torch.device("cpu"),
         config=SimpleNamespace(vocab_size=VOCAB),
-        weights=SimpleNamespace(required=()),
     )
 
     pool = SimpleNamespace(page=1)

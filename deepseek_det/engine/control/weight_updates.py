@@ -71,7 +71,6 @@ class WeightUpdater:
         self.parallel = model.parallel
         self.version = args.weight_version
         self.origin = WeightsOrigin(args.model_path, args.load_format, args.revision)
-        self.required = frozenset(model.weights.required)  # listing them takes milliseconds
         # What the update under way has yet to write; nothing may be served until empty.
         self.missing: set[str] = set()
         self.failure: str | None = None  # why the update under way will not be completed
@@ -80,6 +79,11 @@ class WeightUpdater:
         self._unlabelled_updates = 0
         self._next_version: str | None = None
         self._head_came = False  # in the update under way, before its tied embedding
+
+    @functools.cached_property
+    def required(self) -> frozenset[str]:
+        """The tensors that make an update whole."""
+        return frozenset(self.model.weights.required)
 
     def from_disk(self, path: str, load_format: str | None) -> Checked:
         model = self.model
