@@ -6,7 +6,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from deepseek_det_kernels.formats import HC_COPIES, HiddenState, NgramTable
+from deepseek_det_kernels.formats import HiddenState, NgramTable
 from deepseek_det_kernels.weight_formats import Weight
 
 from .step import Step
@@ -29,9 +29,7 @@ class Engram:
     def forward(self, step: Step, state: HiddenState) -> HiddenState:
         ops = step.ops
         parallel = step.parallel
-        copies = ops.join_copies(state)
-        if copies.dim() == 2:  # the embedding, from which every copy starts
-            copies = copies[:, None].repeat(1, HC_COPIES, 1)
+        copies = ops.join_copies(state.with_copies())
         rows = cast(EngramStep, step).look_up_ngrams(self.table, self.runs, copies.dtype)
         projected = parallel.gather_output(ops.linear(parallel.gather(rows), self.projection))
         copies = ops.add_memory(copies, projected, self.q_weight, self.k_weight, self.norm_eps)

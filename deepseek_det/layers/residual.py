@@ -34,9 +34,7 @@ class HyperConnection:
     copies: ClassVar = HC_COPIES
 
     def block_input(self, ops: Ops, state: HiddenState) -> tuple[Tensor, HiddenState]:
-        if state.residual.dim() == 2:  # the embedding, from which every copy starts
-            state = HiddenState(state.residual[:, None].repeat(1, HC_COPIES, 1))
-        return ops.hyper_connect(state, self.weights)
+        return ops.hyper_connect(state.with_copies(), self.weights)
 
 
 Residual = PreNorm | HyperConnection

@@ -84,6 +84,12 @@ class HiddenState(NamedTuple):
         gates = None if self.gates is None else change(self.gates)
         return HiddenState(change(self.residual), gates=gates, taps=tuple(map(change, self.taps)))
 
+    def with_copies(self) -> "HiddenState":
+        """Start every copy from the embedding, if the residual is still that."""
+        if self.residual.dim() == 3:
+            return self
+        return HiddenState(self.residual[:, None].repeat(1, HC_COPIES, 1))
+
     def tapped(self) -> "HiddenState":
         return self._replace(taps=(*self.taps, self.residual.mean(1)))
 

@@ -122,8 +122,9 @@ def test_the_model_without_engram_is_within_1e_3_of_apples(checkpoint, oracle, r
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["v41", "v41-fp4"])
-def test_a_gpu_is_close_to_the_cpu(checkpoint, name):
-    folder = checkpoint(name)
+@pytest.mark.parametrize("changes", [{}, {"engram_layer_ids": [0, 3]}], ids=["usual", "first"])
+def test_a_gpu_is_close_to_the_cpu(checkpoint, name, changes):
+    folder = checkpoint(name, **changes)
     expected = logits(load(folder), PROMPT)
     found = errors(logits(load(folder, "cuda"), PROMPT, cuts=[149]), expected)
     assert (found.max() if name == "v41" else found.median()) < 1e-3
