@@ -122,6 +122,7 @@ def test_the_others_leave_when_rank_0_has_stopped(checkpoint):
         assert "rank 0 did not answer for 5 s" in server.log
 
 
+@pytest.mark.slow
 def test_a_server_gives_one_ranks_bits_and_exits_when_an_idle_rank_dies(checkpoint):
     with small_engine(checkpoint("v3")) as engine:
         expected = scored_output(engine.generate(**SHORT))

@@ -160,6 +160,8 @@ def test_a_gpus_transcript_verifies_at_the_published_widths(command, tmp_path, s
     longest = 2100 if backend == "fa3" else 300  # past a segment's edge
     rows = [ROWS[0] | {"input_ids": random_prompt(longest)}, *ROWS[1:]]
     prompts = write_rows(tmp_path / "prompts.jsonl", rows)
-    assert command("run", prompts, "--model-path", folder, "--attention-backend", backend)[0] == 0
+    flags = "--attention-backend", backend, "--max-total-tokens", "8192"
+    status, output = command("run", prompts, "--model-path", folder, *flags)
+    assert status == 0, output
     status, output = command("verify", tmp_path / "prompts.transcript.jsonl", "--emulate-hopper")
     assert status == 0, output

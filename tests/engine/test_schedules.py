@@ -205,6 +205,7 @@ def test_they_do_when_decodes_share_their_reads_of_a_prefix(checkpoint, backend,
     assert graphed[True] and graphed[False]
 
 
+@pytest.mark.slow
 def test_they_do_when_layers_share_a_choice_of_keys(checkpoint, device):
     shared = {"architectures": ["GlmMoeDsaForCausalLM"], "index_topk_pattern": "FSS"}
     bench = Bench(checkpoint("v32", **shared), device)

@@ -193,6 +193,7 @@ def test_what_cannot_be_enforced_whole_is_refused_by_name(engine, setting, messa
         engine.generate("Go:", setting, stream=True)
 
 
+@pytest.mark.slow
 def test_a_grammar_that_would_crash_or_hang_the_compiler_costs_only_itself(folder, monkeypatch):
     monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 1)
     chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)} | {"4000": {}}

@@ -129,6 +129,7 @@ def test_only_the_first_repeat_is_logged(caplog):
     assert caplog.text.count("--preferred-sampling-params") == 1
 
 
+@pytest.mark.slow
 def test_a_count_never_wraps_and_is_never_forgotten(monkeypatch):
     monkeypatch.setattr(limits, "SAMPLE_INDEX", 2)
     counts = SampleCounts()

@@ -132,6 +132,7 @@ def test_the_engine_does_not_outlive_a_killed_server(model):
         assert wait_until(lambda: are_gone(started))
 
 
+@pytest.mark.slow
 def test_a_starting_server_answers_503_and_can_be_stopped(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     port = free_port()
@@ -188,6 +189,7 @@ def test_a_port_in_use_is_one_line(model):
         )
 
 
+@pytest.mark.slow
 def test_a_truncated_checkpoint_is_one_line(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size // 2)

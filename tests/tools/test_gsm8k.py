@@ -154,6 +154,7 @@ def test_a_trained_model_gives_one_digest_at_any_parallelism(bench, smollm, tmp_
     assert float(alone["Accuracy"]) >= 0.25  # two of the answers are in the prompt
 
 
+@pytest.mark.slow
 def test_a_bad_row_or_a_refusal_ends_the_run_with_its_cause(bench, server, tmp_path):
     bad = write_rows(tmp_path / "bad.jsonl", [PROBLEMS[0], {"Question": "?", "answer": "1"}])
     with pytest.raises(SystemExit, match="bad.jsonl, line 2: 'question' must be a string"):

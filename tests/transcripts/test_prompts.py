@@ -33,6 +33,7 @@ def chats(checkpoint, tmp_path_factory):
     return prompts.with_suffix(".transcript.jsonl")
 
 
+@pytest.mark.slow
 def test_chats_and_batch_requests_get_the_servers_answers(chats, server):
     _, chat, tools, _, batch, completion, response, labelled = lines_of(chats)
     remote = Remote(server.url)

@@ -99,6 +99,7 @@ def test_every_route_is_recorded_and_verifies(api, command, url, newest, tmp_pat
     assert "prompt_ids are not the tokens" in output
 
 
+@pytest.mark.slow
 def test_a_client_gets_what_a_plain_server_gives_for_the_reported_noise(api, server):
     for extra in ({}, STOPPED):
         for options in ({}, SCORES):

@@ -36,6 +36,7 @@ def test_a_rank_that_hangs_in_a_step_is_named():
     assert reason.endswith(NAMED)
 
 
+@pytest.mark.slow
 def test_a_rank_may_take_longer_while_it_makes_progress_or_waits_for_a_trainer():
     def control(rank):
         group = ranks.groups[rank]

@@ -269,6 +269,7 @@ def test_a_refusal_comes_before_a_stream_and_names_its_cause(api, route, fields,
     assert reply.status == 400 and all(word in reply.message for word in words), reply.raw
 
 
+@pytest.mark.slow
 def test_a_response_that_fails_says_so_in_its_last_event(strict):
     body = {"input": "a", "logit_bias": {str(POISON): 1e3}}
     assert strict.call("/v1/responses", body).status == 500
