@@ -51,7 +51,7 @@ class InstantCore:
     def send(self, commands: list[Command]) -> None:
         for request in decode(encode(commands)):
             if isinstance(request, Request):
-                self.prompt = request.prompt
+                self.prompt = list(request.prompt)
                 self._deliver([OutputDelta(request.id, [WORD], finish="length")])
 
     def close(self) -> None:
