@@ -83,8 +83,10 @@ def test_what_cannot_be_traced_is_refused(command, server):
 
 
 @pytest.mark.slow
-def test_it_shows_the_error_by_layer_against_transformers(command, server, checkpoint):
+def test_it_shows_the_error_by_layer_against_transformers(command, server, checkpoint, tmp_path):
     status, output = command("locate", server.url, f"transformers:{checkpoint('v3')}")
     assert status == 1 and "none in B" in output and "\nlayer 2 " in output
-    status, output = command("locate", server.url, f"transformers:{checkpoint('v41')}")
+    # V4.1 would not do here, since importing the trainer patch teaches it to transformers.
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    status, output = command("locate", server.url, f"transformers:{tmp_path}")
     assert status == 2 and "transformers cannot load" in output
